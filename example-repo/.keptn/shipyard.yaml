@@ -1,0 +1,37 @@
+apiVersion: spec.keptn.sh/0.2.3
+kind: Shipyard
+metadata:
+  name: shipyard-shop
+spec:
+  stages:
+    - name: dev
+      sequences:
+        - name: delivery
+          tasks:
+            - name: deployment
+              properties:
+                deploymentstrategy: direct
+
+    - name: hardening
+      sequences:
+        - name: delivery
+          triggeredOn:
+            - event: dev.delivery.finished
+          tasks:
+            - name: deployment
+              properties:
+                deploymentstrategy: direct
+
+    - name: production
+      sequences:
+        - name: delivery
+          triggeredOn:
+            - event: hardening.delivery.finished
+          tasks:
+            - name: approval
+              properties:
+                pass: manual
+                warning: manual
+            - name: deployment
+              properties:
+                deploymentstrategy: direct

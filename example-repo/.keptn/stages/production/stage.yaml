@@ -1,0 +1,1 @@
+quota: {cpu: "4", memory: 4Gi}
