@@ -25,9 +25,9 @@ node_init() {
   run_etcd run_on_node
   run_api run_on_node --advertise-address "$node_ip" --kubelet-preferred-address-types InternalIP
   run_on_node containerd --config containerd.toml
-  retry 60 ctr version || die_with_logs "containerd did not start" containerd.log
+  await_on_node test -S /run/containerd/containerd.sock
   image_archive "$pause_image" | import_image
-  retry 170 api_is_ready_or_broken || true
+  await_on_node ask get --raw /readyz
   run_controllers run_on_node
   run_on_node kube-scheduler --kubeconfig kubeconfig --leader-elect=false --secure-port 0
   run_on_node kubelet --config kubelet.yaml --kubeconfig kubeconfig --node-ip "$node_ip" --cert-dir pki
@@ -36,10 +36,19 @@ node_init() {
 
   # Meanwhile bash reaps the orphans that container shims leave.
   [ -e ended ] || wait -n || true
-  die_with_logs "$(head -n 1 ended) ended" "$(head -n 1 ended).log"
+  check_programs
 }
 
-api_is_ready_or_broken() { [ -e ended ] || ask get --raw /readyz; }
+check_programs() { [ ! -e ended ] || die_with_logs "$(head -n 1 ended) ended" "$(head -n 1 ended).log"; }
+
+await_on_node() {
+  local deadline=$((SECONDS + 170))
+  until "$@" >/dev/null 2>&1; do
+    check_programs
+    [ "$SECONDS" -lt "$deadline" ] || die_with_logs "gave up waiting for: $*" containerd.log kube-apiserver.log
+    sleep 0.1
+  done
+}
 
 run_on_node() {
   {

@@ -38,12 +38,13 @@ install_gitea() {
 }
 
 install_everything() {
+  local modes mode
+  modes=$(modes_to_try)
   install_clients
   install_control_plane
   install_gitea
   provide shellcheck 0.11.0 shellcheck
-  local mode
-  for mode in $(modes_to_try); do
+  for mode in $modes; do
     [ "$mode" != control-plane ] || break
     "${mode}_is_possible" || continue
     attempt "install_$mode"
@@ -112,8 +113,7 @@ create_environment() {
   for installer in micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}"; do
     have "$installer" || continue
     rm -rf "$1"
-    CONDA_REGISTER_ENVS=false MAMBA_REGISTER_ENVS=false \
-      "$installer" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "$2" >&2 </dev/null
+    "$installer" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "$2" >&2 </dev/null
     return
   done
   die "programs come from conda-forge, which needs micromamba, mamba or conda on PATH." \
