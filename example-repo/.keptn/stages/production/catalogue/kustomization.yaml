@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  # As it was at the version in metadata.yaml, not as it is on the branch.
+  # As it is at the version in metadata.yaml.
   - ../../../services/catalogue/kustomize
 replicas:
   - name: catalogue

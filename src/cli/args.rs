@@ -1,0 +1,134 @@
+//! The flags that commands share.
+
+use std::env;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::{Args, ValueEnum};
+
+use crate::cluster::{Cluster, HomeOptions, Scope};
+use crate::config::Project;
+use crate::engine::{self, Context};
+use crate::events::Listener;
+use crate::git::Origin;
+use crate::problem::{Problem, Result};
+use crate::render::Renderer;
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// How to print results
+    #[arg(short, long, global = true, value_enum, default_value = "text", value_name = "FORMAT")]
+    output: Format,
+    /// The kubeconfig file [default: $KUBECONFIG, else ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+    /// Let a stage's kubeconfig Secret run exec plugins and refer to files on this machine
+    #[arg(long, global = true)]
+    pub allow_exec_plugins: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl Global {
+    pub fn is_json(&self) -> bool {
+        self.output == Format::Json
+    }
+
+    pub fn home_options(&self) -> HomeOptions {
+        HomeOptions { kubeconfig: self.kubeconfig.clone(), context: self.context.clone() }
+    }
+
+    pub async fn home(&self) -> Result<Arc<Cluster>> {
+        Cluster::home(&self.home_options()).await
+    }
+
+    /// Reads the repository and connects to the cluster, both at once. A fault of the repository is reported first.
+    pub async fn prepare(
+        &self,
+        repository: &Repository,
+        narrow: &Narrow,
+        listener: Listener,
+    ) -> Result<(Context, Arc<Project>), Vec<Problem>> {
+        let (project, home) = tokio::join!(repository.load(narrow), self.home());
+        let project = project?;
+        Ok((
+            Context {
+                home: home?,
+                renderer: Arc::new(renderer()),
+                listener,
+                allow_exec_plugins: self.allow_exec_plugins,
+            },
+            project,
+        ))
+    }
+}
+
+#[derive(Args)]
+pub struct Repository {
+    /// A folder, read as it is, or a Git URL
+    #[arg(value_name = "REPO", default_value = ".")]
+    pub repo: String,
+    /// Read this commit or branch instead
+    #[arg(long, value_name = "REV")]
+    pub rev: Option<String>,
+}
+
+impl Repository {
+    pub fn origin(&self) -> Origin {
+        Origin::new(&self.repo, self.rev.as_deref(), &cache_folder())
+    }
+
+    pub async fn load(&self, narrow: &Narrow) -> Result<Arc<Project>, Vec<Problem>> {
+        let project = engine::load(&self.origin()).await?;
+        match narrow.project.as_ref().filter(|name| **name != project.name) {
+            Some(name) => Err(Problem::new(format!("the repository's project is {}, not {name}", project.name))
+                .hint("check --project")
+                .into()),
+            None => Ok(project),
+        }
+    }
+}
+
+#[derive(Args, Default)]
+pub struct Narrow {
+    /// Only this project
+    #[arg(long, value_name = "NAME")]
+    pub project: Option<String>,
+    /// Only this stage
+    #[arg(long, value_name = "NAME")]
+    pub stage: Option<String>,
+    /// Only this service
+    #[arg(long, value_name = "NAME")]
+    pub service: Option<String>,
+}
+
+impl Narrow {
+    pub fn scope(&self) -> Scope {
+        Scope { stage: self.stage.clone(), service: self.service.clone() }
+    }
+}
+
+pub fn renderer() -> Renderer {
+    Renderer::new(&cache_folder())
+}
+
+fn folder_from(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// Towpath's folder under an XDG base folder.
+pub fn user_folder(variable: &str, in_home: &str) -> PathBuf {
+    folder_from(variable).unwrap_or_else(|| env::home_dir().unwrap_or_default().join(in_home)).join("towpath")
+}
+
+pub fn cache_folder() -> PathBuf {
+    folder_from("TOWPATH_CACHE_DIR").unwrap_or_else(|| user_folder("XDG_CACHE_HOME", ".cache"))
+}

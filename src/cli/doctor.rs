@@ -1,0 +1,49 @@
+use clap::Args;
+use serde_json::json;
+
+use super::args::{self, Global, Repository};
+use super::output::{self, CYAN, GREEN, PLAIN, RED, YELLOW, paint};
+use super::{Exit, Outcome};
+use crate::engine::doctor::{self, Check};
+use crate::problem::Problem;
+
+/// Check the programs, Git access, the clusters and Towpath's permissions there
+#[derive(Args)]
+#[command(after_help = "Example:\n  towpath doctor git@git.example.com:shop/config.git")]
+pub struct Doctor {
+    #[command(flatten)]
+    repository: Repository,
+}
+
+impl Doctor {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let checks = doctor::examine(
+            &args::renderer(),
+            &self.repository.origin(),
+            &global.home_options(),
+            global.allow_exec_plugins,
+        )
+        .await;
+        let has_failed = checks.iter().flat_map(|check| &check.problem).any(Problem::is_error);
+        match global.is_json() {
+            true => output::json(&json!({"healthy": !has_failed, "checks": checks})),
+            false => checks.iter().for_each(print),
+        }
+        Ok(Exit::unless(has_failed))
+    }
+}
+
+fn print(Check { name, detail, problem }: &Check) {
+    let (mark, text) = match problem {
+        None => (paint(GREEN, "ok  "), detail.clone().unwrap_or_default()),
+        Some(problem) => {
+            let mark = if problem.is_error() { paint(RED.bold(), "FAIL") } else { paint(YELLOW, "warn") };
+            (mark, Problem { hint: None, ..problem.clone() }.to_string())
+        }
+    };
+    output::line(format!("{mark}  {}", paint(PLAIN, format!("{name}: {text}"))));
+    problem
+        .iter()
+        .flat_map(|problem| &problem.hint)
+        .for_each(|hint| output::line(format!("      {}: {}", paint(CYAN, "hint"), paint(PLAIN, hint))));
+}

@@ -1,0 +1,53 @@
+use clap::Args;
+use serde_json::json;
+
+use super::args::Global;
+use super::output::{self, BOLD, PLAIN, paint};
+use super::{Exit, Outcome};
+use crate::cluster::{Record, Scope};
+use crate::engine::control;
+use crate::resources::Role;
+
+/// Drop the records of a stage or service whose cluster is gone. It deletes no object
+#[derive(Args)]
+#[command(after_help = "Example:\n  towpath forget --stage old-region")]
+pub struct Forget {
+    /// The stage whose records to drop
+    #[arg(long, value_name = "NAME")]
+    stage: String,
+    /// Only this service's
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
+    /// The project, if the cluster has several
+    #[arg(long, value_name = "NAME")]
+    project: Option<String>,
+}
+
+impl Forget {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let (home, scope) = (global.home().await?, Scope { stage: Some(self.stage), service: self.service });
+        let (project, records) = control::choose_project(&home, self.project.as_deref(), &scope).await?;
+        let forgotten = control::forget(&home, records, &scope).await?;
+        let abandoned = |record: &Record| {
+            record
+                .status
+                .inventory
+                .iter()
+                .filter(|entry| entry.role != Role::Ceded)
+                .map(|entry| entry.id().to_string())
+                .collect::<Vec<_>>()
+        };
+        if global.is_json() {
+            let describe = |record| json!({"stage": scope.stage, "service": Record::clone(record).spec.service, "abandoned": abandoned(record)});
+            output::json(&json!({"project": project, "forgotten": forgotten.iter().map(describe).collect::<Vec<_>>()}));
+            return Ok(Exit::Success);
+        }
+        for record in &forgotten {
+            let place = if record.spec.departed { " on its old cluster" } else { "" };
+            output::line(paint(BOLD, format!("Forgot {}{place}, and abandoned:", record.spec.id())));
+            abandoned(record).iter().for_each(|object| output::line(format!("  {}", paint(PLAIN, object))));
+        }
+        output::line("Nothing was deleted. What Git still declares is taken up again by the next sync.");
+        Ok(Exit::Success)
+    }
+}

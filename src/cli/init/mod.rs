@@ -1,0 +1,108 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
+use serde_json::json;
+
+use super::args::Global;
+use super::{Exit, Outcome, output};
+use crate::config::{self, ProjectFile, ServiceFile, Shipyard, StageFile, StagedServiceFile};
+use crate::git::CONFIG_FOLDER;
+use crate::problem::Problem;
+
+const TEMPLATES: [(&str, &str); 6] = [
+    ("shipyard.yaml", include_str!("shipyard.yaml")),
+    ("project.yaml", include_str!("project.yaml")),
+    ("services/hello/metadata.yaml", include_str!("service.yaml")),
+    ("services/hello/manifests/hello.yaml", include_str!("hello.yaml")),
+    ("stages/dev/stage.yaml", include_str!("stage.yaml")),
+    ("stages/dev/hello/metadata.yaml", include_str!("staged-service.yaml")),
+];
+
+/// Write a small .keptn folder that syncs as it is
+#[derive(Args)]
+#[command(after_help = "Example:\n  towpath init --project shop")]
+pub struct Init {
+    /// The folder to put .keptn in
+    #[arg(value_name = "REPO", default_value = ".")]
+    folder: PathBuf,
+    /// The project's name [default: the folder's]
+    #[arg(long, value_name = "NAME", value_parser = parse_name)]
+    project: Option<String>,
+}
+
+/// It leaves room for a stage's name in a namespace.
+const LONGEST_NAME: usize = 40;
+
+fn parse_name(name: &str) -> Result<String, String> {
+    let is_valid = !name.is_empty() && name.len() <= LONGEST_NAME && config::to_label(name) == name;
+    is_valid
+        .then(|| name.to_owned())
+        .ok_or_else(|| format!("use up to {LONGEST_NAME} lower-case letters, digits and inner hyphens"))
+}
+
+impl Init {
+    pub fn run(self, global: &Global) -> Outcome {
+        let root = self.folder.join(CONFIG_FOLDER);
+        if root.symlink_metadata().is_ok() {
+            return Err(Problem::new(format!("{} exists already", root.display()))
+                .hint("edit it, or name another folder")
+                .into());
+        }
+        let failed = |error| {
+            Problem::new(format!("cannot write {}: {error}", root.display()))
+                .hint("name a folder that you may write to")
+        };
+        fs::create_dir_all(&self.folder).map_err(failed)?;
+        let project = self.project.unwrap_or_else(|| name_after(&self.folder));
+        let templates = TEMPLATES.map(|(path, text)| (path.to_owned(), text.replace("PROJECT", &project)));
+        let files: Vec<(String, String)> = templates.into_iter().chain(schemas()).collect();
+        for (path, text) in &files {
+            let path = root.join(path);
+            path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, text)).map_err(failed)?;
+        }
+        if global.is_json() {
+            output::json(
+                &json!({"project": project, "files": files.iter().map(|(path, _)| root.join(path)).collect::<Vec<_>>()}),
+            );
+        } else {
+            let place =
+                if self.folder == Path::new(".") { String::new() } else { format!(" {}", self.folder.display()) };
+            output::line(format!(
+                "Wrote {}: project {project}, with the service hello in the stage dev.",
+                root.display()
+            ));
+            output::line(format!(
+                "Next: `towpath plan{place}` shows what it makes, and `towpath sync{place} --wait` makes it."
+            ));
+        }
+        Ok(Exit::Success)
+    }
+}
+
+fn name_after(folder: &Path) -> String {
+    let name = folder
+        .canonicalize()
+        .ok()
+        .and_then(|path| Some(config::to_label(&path.file_name()?.to_string_lossy())))
+        .unwrap_or_default();
+    let name = config::to_label(&name[..name.len().min(LONGEST_NAME)]);
+    if name.is_empty() { "my-project".to_owned() } else { name }
+}
+
+/// They go into the repository, so that editors find them with no network and at the version in use.
+fn schemas() -> [(String, String); 5] {
+    fn of<T: JsonSchema>(name: &str) -> (String, String) {
+        let schema = SchemaSettings::draft07().into_generator().into_root_schema_for::<T>();
+        (format!("schemas/{name}.json"), format!("{:#}\n", schema.as_value()))
+    }
+    [
+        of::<Shipyard>("shipyard"),
+        of::<ProjectFile>("project"),
+        of::<ServiceFile>("service"),
+        of::<StageFile>("stage"),
+        of::<StagedServiceFile>("staged-service"),
+    ]
+}

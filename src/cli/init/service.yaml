@@ -1,0 +1,5 @@
+# yaml-language-server: $schema=../../schemas/service.json
+# A service has one source beside this file: manifests/, kustomize/ or helm/.
+
+# Services that must be healthy before this one is rolled out.
+dependsOn: []

@@ -1,0 +1,158 @@
+//! The command line: one file for each command, and the only place that prints.
+
+mod args;
+mod compare;
+mod confirm;
+mod doctor;
+mod forget;
+mod init;
+mod output;
+mod plan;
+mod render;
+mod serve;
+mod status;
+mod suspend;
+mod sync;
+mod validate;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use futures::FutureExt;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use self::args::Global;
+use crate::problem::{Problem, Result};
+
+/// Keeps Kubernetes clusters equal to a .keptn folder in Git.
+#[derive(Parser)]
+#[command(name = "towpath", version, max_term_width = 110)]
+#[command(after_help = "Start with:\n  towpath init\n  towpath plan\n  towpath sync --wait")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Init(init::Init),
+    Validate(validate::Validate),
+    Render(render::Render),
+    Compare(compare::Compare),
+    Plan(plan::Plan),
+    Sync(sync::Sync),
+    Serve(serve::Serve),
+    Status(status::Status),
+    Confirm(confirm::Confirm),
+    Suspend(suspend::Suspend),
+    Resume(suspend::Resume),
+    Forget(forget::Forget),
+    Doctor(doctor::Doctor),
+    /// Print Towpath's CustomResourceDefinitions
+    #[command(after_help = "Example:\n  towpath crds | kubectl apply --server-side -f -")]
+    Crds,
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(towpath completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Exit {
+    Success = 0,
+    Failure = 1,
+    Changes = 3,
+}
+
+impl Exit {
+    fn unless(has_failed: bool) -> Self {
+        if has_failed { Self::Failure } else { Self::Success }
+    }
+}
+
+/// Problems that end a command are printed in one place.
+type Outcome = Result<Exit, Vec<Problem>>;
+
+/// Runs the `towpath` command with the process's arguments.
+pub fn run() -> ExitCode {
+    let Cli { command, global } = Cli::parse();
+    if !matches!(command, Command::Serve(_)) {
+        output::log_warnings_plainly();
+    }
+    let outcome = match tokio::runtime::Runtime::new() {
+        Ok(runtime) => {
+            let outcome = runtime.block_on(command.run(&global));
+            // A fetch that hangs on its own thread must not keep the process from ending.
+            runtime.shutdown_timeout(std::time::Duration::from_millis(500));
+            outcome
+        }
+        Err(error) => Err(Problem::new(format!("cannot start: {error}")).into()),
+    };
+    let exit = outcome.unwrap_or_else(|problems| {
+        problems.iter().for_each(output::problem);
+        Exit::Failure
+    });
+    ExitCode::from(if output::has_failed() { Exit::Failure } else { exit } as u8)
+}
+
+impl Command {
+    async fn run(self, global: &Global) -> Outcome {
+        let stop = interruption()?;
+        let work = match self {
+            // These two release their Lease first.
+            Self::Sync(command) => return command.run(global, stop).await,
+            Self::Serve(command) => return command.run(global, stop).await,
+            Self::Init(command) => return command.run(global),
+            Self::Crds => return Ok(print_definitions(global)),
+            Self::Completions { shell } => return Ok(print_completions(shell)),
+            Self::Validate(command) => command.run(global).boxed_local(),
+            Self::Render(command) => command.run(global).boxed_local(),
+            Self::Compare(command) => command.run(global).boxed_local(),
+            Self::Plan(command) => command.run(global).boxed_local(),
+            Self::Status(command) => command.run(global).boxed_local(),
+            Self::Confirm(command) => command.run(global).boxed_local(),
+            Self::Suspend(command) => command.run(global).boxed_local(),
+            Self::Resume(command) => command.run(global).boxed_local(),
+            Self::Forget(command) => command.run(global).boxed_local(),
+            Self::Doctor(command) => command.run(global).boxed_local(),
+        };
+        // Dropping the work ends the programs that it started, and removes their files.
+        stop.run_until_cancelled(work).await.unwrap_or(Ok(Exit::Failure))
+    }
+}
+
+fn print_definitions(global: &Global) -> Exit {
+    let definitions = crate::resources::definitions();
+    match global.is_json() {
+        true => output::json(&json!({"apiVersion": "v1", "kind": "List", "items": definitions})),
+        false => definitions
+            .iter()
+            .for_each(|definition| output::raw(&format!("---\n{}", crate::yaml::to_string(definition)))),
+    }
+    Exit::Success
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Exit {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "towpath", &mut script);
+    output::raw(&String::from_utf8_lossy(&script));
+    Exit::Success
+}
+
+/// Cancelled by Ctrl-C or SIGTERM.
+fn interruption() -> Result<CancellationToken> {
+    let listen = |kind| signal(kind).map_err(|error| Problem::new(format!("cannot listen for signals: {error}")));
+    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let token = CancellationToken::new();
+    let cancel_on_drop = token.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        drop(cancel_on_drop);
+    });
+    Ok(token)
+}

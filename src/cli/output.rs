@@ -1,0 +1,125 @@
+//! Printing: results to stdout, all else to stderr, colour only where it is wanted.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anstyle::{AnsiColor, Style};
+use serde::Serialize;
+
+use crate::object::ServiceId;
+use crate::problem::Problem;
+
+pub const PLAIN: Style = Style::new();
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const RED: Style = AnsiColor::Red.on_default();
+pub const GREEN: Style = AnsiColor::Green.on_default();
+pub const YELLOW: Style = AnsiColor::Yellow.on_default();
+pub const CYAN: Style = AnsiColor::Cyan.on_default();
+
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
+/// All text from a repository or a cluster goes through here, so that it cannot drive the terminal.
+pub fn paint(style: Style, text: impl Display) -> String {
+    let text = text.to_string().replace(|c: char| c.is_control() && c != '\t', " ");
+    format!("{style}{text}{style:#}")
+}
+
+/// A reader that has gone, such as `head`, is no failure. A full disk is.
+fn check(written: io::Result<()>) {
+    if let Some(error) = written.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
+        && !HAS_FAILED.swap(true, Ordering::Relaxed)
+    {
+        problem(&Problem::new(format!("cannot write the output: {error}")));
+    }
+}
+
+pub fn has_failed() -> bool {
+    HAS_FAILED.load(Ordering::Relaxed)
+}
+
+pub fn raw(text: &str) {
+    check(io::stdout().write_all(text.as_bytes()));
+}
+
+pub fn line(text: impl Display) {
+    check(writeln!(anstream::stdout(), "{text}"));
+}
+
+pub fn json(value: &impl Serialize) {
+    raw(&(serde_json::to_string_pretty(value).unwrap_or_default() + "\n"));
+}
+
+pub fn aside(text: impl Display) {
+    let _ = writeln!(anstream::stderr(), "{text}");
+}
+
+pub fn problem(problem: &Problem) {
+    aside(format_problem(problem));
+}
+
+pub fn format_problem(problem: &Problem) -> String {
+    let (label, colour) = if problem.is_error() { ("error", RED) } else { ("warning", YELLOW) };
+    let mut lines = vec![format!("{}: {}", paint(colour.bold(), label), paint(BOLD, &problem.message))];
+    if let Some(location) = &problem.location {
+        lines.push(format!("  {} {}", paint(CYAN, "-->"), paint(PLAIN, location)));
+        if let Some((number, source)) = location.line.zip(location.source.as_ref()) {
+            lines.push(format!("{} {}", paint(CYAN, format!("{number:>5} |")), paint(PLAIN, source)));
+        }
+    }
+    lines.extend(problem.hint.iter().map(|hint| format!("  {}: {}", paint(CYAN, "hint"), paint(PLAIN, hint))));
+    lines.join("\n")
+}
+
+/// One cause often fails several services, and is printed once for all of them.
+pub fn problems_by_service<'a>(problems: impl Iterator<Item = (ServiceId, &'a Problem)>) {
+    let mut order = Vec::new();
+    let mut affected: std::collections::BTreeMap<&Problem, Vec<ServiceId>> = std::collections::BTreeMap::new();
+    for (id, problem) in problems {
+        if !affected.contains_key(problem) {
+            order.push(problem);
+        }
+        affected.entry(problem).or_default().push(id);
+    }
+    for problem in order {
+        self::problem(&problem.clone().about(crate::problem::list(&affected[problem], 3)));
+    }
+}
+
+pub fn diff(text: &str, indent: &str) -> String {
+    let style = |line: &str| match line.as_bytes().first() {
+        Some(b'+') => GREEN,
+        Some(b'-') => RED,
+        Some(b'@') => DIM,
+        _ => PLAIN,
+    };
+    text.lines().map(|line| format!("{indent}{}\n", paint(style(line), line))).collect()
+}
+
+/// Columns two spaces apart, each as wide as its widest cell.
+pub fn table(rows: &[Vec<(Style, String)>]) {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|(_, text)| text.chars().count()).max().unwrap_or(0)
+    };
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    for row in rows {
+        let cells = row
+            .iter()
+            .zip(&widths)
+            .map(|((style, text), width)| paint(*style, text) + &" ".repeat(width - text.chars().count()));
+        line(cells.collect::<Vec<_>>().join("  ").trim_end());
+    }
+}
+
+pub fn log_warnings_plainly() {
+    let filter = tracing_subscriber::EnvFilter::try_from_env("TOWPATH_LOG").unwrap_or_else(|_| "towpath=warn".into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .without_time()
+        .with_target(false)
+        .with_level(false)
+        .with_ansi(false)
+        .init();
+}

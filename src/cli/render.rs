@@ -1,0 +1,46 @@
+use clap::Args;
+use serde_json::json;
+
+use super::args::{self, Global, Narrow, Repository};
+use super::{Exit, Outcome, output};
+use crate::engine::{self, offline};
+use crate::yaml;
+
+/// Print the objects and hooks that the stages consist of, Secrets included, with no cluster
+#[derive(Args)]
+#[command(after_help = "Example:\n  towpath render --stage production --service carts")]
+pub struct Render {
+    #[command(flatten)]
+    repository: Repository,
+    #[command(flatten)]
+    narrow: Narrow,
+}
+
+impl Render {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let project = self.repository.load(&self.narrow).await?;
+        engine::check_scope(&project, &[], &self.narrow.scope())?;
+        let renders = offline::render(&args::renderer(), &project, &self.narrow.scope()).await;
+        let objects = renders.iter().flat_map(|(placement, rendered)| {
+            rendered.iter().flat_map(|rendered| rendered.all()).map(move |object| (placement, &object.value))
+        });
+        if global.is_json() {
+            output::json(
+                &json!({"apiVersion": "v1", "kind": "List", "items": objects.map(|(_, object)| object).collect::<Vec<_>>()}),
+            );
+        } else {
+            objects.for_each(|(placement, object)| {
+                output::raw(&format!("---\n# {}\n{}", placement.id, yaml::to_string(object)))
+            });
+        }
+        Ok(report_failures(&renders))
+    }
+}
+
+pub fn report_failures(renders: &[offline::Render]) -> Exit {
+    let failures = renders.iter().filter_map(|(placement, rendered)| Some((&placement.id, rendered.as_ref().err()?)));
+    output::problems_by_service(
+        failures.clone().flat_map(|(id, problems)| problems.iter().map(|problem| (id.clone(), problem))),
+    );
+    Exit::unless(failures.count() > 0)
+}

@@ -1,0 +1,109 @@
+use std::collections::BTreeMap;
+
+use anstyle::Style;
+use clap::Args;
+use serde_json::json;
+
+use super::args::{Global, Narrow};
+use super::output::{self, BOLD, DIM, GREEN, PLAIN, RED, YELLOW, paint};
+use super::{Exit, Outcome, plan};
+use crate::engine::status::{self, ProjectStatus, ServiceStatus};
+use crate::resources::{HealthState, SyncState};
+
+/// Show each service in each stage: its version, sync and health, and why anything is not well
+#[derive(Args)]
+#[command(after_help = "Example:\n  towpath status --stage production")]
+pub struct Status {
+    #[command(flatten)]
+    narrow: Narrow,
+}
+
+impl Status {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let home = global.home().await?;
+        let projects =
+            status::read(&home, self.narrow.project.as_deref(), &self.narrow.scope(), global.allow_exec_plugins)
+                .await?;
+        if global.is_json() {
+            output::json(&json!({"projects": projects}));
+        } else if projects.is_empty() {
+            output::line("Towpath manages nothing on this cluster yet. Start with `towpath sync` or `towpath serve`.");
+        } else {
+            for (index, project) in projects.iter().enumerate() {
+                output::raw(if index == 0 { "" } else { "\n" });
+                print(project);
+            }
+        }
+        Ok(Exit::Success)
+    }
+}
+
+fn is_well(service: &ServiceStatus) -> bool {
+    service.sync == SyncState::Synced && service.health == HealthState::Healthy
+}
+
+fn style(service: &ServiceStatus) -> Style {
+    match (service.sync, service.health) {
+        (SyncState::Failed | SyncState::Unreachable, _) | (_, HealthState::Degraded) => RED,
+        _ if is_well(service) => GREEN,
+        _ => YELLOW,
+    }
+}
+
+fn cell(service: &ServiceStatus) -> (Style, String) {
+    let version = match (service.version.as_str(), service.wanted_version.as_str()) {
+        (live, wanted) if live == wanted || wanted.is_empty() => live.to_owned(),
+        (live, wanted) => format!("{live}->{wanted}"),
+    };
+    (style(service), format!("{version} {} {}", service.sync, service.health).trim_start().to_owned())
+}
+
+fn print(project: &ProjectStatus) {
+    let commit = project.commit.as_ref().map(|commit| format!(" at {commit:.10}")).unwrap_or_default();
+    let server = if project.is_served { "served" } else { "no server running" };
+    output::line(format!("{}{commit} ({server})", paint(BOLD, format!("Project {}", project.project))));
+    if let Some(problem) = &project.problem {
+        output::line(paint(RED, format!("The server stays at that commit: {problem}")));
+    }
+    let mut rows: BTreeMap<&str, BTreeMap<&str, &ServiceStatus>> = BTreeMap::new();
+    for service in project
+        .services
+        .iter()
+        .filter(|service| !service.departed && (!service.service.is_empty() || !is_well(service)))
+    {
+        let name = if service.service.is_empty() { "(stage)" } else { &service.service };
+        rows.entry(name).or_default().insert(&service.stage, service);
+    }
+    let header = std::iter::once("SERVICE".to_owned()).chain(project.stages.iter().map(|stage| stage.to_uppercase()));
+    let mut table = vec![header.map(|title| (BOLD, title)).collect::<Vec<_>>()];
+    for (name, stages) in rows {
+        let cells = project
+            .stages
+            .iter()
+            .map(|stage| stages.get(stage.as_str()).map_or((DIM, "-".to_owned()), |service| cell(service)));
+        table.push(std::iter::once((PLAIN, name.to_owned())).chain(cells).collect());
+    }
+    output::table(&table);
+
+    let explained = project.services.iter().filter(|service| {
+        !service.message.is_empty() && !matches!(service.sync, SyncState::Held | SyncState::Suspended)
+    });
+    let place = |service: &ServiceStatus| {
+        format!("{}{}", service.id(), if service.departed { " (on its old cluster)" } else { "" })
+    };
+    let mut reasons: Vec<String> = explained
+        .map(|service| format!("{}: {}", paint(style(service), place(service)), paint(PLAIN, &service.message)))
+        .collect();
+    reasons.extend(project.suspensions.iter().map(|suspension| paint(YELLOW, suspension)));
+    let holds: BTreeMap<_, _> = project
+        .services
+        .iter()
+        .flat_map(|service| &service.holds)
+        .map(|hold| (hold.id.clone(), hold.reason.clone()))
+        .collect();
+    if !reasons.is_empty() || !holds.is_empty() {
+        output::line("");
+    }
+    reasons.iter().for_each(output::line);
+    plan::print_holds(&holds);
+}

@@ -1,0 +1,82 @@
+use chrono::{DateTime, SubsecRound, Utc};
+use clap::Args;
+use serde_json::json;
+
+use super::args::{Global, Narrow};
+use super::output::{self, PLAIN, YELLOW, paint};
+use super::{Exit, Outcome};
+use crate::cluster::Suspension;
+use crate::engine::control;
+
+/// Stop changing a service, a stage or the whole project, drift included
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  towpath suspend --stage production --service carts --reason 'scaled by hand' --until 2h"
+)]
+pub struct Suspend {
+    #[command(flatten)]
+    narrow: Narrow,
+    /// Why, for whoever finds it suspended
+    #[arg(long, value_name = "TEXT", value_parser = parse_reason)]
+    reason: String,
+    /// When it ends by itself: a duration such as 2h, or a time such as 2030-01-31T18:00:00+01:00
+    #[arg(long, visible_alias = "for", value_name = "WHEN", value_parser = parse_end)]
+    until: Option<DateTime<Utc>>,
+}
+
+fn parse_reason(text: &str) -> Result<String, &'static str> {
+    (1..=500)
+        .contains(&text.trim().chars().count())
+        .then(|| text.trim().to_owned())
+        .ok_or("it must have 1 to 500 characters")
+}
+
+fn parse_end(text: &str) -> Result<DateTime<Utc>, &'static str> {
+    let after = |duration| Utc::now().checked_add_signed(chrono::Duration::from_std(duration).ok()?);
+    let end = DateTime::parse_from_rfc3339(text)
+        .ok()
+        .map(|time| time.to_utc())
+        .or_else(|| after(humantime::parse_duration(text).ok()?));
+    let end = end.ok_or("it is neither a duration nor an RFC 3339 time with its zone")?.trunc_subsecs(3);
+    if end > Utc::now() && end.timestamp() < 253_402_300_800 { Ok(end) } else { Err("it must be in the future") }
+}
+
+impl Suspend {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let home = global.home().await?;
+        let (project, _) = control::choose_project(&home, self.narrow.project.as_deref(), &self.narrow.scope()).await?;
+        let suspension = Suspension { scope: self.narrow.scope(), reason: self.reason, until: self.until };
+        control::suspend(&home, &project, &suspension).await?;
+        match global.is_json() {
+            true => output::json(&json!({"project": project, "suspension": suspension})),
+            false => output::line(paint(PLAIN, format!("In project {project}, {suspension}"))),
+        }
+        Ok(Exit::Success)
+    }
+}
+
+/// Lift the suspensions of a service, a stage or the whole project
+#[derive(Args)]
+#[command(after_help = "Example:\n  towpath resume --stage production --service carts")]
+pub struct Resume {
+    #[command(flatten)]
+    narrow: Narrow,
+}
+
+impl Resume {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let (home, scope) = (global.home().await?, self.narrow.scope());
+        let (project, _) = control::choose_project(&home, self.narrow.project.as_deref(), &scope).await?;
+        let (lifted, remaining) = control::resume(&home, &project, &scope).await?;
+        if global.is_json() {
+            output::json(&json!({"project": project, "resumed": lifted, "stillSuspended": remaining}));
+        } else {
+            lifted.iter().for_each(|suspension| output::line(paint(PLAIN, format!("Resumed {}.", suspension.scope))));
+            remaining.iter().for_each(|suspension| output::line(paint(YELLOW, format!("Still, {suspension}"))));
+            if lifted.is_empty() && remaining.is_empty() {
+                output::line("Nothing there was suspended.");
+            }
+        }
+        Ok(Exit::unless(lifted.is_empty() && !remaining.is_empty()))
+    }
+}

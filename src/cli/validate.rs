@@ -1,0 +1,58 @@
+use clap::Args;
+use serde_json::json;
+
+use super::args::{self, Global, Narrow, Repository};
+use super::{Exit, Outcome, output};
+use crate::engine;
+use crate::problem::{Problem, count};
+
+/// Check the repository and render every service, with no cluster
+#[derive(Args)]
+#[command(after_help = "Example:\n  towpath validate --strict")]
+pub struct Validate {
+    #[command(flatten)]
+    repository: Repository,
+    #[command(flatten)]
+    narrow: Narrow,
+    /// Fail on warnings too
+    #[arg(long)]
+    strict: bool,
+}
+
+impl Validate {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let (project, problems) = match self.repository.load(&self.narrow).await {
+            Ok(project) => {
+                engine::check_scope(&project, &[], &self.narrow.scope())?;
+                (
+                    Some(project.clone()),
+                    engine::offline::validate(&args::renderer(), project, &self.narrow.scope()).await?,
+                )
+            }
+            Err(problems) => (None, problems),
+        };
+        let errors = problems.iter().filter(|problem| problem.is_error()).count();
+        let has_failed = errors > 0 || (self.strict && !problems.is_empty());
+        if global.is_json() {
+            output::json(
+                &json!({"valid": !has_failed, "project": project.map(|project| project.name.clone()), "problems": problems}),
+            );
+            return Ok(Exit::unless(has_failed));
+        }
+        problems.iter().for_each(|problem: &Problem| output::aside(output::format_problem(problem) + "\n"));
+        let warnings = count(problems.len() - errors, "warning");
+        output::line(match project.filter(|_| !has_failed) {
+            Some(project) => {
+                let size =
+                    format!("{}, {}", count(project.stages.len(), "stage"), count(project.services.len(), "service"));
+                format!(
+                    "Project {} is valid: {size}{}.",
+                    project.name,
+                    if problems.is_empty() { String::new() } else { format!(", {warnings}") }
+                )
+            }
+            None => format!("{}, {warnings}.", count(errors, "error")),
+        });
+        Ok(Exit::unless(has_failed))
+    }
+}

@@ -1,0 +1,144 @@
+//! Opens a connection from the user's kubeconfig, or from one in a Secret.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use kube::Config;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use super::{ApiError, Cluster, Resource};
+use crate::object::{Object, ObjectId};
+use crate::problem::{Problem, Result, blocking, root_cause};
+use crate::redact;
+use crate::resources::SYSTEM_NAMESPACE;
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct HomeOptions {
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+}
+
+/// How another program, such as Helm, reaches the same cluster.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Access {
+    Home(HomeOptions),
+    Kubeconfig(Arc<str>),
+}
+
+impl Cluster {
+    pub async fn home(options: &HomeOptions) -> Result<Arc<Self>> {
+        let options = options.clone();
+        Self::connect(Access::Home(options.clone()), move || home_config(&options)).await
+    }
+
+    /// Whoever can write the Secret could run programs or read files here, so that takes the operator's word.
+    pub async fn from_kubeconfig(text: Arc<str>, allow_exec_plugins: bool) -> Result<Arc<Self>> {
+        let config = {
+            let text = text.clone();
+            move || {
+                let kubeconfig = Kubeconfig::from_yaml(&text).map_err(|_| unusable("it is not valid"))?;
+                if let Some(what) = reaches_this_machine(&kubeconfig).filter(|_| !allow_exec_plugins) {
+                    return Err(Problem::new(format!("the kubeconfig {what}"))
+                        .hint("put the credentials in it, or start Towpath with --allow-exec-plugins"));
+                }
+                let only_context = kubeconfig.contexts.first().filter(|_| kubeconfig.contexts.len() == 1);
+                let context = only_context.map(|context| context.name.clone());
+                select(kubeconfig, context)
+            }
+        };
+        Self::connect(Access::Kubeconfig(text), config).await
+    }
+
+    async fn connect(access: Access, config: impl FnOnce() -> Result<Config> + Send + 'static) -> Result<Arc<Self>> {
+        // Loading reads files and may run a credential plugin.
+        let load = blocking(move || {
+            let mut config = config()?;
+            config.default_retry = false;
+            config.connect_timeout = Some(Duration::from_secs(5));
+            let url = redact::url(config.cluster_url.to_string().trim_end_matches('/'));
+            let client = kube::Client::try_from(config).map_err(|error| match error {
+                // This error's text includes what the plugin printed.
+                kube::Error::Auth(_) => unusable("its credentials did not load, or its exec plugin failed"),
+                other => unusable(&root_cause(&other)),
+            })?;
+            Ok::<_, Problem>(Cluster::new(client, access, url))
+        });
+        let open = async {
+            let mut cluster = load.await??;
+            let (namespaces, system) = (Resource::namespaces(), ObjectId::namespace("kube-system"));
+            let (system, _) = tokio::try_join!(cluster.get(&namespaces, &system), cluster.discover())
+                .map_err(|error| error.while_trying("reach the cluster"))?;
+            let starting =
+                || ApiError::unanswered("it has no kube-system Namespace yet").while_trying("use the cluster");
+            cluster.uid = system.ok_or_else(starting)?.uid().to_owned();
+            Ok(Arc::new(cluster))
+        };
+        tokio::time::timeout(CONNECT_DEADLINE, open).await.map_err(|_| {
+            ApiError::unanswered(format!("no answer within {} s", CONNECT_DEADLINE.as_secs()))
+                .while_trying("reach the cluster")
+        })?
+    }
+}
+
+fn unusable(cause: &str) -> Problem {
+    Problem::new(format!("cannot use the kubeconfig: {cause}")).hint("try the same one with `kubectl version`")
+}
+
+fn home_config(options: &HomeOptions) -> Result<Config> {
+    let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
+    let mut paths: Vec<PathBuf> = match (&options.kubeconfig, &listed) {
+        (Some(path), _) => vec![path.clone()],
+        (None, Some(list)) => std::env::split_paths(list).collect(),
+        (None, None) => std::env::home_dir().map(|home| home.join(".kube/config")).into_iter().collect(),
+    };
+    // As for kubectl, only a file named by the flag has to exist.
+    paths.retain(|path| options.kubeconfig.is_some() || path.exists());
+    if paths.is_empty() {
+        let none = || Problem::new("there is no kubeconfig").hint("set KUBECONFIG, or pass --kubeconfig");
+        return Config::incluster().ok().filter(|_| listed.is_none() && options.context.is_none()).ok_or_else(none);
+    }
+    let mut merged = Kubeconfig::default();
+    for path in &paths {
+        // A parser's message would quote the file, credentials and all.
+        let invalid =
+            |_| unusable(&format!("{} is {}", path.display(), if path.exists() { "not valid" } else { "missing" }));
+        merged = Kubeconfig::read_from(path).and_then(|next| merged.merge(next)).map_err(invalid)?;
+    }
+    select(merged, options.context.clone())
+}
+
+fn select(kubeconfig: Kubeconfig, context: Option<String>) -> Result<Config> {
+    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
+    futures::executor::block_on(Config::from_custom_kubeconfig(kubeconfig, &options))
+        .map_err(|error| unusable(&error.to_string()))
+}
+
+fn reaches_this_machine(kubeconfig: &Kubeconfig) -> Option<&'static str> {
+    let mut users = kubeconfig.auth_infos.iter().filter_map(|user| user.auth_info.as_ref());
+    let mut clusters = kubeconfig.clusters.iter().filter_map(|cluster| cluster.cluster.as_ref());
+    if users.clone().any(|user| user.exec.is_some() || user.auth_provider.is_some()) {
+        return Some("runs an exec plugin");
+    }
+    let names_a_file = users
+        .any(|user| user.token_file.is_some() || user.client_key.is_some() || user.client_certificate.is_some())
+        || clusters.any(|cluster| cluster.certificate_authority.is_some());
+    names_a_file.then_some("refers to a file")
+}
+
+pub async fn read_kubeconfig(home: &Cluster, secret: &str) -> Result<Arc<str>> {
+    let secrets = Resource::secrets();
+    let id = secrets.id(SYSTEM_NAMESPACE, secret);
+    let found = home.get(&secrets, &id).await.map_err(|error| error.while_trying(format_args!("read {id}")))?;
+    let encoded = found.as_ref().and_then(|found| found.at("/data/kubeconfig").as_str());
+    let bytes = encoded.and_then(|encoded| base64::engine::general_purpose::STANDARD.decode(encoded).ok());
+    let text = bytes.as_deref().and_then(|bytes| crate::yaml::normalise(bytes).ok());
+    text.map(Arc::from).ok_or_else(|| {
+        Problem::new(format!("there is no {id} with the key `kubeconfig`")).hint(format!(
+            "run `kubectl -n {SYSTEM_NAMESPACE} create secret generic {secret} --from-file=kubeconfig=FILE`"
+        ))
+    })
+}

@@ -1,0 +1,19 @@
+//! A connection to one cluster, and what Towpath keeps in its own.
+
+mod api;
+mod catalog;
+mod connect;
+mod install;
+mod lease;
+mod ledger;
+mod records;
+mod watch;
+
+pub use api::{ApiError, Cluster, FIELD_MANAGER, Query, Resource};
+pub use catalog::{Catalog, Lookup};
+pub use connect::{Access, HomeOptions, read_kubeconfig};
+pub use install::{hash_key, install, stored_hash_key};
+pub use lease::{Attempt, Holder, Lease};
+pub use ledger::{Confirmation, Ledger, Scope, Suspension};
+pub use records::{Record, Records};
+pub use watch::{Backoff, Seen};

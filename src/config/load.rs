@@ -1,0 +1,140 @@
+//! Reads the project's and the stages' files, and places each service.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::placement::{self, stage_folder};
+use super::view::{Settings, View};
+use super::{ClusterRef, Project, ProjectFile, Shipyard, Stage, StageFile, dependencies, names};
+use crate::git::{CONFIG_FOLDER, Snapshot};
+use crate::problem::{Location, Problem, Result, suggest};
+
+/// Fails only where nothing about the project can be trusted. Smaller problems are kept with their placements.
+pub fn load(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
+    let view = View::new(&snapshot, None);
+    let mut warnings = Vec::new();
+    let shipyard = read_shipyard(&view, &mut warnings);
+    let settings = view.settings::<ProjectFile>(CONFIG_FOLDER, "project").map_err(|problems| warnings.extend(problems));
+    let (Some((shipyard, named_at)), Ok(settings)) = (shipyard, settings) else { return Err(warnings) };
+    let name =
+        project_name(&shipyard, named_at, &settings).map_err(|problem| warnings.push(problem)).unwrap_or_default();
+    for (index, _) in settings.value.health.iter().enumerate().filter(|(_, rule)| !rule.field.starts_with('/')) {
+        let problem = Problem::new("`field` is not a JSON pointer").hint("write it like /status/phase");
+        warnings.push(problem.at(settings.locate_item("health", index)));
+    }
+    if warnings.iter().any(Problem::is_error) {
+        return Err(warnings);
+    }
+
+    let services: BTreeSet<String> = view.subfolders(&format!("{CONFIG_FOLDER}/services"))?.into_iter().collect();
+    let mut stray_stages: BTreeSet<String> = view.subfolders(&format!("{CONFIG_FOLDER}/stages"))?.into_iter().collect();
+    let (mut stages, mut placements) = (Vec::new(), BTreeMap::new());
+    for declared in &shipyard.spec.stages {
+        stray_stages.remove(&declared.name);
+        let (stage, quota) = read_stage(&view, &name, &declared.name);
+        let mut folders = view.subfolders(&stage_folder(&stage.name)).unwrap_or_default();
+        folders.retain(|folder| services.contains(folder) || !names::STAGE_FOLDERS.contains(&folder.as_str()));
+        let pinned = folders.iter().filter_map(|service| placement::pinned(&snapshot, &stage, service));
+        let all = pinned.chain([placement::of_stage(&snapshot, &stage, quota)]);
+        placements.extend(all.map(|placement| (placement.id.clone(), placement)));
+        stages.push(stage);
+    }
+    dependencies::check(&mut placements, &stages, &services);
+
+    for stray in &stray_stages {
+        let hint = suggest(stray, stages.iter().map(|stage| stage.name.as_str()), "stages");
+        warnings.push(
+            Problem::warning(format!("the shipyard has no stage `{stray}`")).in_file(&stage_folder(stray)).hint(hint),
+        );
+    }
+    if services.is_empty() && placements.keys().all(|id| id.is_stage()) {
+        let hint = format!("add one under {CONFIG_FOLDER}/services/, and give it a version in a stage");
+        warnings.push(Problem::warning("the project has no services").in_file(CONFIG_FOLDER).hint(hint));
+    }
+    warnings.extend(placements.values().flat_map(|placement| placement.warnings.iter().cloned()));
+    let placements = placements.into_iter().map(|(id, placement)| (id, Arc::new(placement))).collect();
+    Ok(Project {
+        name,
+        health_rules: settings.value.health.into(),
+        stages,
+        stray_stages,
+        services,
+        placements,
+        warnings,
+        snapshot,
+    })
+}
+
+fn read_shipyard(view: &View, problems: &mut Vec<Problem>) -> Option<(Shipyard, Location)> {
+    let document = || {
+        if view.folder(CONFIG_FOLDER)?.is_none() {
+            return Err(Problem::new(format!("there is no {CONFIG_FOLDER} folder here"))
+                .hint("name the folder or repository that has one, or start one with `towpath init`"));
+        }
+        let missing = |what: &str| {
+            Problem::new(format!("the shipyard is {what}"))
+                .in_file(&format!("{CONFIG_FOLDER}/shipyard.yaml"))
+                .hint("it lists the stages; `towpath init` in an empty folder writes an example")
+        };
+        let file = view.yaml_file(CONFIG_FOLDER, "shipyard")?.ok_or_else(|| missing("missing"))?.text()?;
+        Ok((file.document()?.ok_or_else(|| missing("empty"))?, file))
+    };
+    let (root, file) = document().map_err(|problem| problems.push(problem)).ok()?;
+    Some((Shipyard::read(&file, &root, problems)?, file.locate(root.closest(&["metadata", "name"]))))
+}
+
+fn project_name(shipyard: &Shipyard, named_at: Location, settings: &Settings<ProjectFile>) -> Result<String> {
+    if let Some(name) = &settings.value.name {
+        names::check_label(name, "project name").map_err(|problem| problem.at(settings.locate(&["name"])))?;
+        return Ok(name.clone());
+    }
+    let unnamed = || {
+        Problem::new("the project has no name").at(named_at).hint("set `metadata.name` here, or `name` in project.yaml")
+    };
+    Some(names::project_from_shipyard(&shipyard.metadata.name)).filter(|name| !name.is_empty()).ok_or_else(unnamed)
+}
+
+fn read_stage(view: &View, project: &str, name: &str) -> (Stage, BTreeMap<String, String>) {
+    let namespace = format!("{project}-{name}");
+    let mut stage = Stage { name: name.to_owned(), namespace, cluster: ClusterRef::Home, problems: Vec::new() };
+    let settings = match view.settings::<StageFile>(&stage_folder(name), "stage") {
+        Ok(settings) => settings,
+        Err(problems) => return (Stage { problems, ..stage }, BTreeMap::new()),
+    };
+    let mut report = |problem: Problem, keys: &[&str]| stage.problems.push(problem.at(settings.locate(keys)));
+    stage.namespace = settings.value.namespace.clone().unwrap_or(stage.namespace);
+    if let Err(problem) = names::check_label(&stage.namespace, "namespace") {
+        report(problem, &["namespace"]);
+    }
+    match settings.value.cluster.as_ref().map(|cluster| (&cluster.kubeconfig_secret, &cluster.claim)) {
+        Some((Some(secret), None)) if secret.split('.').all(|part| names::check_label(part, "").is_ok()) => {
+            stage.cluster = ClusterRef::Secret(secret.clone());
+        }
+        Some((_, Some(_))) => {
+            report(
+                Problem::new("this release has no cluster pools to claim from").hint("use `kubeconfigSecret`"),
+                &["cluster"],
+            );
+        }
+        // A `cluster` that names none must not quietly mean Towpath's own.
+        _ if settings.has("cluster") => {
+            report(
+                Problem::new("`cluster` names no Secret").hint("set `kubeconfigSecret`, or remove `cluster`"),
+                &["cluster"],
+            );
+        }
+        _ => {}
+    }
+    for (resource, amount) in settings.value.quota.iter().filter(|(_, amount)| !is_quantity(amount)) {
+        let problem = Problem::new(format!("`{amount}` is not a quantity")).hint("write it like 8, 500m or 16Gi");
+        report(problem, &["quota", resource]);
+    }
+    (stage, settings.value.quota)
+}
+
+fn is_quantity(text: &str) -> bool {
+    let units = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei", "m", "k", "M", "G", "T", "P", "E", ""];
+    let is_number =
+        |text: &str| text.starts_with(|c: char| c.is_ascii_digit() || c == '.') && text.parse::<f64>().is_ok();
+    units.iter().any(|unit| text.strip_suffix(unit).is_some_and(is_number))
+}

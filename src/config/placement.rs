@@ -1,0 +1,325 @@
+//! One service in one stage: its version, its settings, and the layers that it reads.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::settings::HelmSettings;
+use super::view::{Settings, View, child, join};
+use super::{Chart, Inputs, Patch, RemoteChart, ServiceFile, Source, SourceFile, Stage, StagedServiceFile, Version};
+use super::{chart, kustomization, names, version};
+use crate::digest::Digest;
+use crate::git::{CONFIG_FOLDER, Snapshot};
+use crate::object::ServiceId;
+use crate::problem::{Location, Problem, Result, list, suggest};
+
+pub const SOURCE_FOLDERS: [&str; 6] = ["manifests", "kustomize", "helm", "service", "terraform", "targets"];
+
+pub struct Placement {
+    pub id: ServiceId,
+    pub version: Version,
+    pub depends_on: Vec<(ServiceId, Location)>,
+    pub inputs: Result<Arc<Inputs>, Vec<Problem>>,
+    pub warnings: Vec<Problem>,
+    /// The service's files, where they gave no inputs.
+    unusable: Vec<SourceFile>,
+}
+
+impl Placement {
+    fn new(id: ServiceId, inputs: Result<Arc<Inputs>, Vec<Problem>>) -> Self {
+        Self {
+            id,
+            version: Version::default(),
+            depends_on: Vec::new(),
+            inputs,
+            warnings: Vec::new(),
+            unusable: Vec::new(),
+        }
+    }
+
+    pub(super) fn fail(&mut self, problem: Problem) {
+        match &mut self.inputs {
+            Err(problems) => problems.push(problem),
+            Ok(inputs) => {
+                self.unusable = inputs.files().cloned().collect();
+                self.inputs = Err(vec![problem]);
+            }
+        }
+    }
+
+    /// A guess, for a service that does not render: whether it would declare an object of this name.
+    pub fn may_declare(&self, name: &str) -> bool {
+        let is_from_release =
+            |inputs: &Inputs| matches!(&inputs.source, Source::Helm(chart) if name.starts_with(&chart.release));
+        self.inputs.as_deref().is_ok_and(is_from_release) || self.sets("name", name)
+    }
+
+    /// Whether any of its files, valid or not, has `key: value`.
+    pub fn sets(&self, key: &str, value: &str) -> bool {
+        let mut files = self.inputs.iter().flat_map(|inputs| inputs.files()).chain(&self.unusable);
+        files.any(|file| {
+            let text = String::from_utf8_lossy(&file.blob.bytes);
+            text.match_indices(value).any(|(at, _)| {
+                text[..at].trim_end_matches([' ', '"', '\'', ':']).ends_with(key)
+                    && !text[at + value.len()..].starts_with(|c: char| c.is_alphanumeric() || c == '-')
+            })
+        })
+    }
+
+    /// Whether the two would be reconciled alike.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.version == other.version
+            && (self.digest(), self.inputs.as_ref().err()) == (other.digest(), other.inputs.as_ref().err())
+            && self.dependencies().eq(other.dependencies())
+    }
+
+    pub fn digest(&self) -> Option<Digest> {
+        self.inputs.as_ref().ok().map(|inputs| inputs.digest)
+    }
+
+    pub fn dependencies(&self) -> impl Iterator<Item = &ServiceId> {
+        self.depends_on.iter().map(|(id, _)| id)
+    }
+}
+
+pub fn service_folder(service: &str) -> String {
+    format!("{CONFIG_FOLDER}/services/{service}")
+}
+
+pub fn stage_folder(stage: &str) -> String {
+    format!("{CONFIG_FOLDER}/stages/{stage}")
+}
+
+pub fn of_stage(snapshot: &Snapshot, stage: &Stage, quota: BTreeMap<String, String>) -> Placement {
+    let inputs = || {
+        if !stage.problems.is_empty() {
+            return Err(stage.problems.clone());
+        }
+        let manifests = View::new(snapshot, None).documents(&child(&stage_folder(&stage.name), "manifests"))?;
+        Ok(Arc::new(Inputs::new(stage.namespace.clone(), Source::Stage { quota }, vec![manifests], Vec::new())))
+    };
+    Placement::new(ServiceId::new(&stage.name, ""), inputs())
+}
+
+/// `None` if the stage names no version of the service.
+pub fn pinned(snapshot: &Snapshot, stage: &Stage, service: &str) -> Option<Placement> {
+    let mut builder = Builder::new(snapshot, stage, service);
+    let inputs = match builder.pin() {
+        Ok(pin) => builder.pinned_inputs(pin.value.version.as_deref()?.trim(), &pin),
+        Err(problems) => Err(problems),
+    };
+    Some(builder.finish(inputs))
+}
+
+pub fn at_head(snapshot: &Snapshot, stage: &Stage, service: &str) -> Option<Placement> {
+    let settings = View::new(snapshot, None).settings::<ServiceFile>(&service_folder(service), "metadata");
+    if settings.is_ok_and(|settings| settings.value.stages.is_some_and(|stages| !stages.contains(&stage.name))) {
+        return None;
+    }
+    let mut builder = Builder::new(snapshot, stage, service);
+    let inputs = builder.pin().and_then(|pin| builder.pinned_inputs(Version::HEAD, &pin));
+    Some(builder.finish(inputs))
+}
+
+struct Builder<'a> {
+    snapshot: &'a Snapshot,
+    stage: &'a Stage,
+    service: &'a str,
+    placement: Placement,
+}
+
+impl<'a> Builder<'a> {
+    fn new(snapshot: &'a Snapshot, stage: &'a Stage, service: &'a str) -> Self {
+        Self {
+            snapshot,
+            stage,
+            service,
+            placement: Placement::new(ServiceId::new(&stage.name, service), Err(Vec::new())),
+        }
+    }
+
+    fn staged_folder(&self) -> String {
+        child(&stage_folder(&self.stage.name), self.service)
+    }
+
+    /// Weakest first.
+    fn layers(&self) -> [String; 5] {
+        let own = service_folder(self.service);
+        let own_for_stage = format!("{own}/stages/{}", self.stage.name);
+        [format!("{CONFIG_FOLDER}/base"), own, own_for_stage, stage_folder(&self.stage.name), self.staged_folder()]
+    }
+
+    fn pin(&self) -> Result<Settings<StagedServiceFile>, Vec<Problem>> {
+        View::new(self.snapshot, None).settings(&self.staged_folder(), "metadata")
+    }
+
+    fn finish(mut self, inputs: Result<Inputs, Vec<Problem>>) -> Placement {
+        if inputs.is_err() {
+            let view = View::new(self.snapshot, None);
+            let folders = [service_folder(self.service), self.staged_folder()];
+            self.placement.unusable =
+                folders.iter().flat_map(|folder| view.documents(folder).unwrap_or_default()).collect();
+        }
+        self.placement.inputs = inputs.map(Arc::new);
+        self.stage.problems.iter().for_each(|problem| self.placement.fail(problem.clone()));
+        self.placement
+    }
+
+    fn pinned_inputs(&mut self, version: &str, pin: &Settings<StagedServiceFile>) -> Result<Inputs, Vec<Problem>> {
+        self.placement.version.name = version.to_owned();
+        names::check_service(self.service).map_err(|problem| problem.in_file(&self.staged_folder()))?;
+        if pin.value.candidate.is_some() {
+            let problem = Problem::warning("`candidate` has no effect: this release has no blue/green delivery");
+            self.placement.warnings.push(problem.at(pin.locate(&["candidate"])).hint("remove it"));
+        }
+        let version = self.resolve(version, pin)?;
+        self.placement.version = version.clone();
+
+        let mut view = View::new(self.snapshot, version.commit.as_deref());
+        view.take_from_commit(&service_folder(self.service));
+        let settings = view.settings::<ServiceFile>(&service_folder(self.service), "metadata")?;
+        self.placement.depends_on = self.dependencies(&settings, pin);
+        let namespace = match (&pin.value.namespace, &settings.value.namespace) {
+            (Some(name), _) => checked_namespace(name, pin)?,
+            (_, Some(name)) => checked_namespace(name, &settings)?,
+            _ => self.stage.namespace.clone(),
+        };
+        let mut source = self.source(&mut view, &settings)?;
+        let layers = self.layers();
+        if let Source::Helm(chart) = &mut source {
+            let named = pin.value.helm.release_name.as_ref().or(settings.value.helm.release_name.as_ref());
+            chart.release = named.cloned().unwrap_or_else(|| names::to_label(self.service));
+            chart.layer_values(&view, &layers)?;
+        }
+        let [base, _, own_for_stage, stage, staged] = &layers;
+        let overrides = [own_for_stage, staged].map(|layer| view.documents(&child(layer, "manifests")));
+        let mut patches = Vec::new();
+        for layer in &layers {
+            let is_shared = layer == base || layer == stage;
+            patches.extend(view.documents(&child(layer, "patches"))?.into_iter().map(|file| Patch { file, is_shared }));
+        }
+        Ok(Inputs::new(namespace, source, overrides.into_iter().collect::<Result<_>>()?, patches))
+    }
+
+    /// A service that has left the head can still run from its tag.
+    fn resolve(&self, version: &str, pin: &Settings<StagedServiceFile>) -> Result<Version> {
+        let head = View::new(self.snapshot, None);
+        match version::resolve(self.snapshot, self.service, version, pin) {
+            Ok(version) if version.commit.is_some() => Ok(version),
+            resolved if head.folder(&service_folder(self.service))?.is_some() => resolved,
+            _ => {
+                let known = head.subfolders(&format!("{CONFIG_FOLDER}/services"))?;
+                Err(Problem::new(format!(
+                    "unknown service `{}`: there is no {}",
+                    self.service,
+                    service_folder(self.service)
+                ))
+                .at(pin.locate(&["version"]))
+                .hint(suggest(self.service, known.iter().map(String::as_str), "services")))
+            }
+        }
+    }
+
+    fn dependencies(
+        &self,
+        settings: &Settings<ServiceFile>,
+        pin: &Settings<StagedServiceFile>,
+    ) -> Vec<(ServiceId, Location)> {
+        let names = pin.value.depends_on.as_ref().unwrap_or(&settings.value.depends_on);
+        let dependency = |(index, name): (usize, &String)| {
+            let (stage, service) = name.split_once('/').unwrap_or((&self.stage.name, name));
+            let place = match pin.value.depends_on {
+                Some(_) => pin.locate_item("dependsOn", index),
+                None => settings.locate_item("dependsOn", index),
+            };
+            (ServiceId::new(stage, service), place)
+        };
+        names.iter().enumerate().map(dependency).collect()
+    }
+
+    fn source(&self, view: &mut View, settings: &Settings<ServiceFile>) -> Result<Source> {
+        let folder = service_folder(self.service);
+        let mut sources: Vec<String> = view.subfolders(&folder)?;
+        sources.retain(|name| SOURCE_FOLDERS.contains(&name.as_str()));
+        let HelmSettings { repository, chart, version, .. } = &settings.value.helm;
+        sources.extend(settings.value.source.as_ref().map(|_| "source.path".to_owned()));
+        sources
+            .extend(repository.as_ref().or(chart.as_ref()).or(version.as_ref()).map(|_| "helm.repository".to_owned()));
+        let (kind, path) = match (sources.as_slice(), &settings.value.source) {
+            ([_], Some(source)) => {
+                let at_setting = |problem: Problem| problem.or_at(|| settings.locate(&["source", "path"]));
+                let path = join("", &source.path).map_err(at_setting)?;
+                view.take_from_commit(&path);
+                (kind_of(view, &path).map_err(at_setting)?, path)
+            }
+            ([one], None) => (one.as_str(), child(&folder, one)),
+            ([], _) => {
+                return Err(Problem::new(format!("service {} has no source", self.service)).in_file(&folder).hint(
+                    "add a manifests/, kustomize/ or helm/ folder, or set `source.path` or `helm` in metadata.yaml",
+                ));
+            }
+            (several, _) => {
+                return Err(Problem::new(format!(
+                    "service {} has several sources: {}",
+                    self.service,
+                    list(several, 6)
+                ))
+                .in_file(&folder)
+                .hint("keep one; further objects can go in stages/STAGE/manifests/ in this folder"));
+            }
+        };
+        match kind {
+            "manifests" => Ok(Source::Manifests(view.documents(&path)?)),
+            "kustomize" => Ok(Source::Kustomize(kustomization::gather(view, &path, &self.overlay_layers())?)),
+            "helm" => Ok(Source::Helm(Chart::local(view, &path)?)),
+            "helm.repository" => Ok(Source::Helm(remote_chart(settings)?)),
+            other => Err(Problem::new(format!("this release cannot deploy a `{other}` source"))
+                .in_file(&path)
+                .hint("use manifests/, kustomize/ or helm/")),
+        }
+    }
+
+    /// An overlay names its base, so only a layer of this one service can hold one.
+    fn overlay_layers(&self) -> [String; 3] {
+        let [_, own, own_for_stage, _, staged] = self.layers();
+        [own, own_for_stage, staged]
+    }
+}
+
+fn checked_namespace<T>(name: &str, settings: &Settings<T>) -> Result<String> {
+    names::check_label(name, "namespace").map_err(|problem| problem.at(settings.locate(&["namespace"])))?;
+    Ok(name.to_owned())
+}
+
+fn kind_of(view: &View, path: &str) -> Result<&'static str> {
+    let Some(folder) = view.folder(path)? else {
+        return Err(Problem::new(format!("there is no folder {path} at this version"))
+            .hint("name it from the repository's root"));
+    };
+    Ok(if kustomization::file_in(view, path)?.is_some() {
+        "kustomize"
+    } else if !chart::folders_with_a_chart(view, path)?.is_empty() {
+        "helm"
+    } else if folder.entries.keys().any(|name| name.ends_with(".tf")) {
+        "terraform"
+    } else {
+        "manifests"
+    })
+}
+
+fn remote_chart(settings: &Settings<ServiceFile>) -> Result<Chart> {
+    let place = settings.locate(&["helm"]);
+    let HelmSettings { repository: Some(repository), chart: Some(name), version: Some(version), .. } =
+        &settings.value.helm
+    else {
+        return Err(Problem::new("a remote chart needs `repository`, `chart` and `version`")
+            .at(place)
+            .hint("add what is missing"));
+    };
+    let remote = RemoteChart::new(repository, name, version, place.clone())?;
+    if !remote.is_exact() {
+        return Err(Problem::new(format!("`{version}` is a range, so Git would not say what runs"))
+            .at(settings.locate(&["helm", "version"]))
+            .hint("write an exact version, such as 2.0.1"));
+    }
+    Ok(Chart { origin: place.file, remote: Some(remote), ..Chart::default() })
+}

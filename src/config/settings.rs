@@ -1,0 +1,138 @@
+//! Towpath's own files. The comments on these types are the descriptions in their JSON Schemas.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Text that may look like a number.
+#[derive(JsonSchema)]
+#[schemars(untagged, inline)]
+#[allow(dead_code)]
+enum AsTyped {
+    Text(String),
+    Number(f64),
+}
+
+/// .keptn/project.yaml: settings for the whole project.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ProjectFile {
+    /// By default the shipyard's name as a DNS label, less a leading `shipyard-`.
+    pub name: Option<String>,
+    /// How to judge custom kinds whose conditions say nothing.
+    pub health: Vec<HealthRule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct HealthRule {
+    /// The kind's API group, such as `example.com`.
+    pub group: String,
+    pub kind: String,
+    /// A JSON pointer to the field that tells, such as `/status/phase`.
+    pub field: String,
+    /// The values that mean healthy.
+    #[schemars(with = "Vec<serde_json::Value>")]
+    pub healthy: Vec<String>,
+    /// The values that mean failed. Any other means progressing.
+    #[serde(default)]
+    #[schemars(with = "Vec<serde_json::Value>")]
+    pub degraded: Vec<String>,
+}
+
+/// .keptn/services/SERVICE/metadata.yaml: settings that travel with the service's tag.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct ServiceFile {
+    /// The newest published version. It deploys nothing: each stage names its own.
+    #[schemars(with = "Option<AsTyped>")]
+    pub version: Option<String>,
+    /// The stages that the service is meant for. By default, all.
+    pub stages: Option<Vec<String>>,
+    /// Where objects with no namespace go. By default, the stage's.
+    pub namespace: Option<String>,
+    /// Services that must be healthy first: a name in the same stage, or `stage/service`.
+    pub depends_on: Vec<String>,
+    pub source: Option<SourcePath>,
+    pub helm: HelmSettings,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SourcePath {
+    /// A folder elsewhere in the repository, in place of a source folder.
+    pub path: String,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct HelmSettings {
+    /// Where a remote chart is: an `https://` or `oci://` URL.
+    pub repository: Option<String>,
+    pub chart: Option<String>,
+    /// The remote chart's exact version.
+    #[schemars(with = "Option<AsTyped>")]
+    pub version: Option<String>,
+    /// By default, the service's name.
+    pub release_name: Option<String>,
+}
+
+/// .keptn/stages/STAGE/SERVICE/metadata.yaml: what this stage runs.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct StagedServiceFile {
+    /// The tag `SERVICE-VERSION`, or `HEAD` to follow the branch. Without it, the service is not in the stage.
+    #[schemars(with = "Option<AsTyped>")]
+    pub version: Option<String>,
+    /// `VERSION@COMMIT`. While it names `version`, this commit counts, even if the tag moves.
+    pub resolved: Option<String>,
+    /// The last other version that passed here. Only a note.
+    #[schemars(with = "Option<AsTyped>")]
+    pub previous: Option<String>,
+    /// Reserved for blue/green delivery.
+    #[schemars(with = "Option<AsTyped>")]
+    pub candidate: Option<String>,
+    /// Overrides the service's namespace.
+    pub namespace: Option<String>,
+    /// Replaces the service's list.
+    pub depends_on: Option<Vec<String>>,
+    pub helm: ReleaseSettings,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct ReleaseSettings {
+    pub release_name: Option<String>,
+}
+
+/// .keptn/stages/STAGE/stage.yaml: where the stage runs, and its rules.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct StageFile {
+    /// By default, `PROJECT-STAGE`.
+    pub namespace: Option<String>,
+    /// By default, the cluster that Towpath itself uses.
+    pub cluster: Option<ClusterSettings>,
+    /// Hard limits for the namespace, as in a ResourceQuota.
+    #[schemars(with = "BTreeMap<String, AsTyped>")]
+    pub quota: BTreeMap<String, String>,
+    /// Reserved for delivery.
+    pub promotion: Option<Promotion>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct ClusterSettings {
+    /// A Secret in `towpath-system` with the key `kubeconfig`.
+    pub kubeconfig_secret: Option<String>,
+    /// Reserved for cluster pools.
+    pub claim: Option<serde_json::Value>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Promotion {
+    Commit,
+    PullRequest,
+}

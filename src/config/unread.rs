@@ -1,0 +1,151 @@
+//! Finds what looks like config but has no effect, which is nearly always a misspelt or misplaced name.
+
+use std::collections::BTreeSet;
+
+use super::placement::{SOURCE_FOLDERS, service_folder};
+use super::view::{View, is_document, is_within, join};
+use super::{Placement, Project, ServiceFile, Source, names};
+use crate::git::CONFIG_FOLDER;
+use crate::problem::{Problem, nearest, suggest};
+
+/// Names that belong to delivery's files, which a repository may carry.
+const RESERVED: [&str; 7] = ["slo", "remediation", "prometheus", "macros", "workflows", "cluster-classes", "schemas"];
+
+const KNOWN: [&str; 11] = [
+    "values.yaml",
+    "kustomization.yaml",
+    "metadata.yaml",
+    "stage.yaml",
+    "project.yaml",
+    "slo.yaml",
+    "manifests",
+    "patches",
+    "services",
+    "stages",
+    "base",
+];
+
+/// `at_head` is every service as it would be in every stage, so that an override that waits for a version counts.
+pub fn unread_files(project: &Project, at_head: &[Placement]) -> Vec<Problem> {
+    let view = View::new(&project.snapshot, None);
+    let (mut read, mut skipped) = (BTreeSet::new(), Vec::new());
+    let mut any_failed = false;
+    for placement in project.placements.values().map(|placement| &**placement).chain(at_head) {
+        let Ok(inputs) = &placement.inputs else {
+            // What it would read is unknown, and its error says enough.
+            let (stage, service) = (&placement.id.stage, &placement.id.service);
+            skipped.extend([service_folder(service), format!("{CONFIG_FOLDER}/stages/{stage}/{service}")]);
+            any_failed = true;
+            continue;
+        };
+        read.extend(inputs.files().map(|file| file.path.as_str()));
+        if let Source::Helm(chart) = &inputs.source {
+            read.extend(chart.values_files.iter().map(String::as_str));
+        }
+    }
+    let mut problems = Vec::new();
+    for service in &project.services {
+        let Ok(settings) = view.settings::<ServiceFile>(&service_folder(service), "metadata") else { continue };
+        skipped.extend(settings.value.source.as_ref().and_then(|source| join("", &source.path).ok()));
+        for (index, stage) in
+            settings.value.stages.iter().flatten().enumerate().filter(|(_, name)| project.stage(name).is_none())
+        {
+            let problem = Problem::warning(format!("the shipyard has no stage `{stage}`"))
+                .at(settings.locate_item("stages", index));
+            problems.push(problem.hint(suggest_stage(project, stage)));
+        }
+    }
+    let skipped: BTreeSet<String> = skipped.into_iter().collect();
+    let is_skipped =
+        |path: &str| path.match_indices('/').any(|(end, _)| skipped.contains(&path[..end])) || skipped.contains("");
+    let files =
+        view.files(CONFIG_FOLDER, &|name, is_file| !name.starts_with('.') && (!is_file || looks_like_config(name)));
+    let files = files.unwrap_or_default();
+    // A file that a link leads to is read under the link's name.
+    let linked =
+        read.iter().filter(|path| is_within(path, CONFIG_FOLDER)).filter_map(|path| view.resolve(path).ok().flatten());
+    let linked: BTreeSet<String> = linked.map(|(real, _)| real).collect();
+    for file in files
+        .iter()
+        .filter(|file| !read.contains(file.path.as_str()) && !linked.contains(&file.path) && !is_skipped(&file.path))
+    {
+        let names: Vec<&str> = file.path.split('/').skip(1).collect();
+        let hint = why_unread(project, &names, any_failed);
+        problems.extend(hint.map(|hint| Problem::warning("nothing reads this file").in_file(&file.path).hint(hint)));
+    }
+    problems.extend(versionless_folders(project, &view));
+    problems
+}
+
+fn looks_like_config(name: &str) -> bool {
+    is_document(name) || name.strip_suffix(".txt").is_some_and(is_document)
+}
+
+fn stem(name: &str) -> &str {
+    name.strip_suffix(".yaml").or(name.strip_suffix(".yml")).unwrap_or(name)
+}
+
+fn suggest_stage(project: &Project, name: &str) -> String {
+    suggest(name, project.stages.iter().map(|stage| stage.name.as_str()), "stages")
+}
+
+/// `None` for a file that has its use after all.
+fn why_unread(project: &Project, path: &[&str], any_failed: bool) -> Option<String> {
+    let (settings, name, is_shared): (&[&str], &str, bool) = match path {
+        ["services", _, "stages", stage, _, ..] if project.stage(stage).is_none() => {
+            return Some(format!("the shipyard has no stage `{stage}`: {}", suggest_stage(project, stage)));
+        }
+        ["services", _, "stages", _, name, ..] => (&[], name, false),
+        ["services", _, "manifests", .., name] if !is_document(name) => {
+            return Some("end its name in .yaml".to_owned());
+        }
+        ["services", _, source, _, ..] if SOURCE_FOLDERS.contains(source) => return None,
+        ["services", _, name, ..] => (&["metadata"], name, false),
+        ["stages", stage, _, ..] if project.stray_stages.contains(*stage) => return None,
+        ["stages", _, service, name, ..] if !names::STAGE_FOLDERS.contains(service) => {
+            if !project.services.contains(*service) && stem(name) != "metadata" {
+                let services = project.services.iter().map(String::as_str).chain(names::STAGE_FOLDERS);
+                return Some(format!("there is no service `{service}`: {}", suggest(service, services, "choices")));
+            }
+            (&["metadata"], name, false)
+        }
+        ["stages", _, name, ..] => (&["stage"], name, true),
+        ["base", name, ..] => (&[], name, true),
+        [name, ..] => (&["shipyard", "project"], name, false),
+        [] => return None,
+    };
+    match stem(name) {
+        stem if settings.contains(&stem) || RESERVED.contains(&stem) => None,
+        "values" | "patches" if is_shared && any_failed => None,
+        "values" => {
+            Some("only a Helm chart takes values, from base/ and the folders of services and stages".to_owned())
+        }
+        "kustomization" => {
+            Some("only a service with a kustomize/ source takes an overlay; patches/ works for any".to_owned())
+        }
+        _ => Some(match nearest(name, KNOWN).filter(|known| *known != name) {
+            Some(known) => format!("did you mean `{known}`?"),
+            None => "objects go in a manifests/ folder, and changes to them in patches/".to_owned(),
+        }),
+    }
+}
+
+fn versionless_folders(project: &Project, view: &View) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for stage in &project.stages {
+        let folder = format!("{CONFIG_FOLDER}/stages/{}", stage.name);
+        for service in
+            view.subfolders(&folder).unwrap_or_default().iter().filter(|name| project.services.contains(*name))
+        {
+            let folder = format!("{folder}/{service}");
+            if matches!(view.yaml_file(&folder, "metadata"), Ok(None)) {
+                let problem = Problem::warning(format!(
+                    "nothing reads this folder, since {service} is not in stage {}",
+                    stage.name
+                ));
+                problems.push(problem.in_file(&folder).hint("add a metadata.yaml with `version:`"));
+            }
+        }
+    }
+    problems
+}

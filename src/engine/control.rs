@@ -1,0 +1,78 @@
+//! What people decide: confirming a hold, suspending, resuming and forgetting. None of it needs Git or a server.
+
+use chrono::Utc;
+use serde_json::{Value, json};
+
+use super::once::check_names;
+use super::status::records_by_project;
+use crate::cluster::{Cluster, Confirmation, Ledger, Record, Records, Scope, Suspension};
+use crate::object::ServiceId;
+use crate::problem::{Problem, Result, list};
+use crate::resources::Hold;
+
+/// The named project or else the only one, with its records.
+pub async fn choose_project(home: &Cluster, name: Option<&str>, scope: &Scope) -> Result<(String, Vec<Record>)> {
+    let mut projects = records_by_project(home, name).await?;
+    if projects.len() > 1 {
+        let names: Vec<&String> = projects.keys().collect();
+        return Err(Problem::new(format!("this cluster has several projects: {}", list(&names, 8)))
+            .hint("name one with --project"));
+    }
+    let none =
+        || Problem::new("this cluster has no Towpath project").hint("check the context, or run `towpath sync` first");
+    let (project, records) = projects.pop_first().ok_or_else(none)?;
+    check_names(&records.iter().map(|record| record.spec.id()).collect::<Vec<_>>(), scope)?;
+    Ok((project, records))
+}
+
+/// Confirms the hold with this id, if it is among `holds`, and returns its reason.
+pub async fn confirm(
+    home: &Cluster,
+    project: &str,
+    id: &str,
+    holds: Vec<(ServiceId, &Hold)>,
+) -> Result<Option<String>> {
+    let (mut confirmation, mut reason) = (Confirmation::default(), None);
+    for (service, hold) in holds.into_iter().filter(|(_, hold)| hold.id == id) {
+        confirmation.steps.extend(hold.steps.iter().cloned());
+        confirmation.services.insert((service.stage, service.service));
+        reason = Some(hold.reason.clone());
+    }
+    if reason.is_some() {
+        Ledger::write(home, project, vec![(Ledger::confirmation_key(id), json!(confirmation))]).await?;
+    }
+    Ok(reason)
+}
+
+pub async fn suspend(home: &Cluster, project: &str, suspension: &Suspension) -> Result<()> {
+    Ledger::write(home, project, vec![(Ledger::suspension_key(&suspension.scope), json!(suspension))]).await
+}
+
+/// Lifts every suspension within `scope`. Returns those, and the wider ones that still cover a part of it.
+pub async fn resume(home: &Cluster, project: &str, scope: &Scope) -> Result<(Vec<Suspension>, Vec<Suspension>)> {
+    let suspensions = Ledger::read(home, project).await?.suspensions(Utc::now());
+    let (lifted, mut remaining): (Vec<_>, Vec<_>) =
+        suspensions.into_iter().partition(|suspension| scope.contains(&suspension.scope));
+    if !lifted.is_empty() {
+        Ledger::write(
+            home,
+            project,
+            lifted.iter().map(|suspension| (Ledger::suspension_key(&suspension.scope), Value::Null)).collect(),
+        )
+        .await?;
+    }
+    remaining.retain(|suspension| suspension.scope.overlaps(scope));
+    Ok((lifted, remaining))
+}
+
+/// Deletes records, and nothing that they list. Where services have moved, only what they left behind is forgotten.
+pub async fn forget(home: &Cluster, mut records: Vec<Record>, scope: &Scope) -> Result<Vec<Record>> {
+    records.retain(|record| scope.covers(&record.spec.id()));
+    if records.iter().any(|record| record.spec.departed) {
+        records.retain(|record| record.spec.departed);
+    }
+    for record in &records {
+        Records(home).delete(record).await?;
+    }
+    Ok(records)
+}

@@ -1,0 +1,178 @@
+//! Finds out what a service consists of, rendering it only if its key has changed.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+
+use super::unit::{Declaration, Rewind};
+use super::{Context, Revision};
+use crate::cluster::{Lookup, Record};
+use crate::config::{Inputs, Placement, Source, Version};
+use crate::git::Descent;
+use crate::object::{Object, defined_kind};
+use crate::plan::{self, Foundation, Live, Wanted};
+use crate::problem::{Problem, Result, blocking};
+use crate::render::{Environment, Rendered, Scopes};
+use crate::resources::Role;
+
+pub struct Declare {
+    pub context: Context,
+    pub revision: Revision,
+    pub live: Arc<Live>,
+    pub placement: Option<Arc<Placement>>,
+    pub record: Record,
+    pub previous: Option<Declaration>,
+}
+
+pub async fn render(
+    context: &Context,
+    live: &Live,
+    inputs: &Arc<Inputs>,
+    is_upgrade: bool,
+) -> Result<Rendered, Vec<Problem>> {
+    let cluster = Some((live.cluster.catalog(), live.cluster.access.clone()));
+    context.renderer.render(inputs, &Environment { cluster, is_upgrade }).await
+}
+
+impl Declare {
+    pub async fn run(self) -> Result<Declaration, Vec<Problem>> {
+        let Some(placement) = &self.placement else {
+            return match self.revision.project.stage(&self.record.spec.stage).filter(|stage| !stage.problems.is_empty())
+            {
+                Some(broken) => Err(broken.problems.clone()),
+                None => Ok(Declaration { rewind: self.rewind().await?, ..Declaration::default() }),
+            };
+        };
+        let inputs = placement.inputs.as_ref().map_err(Vec::clone)?;
+        let (key, status) = (&self.live.lens.key, &self.record.status);
+        let catalog = self.live.cluster.catalog();
+        let is_here = self.record.spec.cluster.uid == self.live.cluster.uid;
+        let mut wanted = Wanted {
+            render_key: key.seal(self.context.renderer.key(inputs, &catalog).await?),
+            inputs: key.seal(inputs.digest),
+            namespace: inputs.namespace.clone(),
+            is_upgrade: false,
+        };
+        // The same inputs always render the same way, so that an install does not turn into an upgrade by itself.
+        wanted.is_upgrade =
+            is_here && (status.upgraded || (!status.inputs.is_empty() && status.inputs != wanted.inputs));
+
+        let mut declaration = Declaration::default();
+        let declared = status.inventory.iter().filter(|entry| entry.role != Role::Leftover);
+        let is_unchanged = is_here && wanted.render_key == status.render_key;
+        if is_unchanged && !placement.id.is_stage() {
+            declaration.ids = Arc::new(declared.map(|entry| entry.id()).collect());
+        } else {
+            let rendered = self.rendered(inputs, &mut wanted).await?;
+            let mut bare =
+                rendered.objects.iter().filter(|object| plan::is_bare_namespace(&placement.id, &object.value));
+            declaration.bare_namespace = bare.next().map(|object| object.value.id());
+            if !is_unchanged {
+                declaration.foundations = self.foundations(&rendered, &wanted);
+            }
+            declaration.set_rendered(rendered);
+        }
+        if !is_unchanged || status.inventory.iter().any(|entry| entry.role == Role::Leftover) {
+            declaration.rewind = self.rewind().await?;
+        }
+        Ok(Declaration { wanted: Some(wanted), ..declaration })
+    }
+
+    async fn rendered(&self, inputs: &Arc<Inputs>, wanted: &mut Wanted) -> Result<Arc<Rendered>, Vec<Problem>> {
+        let previous =
+            self.previous.as_ref().and_then(|previous| previous.wanted.as_ref().zip(previous.rendered.as_ref()));
+        if let Some((before, rendered)) =
+            previous.filter(|(before, rendered)| before.render_key == wanted.render_key && !rendered.is_provisional)
+        {
+            wanted.is_upgrade = before.is_upgrade;
+            let scopes = Scopes::new(Some(self.live.cluster.catalog()));
+            let mut rendered = rendered.clone();
+            if rendered.all().any(|object| scopes.is_misplaced(&object.value)) {
+                Arc::make_mut(&mut rendered).rescope(&scopes, &inputs.namespace);
+            }
+            return Ok(rendered);
+        }
+        let rendered = render(&self.context, &self.live, inputs, wanted.is_upgrade).await?;
+        match &inputs.source {
+            Source::Helm(chart)
+                if self.record.status.inventory.is_empty() && self.is_installed(&chart.release, &rendered).await? =>
+            {
+                wanted.is_upgrade = true;
+                Ok(Arc::new(render(&self.context, &self.live, inputs, true).await?))
+            }
+            _ => Ok(Arc::new(rendered)),
+        }
+    }
+
+    /// Whether this release already runs, by Helm or Flux (which name it) or by a tool that only renders.
+    async fn is_installed(&self, release: &str, rendered: &Rendered) -> Result<bool> {
+        let catalog = self.live.cluster.catalog();
+        let telling = rendered.objects.iter().map(|object| &object.value).filter(|object| {
+            !plan::is_foundation(&object.group_kind())
+                && !plan::holds::is_marked_to_stay(object)
+                && !object.group_kind().is_volume_claim()
+        });
+        let lookups = telling.map(|object| async {
+            match catalog.find(object.api_version(), &object.group_kind()) {
+                Lookup::Served(resource) => self.live.get(resource, &object.id()).await,
+                _ => Ok(None),
+            }
+        });
+        let found = try_join_all(lookups.collect::<Vec<_>>()).await?;
+        let names_it = |live: &serde_json::Value| {
+            [live.annotation("meta.helm.sh/release-name"), live.label("app.kubernetes.io/instance")]
+                .contains(&Some(release))
+        };
+        Ok(found.iter().flatten().any(names_it) || (!found.is_empty() && found.iter().all(Option::is_some)))
+    }
+
+    fn foundations(&self, rendered: &Rendered, wanted: &Wanted) -> Vec<Foundation> {
+        let candidates = rendered.objects.iter().filter(|object| plan::is_foundation(&object.value.group_kind()));
+        let unapplied = candidates.filter(|object| {
+            let sent = plan::sent_hash(object, &wanted.inputs, &self.live.lens);
+            !self.record.status.inventory.iter().any(|entry| entry.sent == sent)
+        });
+        let foundation = |object: &serde_json::Value| match defined_kind(object) {
+            Some((kind, _)) => Foundation::Kind(kind),
+            None => Foundation::Namespace(object.name().to_owned()),
+        };
+        unapplied.map(|object| foundation(&object.value)).collect()
+    }
+
+    async fn rewind(&self) -> Result<Option<Rewind>> {
+        let (revision, status) = (self.revision.clone(), self.record.status.clone());
+        if revision.head().is_empty() || status.head.is_empty() || status.head == revision.head() {
+            return Ok(None);
+        }
+        let version = self
+            .placement
+            .as_ref()
+            .map(|placement| placement.version.clone())
+            .filter(|version| !version.name.is_empty());
+        blocking(move || {
+            let snapshot = &revision.project.snapshot;
+            let downgrade = |version: Version| {
+                let commit = version.commit.as_deref().unwrap_or(revision.head());
+                let is_older = match (
+                    Version::semver_order(&version.name, &status.version),
+                    snapshot.descent(commit, &status.commit),
+                ) {
+                    (Some(order), _) => order == Ordering::Less,
+                    // A clone made after the rewind lacks the commit, and only the ledger knows what came before it.
+                    (None, Descent::Lacks) => revision
+                        .last_applied
+                        .iter()
+                        .any(|(applied, _)| applied.ancestors.iter().any(|id| commit.starts_with(id))),
+                    (None, descent) => descent == Descent::Precedes,
+                };
+                is_older.then(|| format!("{}@{} to {}@{commit}", status.version, status.commit, version.name))
+            };
+            snapshot
+                .descent(revision.head(), &status.head)
+                .is_known_not_to_descend()
+                .then(|| Rewind { downgrade: version.and_then(downgrade) })
+        })
+        .await
+    }
+}

@@ -1,0 +1,88 @@
+//! Keeps one project reconciled. `plan`, `sync` and `serve` are the same scheduler with different ends.
+
+pub mod control;
+mod declare;
+pub mod doctor;
+mod fights;
+mod foresight;
+mod index;
+pub mod offline;
+mod once;
+mod scheduler;
+mod serve;
+mod source;
+pub mod status;
+mod step;
+mod surroundings;
+mod targets;
+mod unit;
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+pub use once::{Report, SyncOptions, check_scope, plan, sync};
+pub use serve::{Readiness, ServeOptions, serve};
+pub use source::load;
+pub use targets::connect;
+
+use crate::cluster::{Cluster, Ledger};
+use crate::config::Project;
+use crate::events::Listener;
+use crate::git::{Commit, Descent};
+use crate::problem::{Result, blocking};
+use crate::render::Renderer;
+
+/// What every run needs.
+#[derive(Clone)]
+pub struct Context {
+    pub home: Arc<Cluster>,
+    pub renderer: Arc<Renderer>,
+    pub listener: Listener,
+    pub allow_exec_plugins: bool,
+}
+
+/// A project as loaded, and how its commit stands to the last one applied.
+#[derive(Clone)]
+struct Revision {
+    project: Arc<Project>,
+    last_applied: Option<(Commit, Descent)>,
+}
+
+impl Revision {
+    async fn new(project: Arc<Project>, ledger: &Ledger) -> Result<Self> {
+        let applied: Option<Commit> = ledger.fact(Ledger::APPLIED);
+        blocking(move || {
+            let snapshot = &project.snapshot;
+            let last_applied = snapshot.head.as_ref().zip(applied).map(|(head, applied)| {
+                let descent = snapshot.descent(&head.id, &applied.id);
+                (applied, descent)
+            });
+            Self { project, last_applied }
+        })
+        .await
+    }
+
+    fn head(&self) -> &str {
+        self.project.snapshot.head.as_ref().map_or("", |head| &head.id)
+    }
+
+    fn is_rewound(&self) -> bool {
+        self.last_applied.as_ref().is_some_and(|(_, descent)| descent.is_known_not_to_descend())
+    }
+
+    /// Records that this revision is being applied. It writes nothing if that is known.
+    async fn announce(&self, home: &Cluster, ledger: &Ledger) -> Result<()> {
+        let rules = Some(&*self.project.health_rules).filter(|rules| !rules.is_empty());
+        let stages: Vec<&str> = self.project.stages.iter().map(|stage| stage.name.as_str()).collect();
+        let mut facts =
+            vec![(Ledger::STAGES, json!(stages)), (Ledger::HEALTH_RULES, json!(rules)), (Ledger::PROBLEM, Value::Null)];
+        facts.extend(self.project.snapshot.head.as_ref().map(|head| (Ledger::APPLIED, json!(head))));
+        facts.retain(|(key, fact)| !ledger.has(key, fact));
+        if facts.is_empty() {
+            return Ok(());
+        }
+        Ledger::write(home, &self.project.name, facts.into_iter().map(|(key, fact)| (key.to_owned(), fact)).collect())
+            .await
+    }
+}

@@ -1,0 +1,128 @@
+//! What can be told from the repository alone.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+
+use crate::cluster::Scope;
+use crate::config::{self, ClusterRef, Placement, Project, Source};
+use crate::git::CONFIG_FOLDER;
+use crate::object::{Object, ObjectId, ServiceId};
+use crate::plan::is_bare_namespace;
+use crate::problem::{Problem, Result, Severity, blocking};
+use crate::render::{Declared, Environment, Rendered, Renderer, Scopes};
+
+const RENDERS_AT_ONCE: usize = 64;
+
+pub type Render = (Arc<Placement>, Result<Rendered, Vec<Problem>>);
+
+/// In the shipyard's order, each stage's own objects first.
+pub async fn render(renderer: &Renderer, project: &Project, scope: &Scope) -> Vec<Render> {
+    let mut placements: Vec<_> =
+        project.placements.values().filter(|placement| scope.covers(&placement.id)).cloned().collect();
+    placements.sort_by_cached_key(|placement| project.stage_rank(&placement.id.stage));
+    render_each(renderer, placements).await
+}
+
+async fn render_each(renderer: &Renderer, placements: Vec<Arc<Placement>>) -> Vec<Render> {
+    let renders = placements.into_iter().map(|placement| async {
+        let rendered = match &placement.inputs {
+            Ok(inputs) => renderer.render(inputs, &Environment::default()).await,
+            Err(problems) => Err(problems.clone()),
+        };
+        (placement, rendered)
+    });
+    let mut renders: Vec<Render> = stream::iter(renders).buffered(RENDERS_AT_ONCE).collect().await;
+    let mut scopes = Scopes::new(None);
+    scopes.learn(renders.iter().flat_map(|(_, rendered)| rendered).flat_map(|rendered| &rendered.objects));
+    for (placement, rendered) in renders.iter_mut().filter(|_| scopes.has_learnt()) {
+        if let (Ok(inputs), Ok(rendered)) = (&placement.inputs, rendered) {
+            rendered.rescope(&scopes, &inputs.namespace);
+        }
+    }
+    renders
+}
+
+/// Every problem, each once: in what the stages pin, and in each service as it is at the head.
+pub async fn validate(renderer: &Renderer, project: Arc<Project>, scope: &Scope) -> Result<Vec<Problem>> {
+    let pinned = render(renderer, &project, scope).await;
+    let mut problems = project.warnings.clone();
+    problems.extend(pinned.iter().flat_map(|(_, rendered)| problems_of(rendered)));
+
+    let whole = project.clone();
+    let (at_head, unread) = blocking(move || {
+        let pairs = whole.stages.iter().flat_map(|stage| whole.services.iter().map(move |service| (stage, service)));
+        let at_head: Vec<Placement> = pairs.filter_map(|(stage, service)| whole.at_head(stage, service)).collect();
+        let unread = config::unread_files(&whole, &at_head);
+        (at_head, unread)
+    })
+    .await?;
+    problems.extend(unread);
+    let unpinned = render_each(renderer, worth_rendering(&project, at_head, scope)).await;
+    for (placement, rendered) in &unpinned {
+        problems.extend(problems_of(rendered).map(|problem| before_delivery(&project, placement, problem)));
+    }
+    problems.extend(conflicts(&project, &pinned, &unpinned));
+
+    problems.sort_by(|a, b| (&a.location, &a.message, a.severity).cmp(&(&b.location, &b.message, b.severity)));
+    problems.dedup_by(|a, b| (&a.location, &a.message) == (&b.location, &b.message));
+    Ok(problems)
+}
+
+fn problems_of(rendered: &Result<Rendered, Vec<Problem>>) -> impl Iterator<Item = Problem> {
+    rendered.as_ref().map_or_else(|problems| problems, |rendered| &rendered.warnings).iter().cloned()
+}
+
+/// The head of a service, in each stage that pins something else, or in one stage if it is in none.
+fn worth_rendering(project: &Project, at_head: Vec<Placement>, scope: &Scope) -> Vec<Arc<Placement>> {
+    let mut unplaced: std::collections::BTreeSet<&String> = project.services.iter().collect();
+    project.placements.keys().for_each(|id| _ = unplaced.remove(&id.service));
+    let is_worth_it = |head: &Placement| match project.placements.get(&head.id) {
+        Some(pinned) => pinned.digest() != head.digest() || head.digest().is_none(),
+        None => unplaced.remove(&head.id.service),
+    };
+    at_head.into_iter().filter(|head| scope.covers(&head.id)).filter(is_worth_it).map(Arc::new).collect()
+}
+
+/// A stage's overrides are written for the version that it pins, and a chart that no stage has yet may lack values.
+fn before_delivery(project: &Project, placement: &Placement, problem: Problem) -> Problem {
+    let is_in_a_stage =
+        problem.location.as_ref().is_some_and(|place| place.file.starts_with(&format!("{CONFIG_FOLDER}/stages/")));
+    let is_chart = placement.inputs.as_ref().is_ok_and(|inputs| matches!(inputs.source, Source::Helm(_)));
+    let is_premature = is_in_a_stage
+        || (is_chart && !project.placements.contains_key(&placement.id) && problem.message.contains("execution error"));
+    if is_premature { Problem { severity: Severity::Warning, ..problem } } else { problem }
+}
+
+fn conflicts(project: &Project, pinned: &[Render], at_head: &[Render]) -> Vec<Problem> {
+    let at_head: HashMap<&ServiceId, &Rendered> =
+        at_head.iter().filter_map(|(placement, rendered)| Some((&placement.id, rendered.as_ref().ok()?))).collect();
+    let gives_it_up = |service: &ServiceId, id: &ObjectId| match at_head.get(service) {
+        Some(rendered) => rendered.all().all(|object| object.value.id() != *id),
+        None => !service.is_stage() && !project.services.contains(&service.service),
+    };
+    let mut first: BTreeMap<(&ClusterRef, ObjectId), (&ServiceId, &Declared)> = BTreeMap::new();
+    let mut problems = Vec::new();
+    for (placement, rendered) in pinned {
+        let (Ok(rendered), Some(stage), me) = (rendered, project.stage(&placement.id.stage), &placement.id) else {
+            continue;
+        };
+        for object in rendered.all().filter(|object| !is_bare_namespace(me, &object.value)) {
+            let id = object.value.id();
+            let (other, theirs) = *first.entry((&stage.cluster, id.clone())).or_insert((me, object));
+            let is_a_move = || other.stage == me.stage && gives_it_up(other, &id) != gives_it_up(me, &id);
+            if other != me && !is_a_move() && problems.len() < 200 {
+                let hint = match other.stage == me.stage {
+                    true => "keep it in one of them",
+                    false => {
+                        "the stages share a cluster: leave its namespace out, name it per stage, or keep it in one stage"
+                    }
+                };
+                let problem = Problem::new(format!("both {other} ({}) and {me} declare {id}", theirs.location()));
+                problems.push(problem.at(object.location()).hint(hint));
+            }
+        }
+    }
+    problems
+}

@@ -1,0 +1,208 @@
+//! One pass: `plan` and `sync`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio::time::Instant;
+
+use super::scheduler::{Mode, Scheduler};
+use super::status::ServiceStatus;
+use super::{Context, Revision};
+use crate::cluster::{Attempt, Holder, Lease, Ledger, Record, Records, Scope, hash_key, install, stored_hash_key};
+use crate::config::Project;
+use crate::digest::{HashKey, random_hex};
+use crate::object::ServiceId;
+use crate::plan::ServicePlan;
+use crate::problem::{Problem, Result, suggest};
+use crate::resources::SyncState;
+use crate::sync::Outcome;
+
+#[derive(Serialize)]
+pub struct Plan {
+    pub project: String,
+    pub commit: Option<String>,
+    /// In the shipyard's order, removed stages last.
+    pub services: Vec<ServicePlan>,
+}
+
+pub struct SyncOptions {
+    pub scope: Scope,
+    pub awaits_health: bool,
+    pub timeout: Duration,
+    /// Whether the user named the commit, which may then be an old one.
+    pub is_revision_named: bool,
+}
+
+pub struct Report {
+    pub services: Vec<ServiceStatus>,
+    /// Why a service did not get where it was asked to.
+    pub problems: Vec<(ServiceId, Problem)>,
+}
+
+pub async fn plan(context: Context, project: Arc<Project>, scope: Scope) -> Result<Plan> {
+    let (home, records) = (context.home.clone(), Records(&context.home));
+    let (key, ledger, records) = tokio::try_join!(
+        stored_hash_key(&home),
+        Ledger::read(&home, &project.name),
+        records.list(Some(&project.name))
+    )?;
+    check_scope(&project, &records, &scope)?;
+    let revision = Revision::new(project.clone(), &ledger).await?;
+    let mut scheduler =
+        Scheduler::new(context, Mode::Plan, scope, key.map_or_else(HashKey::throwaway, Ok)?, revision, ledger, records);
+    scheduler.run().await?;
+    let units = std::mem::take(&mut scheduler.units).into_iter().filter(|(id, _)| scheduler.is_in_scope(&id.service));
+    let mut services: Vec<ServicePlan> = units.filter_map(|(_, unit)| unit.plan).collect();
+    services.sort_by_cached_key(|service| project.stage_rank(&service.stage));
+    Ok(Plan {
+        project: project.name.clone(),
+        commit: project.snapshot.head.as_ref().map(|head| head.id.clone()),
+        services,
+    })
+}
+
+/// `interrupted` ends the pass early, with the Lease released.
+pub async fn sync(
+    context: Context,
+    project: Arc<Project>,
+    options: SyncOptions,
+    interrupted: impl Future<Output = ()>,
+) -> Result<Report> {
+    let deadline = Instant::now() + options.timeout.min(Duration::from_secs(365 * 24 * 3600));
+    let mut lease = Lease::new(&context.home, &project.name, Holder::Command(random_hex(4)?));
+    let work = async {
+        install(&context.home).await?;
+        take_lease(&mut lease, &project.name, deadline).await?;
+        tokio::select! {
+            report = sync_as_holder(context.clone(), project.clone(), &options, deadline) => report,
+            lost = lease.keep() => Err(lost),
+        }
+    };
+    let report = tokio::select! {
+        report = work => report,
+        () = interrupted => Err(Problem::new("interrupted").hint("run `towpath sync` again to finish")),
+    };
+    lease.release().await;
+    report
+}
+
+async fn take_lease(lease: &mut Lease, project: &str, deadline: Instant) -> Result<()> {
+    let mut has_said = false;
+    loop {
+        match lease.try_take().await? {
+            Attempt::Taken => return Ok(()),
+            Attempt::HeldBy { holder: holder @ Holder::Server(_), is_alive: true } => {
+                return Err(Problem::new(format!("a running server ({holder}) holds project {project}"))
+                    .hint("push your change for it to apply, or stop it first"));
+            }
+            Attempt::HeldBy { holder, .. } if Instant::now() > deadline => {
+                return Err(Problem::new(format!("{holder} still holds project {project}"))
+                    .hint("try again when it has finished"));
+            }
+            Attempt::HeldBy { holder, .. } if !std::mem::replace(&mut has_said, true) => {
+                tracing::warn!("waiting for {holder}, which holds project {project}")
+            }
+            Attempt::HeldBy { .. } => {}
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}
+
+async fn sync_as_holder(
+    context: Context,
+    project: Arc<Project>,
+    options: &SyncOptions,
+    deadline: Instant,
+) -> Result<Report> {
+    let (home, records) = (context.home.clone(), Records(&context.home));
+    let (key, ledger, records) =
+        tokio::try_join!(hash_key(&home), Ledger::read(&home, &project.name), records.list(Some(&project.name)))?;
+    check_scope(&project, &records, &options.scope)?;
+    let revision = Revision::new(project.clone(), &ledger).await?;
+    if project.snapshot.is_checkout && !options.is_revision_named {
+        refuse_if_behind(&revision)?;
+    }
+    revision.announce(&home, &ledger).await?;
+
+    let mode = Mode::Sync { awaits_health: options.awaits_health };
+    let mut scheduler = Scheduler::new(context, mode, options.scope.clone(), key, revision, ledger, records);
+    let is_overdue =
+        tokio::time::timeout_at(deadline, scheduler.run()).await.map_or(Ok(true), |run| run.map(|()| false))?;
+
+    let mut report = Report { services: Vec::new(), problems: Vec::new() };
+    let overdue = format!("gave up after {}", humantime::format_duration(options.timeout));
+    for (id, unit) in scheduler.units.iter().filter(|(id, _)| scheduler.is_in_scope(&id.service)) {
+        let (status, is_suspended) = (&unit.record.status, unit.record.status.sync == SyncState::Suspended);
+        let gave_up = |reason: &str| match is_overdue {
+            true => vec![
+                Problem::new(format!("{overdue}: {reason}")).hint("mend the cause, or allow more time with --timeout"),
+            ],
+            false => vec![Problem::new(reason).hint("mend that, then sync again")],
+        };
+        let problems = match &unit.outcome {
+            Some(Outcome::Failed(problems)) => problems.clone(),
+            Some(Outcome::Waiting(reason) | Outcome::Blocked(reason)) => gave_up(reason),
+            None | Some(Outcome::Replan) => gave_up("it has not been synced"),
+            _ if options.awaits_health
+                && !unit.health.is_good()
+                && !is_suspended
+                && !(status.sync == SyncState::Held && unit.health.message.is_empty()) =>
+            {
+                gave_up(&format!("it is not healthy: {}", unit.health.message))
+            }
+            _ => Vec::new(),
+        };
+        report.problems.extend(problems.into_iter().map(|problem| (id.service.clone(), problem)));
+        report.services.push(ServiceStatus::of(&unit.record));
+    }
+    report.services.sort_by_cached_key(|service| project.stage_rank(&service.stage));
+    Ok(report)
+}
+
+fn refuse_if_behind(revision: &Revision) -> Result<()> {
+    match revision.project.snapshot.head.as_ref().zip(revision.last_applied.as_ref()) {
+        Some((head, (applied, descent))) if head.is_behind(applied, *descent) => Err(Problem::new(format!(
+            "this checkout is at {:.10}, behind the commit {:.10} that is live",
+            head.id, applied.id
+        ))
+        .hint(format!("run `git pull`, or pass `--rev {:.10}` to go back to it on purpose", head.id))),
+        _ => Ok(()),
+    }
+}
+
+/// A misspelt name must not pass for "nothing to do".
+pub fn check_scope(project: &Project, records: &[Record], scope: &Scope) -> Result<()> {
+    let mut known: Vec<ServiceId> =
+        project.placements.keys().cloned().chain(records.iter().map(|record| record.spec.id())).collect();
+    known.sort();
+    known.dedup();
+    check_names(&known, scope)
+}
+
+pub fn check_names(known: &[ServiceId], scope: &Scope) -> Result<()> {
+    let names = |name: fn(&ServiceId) -> &str, of: &dyn Fn(&ServiceId) -> bool| {
+        known
+            .iter()
+            .filter(|id| of(id))
+            .map(name)
+            .filter(|name| !name.is_empty())
+            .collect::<std::collections::BTreeSet<_>>()
+    };
+    let stages = names(|id| &id.stage, &|_| true);
+    let services = names(|id| &id.service, &|id| scope.stage.as_ref().is_none_or(|stage| *stage == id.stage));
+    match (scope.stage.as_deref(), scope.service.as_deref()) {
+        (Some(stage), _) if !stages.contains(stage) => {
+            Err(Problem::new(format!("unknown stage `{stage}`")).hint(suggest(stage, stages, "stages")))
+        }
+        (stage, Some(service)) if !services.contains(service) => {
+            let place = stage.map_or("any stage".to_owned(), |stage| format!("stage {stage}"));
+            Err(Problem::new(format!("there is no service `{service}` in {place}")).hint(suggest(
+                service,
+                services,
+                "services there",
+            )))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,204 @@
+//! Takes in what happens outside: commits, clusters, live objects, people's decisions, and time.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::Utc;
+use tokio::time::Instant;
+
+use super::{Alarm, Mode, Scheduler};
+use crate::cluster::{Cluster, Ledger};
+use crate::config::ClusterRef;
+use crate::engine::Revision;
+use crate::engine::foresight::Foresight;
+use crate::engine::targets::Target;
+use crate::engine::unit::{Unit, UnitId};
+use crate::plan::{Lens, Live, Notice, Observer};
+use crate::problem::Result;
+
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub enum Message {
+    Revision(Revision),
+    Ledger(Ledger),
+    Reached(ClusterRef, Result<Arc<Cluster>>),
+    Notice(ClusterRef, Notice),
+    /// By UID.
+    RecordDeleted(String),
+}
+
+impl Scheduler {
+    pub(super) fn take_in(&mut self, message: Message) {
+        match message {
+            Message::Revision(revision) => self.adopt(revision),
+            Message::Ledger(ledger) => {
+                self.ledger = ledger;
+                self.read_ledger();
+            }
+            Message::Reached(name, cluster) => self.reach(&name, cluster),
+            Message::Notice(_, Notice::Changed(service)) => {
+                let first = UnitId::current(&service);
+                self.dirty.extend(
+                    self.units.range(first..).map(|(id, _)| id).take_while(|id| id.service == service).cloned(),
+                );
+            }
+            Message::Notice(name, Notice::Interrupted) => self.targets.get(&name).into_iter().for_each(Target::probe),
+            Message::RecordDeleted(uid) => {
+                if let Some((id, _)) = self.units.iter().find(|(_, unit)| unit.record.uid == uid) {
+                    self.dirty.insert(id.clone());
+                    self.forgotten.insert(uid);
+                }
+            }
+        }
+    }
+
+    fn adopt(&mut self, revision: Revision) {
+        let project = revision.project.clone();
+        let have_rules_changed = project.health_rules != self.revision.project.health_rules;
+        self.foresight = Arc::new(Foresight::new(project.clone(), Some(&self.foresight)));
+        self.revision = revision;
+        self.index = None;
+        self.patience_ends = Instant::now() + PATIENCE;
+        self.alarms.insert((self.patience_ends, Alarm::PatienceEnds));
+
+        for id in project.placements.keys() {
+            self.units.entry(UnitId::current(id)).or_insert_with(|| Unit::new(Unit::blank_record(&project.name, id)));
+        }
+        let mut changed = Vec::new();
+        for (id, unit) in &mut self.units {
+            let placement = project.placements.get(&id.service).filter(|_| id.departed.is_none()).cloned();
+            let stage =
+                project.stage(&id.service.stage).filter(|stage| stage.problems.is_empty() && placement.is_some());
+            let cluster = stage.map_or_else(
+                || ClusterRef::of_secret(unit.record.spec.cluster.kubeconfig_secret.as_deref()),
+                |stage| stage.cluster.clone(),
+            );
+            let is_same = unit.declaration.is_some()
+                && cluster == unit.cluster
+                && placement.as_ref().zip(unit.placement.as_ref()).is_some_and(|(now, before)| now.is_same_as(before));
+            if let Some(target) = self.targets.get_mut(&unit.cluster).filter(|_| !is_same) {
+                target.undeclared.remove(id);
+                target.queue.remove(id);
+            }
+            (unit.placement, unit.cluster) = (placement, cluster);
+            if !is_same {
+                (unit.may_retry, unit.failures) = (true, 0);
+                unit.retries.reset();
+                changed.push(id.clone());
+            } else if !unit.is_at_rest() || self.revision.is_rewound() {
+                unit.needs_declaring = true;
+                self.dirty.insert(id.clone());
+            }
+        }
+        let dependencies = project
+            .placements
+            .values()
+            .filter(|placement| self.is_in_scope(&placement.id))
+            .flat_map(|placement| placement.dependencies());
+        self.observed = dependencies.filter(|id| !self.is_in_scope(id)).cloned().collect();
+        self.open_targets();
+        changed.iter().for_each(|id| self.outdate(id));
+        if have_rules_changed {
+            let reached: Vec<_> = self
+                .targets
+                .iter()
+                .filter_map(|(name, target)| Some((name.clone(), target.reached()?.cluster.clone())))
+                .collect();
+            reached.into_iter().for_each(|(name, cluster)| self.reach(&name, Ok(cluster)));
+        }
+    }
+
+    /// Until it has been declared again, nothing on its cluster is pruned.
+    pub(super) fn outdate(&mut self, id: &UnitId) {
+        let Some(unit) = self.units.get_mut(id) else { return };
+        unit.needs_declaring = true;
+        self.targets.entry(unit.cluster.clone()).and_modify(|target| _ = target.undeclared.insert(id.clone()));
+        self.dirty.insert(id.clone());
+    }
+
+    pub(super) fn open_targets(&mut self) {
+        let concerned =
+            self.units.iter().filter(|(id, _)| self.is_in_scope(&id.service) || self.observed.contains(&id.service));
+        let needed: BTreeSet<ClusterRef> = concerned.map(|(_, unit)| unit.cluster.clone()).collect();
+        self.targets.retain(|name, target| needed.contains(name) || target.busy > 0);
+        for name in needed {
+            let (sender, reported) = (self.sender.clone(), name.clone());
+            let report = move |cluster| _ = sender.send(Message::Reached(reported.clone(), cluster));
+            self.targets.entry(name.clone()).or_insert_with(|| Target::open(self.context.clone(), name, report));
+        }
+    }
+
+    fn reach(&mut self, name: &ClusterRef, cluster: Result<Arc<Cluster>>) {
+        let Some(target) = self.targets.get_mut(name) else { return };
+        let rules = self.revision.project.health_rules.clone();
+        let is_known = match (&target.live, &cluster) {
+            (Some(Ok(live)), Ok(cluster)) => Arc::ptr_eq(&live.cluster, cluster) && live.lens.rules == rules,
+            (Some(Err(before)), Err(now)) => before == now,
+            _ => false,
+        };
+        if is_known {
+            return;
+        }
+        let (sender, noticed) = (self.sender.clone(), name.clone());
+        let observer: Observer = Arc::new(move |notice| _ = sender.send(Message::Notice(noticed.clone(), notice)));
+        let lens = Lens { project: self.revision.project.name.clone(), key: self.key.clone(), rules };
+        target.catalog = cluster.as_ref().map(|cluster| cluster.catalog()).unwrap_or_default();
+        target.live = Some(
+            cluster.map(|cluster| Arc::new(Live::new(cluster, lens, (self.mode != Mode::Plan).then_some(observer)))),
+        );
+        self.index = None;
+        self.patience_ends = Instant::now() + PATIENCE;
+        self.alarms.insert((self.patience_ends, Alarm::PatienceEnds));
+        self.units_on(name).iter().for_each(|id| self.outdate(id));
+        self.unpark();
+    }
+
+    pub(super) fn units_on(&self, cluster: &ClusterRef) -> Vec<UnitId> {
+        self.units.iter().filter(|(_, unit)| unit.cluster == *cluster).map(|(id, _)| id.clone()).collect()
+    }
+
+    pub(super) fn unpark(&mut self) {
+        self.dirty.append(&mut self.parked);
+    }
+
+    fn read_ledger(&mut self) {
+        let now = Utc::now();
+        let suspensions = self.ledger.suspensions(now);
+        if let Some(end) = suspensions.iter().filter_map(|suspension| suspension.until).min() {
+            // The wall clock may jump, so a distant end is approached in steps.
+            let delay = (end - now).to_std().unwrap_or_default().min(Duration::from_secs(60));
+            self.alarms.retain(|(_, alarm)| *alarm != Alarm::SuspensionEnds);
+            self.alarms.insert((Instant::now() + delay, Alarm::SuspensionEnds));
+        }
+        if suspensions != self.suspensions {
+            self.suspensions = suspensions;
+            self.dirty.extend(self.units.keys().cloned());
+        }
+        self.confirmed =
+            Arc::new(self.ledger.confirmations().flat_map(|(_, confirmation)| confirmation.steps).collect());
+    }
+
+    pub(super) fn ring_alarms(&mut self) {
+        let now = Instant::now();
+        while let Some((_, alarm)) =
+            self.alarms.first().is_some_and(|(time, _)| *time <= now).then(|| self.alarms.pop_first()).flatten()
+        {
+            match alarm {
+                Alarm::Retry(id, failures) => {
+                    if let Some(unit) = self.units.get_mut(&id).filter(|unit| unit.failures == failures) {
+                        unit.may_retry = true;
+                        unit.needs_declaring |= unit.declared().is_none();
+                        self.dirty.insert(id);
+                    }
+                }
+                Alarm::Look(id) => {
+                    self.units.entry(id.clone()).and_modify(|unit| unit.is_look_planned = false);
+                    self.dirty.insert(id);
+                }
+                Alarm::PatienceEnds => self.unpark(),
+                Alarm::SuspensionEnds => self.read_ledger(),
+            }
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Decides what happens next. It owns all state and does no I/O itself: it starts tasks, and takes in their results.
+//!
+//! A service is first declared (rendered, if its key changed), then stepped as often as something about it changes.
+
+mod inbox;
+mod progress;
+mod tasks;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+pub use inbox::Message;
+
+use super::foresight::Foresight;
+use super::index::{Index, Units};
+use super::targets::Target;
+use super::unit::{Unit, UnitId};
+use super::{Context, Revision};
+use crate::cluster::{Ledger, Record, Scope, Suspension};
+use crate::config::ClusterRef;
+use crate::digest::HashKey;
+use crate::object::ServiceId;
+use crate::problem::{Problem, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Plan,
+    Sync { awaits_health: bool },
+    Serve,
+}
+
+pub struct Scheduler {
+    context: Context,
+    mode: Mode,
+    scope: Scope,
+    key: HashKey,
+    revision: Revision,
+    foresight: Arc<Foresight>,
+    ledger: Ledger,
+    suspensions: Vec<Suspension>,
+    confirmed: Arc<BTreeSet<String>>,
+
+    pub units: Units,
+    targets: HashMap<ClusterRef, Target>,
+    /// `None` when a declaration has changed since.
+    index: Option<Index>,
+    /// Outside the scope, but depended on from within it.
+    observed: BTreeSet<ServiceId>,
+
+    /// To be looked at.
+    dirty: BTreeSet<UnitId>,
+    /// Looked at, and waiting for a connection, for other declarations or for a foundation.
+    parked: BTreeSet<UnitId>,
+    /// Not at rest: their next step depends on their surroundings.
+    unrested: BTreeSet<UnitId>,
+    alarms: BTreeSet<(Instant, Alarm)>,
+    /// A server stops waiting for slow renders at this time, and goes on without pruning.
+    patience_ends: Instant,
+    /// Records that someone else deleted, by UID, until their unit is free.
+    forgotten: BTreeSet<String>,
+    stepped: usize,
+    to_step: usize,
+
+    tasks: JoinSet<tasks::Finished>,
+    sender: mpsc::UnboundedSender<Message>,
+    receiver: mpsc::UnboundedReceiver<Message>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Alarm {
+    Retry(UnitId, u32),
+    Look(UnitId),
+    PatienceEnds,
+    SuspensionEnds,
+}
+
+impl Scheduler {
+    pub fn new(
+        context: Context,
+        mode: Mode,
+        scope: Scope,
+        key: HashKey,
+        revision: Revision,
+        ledger: Ledger,
+        records: Vec<Record>,
+    ) -> Self {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let mut scheduler = Self {
+            foresight: Arc::new(Foresight::new(revision.project.clone(), None)),
+            revision: revision.clone(),
+            units: records.into_iter().map(|record| (UnitId::of(&record), Unit::new(record))).collect(),
+            context,
+            mode,
+            scope,
+            key,
+            ledger: Ledger::default(),
+            suspensions: Vec::new(),
+            confirmed: Arc::default(),
+            targets: HashMap::new(),
+            index: None,
+            observed: BTreeSet::new(),
+            dirty: BTreeSet::new(),
+            parked: BTreeSet::new(),
+            unrested: BTreeSet::new(),
+            alarms: BTreeSet::new(),
+            patience_ends: Instant::now(),
+            forgotten: BTreeSet::new(),
+            stepped: 0,
+            to_step: 0,
+            tasks: JoinSet::new(),
+            sender,
+            receiver,
+        };
+        scheduler.take_in(Message::Ledger(ledger));
+        scheduler.take_in(Message::Revision(revision));
+        scheduler
+    }
+
+    pub fn sender(&self) -> mpsc::UnboundedSender<Message> {
+        self.sender.clone()
+    }
+
+    /// A server's never ends. Dropping it stops all work, which is as safe as a crash.
+    pub async fn run(&mut self) -> Result<()> {
+        loop {
+            self.start_tasks();
+            if self.tasks.is_empty() && self.parked.is_empty() {
+                self.drop_spent_confirmations();
+            }
+            if self.is_finished() {
+                return Ok(());
+            }
+            let alarm =
+                self.alarms.first().map_or_else(|| Instant::now() + Duration::from_secs(3600), |(time, _)| *time);
+            let mut finished = None;
+            tokio::select! {
+                Some(task) = self.tasks.join_next() => finished = Some(task),
+                Some(message) = self.receiver.recv() => self.take_in(message),
+                () = tokio::time::sleep_until(alarm) => {}
+            }
+            while let Some(task) = finished.take().or_else(|| self.tasks.try_join_next()) {
+                self.finish(task.map_err(|error| {
+                    Problem::new(format!("a task ended unexpectedly: {error}")).hint("please report this")
+                })?);
+            }
+            while let Ok(message) = self.receiver.try_recv() {
+                self.take_in(message);
+            }
+            self.ring_alarms();
+        }
+    }
+
+    /// A service's Namespace and quota come with it, unless its stage is being removed.
+    pub fn is_in_scope(&self, id: &ServiceId) -> bool {
+        let has_it =
+            |service: &String| self.revision.project.placements.contains_key(&ServiceId::new(&id.stage, service));
+        let is_its_stage = id.is_stage()
+            && self.scope.stage.as_ref().is_none_or(|stage| *stage == id.stage)
+            && self.scope.service.as_ref().is_some_and(has_it);
+        self.scope.covers(id) || is_its_stage
+    }
+
+    fn suspension(&self, id: &ServiceId) -> Option<&Suspension> {
+        self.suspensions.iter().find(|suspension| suspension.scope.covers(id))
+    }
+
+    /// The UID of the cluster that a unit is meant for, once that is known.
+    fn cluster_uid(&self, unit: &Unit) -> Option<&str> {
+        Some(&self.targets.get(&unit.cluster)?.reached()?.cluster.uid)
+    }
+}

@@ -1,0 +1,333 @@
+//! Starts the task that each dirty service needs, and takes its result.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Alarm, Mode, Scheduler};
+use crate::config::ClusterRef;
+use crate::engine::declare::Declare;
+use crate::engine::index::Index;
+use crate::engine::step::{Done, Duty, Step};
+use crate::engine::surroundings::Neighbourhood;
+use crate::engine::unit::{Declaration, Unit, UnitId};
+use crate::object::ServiceId;
+use crate::plan::{Live, Surroundings};
+use crate::problem::Problem;
+use crate::render::Scopes;
+use crate::sync::Outcome;
+
+/// For each cluster. More would only queue for its connections, holding their plans meanwhile.
+const STEPS_AT_ONCE: usize = 32;
+/// A failure that is not known to pass, such as a hook's, is not tried again sooner.
+const SHORTEST_LASTING_RETRY: Duration = Duration::from_secs(15);
+
+pub enum Finished {
+    Declared(UnitId, Box<Result<Declaration, Vec<Problem>>>),
+    Stepped(UnitId, ClusterRef, Box<Done>),
+    Chore,
+}
+
+impl Scheduler {
+    pub(super) fn start_tasks(&mut self) {
+        self.follow_catalogs();
+        self.start_dirty();
+        if self.index.is_some() {
+            let is_affected = |id: &&UnitId| {
+                let unit = self.units.get(id).filter(|unit| !unit.is_busy && !self.parked.contains(id));
+                unit.is_some_and(|unit| self.surroundings(id, unit) != unit.surroundings)
+            };
+            let affected: Vec<UnitId> = self.unrested.iter().filter(is_affected).cloned().collect();
+            self.dirty.extend(affected);
+            self.start_dirty();
+        }
+    }
+
+    fn start_dirty(&mut self) {
+        while let Some(id) = self.dirty.pop_first() {
+            self.start(id);
+        }
+    }
+
+    /// New kinds can change what a chart renders, and where an object belongs.
+    fn follow_catalogs(&mut self) {
+        let mut changed = Vec::new();
+        for (name, target) in &mut self.targets {
+            if let Some(live) =
+                target.reached().cloned().filter(|live| !Arc::ptr_eq(&live.cluster.catalog(), &target.catalog))
+            {
+                live.drop_unserved_kinds();
+                target.catalog = live.cluster.catalog();
+                changed.push(name.clone());
+            }
+        }
+        for id in
+            changed.iter().filter(|_| self.mode != Mode::Plan).flat_map(|name| self.units_on(name)).collect::<Vec<_>>()
+        {
+            self.units.entry(id.clone()).and_modify(|unit| unit.needs_declaring = true);
+            self.dirty.insert(id);
+        }
+    }
+
+    fn start(&mut self, id: UnitId) {
+        let Some(unit) = self.units.get_mut(&id) else { return };
+        if unit.is_busy {
+            unit.is_overtaken = true;
+            return;
+        }
+        if self.forgotten.remove(&unit.record.uid) {
+            return self.forget(id);
+        }
+        let Some(target) = self.targets.get(&unit.cluster) else { return };
+        match target.live.clone() {
+            None => _ = self.parked.insert(id),
+            Some(Ok(live)) if unit.needs_declaring => self.start_declaring(id, live),
+            Some(_) if !self.is_in_scope(&id.service) && !self.observed.contains(&id.service) => {}
+            Some(live) => self.start_step(id, live),
+        }
+    }
+
+    /// Its record was deleted, so whatever Git still declares is taken up afresh, and the rest is abandoned.
+    fn forget(&mut self, id: UnitId) {
+        self.index = None;
+        let Some(old) = self.remove_unit(&id).filter(|unit| unit.placement.is_some()) else { return };
+        let record = Unit::blank_record(&self.revision.project.name, &id.service);
+        self.units.insert(id.clone(), Unit { placement: old.placement, cluster: old.cluster, ..Unit::new(record) });
+        self.outdate(&id);
+    }
+
+    fn remove_unit(&mut self, id: &UnitId) -> Option<Unit> {
+        self.unrested.remove(id);
+        let unit = self.units.remove(id)?;
+        self.targets.entry(unit.cluster.clone()).and_modify(|target| _ = target.undeclared.remove(id));
+        self.unpark();
+        Some(unit)
+    }
+
+    fn start_declaring(&mut self, id: UnitId, live: Arc<Live>) {
+        let Some(unit) = self.units.get_mut(&id) else { return };
+        (unit.is_busy, unit.is_being_declared, unit.needs_declaring) = (true, true, false);
+        let declare = Declare {
+            context: self.context.clone(),
+            revision: self.revision.clone(),
+            live,
+            placement: unit.placement.clone(),
+            record: unit.record.clone(),
+            previous: unit.declared().cloned(),
+        };
+        self.tasks.spawn(async move { Finished::Declared(id, Box::new(declare.run().await)) });
+    }
+
+    fn is_unsettled(&self, cluster: &str) -> bool {
+        self.targets.values().any(|target| {
+            !target.undeclared.is_empty() && target.reached().is_some_and(|live| live.cluster.uid == cluster)
+        })
+    }
+
+    fn start_step(&mut self, id: UnitId, live: Result<Arc<Live>, Problem>) {
+        let is_patient = self.mode != Mode::Serve || Instant::now() < self.patience_ends;
+        if is_patient && live.as_ref().is_ok_and(|live| self.is_unsettled(&live.cluster.uid)) {
+            self.parked.insert(id);
+            return;
+        }
+        let Some(cluster) = self.units.get(&id).map(|unit| unit.cluster.clone()) else { return };
+        if let Some(target) = self.targets.get_mut(&cluster).filter(|target| target.busy >= STEPS_AT_ONCE) {
+            target.queue.insert(id);
+            return;
+        }
+        self.refresh_index();
+        let Some(unit) = self.units.get(&id) else { return };
+        let surroundings = self.surroundings(&id, unit);
+        if self.mode != Mode::Plan && self.should_let_founder_go_first(unit, &surroundings) {
+            self.parked.insert(id);
+            return;
+        }
+        let step = Step {
+            context: self.context.clone(),
+            revision: self.revision.clone(),
+            foresight: self.foresight.clone(),
+            duty: match self.mode {
+                _ if !self.is_in_scope(&id.service) => Duty::Observe,
+                Mode::Plan => Duty::Preview,
+                _ => Duty::Sync,
+            },
+            cluster: cluster.clone(),
+            live,
+            placement: unit.placement.clone(),
+            declaration: unit.declaration.clone().unwrap_or(Err(Vec::new())),
+            surroundings: surroundings.clone(),
+            suspension: self.suspension(&id.service).cloned(),
+            resting: unit.fights.resting(Instant::now()),
+            fights: unit.fights.explanations(),
+            may_retry: unit.may_retry,
+            done: Done::starting_from(unit.record.clone(), unit.is_unsaved),
+        };
+        self.units.entry(id.clone()).and_modify(|unit| (unit.is_busy, unit.surroundings) = (true, surroundings));
+        self.targets.entry(cluster.clone()).and_modify(|target| target.busy += 1);
+        self.tasks.spawn(async move { Finished::Stepped(id, cluster, Box::new(step.run().await)) });
+    }
+
+    /// Stepping now would only record a wait that is over in a moment.
+    fn should_let_founder_go_first(&self, unit: &Unit, surroundings: &Surroundings) -> bool {
+        let is_about_to =
+            |founder: &ServiceId| self.units.get(&UnitId::current(founder)).is_some_and(|founder| !founder.was_gated);
+        unit.declared().is_some_and(|declared| declared.foundations.is_empty())
+            && surroundings.coming.values().any(is_about_to)
+    }
+
+    fn refresh_index(&mut self) {
+        if self.index.is_some() {
+            return;
+        }
+        // Until another service's definition is applied, only its render tells where its objects belong.
+        for (name, target) in &self.targets {
+            let mut scopes = Scopes::new(Some(target.catalog.clone()));
+            let founders = self
+                .units
+                .values()
+                .filter(|unit| unit.cluster == *name)
+                .filter_map(Unit::declared)
+                .filter(|declared| !declared.foundations.is_empty());
+            scopes.learn(founders.flat_map(|declared| declared.rendered.iter().flat_map(|rendered| &rendered.objects)));
+            let units = self.units.values_mut().filter(|unit| unit.cluster == *name && scopes.has_learnt());
+            for declared in units.filter_map(|unit| unit.declaration.as_mut()?.as_mut().ok()) {
+                let misplaced = declared
+                    .rendered
+                    .clone()
+                    .filter(|rendered| rendered.all().any(|object| scopes.is_misplaced(&object.value)));
+                if let Some((mut rendered, wanted)) = misplaced.zip(declared.wanted.as_ref()) {
+                    Arc::make_mut(&mut rendered).rescope(&scopes, &wanted.namespace);
+                    declared.set_rendered(rendered);
+                }
+            }
+        }
+        self.index = Some(Index::new(&self.revision.project, &self.units, |unit| self.cluster_uid(unit)));
+    }
+
+    fn surroundings(&self, id: &UnitId, unit: &Unit) -> Surroundings {
+        let Some((index, cluster)) = self.index.as_ref().zip(self.cluster_uid(unit)) else {
+            return Surroundings::default();
+        };
+        let neighbourhood = Neighbourhood {
+            project: &self.revision.project,
+            units: &self.units,
+            index,
+            cluster,
+            is_here: &|other| self.cluster_uid(other) == Some(cluster),
+            is_passive: &|service| !self.is_in_scope(service) || self.suspension(service).is_some(),
+            is_unsettled: self.is_unsettled(cluster),
+            is_preview: self.mode == Mode::Plan,
+            confirmed: &self.confirmed,
+        };
+        neighbourhood.around(id, unit)
+    }
+
+    pub(super) fn finish(&mut self, finished: Finished) {
+        match finished {
+            Finished::Declared(id, declaration) => self.finish_declaring(id, *declaration),
+            Finished::Stepped(id, cluster, done) => {
+                if let Some(target) = self.targets.get_mut(&cluster) {
+                    target.busy -= 1;
+                    // Two, since one that leaves the queue may turn out to need no step.
+                    let next = if target.busy == 0 { target.queue.len() } else { 2 };
+                    self.dirty.extend(std::iter::from_fn(|| target.queue.pop_first()).take(next));
+                    if matches!(&done.outcome, Outcome::Failed(problems) if problems.iter().any(|problem| problem.is_transient))
+                    {
+                        target.probe();
+                    }
+                }
+                self.finish_step(id, *done);
+            }
+            Finished::Chore => {}
+        }
+    }
+
+    fn finish_declaring(&mut self, id: UnitId, declaration: Result<Declaration, Vec<Problem>>) {
+        let Some(unit) = self.units.get_mut(&id) else { return };
+        (unit.is_busy, unit.is_being_declared, unit.is_overtaken) = (false, false, false);
+        if !unit.needs_declaring {
+            (unit.declaration, unit.was_gated) = (Some(declaration), false);
+            self.index = None;
+            let target = self.targets.get_mut(&unit.cluster);
+            if target.is_none_or(|target| !target.undeclared.remove(&id) || target.undeclared.is_empty()) {
+                self.unpark();
+            }
+        }
+        self.dirty.insert(id);
+    }
+
+    fn finish_step(&mut self, id: UnitId, done: Done) {
+        let Done { record, is_unsaved, outcome, health, plan, repaired, departed, is_removed, was_gated } = done;
+        if let Some(record) = departed {
+            let departed = UnitId::of(&record);
+            self.units.insert(departed.clone(), Unit::new(record));
+            self.open_targets();
+            self.outdate(&departed);
+            self.outdate(&id);
+        }
+        let Some(unit) = self.units.get_mut(&id) else { return };
+        let is_first = unit.outcome.is_none();
+        (unit.is_busy, unit.is_unsaved, unit.health, unit.was_gated) = (false, is_unsaved, health, was_gated);
+        if self.mode == Mode::Plan {
+            (unit.plan, unit.outcome) = (Some(plan), Some(outcome));
+            return self.report_progress(is_first);
+        }
+        if is_removed && unit.placement.is_none() {
+            self.remove_unit(&id);
+            return self.report_progress(is_first);
+        }
+        unit.record = if is_removed { Unit::blank_record(&self.revision.project.name, &id.service) } else { record };
+        repaired.into_iter().for_each(|(object, culprit)| unit.fights.note_repair(object, culprit, Instant::now()));
+        unit.needs_declaring |= outcome == Outcome::Replan;
+        if std::mem::take(&mut unit.is_overtaken) || outcome == Outcome::Replan {
+            self.dirty.insert(id.clone());
+        }
+        unit.outcome = Some(outcome);
+        self.alarms.extend(next_alarms(&id, unit));
+
+        let is_at_rest = unit.is_at_rest();
+        if let Some(Ok(declared)) = &mut unit.declaration {
+            declared.rendered.take_if(|_| is_at_rest);
+            if !declared.foundations.is_empty() {
+                declared.foundations.retain(|_| was_gated);
+                self.dirty.append(&mut self.parked);
+            }
+        }
+        if is_at_rest {
+            self.unrested.remove(&id)
+        } else {
+            self.unrested.insert(id)
+        };
+        self.report_progress(is_first);
+    }
+}
+
+fn next_alarms(id: &UnitId, unit: &mut Unit) -> Vec<(Instant, Alarm)> {
+    let now = Instant::now();
+    let mut alarms = Vec::new();
+    match &unit.outcome {
+        Some(Outcome::Failed(problems)) if unit.may_retry => {
+            let floor = if problems.iter().all(|problem| problem.is_transient) {
+                Duration::ZERO
+            } else {
+                SHORTEST_LASTING_RETRY
+            };
+            (unit.may_retry, unit.failures) = (false, unit.failures + 1);
+            alarms.push((now + floor + unit.retries.next_delay(), Alarm::Retry(id.clone(), unit.failures)));
+        }
+        // A hook that is running again has not succeeded yet.
+        Some(Outcome::Failed(_) | Outcome::Waiting(_)) => {}
+        _ => {
+            (unit.may_retry, unit.failures) = (true, 0);
+            unit.retries.reset();
+        }
+    }
+    if !unit.health.needs_polling && !matches!(unit.outcome, Some(Outcome::Waiting(_))) {
+        unit.polls.reset();
+    } else if !std::mem::replace(&mut unit.is_look_planned, true) {
+        alarms.push((now + unit.polls.next_delay(), Alarm::Look(id.clone())));
+    }
+    alarms.extend(unit.fights.next_round(now).map(|time| (time, Alarm::Look(id.clone()))));
+    alarms
+}

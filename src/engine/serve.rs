@@ -1,0 +1,235 @@
+//! The engine without end. Whatever goes wrong, it starts again from what Git and the cluster say.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::scheduler::{Message, Mode, Scheduler};
+use super::source::{self, Latest};
+use super::{Context, Revision};
+use crate::cluster::{
+    Attempt, Backoff, Cluster, Holder, HomeOptions, Lease, Ledger, Records, Scope, Seen, hash_key, install,
+};
+use crate::config::Project;
+use crate::events::Listener;
+use crate::git::Origin;
+use crate::object::Object;
+use crate::problem::{Problem, Result};
+use crate::render::Renderer;
+
+pub struct ServeOptions {
+    pub origin: Origin,
+    pub interval: Duration,
+    pub home: HomeOptions,
+    /// Only the project of this name is served.
+    pub project: Option<String>,
+    pub scope: Scope,
+    /// The same across restarts on one data folder.
+    pub identity: String,
+    pub allow_exec_plugins: bool,
+    pub renderer: Arc<Renderer>,
+    pub listener: Listener,
+}
+
+/// What the server is doing, or else why it is not ready. Anyone may read it, so it quotes no file or server.
+pub type Readiness = Result<String, String>;
+
+struct Server {
+    options: ServeOptions,
+    latest: watch::Receiver<Latest>,
+    readiness: watch::Sender<Readiness>,
+    lease: Option<Lease>,
+}
+
+/// Returns when `stop` is cancelled, or if the cluster's settings are unusable from the start.
+pub async fn serve(options: ServeOptions, readiness: watch::Sender<Readiness>, stop: CancellationToken) -> Result<()> {
+    let (sender, latest) = watch::channel(Latest::default());
+    let _source =
+        AbortOnDropHandle::new(tokio::spawn(source::follow(options.origin.clone(), options.interval, sender)));
+    let _log = AbortOnDropHandle::new(tokio::spawn(log_repository(latest.clone())));
+    let mut server = Server { options, latest, readiness, lease: None };
+    let ended = stop.run_until_cancelled(server.run()).await;
+    if let Some(lease) = server.lease {
+        lease.release().await;
+    }
+    ended.map_or(Ok(()), Err)
+}
+
+async fn log_repository(mut latest: watch::Receiver<Latest>) {
+    while latest.changed().await.is_ok() {
+        let Latest { project, problems } = latest.borrow_and_update().clone();
+        problems.iter().for_each(|problem| tracing::error!("{problem}"));
+        if let Some(project) = project.filter(|_| problems.is_empty()) {
+            let commit = project.snapshot.head.as_ref().map_or("none", |head| &head.id);
+            tracing::info!(project = %project.name, commit = %format!("{commit:.10}"), "read the repository");
+            project.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        }
+    }
+}
+
+impl Server {
+    async fn run(&mut self) -> Problem {
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
+        let mut has_connected = false;
+        loop {
+            let started = tokio::time::Instant::now();
+            let problem = match Cluster::home(&self.options.home).await {
+                Ok(home) => {
+                    has_connected = true;
+                    let Err(problem) = self.serve_project(home).await;
+                    problem
+                }
+                Err(problem) if !has_connected && !problem.is_transient => return problem,
+                Err(problem) => problem,
+            };
+            if started.elapsed() > Duration::from_secs(30) {
+                backoff.reset();
+            }
+            let delay = backoff.next_delay();
+            tracing::error!(retry_in = %humantime::format_duration(delay), "{problem}");
+            self.readiness.send_modify(|readiness| *readiness = Err("not reconciling; the log says why".to_owned()));
+            tokio::time::sleep(delay).await;
+        }
+    }
+
+    async fn first_project(&mut self) -> Result<Arc<Project>> {
+        loop {
+            let Latest { project, problems } = self.latest.borrow_and_update().clone();
+            match project {
+                Some(project) if self.options.project.as_ref().is_some_and(|name| *name != project.name) => {
+                    return Err(
+                        Problem::new(format!("the repository's project is {}", project.name)).hint("check --project")
+                    );
+                }
+                Some(project) => return Ok(project),
+                None => {
+                    let why = if problems.is_empty() {
+                        "reading the repository"
+                    } else {
+                        "the repository does not load; the log says why"
+                    };
+                    self.readiness.send_modify(|readiness| *readiness = Err(why.to_owned()));
+                }
+            }
+            self.latest.changed().await.map_err(|_| Problem::new("the repository is no longer followed"))?;
+        }
+    }
+
+    async fn serve_project(&mut self, home: Arc<Cluster>) -> Result<std::convert::Infallible> {
+        let name = self.first_project().await?.name.clone();
+        install(&home).await?;
+        let lease = self.lease.insert(Lease::new(&home, &name, Holder::Server(self.options.identity.clone())));
+        while let Attempt::HeldBy { holder, .. } = lease.try_take().await? {
+            let standing_by = format!("standing by: {holder} holds project {name}");
+            if self.readiness.send_replace(Ok(standing_by.clone())) != Ok(standing_by.clone()) {
+                tracing::info!("{standing_by}");
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        let ServeOptions { renderer, listener, allow_exec_plugins, scope, .. } = &self.options;
+        let context = Context {
+            home: home.clone(),
+            renderer: renderer.clone(),
+            listener: listener.clone(),
+            allow_exec_plugins: *allow_exec_plugins,
+        };
+        let reconcile = async {
+            let (mut latest, records) = (self.latest.clone(), Records(&home));
+            let (key, ledger, records) =
+                tokio::try_join!(hash_key(&home), Ledger::read(&home, &name), records.list(Some(&name)))?;
+            let revision = publish(&home, &name, &mut latest, None)
+                .await?
+                .ok_or_else(|| Problem::new("the repository is not loaded"))?;
+            let uids = records.iter().map(|record| record.uid.clone()).collect();
+            let mut scheduler =
+                Scheduler::new(context, Mode::Serve, scope.clone(), key, revision.clone(), ledger, records);
+            let sender = scheduler.sender();
+            tracing::info!(project = %name, cluster = %home.url, "reconciling");
+            self.readiness.send_modify(|readiness| *readiness = Ok(format!("reconciling project {name}")));
+            tokio::select! {
+                ended = scheduler.run() => ended,
+                ended = forward_revisions(&home, revision, latest, &sender) => ended,
+                () = forward_ledger(&home, &name, &sender) => Ok(()),
+                () = forward_deletions(&home, &name, uids, &sender) => Ok(()),
+            }
+        };
+        tokio::select! {
+            ended = reconcile => Err(ended.err().unwrap_or_else(|| Problem::new("the engine stopped"))),
+            lost = lease.keep() => Err(lost),
+        }
+    }
+}
+
+/// Writes the repository's state to the ledger, where `status` finds it. Returns the revision if it is not `current`.
+async fn publish(
+    home: &Cluster,
+    name: &str,
+    latest: &mut watch::Receiver<Latest>,
+    current: Option<&Revision>,
+) -> Result<Option<Revision>> {
+    let Latest { project, problems } = latest.borrow_and_update().clone();
+    let project = project.filter(|project| current.is_none_or(|current| !Arc::ptr_eq(project, &current.project)));
+    let ledger = Ledger::read(home, name).await?;
+    let mut revision = None;
+    if let Some(project) = project {
+        revision.insert(Revision::new(project, &ledger).await?).announce(home, &ledger).await?;
+    }
+    let problem = json!(problems.first().map(ToString::to_string));
+    if (revision.is_some() && !problem.is_null()) || (revision.is_none() && !ledger.has(Ledger::PROBLEM, &problem)) {
+        Ledger::write(home, name, vec![(Ledger::PROBLEM.to_owned(), problem)]).await?;
+    }
+    Ok(revision)
+}
+
+async fn forward_revisions(
+    home: &Cluster,
+    mut current: Revision,
+    mut latest: watch::Receiver<Latest>,
+    sender: &mpsc::UnboundedSender<Message>,
+) -> Result<()> {
+    let name = current.project.name.clone();
+    while latest.changed().await.is_ok() {
+        if let Some(revision) = publish(home, &name, &mut latest, Some(&current)).await? {
+            current = revision.clone();
+            let _ = sender.send(Message::Revision(revision));
+        }
+    }
+    Ok(())
+}
+
+async fn forward_ledger(home: &Cluster, project: &str, sender: &mpsc::UnboundedSender<Message>) {
+    let forward = |seen| match seen {
+        Seen::Present(object) => _ = sender.send(Message::Ledger(Ledger::of_object(&object))),
+        Seen::Gone(_) => _ = sender.send(Message::Ledger(Ledger::default())),
+        _ => {}
+    };
+    home.follow(&Ledger::resource(), &Ledger::query(project), None, forward).await
+}
+
+async fn forward_deletions(
+    home: &Cluster,
+    project: &str,
+    mut known: HashSet<String>,
+    sender: &mpsc::UnboundedSender<Message>,
+) {
+    let mut unseen = HashSet::new();
+    let forward = |seen| match seen {
+        Seen::Listing => unseen.extend(known.drain()),
+        Seen::Present(record) => {
+            unseen.remove(record.uid());
+            known.insert(record.uid().to_owned());
+        }
+        Seen::Listed { .. } => unseen.drain().for_each(|uid| _ = sender.send(Message::RecordDeleted(uid))),
+        Seen::Gone(record) => {
+            known.remove(record.uid());
+            let _ = sender.send(Message::RecordDeleted(record.uid().to_owned()));
+        }
+        Seen::Interrupted => {}
+    };
+    home.follow(&Records::resource(), &Records::query(Some(project)), None, forward).await
+}

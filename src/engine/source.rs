@@ -1,0 +1,163 @@
+//! Follows the repository: polls a URL, or watches a folder.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use notify::{RecommendedWatcher, RecursiveMode, Watcher};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout};
+
+use crate::cluster::Backoff;
+use crate::config::{self, Project};
+use crate::git::{Origin, Place};
+use crate::problem::{Problem, blocking};
+
+/// A folder is read only after this much quiet, since a save or a checkout is many writes.
+const QUIET: Duration = Duration::from_millis(100);
+const LONGEST_WAIT_FOR_QUIET: Duration = Duration::from_secs(5);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Default)]
+pub struct Latest {
+    /// The last one that loaded, which stays in force while the repository is broken or away.
+    pub project: Option<Arc<Project>>,
+    pub problems: Vec<Problem>,
+}
+
+pub async fn load(origin: &Origin) -> Result<Arc<Project>, Vec<Problem>> {
+    let origin = origin.clone();
+    blocking(move || config::load(origin.snapshot()?).map(Arc::new)).await?
+}
+
+/// `None` if the repository is known to be as it was.
+fn reload(origin: &Origin, known: Option<&Project>) -> Result<Option<Project>, Vec<Problem>> {
+    let Some(known) = known else { return config::load(origin.snapshot()?).map(Some) };
+    match origin.snapshot_after(&known.snapshot)?.map(config::load).transpose()? {
+        // Under another name, everything would be deployed a second time beside what runs.
+        Some(project) if project.name != known.name => {
+            Err(Problem::new(format!("the repository now names its project {}, not {}", project.name, known.name))
+                .hint("undo that, or restart the server to serve it as a new project")
+                .into())
+        }
+        project => Ok(project),
+    }
+}
+
+/// Never returns.
+pub async fn follow(origin: Origin, interval: Duration, latest: watch::Sender<Latest>) {
+    let mut folder = origin.folder().map(|_| FolderWatch::default());
+    let mut backoff = Backoff::new(Duration::from_secs(1).min(interval), LONGEST_RETRY.min(interval * 16));
+    loop {
+        let (origin, previous) = (origin.clone(), latest.borrow().project.clone());
+        let known = previous.clone();
+        let read = blocking(move || {
+            let read = reload(&origin, known.as_deref());
+            let snapshot = read
+                .as_ref()
+                .ok()
+                .and_then(Option::as_ref)
+                .filter(|_| origin.folder().is_some())
+                .map(|project| &project.snapshot);
+            (snapshot.map(|snapshot| (snapshot.places(), snapshot.is_being_rewritten())), read)
+        });
+        let (on_disk, read) = read.await.unwrap_or_else(|problem| (None, Err(problem.into())));
+        if let Some((folder, (places, is_being_rewritten))) = folder.as_mut().zip(on_disk)
+            && !folder.was_still(places, is_being_rewritten).await
+        {
+            continue;
+        }
+        let (project, problems) = match read {
+            Ok(project) => (project.filter(|now| !previous.is_some_and(|before| now.is_same_as(&before))), Vec::new()),
+            Err(problems) => (None, problems.into_iter().filter(Problem::is_error).collect()),
+        };
+        if problems.is_empty() {
+            backoff.reset();
+        }
+        let delay = if problems.is_empty() { interval } else { backoff.next_delay() };
+        latest.send_if_modified(|latest| {
+            let is_news = project.is_some() || problems != latest.problems;
+            *latest = Latest { project: project.map(Arc::new).or(latest.project.take()), problems };
+            is_news
+        });
+        match &folder {
+            Some(folder) => folder.next_change(delay).await,
+            None => tokio::time::sleep(delay).await,
+        }
+    }
+}
+
+#[derive(Default)]
+struct FolderWatch {
+    changed: Arc<Notify>,
+    watcher: Option<(Vec<Place>, RecommendedWatcher)>,
+    /// Reads in a row that a change overlapped.
+    disturbed: u32,
+}
+
+impl FolderWatch {
+    async fn next_change(&self, at_most: Duration) {
+        if timeout(at_most, self.changed.notified()).await.is_ok() {
+            self.await_quiet().await;
+        }
+    }
+
+    /// False if there was a change to wait out.
+    async fn await_quiet(&self) -> bool {
+        let started = Instant::now();
+        let mut was_quiet = true;
+        while timeout(QUIET, self.changed.notified()).await.is_ok() && started.elapsed() < LONGEST_WAIT_FOR_QUIET {
+            was_quiet = false;
+        }
+        was_quiet
+    }
+
+    /// Whether the folder was left alone while it was read. Half of a checkout would look like a deletion.
+    async fn was_still(&mut self, places: Vec<Place>, is_being_rewritten: bool) -> bool {
+        self.watch(places).await;
+        let was_still = self.await_quiet().await && !is_being_rewritten;
+        self.disturbed = if was_still { 0 } else { self.disturbed + 1 };
+        if self.disturbed == 50 {
+            tracing::warn!("the folder keeps changing, or Git's index.lock was left in it; it is read once that ends");
+        }
+        if self.disturbed > 50 {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        was_still
+    }
+
+    async fn watch(&mut self, places: Vec<Place>) {
+        if self.watcher.as_ref().is_some_and(|(watched, _)| *watched == places) {
+            return;
+        }
+        let changed = self.changed.clone();
+        let start = move || {
+            let paths: Vec<_> = places.iter().map(|place| place.path.clone()).collect();
+            let on_event = move |event: notify::Result<notify::Event>| {
+                let matters = |event: &notify::Event| {
+                    event.paths.iter().any(|changed| paths.iter().any(|path| changed.starts_with(path)))
+                };
+                if event.is_ok_and(|event| !event.kind.is_access() && (event.need_rescan() || matters(&event))) {
+                    changed.notify_one();
+                }
+            };
+            let mut watcher = notify::recommended_watcher(on_event)?;
+            // Editors and Git replace a file rather than write to it, which only its folder sees.
+            for parent in places.iter().filter_map(|place| place.path.parent()).filter(|parent| parent.is_dir()) {
+                watcher.watch(parent, RecursiveMode::NonRecursive)?;
+            }
+            for place in places.iter().filter(|place| place.folder_inode.is_some()) {
+                watcher.watch(&place.path, RecursiveMode::Recursive)?;
+            }
+            notify::Result::Ok((places, watcher))
+        };
+        match blocking(start).await {
+            Ok(Ok(watcher)) => {
+                self.watcher = Some(watcher);
+                // What changed before the watch began would otherwise wait for the interval.
+                self.changed.notify_one();
+            }
+            Ok(Err(error)) => tracing::warn!("cannot watch the folder, so it is only read on the interval: {error}"),
+            Err(problem) => tracing::warn!("{problem}"),
+        }
+    }
+}

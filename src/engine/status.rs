@@ -1,0 +1,203 @@
+//! How each service stands, from its record and, where no server keeps that current, from the cluster.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use chrono::Utc;
+use futures::future::{join_all, try_join_all};
+use serde::Serialize;
+
+use super::connect;
+use super::once::check_names;
+use crate::cluster::{Cluster, Lease, Ledger, Record, Records, Scope, Suspension, stored_hash_key};
+use crate::config::{ClusterRef, HealthRule};
+use crate::digest::HashKey;
+use crate::git::Commit;
+use crate::object::ServiceId;
+use crate::plan::{Lens, Live};
+use crate::problem::{Problem, Result, suggest};
+use crate::resources::{HealthState, SyncState};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ProjectStatus {
+    pub project: String,
+    pub commit: Option<String>,
+    pub is_served: bool,
+    /// Why the server cannot follow the repository.
+    pub problem: Option<String>,
+    pub stages: Vec<String>,
+    pub suspensions: Vec<Suspension>,
+    pub services: Vec<ServiceStatus>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceStatus {
+    pub stage: String,
+    /// Empty for the stage's own objects.
+    pub service: String,
+    pub version: String,
+    pub wanted_version: String,
+    pub commit: String,
+    pub sync: SyncState,
+    pub health: HealthState,
+    pub message: String,
+    pub holds: Vec<HoldSummary>,
+    /// Whether this is about what the service left on a cluster that it moved away from.
+    pub departed: bool,
+}
+
+#[derive(Serialize)]
+pub struct HoldSummary {
+    pub id: String,
+    pub reason: String,
+}
+
+impl ServiceStatus {
+    pub fn of(record: &Record) -> Self {
+        let Record { spec, status, .. } = record.clone();
+        Self {
+            stage: spec.stage,
+            service: spec.service,
+            version: status.version,
+            wanted_version: spec.version,
+            commit: status.commit,
+            sync: status.sync,
+            health: status.health,
+            message: status.message,
+            holds: status.holds.into_iter().map(|hold| HoldSummary { id: hold.id, reason: hold.reason }).collect(),
+            departed: spec.departed,
+        }
+    }
+
+    pub fn id(&self) -> ServiceId {
+        ServiceId::new(&self.stage, &self.service)
+    }
+}
+
+/// The records of one project, or of all.
+pub async fn records_by_project(home: &Cluster, project: Option<&str>) -> Result<BTreeMap<String, Vec<Record>>> {
+    let mut projects: BTreeMap<String, Vec<Record>> = BTreeMap::new();
+    for record in Records(home).list(project).await? {
+        projects.entry(record.spec.project.clone()).or_default().push(record);
+    }
+    match project.filter(|_| projects.is_empty()) {
+        Some(name) => {
+            let all = Records(home).list(None).await?;
+            let known: std::collections::BTreeSet<&str> =
+                all.iter().map(|record| record.spec.project.as_str()).collect();
+            Err(Problem::new(format!("this cluster has no project `{name}`")).hint(suggest(name, known, "projects")))
+        }
+        None => Ok(projects),
+    }
+}
+
+pub async fn read(
+    home: &Arc<Cluster>,
+    project: Option<&str>,
+    scope: &Scope,
+    allow_exec_plugins: bool,
+) -> Result<Vec<ProjectStatus>> {
+    let mut projects = records_by_project(home, project).await?;
+    check_names(&projects.values().flatten().map(|record| record.spec.id()).collect::<Vec<_>>(), scope)?;
+    projects.values_mut().for_each(|records| records.retain(|record| scope.covers(&record.spec.id())));
+    projects.retain(|_, records| !records.is_empty());
+    try_join_all(projects.into_iter().map(|(name, records)| of_project(home, name, records, allow_exec_plugins))).await
+}
+
+async fn of_project(
+    home: &Arc<Cluster>,
+    project: String,
+    mut records: Vec<Record>,
+    allow_exec_plugins: bool,
+) -> Result<ProjectStatus> {
+    let (ledger, is_served) = tokio::try_join!(Ledger::read(home, &project), Lease::is_served(home, &project))?;
+    if !is_served {
+        let key = stored_hash_key(home).await?;
+        let rules = ledger.fact::<Vec<HealthRule>>(Ledger::HEALTH_RULES).unwrap_or_default().into();
+        let lens = Lens { project: project.clone(), key: key.clone().map_or_else(HashKey::throwaway, Ok)?, rules };
+        let mut by_cluster: BTreeMap<ClusterRef, Vec<&mut Record>> = BTreeMap::new();
+        for record in &mut records {
+            by_cluster
+                .entry(ClusterRef::of_secret(record.spec.cluster.kubeconfig_secret.as_deref()))
+                .or_default()
+                .push(record);
+        }
+        let refreshes = by_cluster.into_iter().map(|(name, records)| {
+            let (lens, can_tell_drift) = (lens.clone(), key.is_some());
+            async move {
+                let live = connect(home, &name, allow_exec_plugins).await.map(|cluster| Live::new(cluster, lens, None));
+                join_all(records.into_iter().map(|record| refresh(record, &live, can_tell_drift))).await
+            }
+        });
+        join_all(refreshes).await;
+    }
+
+    let suspensions = ledger.suspensions(Utc::now());
+    let mut stages: Vec<String> = ledger.fact(Ledger::STAGES).unwrap_or_default();
+    let mut services: Vec<ServiceStatus> = records.iter().map(ServiceStatus::of).collect();
+    for service in &mut services {
+        match suspensions.iter().find(|suspension| suspension.scope.covers(&service.id())) {
+            Some(suspension) => (service.sync, service.message) = (SyncState::Suspended, suspension.to_string()),
+            None if service.sync == SyncState::Suspended => {
+                (service.sync, service.message) = (SyncState::Waiting, "resumed, and not synced since".to_owned())
+            }
+            None => {}
+        }
+        if !stages.contains(&service.stage) {
+            stages.push(service.stage.clone());
+        }
+    }
+    stages.retain(|stage| services.iter().any(|service| service.stage == *stage));
+    services.sort_by_cached_key(|service| {
+        (stages.iter().position(|stage| *stage == service.stage), service.service.clone())
+    });
+    let commit = ledger.fact::<Commit>(Ledger::APPLIED).map(|commit| commit.id);
+    Ok(ProjectStatus {
+        project,
+        commit,
+        is_served,
+        problem: ledger.fact(Ledger::PROBLEM).filter(|_| is_served),
+        stages,
+        suspensions,
+        services,
+    })
+}
+
+async fn refresh(record: &mut Record, live: &Result<Live>, can_tell_drift: bool) {
+    let applied: Vec<_> =
+        record.status.inventory.iter().filter(|entry| entry.role.is_object() && !entry.uid.is_empty()).collect();
+    let look = async {
+        let live = live.as_ref().map_err(Problem::clone)?;
+        if applied.is_empty() || live.cluster.uid != record.spec.cluster.uid {
+            return Ok(None);
+        }
+        let drifted = if can_tell_drift { live.drifted(&record.status.inventory).await? } else { None };
+        Ok::<_, Problem>(Some((live.health(applied, true).await?, drifted)))
+    };
+    let looked = look.await;
+    let status = &mut record.status;
+    match looked {
+        Ok(None) => {}
+        Ok(Some((health, drifted))) => {
+            status.health = health.state;
+            match drifted {
+                _ if status.sync != SyncState::Synced => {}
+                Some(object) => {
+                    (status.sync, status.message) =
+                        (SyncState::Drifted, format!("{object} was changed or deleted; `towpath plan` shows how"))
+                }
+                None if health.message.is_empty()
+                    && status.inventory.iter().any(|entry| {
+                        !entry.role.is_object() && status.message.starts_with(&entry.id().to_string())
+                    }) => {}
+                None => status.message = health.message,
+            }
+        }
+        Err(problem) => {
+            (status.sync, status.health, status.message) =
+                (SyncState::Unreachable, HealthState::Unknown, problem.to_string())
+        }
+    }
+}

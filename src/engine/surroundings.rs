@@ -1,0 +1,157 @@
+//! Tells one service what it needs to know about the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::index::{Index, Units};
+use super::unit::{Unit, UnitId};
+use crate::config::Project;
+use crate::object::{ObjectId, ServiceId};
+use crate::plan::{Foundation, Rival, Surroundings, is_foundation};
+use crate::resources::{Role, SyncState};
+use crate::sync::Outcome;
+
+pub struct Neighbourhood<'a> {
+    pub project: &'a Project,
+    pub units: &'a Units,
+    pub index: &'a Index,
+    /// The UID of the cluster that the service is meant for.
+    pub cluster: &'a str,
+    pub is_here: &'a dyn Fn(&Unit) -> bool,
+    /// Whether a service will be left as it is: suspended, or outside the command's scope.
+    pub is_passive: &'a dyn Fn(&ServiceId) -> bool,
+    pub is_unsettled: bool,
+    pub is_preview: bool,
+    pub confirmed: &'a Arc<BTreeSet<String>>,
+}
+
+impl Neighbourhood<'_> {
+    pub fn around(&self, id: &UnitId, unit: &Unit) -> Surroundings {
+        let stage = &id.service.stage;
+        let dropped: Vec<ObjectId> = unit.dropped().map(|entry| entry.id()).collect();
+        let declared = unit.declared().into_iter().flat_map(|declared| declared.ids.iter());
+        let containers = dropped.iter().filter(|object| is_foundation(&object.kind));
+        Surroundings {
+            rivals: declared
+                .chain(&dropped)
+                .filter_map(|object| Some((object.clone(), self.rivals(id, object)?)))
+                .collect(),
+            is_unsettled: self.is_unsettled && !dropped.is_empty(),
+            doubts: dropped.iter().filter_map(|object| Some((object.clone(), self.doubt(id, unit, object)?))).collect(),
+            occupants: containers
+                .filter_map(|container| Some((container.clone(), self.occupant(id, container)?)))
+                .collect(),
+            coming: self.coming(id, unit),
+            gate: self.gate(id, unit),
+            is_stage_removed: id.departed.is_some() || self.project.stage(stage).is_none(),
+            holds: self.index.holds(id, unit),
+            confirmed: self.confirmed.clone(),
+        }
+    }
+
+    fn rivals(&self, me: &UnitId, object: &ObjectId) -> Option<Vec<Rival>> {
+        let claimants = self.index.claims.get(self.cluster)?.get(object)?.iter().filter(|id| *id != me);
+        let rival = |(id, unit): (&UnitId, &Unit)| Rival {
+            service: id.service.clone(),
+            has_applied: unit
+                .inventory()
+                .iter()
+                .any(|entry| entry.name == object.name && !entry.uid.is_empty() && entry.id() == *object),
+            gives_way: match unit.declared() {
+                Some(declared) => declared.bare_namespace.as_ref() == Some(object),
+                None => id.service.is_stage() && object.kind.is_namespace(),
+            },
+        };
+        let rivals: Vec<Rival> = claimants.filter_map(|id| self.units.get_key_value(id)).map(rival).collect();
+        (!rivals.is_empty()).then_some(rivals)
+    }
+
+    /// A failure must not become a deletion: an object may have moved to a service that does not render, and a
+    /// service that is gone may be that one under a new name.
+    fn doubt(&self, me: &UnitId, unit: &Unit, object: &ObjectId) -> Option<ServiceId> {
+        let mut failed = self.index.failed.iter().filter(|id| *id != me).filter_map(|id| self.units.get(id));
+        failed.find_map(|other| {
+            let placement = other.placement.as_ref().filter(|_| (self.is_here)(other))?;
+            let is_same_stage = placement.id.stage == me.service.stage;
+            let may_be_renamed = is_same_stage && unit.placement.is_none() && other.inventory().is_empty();
+            let may_share_a_place = is_same_stage
+                || object.namespace.is_empty()
+                || placement.sets("namespace", &object.namespace)
+                || self.project.stage(&placement.id.stage).is_some_and(|stage| stage.namespace == object.namespace);
+            // A stage that is renamed keeps its objects only through a namespace that it names.
+            let may_be_its_stage =
+                object.kind.is_namespace() && placement.id.is_stage() && other.inventory().is_empty();
+            (may_be_renamed || may_be_its_stage || (may_share_a_place && placement.may_declare(&object.name)))
+                .then(|| placement.id.clone())
+        })
+    }
+
+    fn occupant(&self, me: &UnitId, container: &ObjectId) -> Option<(ServiceId, ObjectId)> {
+        let mut others =
+            self.units.iter().filter(|(id, unit)| *id != me && unit.record.spec.cluster.uid == self.cluster);
+        others.find_map(|(id, unit)| {
+            let mut objects = unit.inventory().iter().filter(|entry| entry.role != Role::Ceded).map(|entry| entry.id());
+            Some((id.service.clone(), objects.find(|object| container.takes_along(object))?))
+        })
+    }
+
+    fn coming(&self, me: &UnitId, unit: &Unit) -> BTreeMap<Foundation, ServiceId> {
+        let Some(declared) =
+            unit.declared().filter(|declared| declared.rendered.is_some() && !self.index.founders.is_empty())
+        else {
+            return BTreeMap::new();
+        };
+        let needs: BTreeSet<Foundation> = declared.ids.iter().flat_map(Foundation::under).collect();
+        let founders = self.index.founders.iter().filter(|id| *id != me && !(self.is_passive)(&id.service));
+        let founders =
+            founders.filter_map(|id| Some((id, self.units.get(id).filter(|unit| (self.is_here)(unit))?.declared()?)));
+        let offers = founders
+            .flat_map(|(id, founder)| founder.foundations.iter().map(move |foundation| (foundation, &id.service)));
+        offers
+            .filter(|(foundation, _)| needs.contains(foundation))
+            .map(|(foundation, id)| (foundation.clone(), id.clone()))
+            .collect()
+    }
+
+    fn gate(&self, me: &UnitId, unit: &Unit) -> Option<String> {
+        match &unit.placement {
+            Some(placement) if self.is_preview => placement.dependencies().next().map(|id| format!("waiting for {id}")),
+            Some(placement) if unit.has_unapplied_inputs() => placement.dependencies().find_map(|id| self.awaited(id)),
+            Some(_) => None,
+            None if me.departed.is_some() => self
+                .project
+                .placements
+                .contains_key(&me.service)
+                .then(|| self.awaited(&me.service))
+                .flatten()
+                .map(|why| format!("on its new cluster: {why}")),
+            None => {
+                let dependents = self.index.removed_dependents.get(&me.service.to_string())?;
+                let is_going = |unit: &Unit| {
+                    matches!(unit.outcome, None | Some(Outcome::Waiting(_) | Outcome::Blocked(_))) || unit.is_busy
+                };
+                let going = dependents
+                    .iter()
+                    .find(|id| self.units.get(id).is_some_and(is_going) && !(self.is_passive)(&id.service))?;
+                Some(format!("waiting for {}, which depends on it, to be removed", going.service))
+            }
+        }
+    }
+
+    /// `None` once the dependency runs what Git asks for, and is healthy.
+    fn awaited(&self, id: &ServiceId) -> Option<String> {
+        let Some(unit) = self.units.get(&UnitId::current(id)).filter(|unit| unit.placement.is_some()) else {
+            return Some(format!("waiting for {id}, which is not in its stage"));
+        };
+        let is_current =
+            (self.is_passive)(id) || (!unit.has_unapplied_inputs() && !unit.needs_declaring && !unit.is_being_declared);
+        match unit.record.status.sync {
+            _ if unit.outcome.is_some() && is_current && unit.health.is_good() => None,
+            SyncState::Failed | SyncState::Held | SyncState::Unreachable if unit.outcome.is_some() => Some(format!(
+                "waiting for {id}, which is {}",
+                unit.record.status.sync.to_string().to_lowercase().replace("failed", "failing")
+            )),
+            _ => Some(format!("waiting for {id} to be healthy")),
+        }
+    }
+}

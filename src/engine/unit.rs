@@ -1,0 +1,164 @@
+//! The scheduler's state for one service in one stage.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::fights::Fights;
+use crate::cluster::{Backoff, Record};
+use crate::config::{ClusterRef, Placement};
+use crate::object::{Object, ObjectId, ServiceId};
+use crate::plan::{Foundation, Health, ServicePlan, Surroundings, Wanted};
+use crate::problem::Problem;
+use crate::render::Rendered;
+use crate::resources::{InventoryEntry, Role, StagedServiceSpec, Status, SyncState};
+use crate::sync::Outcome;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct UnitId {
+    pub service: ServiceId,
+    /// The cluster, for what the service left behind there when it moved.
+    pub departed: Option<String>,
+}
+
+impl UnitId {
+    pub fn current(service: &ServiceId) -> Self {
+        Self { service: service.clone(), departed: None }
+    }
+
+    pub fn of(record: &Record) -> Self {
+        Self { service: record.spec.id(), departed: record.spec.departed.then(|| record.spec.cluster.uid.clone()) }
+    }
+}
+
+/// What Git says that a service consists of.
+#[derive(Clone, Default)]
+pub struct Declaration {
+    /// `None` for a service that is being removed.
+    pub wanted: Option<Wanted>,
+    pub ids: Arc<BTreeSet<ObjectId>>,
+    /// Kept only while there is work left, so that a server at rest holds no objects.
+    pub rendered: Option<Arc<Rendered>>,
+    /// The Namespaces and definitions that it has yet to apply.
+    pub foundations: Vec<Foundation>,
+    /// The Namespace that a stage only asks to exist.
+    pub bare_namespace: Option<ObjectId>,
+    pub rewind: Option<Rewind>,
+}
+
+/// The head is known not to descend from the one that was applied.
+#[derive(Clone)]
+pub struct Rewind {
+    /// From what to what, if the version goes back.
+    pub downgrade: Option<String>,
+}
+
+impl Declaration {
+    pub fn set_rendered(&mut self, rendered: Arc<Rendered>) {
+        self.ids = Arc::new(rendered.all().map(|object| object.value.id()).collect());
+        self.rendered = Some(rendered);
+    }
+}
+
+pub struct Unit {
+    /// `None` for a service that Git no longer has here.
+    pub placement: Option<Arc<Placement>>,
+    pub cluster: ClusterRef,
+    pub record: Record,
+    /// Whether `record` is ahead of what is stored.
+    pub is_unsaved: bool,
+    /// `None` until the first is made.
+    pub declaration: Option<Result<Declaration, Vec<Problem>>>,
+    pub needs_declaring: bool,
+    pub is_being_declared: bool,
+    /// Whether a task is working on it. It has at most one.
+    pub is_busy: bool,
+    /// Whether something changed while it was busy.
+    pub is_overtaken: bool,
+
+    /// These are as of the last step.
+    pub outcome: Option<Outcome>,
+    pub health: Health,
+    pub surroundings: Surroundings,
+    pub plan: Option<ServicePlan>,
+    pub was_gated: bool,
+
+    pub may_retry: bool,
+    pub failures: u32,
+    pub retries: Backoff,
+    pub polls: Backoff,
+    pub is_look_planned: bool,
+    pub fights: Fights,
+}
+
+impl Unit {
+    pub fn new(record: Record) -> Self {
+        Self {
+            placement: None,
+            cluster: ClusterRef::of_secret(record.spec.cluster.kubeconfig_secret.as_deref()),
+            record,
+            is_unsaved: false,
+            declaration: None,
+            needs_declaring: true,
+            is_being_declared: false,
+            is_busy: false,
+            is_overtaken: false,
+            outcome: None,
+            health: Health::default(),
+            surroundings: Surroundings::default(),
+            plan: None,
+            was_gated: false,
+            may_retry: true,
+            failures: 0,
+            retries: Backoff::new(Duration::from_millis(250), Duration::from_secs(300)),
+            polls: Backoff::new(Duration::from_millis(500), Duration::from_secs(30)),
+            is_look_planned: false,
+            fights: Fights::default(),
+        }
+    }
+
+    pub fn blank_record(project: &str, id: &ServiceId) -> Record {
+        let spec = StagedServiceSpec {
+            project: project.to_owned(),
+            stage: id.stage.clone(),
+            service: id.service.clone(),
+            ..Default::default()
+        };
+        Record::new(spec, Status::default())
+    }
+
+    pub fn declared(&self) -> Option<&Declaration> {
+        self.declaration.as_ref()?.as_ref().ok()
+    }
+
+    pub fn inventory(&self) -> &[InventoryEntry] {
+        &self.record.status.inventory
+    }
+
+    /// What it has and no longer declares.
+    pub fn dropped(&self) -> impl Iterator<Item = &InventoryEntry> {
+        self.declared()
+            .into_iter()
+            .flat_map(|declared| self.inventory().iter().filter(|entry| !declared.ids.contains(&entry.id())))
+    }
+
+    /// Whether Git asks for files or values that have not been applied in full.
+    pub fn has_unapplied_inputs(&self) -> bool {
+        self.declared()
+            .and_then(|declared| declared.wanted.as_ref())
+            .is_none_or(|wanted| wanted.inputs != self.record.status.inputs)
+    }
+
+    /// Whether it is in sync, and nothing about it turns on other services.
+    pub fn is_at_rest(&self) -> bool {
+        self.outcome == Some(Outcome::Synced(None))
+            && self.record.status.sync == SyncState::Synced
+            && self.surroundings.rivals.is_empty()
+            && self.inventory().iter().all(|entry| matches!(entry.role, Role::Object | Role::Hook))
+    }
+
+    /// Whether its objects are on another cluster than the one with this UID.
+    pub fn is_away_from(&self, cluster: &str) -> bool {
+        !self.inventory().is_empty() && self.record.spec.cluster.uid != cluster
+    }
+}

@@ -1,0 +1,71 @@
+//! What happened, as data. The command line prints it, and the server logs it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::object::{ObjectId, ServiceId};
+use crate::resources::{HealthState, SyncState};
+
+/// What a change does to an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verb {
+    Create,
+    Update,
+    /// Take over from another tool.
+    Adopt,
+    /// Take over from another service.
+    Move,
+    Recreate,
+    Delete,
+    /// Stop managing it, and leave it in place.
+    Release,
+    /// Start it as a hook.
+    Run,
+}
+
+impl Verb {
+    pub fn done(self) -> &'static str {
+        match self {
+            Self::Create => "created",
+            Self::Update => "updated",
+            Self::Adopt => "adopted",
+            Self::Move => "moved",
+            Self::Recreate => "recreated",
+            Self::Delete => "deleted",
+            Self::Release => "released",
+            Self::Run => "started",
+        }
+    }
+}
+
+impl fmt::Display for Verb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Changed {
+        service: ServiceId,
+        verb: Verb,
+        object: ObjectId,
+        is_repair: bool,
+    },
+    /// A service's state differs from what was last recorded.
+    State {
+        service: ServiceId,
+        sync: SyncState,
+        health: HealthState,
+        message: String,
+    },
+    Progress {
+        done: usize,
+        total: usize,
+    },
+}
+
+pub type Listener = Arc<dyn Fn(Event) + Send + Sync>;

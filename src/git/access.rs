@@ -1,0 +1,116 @@
+//! Credentials, trust and timeouts for remote repositories.
+
+use std::env;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use git2::{Cred, CredentialType, ErrorClass, ErrorCode, RemoteCallbacks};
+
+use crate::problem::{Problem, Result};
+use crate::process::Program;
+use crate::redact;
+
+const CONNECT_TIMEOUT_MS: i32 = 10_000;
+const SILENCE_TIMEOUT_MS: i32 = 60_000;
+
+/// Sets libgit2's process-wide options, before its first connection.
+pub fn configure() -> Result<()> {
+    static CONFIGURED: OnceLock<Result<()>> = OnceLock::new();
+    CONFIGURED.get_or_init(set_options).clone()
+}
+
+#[allow(unsafe_code)]
+fn set_options() -> Result<()> {
+    let configured = || git2::Config::open_default().and_then(|config| config.get_path("http.sslCAInfo")).ok();
+    let authority =
+        setting("TOWPATH_GIT_CA").or_else(|| setting("GIT_SSL_CAINFO")).map(PathBuf::from).or_else(configured);
+    // SAFETY: only connections read these options, and each one waits in `configure` until this has returned.
+    unsafe {
+        git2::opts::set_server_connect_timeout_in_milliseconds(CONNECT_TIMEOUT_MS)?;
+        git2::opts::set_server_timeout_in_milliseconds(SILENCE_TIMEOUT_MS)?;
+        // macOS checks certificates against its keychain, and takes no file.
+        if let Some(file) = authority.filter(|_| !cfg!(target_os = "macos")) {
+            git2::opts::set_ssl_cert_file(&file).map_err(|error| {
+                Problem::new(format!("cannot load the CA file {}: {}", file.display(), error.message()))
+                    .hint("point TOWPATH_GIT_CA at a PEM file")
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn setting(name: &str) -> Option<String> {
+    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+enum Attempt {
+    Token(String),
+    Helper,
+    Key(PathBuf),
+    Agent,
+}
+
+pub fn callbacks(url: &str, deadline: Instant) -> RemoteCallbacks<'_> {
+    let mut untried = attempts(url).into_iter();
+    let mut callbacks = RemoteCallbacks::new();
+    callbacks.transfer_progress(move |_| Instant::now() < deadline);
+    // libgit2 asks again after each refusal, for as long as it gets an answer.
+    callbacks.credentials(move |_, user, allowed| {
+        if allowed == CredentialType::USERNAME {
+            return Cred::username("git");
+        }
+        let refused = || git2::Error::new(ErrorCode::Auth, ErrorClass::Net, "the server accepted no credentials");
+        untried.by_ref().find_map(|attempt| credential(attempt, url, user)).ok_or_else(refused)
+    });
+    callbacks
+}
+
+fn attempts(url: &str) -> Vec<Attempt> {
+    if url.starts_with("http") {
+        return setting("TOWPATH_GIT_TOKEN").map(Attempt::Token).into_iter().chain([Attempt::Helper]).collect();
+    }
+    if let Some(key) = setting("TOWPATH_GIT_SSH_KEY") {
+        return vec![Attempt::Key(key.into())];
+    }
+    let agent = setting("SSH_AUTH_SOCK").filter(|socket| PathBuf::from(socket).exists()).map(|_| Attempt::Agent);
+    let folder = env::home_dir().unwrap_or_default().join(".ssh");
+    let keys = ["id_ed25519", "id_ecdsa", "id_rsa"].map(|name| folder.join(name));
+    agent.into_iter().chain(keys.into_iter().filter(|key| key.exists()).map(Attempt::Key)).collect()
+}
+
+fn credential(attempt: Attempt, url: &str, user: Option<&str>) -> Option<Cred> {
+    let user = user.map(str::to_owned).or_else(|| setting("TOWPATH_GIT_USER")).unwrap_or_else(|| "git".to_owned());
+    match attempt {
+        Attempt::Token(token) => Cred::userpass_plaintext(&user, &token).ok(),
+        Attempt::Helper => ask_helper(url),
+        Attempt::Key(key) => Cred::ssh_key(&user, None, &key, setting("TOWPATH_GIT_SSH_PASSPHRASE").as_deref()).ok(),
+        Attempt::Agent => Cred::ssh_key_from_agent(&user).ok(),
+    }
+}
+
+/// Git runs the helper, since git2's own way has no deadline and knows only one helper.
+fn ask_helper(url: &str) -> Option<Cred> {
+    let fill = Program::new("git", Duration::from_secs(30))
+        .args(["credential", "fill"])
+        .env("GIT_TERMINAL_PROMPT", "0")
+        .input(format!("url={}\n\n", url.lines().next()?));
+    let answer = String::from_utf8(tokio::runtime::Handle::try_current().ok()?.block_on(fill.run()).ok()?).ok()?;
+    let field = |prefix: &str| answer.lines().find_map(|line| line.strip_prefix(prefix));
+    Cred::userpass_plaintext(field("username=")?, field("password=")?).ok()
+}
+
+pub fn explain(url: &str, error: &git2::Error) -> Problem {
+    let over_ssh = !url.starts_with("http");
+    let hint = match (error.code(), error.class()) {
+        (ErrorCode::Certificate, _) if over_ssh => "check the host's key and add it to ~/.ssh/known_hosts",
+        (ErrorCode::Certificate, _) | (_, ErrorClass::Ssl) => "for a private CA, set TOWPATH_GIT_CA to its PEM file",
+        (ErrorCode::Auth, _) | (_, ErrorClass::Ssh) if over_ssh => {
+            "set TOWPATH_GIT_SSH_KEY to a key file that the server knows, or add one to ssh-agent"
+        }
+        (ErrorCode::Auth, _) => "set TOWPATH_GIT_TOKEN to a token that may read it, or set up a Git credential helper",
+        _ => "check the URL, and that the server is up",
+    };
+    let shown = redact::url(url);
+    Problem::new(format!("cannot fetch {shown}: {}", error.message().trim().replace(url, &shown))).hint(hint)
+}

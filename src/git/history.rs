@@ -1,0 +1,70 @@
+//! How commits relate, even across clones that hold different parts of the history.
+
+use git2::{ErrorCode, Oid, Repository};
+use serde::{Deserialize, Serialize};
+
+use crate::problem::Result;
+
+const REMEMBERED_ANCESTORS: usize = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Commit {
+    pub id: String,
+    pub time: i64,
+    /// The starts of the nearest first parents' ids, so that a clone that lacks this commit can tell it is behind.
+    pub ancestors: Vec<String>,
+}
+
+impl Commit {
+    pub(super) fn read(repository: &Repository, id: Oid) -> Result<Self> {
+        let commit = repository.find_commit(id)?;
+        let parents = std::iter::successors(commit.parent(0).ok(), |commit| commit.parent(0).ok());
+        let ancestors = parents.take(REMEMBERED_ANCESTORS).map(|parent| format!("{:.12}", parent.id().to_string()));
+        Ok(Self { id: id.to_string(), time: commit.time().seconds(), ancestors: ancestors.collect() })
+    }
+
+    /// Whether this commit comes before `other`, given what the clone that holds it knows of the two.
+    pub fn is_behind(&self, other: &Commit, descent: Descent) -> bool {
+        match descent {
+            Descent::Descends | Descent::Diverges => false,
+            Descent::Precedes => true,
+            Descent::Lacks | Descent::Unknown => {
+                other.ancestors.iter().any(|ancestor| self.id.starts_with(ancestor)) || self.time < other.time
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Descent {
+    /// The same commit, or a descendant.
+    Descends,
+    Precedes,
+    Diverges,
+    /// The history is whole, and the earlier commit is not in it.
+    Lacks,
+    /// The history is shallow or unreadable.
+    Unknown,
+}
+
+impl Descent {
+    pub(super) fn of(repository: &Repository, commit: &str, earlier: &str) -> Self {
+        let related = || -> Result<Self, git2::Error> {
+            let (commit, earlier): (Oid, Oid) = (commit.parse()?, earlier.parse()?);
+            Ok(match repository.find_commit(earlier) {
+                Err(error) if error.code() == ErrorCode::NotFound => Self::Lacks,
+                _ if commit == earlier || repository.graph_descendant_of(commit, earlier)? => Self::Descends,
+                _ if repository.graph_descendant_of(earlier, commit)? => Self::Precedes,
+                _ => Self::Diverges,
+            })
+        };
+        match related() {
+            Ok(Self::Lacks | Self::Diverges) if repository.is_shallow() => Self::Unknown,
+            related => related.unwrap_or(Self::Unknown),
+        }
+    }
+
+    pub fn is_known_not_to_descend(self) -> bool {
+        !matches!(self, Self::Descends | Self::Unknown)
+    }
+}

@@ -1,0 +1,127 @@
+//! Keeps a local copy of a remote repository, and fetches only when its refs name something new.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use git2::{AutotagOption, Direction, FetchOptions, Oid, ProxyOptions, Repository};
+
+use super::access;
+use super::snapshot::{Snapshot, Tags, no_default_branch, unknown_revision};
+use crate::digest::Digest;
+use crate::problem::{Problem, Result};
+use crate::redact;
+
+const FETCH_DEADLINE: Duration = Duration::from_secs(600);
+
+pub struct Fetched {
+    repository: Repository,
+    pub head: Oid,
+    pub tags: Tags,
+}
+
+impl Fetched {
+    pub fn snapshot(self) -> Result<Snapshot> {
+        Snapshot::of_mirror(self.repository, self.head, self.tags)
+    }
+}
+
+pub fn fetch(url: &str, revision: Option<&str>, cache: &Path) -> Result<Fetched> {
+    access::configure()?;
+    let deadline = Instant::now() + FETCH_DEADLINE;
+    let folder = cache.join(Digest::of(redact::url(url)).short(16));
+    let _lock = lock(&folder, deadline).map_err(|error| {
+        Problem::new(format!("cannot use the cache {}: {error}", folder.display()))
+            .hint("set TOWPATH_CACHE_DIR to a folder that you may write to")
+    })?;
+    let repository = open(&folder)?;
+    let refs = download(&repository, url, revision, deadline).map_err(|error| access::explain(url, &error))?;
+    let head = match (followed_ref(&refs, revision), revision) {
+        (Some((_, id)), _) => repository.find_object(id, None)?.peel_to_commit()?.id(),
+        (None, Some(revision)) => {
+            repository.find_commit_by_prefix(revision).map_err(|_| unknown_revision(revision))?.id()
+        }
+        (None, None) => return Err(no_default_branch()),
+    };
+    if repository.refname_to_id(FETCHED_REF).ok() != Some(head) {
+        repository.reference(FETCHED_REF, head, true, "")?;
+    }
+    let tags = refs.iter().filter_map(|(name, id)| Some((name.strip_prefix("refs/tags/")?.to_owned(), *id))).collect();
+    Ok(Fetched { repository, head, tags })
+}
+
+/// The only ref kept, which tells the server what is here already. The listing is the truth about all others.
+const FETCHED_REF: &str = "refs/heads/fetched";
+
+fn lock(folder: &Path, deadline: Instant) -> std::io::Result<File> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let file = File::create(folder.with_extension("lock"))?;
+    while let Err(error) = file.try_lock() {
+        if !matches!(error, TryLockError::WouldBlock) || Instant::now() > deadline {
+            return Err(error.into());
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    // Only a killed process can have left these, and each would block every later fetch.
+    for stale in [format!("{FETCHED_REF}.lock"), "config.lock".to_owned()] {
+        let _ = fs::remove_file(folder.join(stale));
+    }
+    Ok(file)
+}
+
+fn open(folder: &Path) -> Result<Repository> {
+    let repository = Repository::open_bare(folder).or_else(|_| Repository::init_bare(folder))?;
+    let mut config = repository.config()?;
+    // Credentials must not follow a redirect to another host.
+    if config.get_bool("http.followRedirects").ok() != Some(false) {
+        config.set_bool("http.followRedirects", false)?;
+    }
+    Ok(repository)
+}
+
+type Refs = BTreeMap<String, Oid>;
+
+fn download(
+    repository: &Repository,
+    url: &str,
+    revision: Option<&str>,
+    deadline: Instant,
+) -> Result<Refs, git2::Error> {
+    let proxy = || {
+        let mut options = ProxyOptions::new();
+        options.auto();
+        options
+    };
+    let mut remote = repository.remote_anonymous(url)?;
+    let mut connection =
+        remote.connect_auth(Direction::Fetch, Some(access::callbacks(url, deadline)), Some(proxy()))?;
+    let listed = connection.list()?.iter().filter(|head| !head.name().ends_with("^{}") && !head.oid().is_zero());
+    let refs: Refs = listed.map(|head| (head.name().to_owned(), head.oid())).collect();
+
+    let followed = followed_ref(&refs, revision).map(|(name, _)| name);
+    let is_wanted = |name: &str| match &followed {
+        _ if name.starts_with("refs/tags/") => true,
+        Some(followed) => name == followed,
+        None => name.starts_with("refs/heads/"),
+    };
+    let objects = repository.odb()?;
+    if refs.iter().any(|(name, id)| is_wanted(name) && !objects.exists(*id)) {
+        let branches = followed.unwrap_or_else(|| "refs/heads/*:refs/heads/*".to_owned());
+        let mut options = FetchOptions::new();
+        options.remote_callbacks(access::callbacks(url, deadline)).proxy_options(proxy());
+        options.download_tags(AutotagOption::None);
+        connection.remote().download(&[branches.as_str(), "refs/tags/*:refs/tags/*"], Some(&mut options))?;
+    }
+    Ok(refs)
+}
+
+fn followed_ref(refs: &Refs, revision: Option<&str>) -> Option<(String, Oid)> {
+    let candidates = match revision {
+        Some(revision) => [format!("refs/heads/{revision}"), format!("refs/tags/{revision}"), revision.to_owned()],
+        // `git init --bare` may leave HEAD on a branch that nobody ever pushes.
+        None => ["HEAD", "refs/heads/main", "refs/heads/master"].map(str::to_owned),
+    };
+    candidates.into_iter().find_map(|name| refs.get(&name).map(|id| (name, *id)))
+}

@@ -1,0 +1,80 @@
+//! Snapshots of a config repository: a folder as it is, or a commit, with the tags that go with it.
+//!
+//! Everything here blocks, so callers on the async runtime go through `problem::blocking`.
+
+mod access;
+mod history;
+mod mirror;
+mod objects;
+mod snapshot;
+mod tree;
+mod working_tree;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+pub use history::{Commit, Descent};
+pub use snapshot::{CONFIG_FOLDER, Place, Snapshot};
+pub use tree::{Blob, Entry, Folder, Found, Weight};
+
+use crate::problem::{Problem, Result};
+use crate::redact;
+
+/// Where a repository is, and which of its revisions to read.
+#[derive(Clone)]
+pub struct Origin {
+    address: Address,
+    revision: Option<String>,
+    cache: PathBuf,
+}
+
+#[derive(Clone)]
+enum Address {
+    Folder(PathBuf),
+    Url(String),
+}
+
+impl Origin {
+    pub fn new(repository: &str, revision: Option<&str>, cache: &Path) -> Self {
+        let path = Path::new(repository);
+        let scp_like = repository.split_once(':').is_some_and(|(host, _)| !host.contains('/')) && !path.exists();
+        let address = match scp_like || repository.contains("://") {
+            true => Address::Url(repository.to_owned()),
+            false => Address::Folder(path.to_owned()),
+        };
+        Self { address, revision: revision.map(str::to_owned), cache: cache.join("git") }
+    }
+
+    pub fn folder(&self) -> Option<&Path> {
+        if let Address::Folder(path) = &self.address { Some(path) } else { None }
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        match &self.address {
+            Address::Folder(path) => Snapshot::of_folder(path, self.revision.as_deref()),
+            Address::Url(url) => mirror::fetch(url, self.revision.as_deref(), &self.cache)?.snapshot(),
+        }
+    }
+
+    /// `None` if a remote's refs are still those of `previous`.
+    pub fn snapshot_after(&self, previous: &Snapshot) -> Result<Option<Snapshot>> {
+        let Address::Url(url) = &self.address else { return self.snapshot().map(Some) };
+        let fetched = mirror::fetch(url, self.revision.as_deref(), &self.cache)?;
+        if previous.has_refs(fetched.head, &fetched.tags) { Ok(None) } else { fetched.snapshot().map(Some) }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.address {
+            Address::Folder(path) => path.display().fmt(f),
+            Address::Url(url) => f.write_str(&redact::url(url)),
+        }
+    }
+}
+
+impl From<git2::Error> for Problem {
+    fn from(error: git2::Error) -> Self {
+        Problem::new(format!("cannot read the Git repository: {}", error.message())).hint("check it with `git fsck`")
+    }
+}

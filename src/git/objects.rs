@@ -1,0 +1,99 @@
+//! Reads trees out of Git's object store, sharing what commits have in common.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use git2::{ObjectType, Oid, Repository, TreeEntry};
+
+use super::tree::{Blob, Entry, Folder, Found, Weight};
+use crate::problem::Result;
+
+const LINK_MODE: i32 = 0o120000;
+
+pub struct Objects {
+    pub repository: Repository,
+    loaded: HashMap<Oid, Entry>,
+}
+
+impl Objects {
+    pub fn new(repository: Repository) -> Self {
+        Self { repository, loaded: HashMap::new() }
+    }
+
+    pub fn find(&mut self, commit: Oid, path: &str) -> Result<Option<Found>> {
+        let mut item =
+            Item { id: self.repository.find_commit(commit)?.tree_id(), kind: Some(ObjectType::Tree), mode: 0 };
+        let mut rest = path;
+        while item.kind == Some(ObjectType::Tree) && !rest.is_empty() {
+            if let Some(entry) = self.loaded.get(&item.id) {
+                return Ok(entry.descend(rest));
+            }
+            let (name, below) = rest.split_once('/').unwrap_or((rest, ""));
+            let tree = self.repository.find_tree(item.id)?;
+            let Some(child) = tree.get_name(name) else { return Ok(None) };
+            (item, rest) = (Item::of(&child), below);
+        }
+        Ok(Some(Found { entry: self.load(item, 0, &mut Weight::default())?, rest: rest.to_owned() }))
+    }
+
+    fn load(&mut self, item: Item, depth: usize, total: &mut Weight) -> Result<Entry> {
+        if item.mode == LINK_MODE {
+            return Ok(match self.load_file(item.id)? {
+                Entry::File(target) => Entry::Link(String::from_utf8_lossy(&target.bytes).into_owned()),
+                other => other,
+            });
+        }
+        if let Some(entry) = self.loaded.get(&item.id) {
+            return Ok(entry.clone());
+        }
+        let entry = match item.kind {
+            Some(ObjectType::Tree) => match Entry::too_deep(depth) {
+                Some(entry) => return Ok(entry),
+                None => self.load_folder(item.id, depth, total)?,
+            },
+            Some(ObjectType::Blob) => {
+                let file = self.load_file(item.id)?;
+                total.add(file.weight())?;
+                file
+            }
+            _ => Entry::unreadable("it is a submodule, which Towpath does not read", "copy its files in"),
+        };
+        self.loaded.insert(item.id, entry.clone());
+        Ok(entry)
+    }
+
+    fn load_file(&self, id: Oid) -> Result<Entry> {
+        let (size, _) = self.repository.odb()?.read_header(id)?;
+        Ok(match Entry::oversized(size as u64) {
+            Some(entry) => entry,
+            None => Entry::File(Blob::new(self.repository.find_blob(id)?.content())),
+        })
+    }
+
+    fn load_folder(&mut self, id: Oid, depth: usize, total: &mut Weight) -> Result<Entry> {
+        let name = |child: &TreeEntry| String::from_utf8_lossy(child.name_bytes()).into_owned();
+        let children: Vec<_> =
+            self.repository.find_tree(id)?.iter().map(|child| (name(&child), Item::of(&child))).collect();
+        let mut folder = Folder::default();
+        for (name, item) in children {
+            // Git's own tools never write such a name, and it must not reach a path on disk.
+            if !matches!(name.as_str(), "" | "." | "..") && !name.contains('/') {
+                folder.add(name, self.load(item, depth + 1, total)?)?;
+            }
+        }
+        Ok(Entry::Folder(Arc::new(folder)))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Item {
+    id: Oid,
+    kind: Option<ObjectType>,
+    mode: i32,
+}
+
+impl Item {
+    fn of(entry: &TreeEntry) -> Self {
+        Self { id: entry.id(), kind: entry.kind(), mode: entry.filemode() }
+    }
+}

@@ -1,0 +1,64 @@
+//! Reads a folder from disk, never following a link: `config` resolves those inside the repository.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::tree::{Blob, Entry, Folder, Found, Weight};
+use crate::problem::Result;
+
+pub fn find(root: &Path, path: &str) -> Result<Option<Found>> {
+    let (mut place, mut rest) = (root.to_owned(), path);
+    while !rest.is_empty() {
+        let (name, below) = rest.split_once('/').unwrap_or((rest, ""));
+        place.push(name);
+        rest = below;
+        match fs::symlink_metadata(&place) {
+            _ if name == ".git" => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Ok(metadata) if metadata.is_dir() => {}
+            _ => break,
+        }
+    }
+    Ok(Some(Found { entry: read(&place, 0, &mut Weight::default())?, rest: rest.to_owned() }))
+}
+
+fn read(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
+    let entry = match fs::symlink_metadata(path) {
+        Ok(metadata) if metadata.is_dir() => return read_folder(path, depth, total),
+        Ok(metadata) if metadata.is_symlink() => {
+            fs::read_link(path).map_or_else(unreadable, |target| Entry::Link(target.to_string_lossy().into_owned()))
+        }
+        Ok(metadata) if metadata.is_file() => Entry::oversized(metadata.len())
+            .unwrap_or_else(|| fs::read(path).map_or_else(unreadable, |bytes| Entry::File(Blob::new(&bytes)))),
+        Ok(_) => Entry::unreadable("it is not an ordinary file", "remove it"),
+        Err(error) => unreadable(error),
+    };
+    total.add(entry.weight())?;
+    Ok(entry)
+}
+
+fn read_folder(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
+    if let Some(entry) = Entry::too_deep(depth) {
+        return Ok(entry);
+    }
+    let names = fs::read_dir(path).and_then(|children| children.map(|child| Ok(child?.file_name())).collect());
+    let names: Vec<_> = match names {
+        Ok(names) => names,
+        Err(error) => return Ok(unreadable(error)),
+    };
+    let mut folder = Folder::default();
+    for name in names.into_iter().filter(|name| name != ".git") {
+        let entry = read(&path.join(&name), depth + 1, total)?;
+        // Git keeps no empty folder, and a working tree must read as its commit would.
+        if !matches!(&entry, Entry::Folder(child) if child.entries.is_empty()) {
+            folder.add(name.to_string_lossy().into_owned(), entry)?;
+        }
+    }
+    Ok(Entry::Folder(Arc::new(folder)))
+}
+
+fn unreadable(error: io::Error) -> Entry {
+    Entry::unreadable(format!("cannot read it: {error}"), "check its permissions")
+}

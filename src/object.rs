@@ -1,0 +1,252 @@
+//! Kubernetes objects as JSON, and what identifies them.
+
+use std::fmt;
+
+use serde_json::{Map, Value};
+
+pub const PROJECT_LABEL: &str = "towpath.dev/project";
+pub const STAGE_LABEL: &str = "towpath.dev/stage";
+pub const SERVICE_LABEL: &str = "towpath.dev/service";
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// A kind is only meaningful with its group: anyone may define a `Namespace`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupKind {
+    pub group: String,
+    pub kind: String,
+}
+
+impl GroupKind {
+    pub fn new(api_version: &str, kind: &str) -> Self {
+        Self { group: api_version.rsplit_once('/').map_or("", |(group, _)| group).to_owned(), kind: kind.to_owned() }
+    }
+
+    pub fn pair(&self) -> (&str, &str) {
+        (&self.group, &self.kind)
+    }
+
+    pub fn is_namespace(&self) -> bool {
+        self.pair() == ("", "Namespace")
+    }
+
+    pub fn is_secret(&self) -> bool {
+        self.pair() == ("", "Secret")
+    }
+
+    pub fn is_volume_claim(&self) -> bool {
+        self.pair() == ("", "PersistentVolumeClaim")
+    }
+
+    pub fn is_definition(&self) -> bool {
+        self.pair() == ("apiextensions.k8s.io", "CustomResourceDefinition")
+    }
+
+    /// Whether it runs Pods, or is one.
+    pub fn is_workload(&self) -> bool {
+        matches!(
+            self.pair(),
+            ("", "Pod" | "ReplicationController")
+                | ("apps", "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet")
+                | ("batch", "Job" | "CronJob")
+        )
+    }
+
+    pub fn is_built_in(&self) -> bool {
+        let custom = ["gateway.networking.k8s.io", "snapshot.storage.k8s.io", "autoscaling.k8s.io"];
+        !self.group.contains('.') || (self.group.ends_with(".k8s.io") && !custom.contains(&self.group.as_str()))
+    }
+}
+
+impl fmt::Display for GroupKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_built_in() { f.write_str(&self.kind) } else { write!(f, "{}.{}", self.kind, self.group) }
+    }
+}
+
+/// An object's identity on one cluster. It leaves out the version, which is only a view of the object.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ObjectId {
+    pub kind: GroupKind,
+    /// Empty for a cluster-scoped object.
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ObjectId {
+    pub fn new(api_version: &str, kind: &str, namespace: &str, name: &str) -> Self {
+        Self { kind: GroupKind::new(api_version, kind), namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+
+    pub fn namespace(name: &str) -> Self {
+        Self::new("v1", "Namespace", "", name)
+    }
+
+    /// Whether deleting this Namespace or definition deletes `other` too.
+    pub fn takes_along(&self, other: &ObjectId) -> bool {
+        // A definition is named `PLURAL.GROUP`. A plural is free text, but nearly always starts like its kind.
+        let defines = |(plural, group): (&str, &str)| {
+            let kind = other.kind.kind.to_lowercase();
+            group == other.kind.group && plural.starts_with(kind.trim_end_matches('y'))
+        };
+        (self.kind.is_namespace() && other.namespace == self.name)
+            || (self.kind.is_definition() && self.name.split_once('.').is_some_and(defines))
+    }
+}
+
+impl fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace.as_str() {
+            "" => write!(f, "{} {}", self.kind, self.name),
+            namespace => write!(f, "{} {namespace}/{}", self.kind, self.name),
+        }
+    }
+}
+
+/// One service in one stage. The stage's own objects go under an empty service name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ServiceId {
+    pub stage: String,
+    pub service: String,
+}
+
+impl ServiceId {
+    pub fn new(stage: &str, service: &str) -> Self {
+        Self { stage: stage.to_owned(), service: service.to_owned() }
+    }
+
+    pub fn is_stage(&self) -> bool {
+        self.service.is_empty()
+    }
+}
+
+impl fmt::Display for ServiceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_stage() { write!(f, "stage {}", self.stage) } else { write!(f, "{}/{}", self.stage, self.service) }
+    }
+}
+
+/// Lenient readers: a field that is absent or of another type reads as empty.
+pub trait Object {
+    fn at(&self, pointer: &str) -> &Value;
+    fn set_metadata(&mut self, section: &str, key: &str, value: &str);
+    fn remove(&mut self, pointer: &str) -> Option<Value>;
+    fn set(&mut self, pointer: &str, value: Value);
+
+    fn text(&self, pointer: &str) -> &str {
+        self.at(pointer).as_str().unwrap_or("")
+    }
+
+    fn number(&self, pointer: &str) -> Option<i64> {
+        self.at(pointer).as_i64()
+    }
+
+    fn items(&self, pointer: &str) -> &[Value] {
+        self.at(pointer).as_array().map_or(&[], Vec::as_slice)
+    }
+
+    fn entries(&self, pointer: &str) -> impl Iterator<Item = (&String, &Value)> {
+        self.at(pointer).as_object().into_iter().flatten()
+    }
+
+    fn api_version(&self) -> &str {
+        self.text("/apiVersion")
+    }
+
+    fn name(&self) -> &str {
+        self.text("/metadata/name")
+    }
+
+    fn uid(&self) -> &str {
+        self.text("/metadata/uid")
+    }
+
+    fn resource_version(&self) -> &str {
+        self.text("/metadata/resourceVersion")
+    }
+
+    fn is_terminating(&self) -> bool {
+        self.at("/metadata/deletionTimestamp").is_string()
+    }
+
+    fn annotation(&self, key: &str) -> Option<&str> {
+        self.at("/metadata/annotations")[key].as_str()
+    }
+
+    fn label(&self, key: &str) -> Option<&str> {
+        self.at("/metadata/labels")[key].as_str()
+    }
+
+    fn group_kind(&self) -> GroupKind {
+        GroupKind::new(self.api_version(), self.text("/kind"))
+    }
+
+    fn id(&self) -> ObjectId {
+        ObjectId::new(self.api_version(), self.text("/kind"), self.text("/metadata/namespace"), self.name())
+    }
+}
+
+impl Object for Value {
+    fn at(&self, pointer: &str) -> &Value {
+        // `Value::pointer` allocates for each segment, and this is the hottest reader.
+        if pointer.contains('~') {
+            return self.pointer(pointer).unwrap_or(&Value::Null);
+        }
+        pointer.split('/').skip(1).fold(self, |value, segment| match value {
+            Value::Array(items) => segment.parse().ok().and_then(|i: usize| items.get(i)).unwrap_or(&Value::Null),
+            _ => &value[segment],
+        })
+    }
+
+    fn set_metadata(&mut self, section: &str, key: &str, value: &str) {
+        self.set(&format!("/metadata/{section}/{}", escape_segment(key)), value.into());
+    }
+
+    fn remove(&mut self, pointer: &str) -> Option<Value> {
+        let (parent, last) = pointer.rsplit_once('/')?;
+        self.pointer_mut(parent)?.as_object_mut()?.remove(&unescape_segment(last))
+    }
+
+    /// Makes the maps on the way. A path through a scalar or past the end of a list changes nothing.
+    fn set(&mut self, pointer: &str, value: Value) {
+        let mut place = self;
+        for segment in pointer.split('/').skip(1) {
+            if place.is_null() {
+                *place = Value::Object(Map::new());
+            }
+            let next = match place {
+                Value::Object(map) => Some(map.entry(unescape_segment(segment)).or_insert(Value::Null)),
+                Value::Array(items) => segment.parse().ok().and_then(|i: usize| items.get_mut(i)),
+                _ => None,
+            };
+            let Some(next) = next else { return };
+            place = next;
+        }
+        *place = value;
+    }
+}
+
+pub fn escape_segment(key: &str) -> String {
+    key.replace('~', "~0").replace('/', "~1")
+}
+
+pub fn unescape_segment(segment: &str) -> String {
+    segment.replace("~1", "/").replace("~0", "~")
+}
+
+/// Visits every string in a value, keys aside.
+pub fn each_string<'a>(value: &'a Value, visit: &mut impl FnMut(&'a str)) {
+    match value {
+        Value::String(text) => visit(text),
+        Value::Array(items) => items.iter().for_each(|item| each_string(item, visit)),
+        Value::Object(map) => map.values().for_each(|item| each_string(item, visit)),
+        _ => {}
+    }
+}
+
+/// What a CustomResourceDefinition defines, and whether that is namespaced.
+pub fn defined_kind(definition: &Value) -> Option<(GroupKind, bool)> {
+    definition.group_kind().is_definition().then(|| {
+        let (group, kind) = (definition.text("/spec/group"), definition.text("/spec/names/kind"));
+        (GroupKind { group: group.to_owned(), kind: kind.to_owned() }, definition.text("/spec/scope") != "Cluster")
+    })
+}

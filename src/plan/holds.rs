@@ -1,0 +1,118 @@
+//! Holds: the steps that could lose data, and how they are named.
+//!
+//! A step is a hash of one thing that would be destroyed, and a hold's id is a hash of its steps. Confirming a hold
+//! confirms those steps, so it cannot let anything else through.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::digest::Hasher;
+use crate::object::{Object, ObjectId};
+use crate::resources::{Hold, InventoryEntry};
+
+const MASS_PRUNE_OVER: usize = 20;
+
+/// One hold over steps of several services, each of which records its own.
+#[derive(Debug, PartialEq)]
+pub struct Shared {
+    pub id: String,
+    pub reason: String,
+    cause: &'static str,
+}
+
+impl Shared {
+    /// `subjects` name everything that the hold covers. `None` if that is nothing.
+    pub fn new(cause: &'static str, mut subjects: Vec<String>, reason: String) -> Option<Self> {
+        subjects.sort();
+        (!subjects.is_empty()).then(|| Self { id: hash(cause, &subjects, 10), reason, cause })
+    }
+
+    pub fn over(&self, subject: &str) -> Hold {
+        Hold { id: self.id.clone(), reason: self.reason.clone(), steps: vec![hash(self.cause, &[subject], 16)] }
+    }
+}
+
+/// A hold of one step.
+pub fn single(cause: &'static str, subject: String, reason: String) -> Hold {
+    Shared { id: hash(cause, &[&subject], 10), reason, cause }.over(&subject)
+}
+
+fn hash(cause: &str, subjects: &[impl AsRef<[u8]>], characters: usize) -> String {
+    subjects
+        .iter()
+        .fold(Hasher::default().part(cause), |hasher, subject| hasher.part(subject))
+        .finish()
+        .short(characters)
+}
+
+/// Names one object for as long as it exists: one made again under its name is another.
+pub fn subject_of(entry: &InventoryEntry) -> String {
+    format!("{} {}", entry.id(), entry.uid)
+}
+
+pub fn merged<'a>(holds: impl Iterator<Item = &'a Hold>) -> Vec<Hold> {
+    let mut by_id: BTreeMap<&str, Hold> = BTreeMap::new();
+    for hold in holds {
+        by_id
+            .entry(&hold.id)
+            .and_modify(|known| known.steps.extend(hold.steps.iter().cloned()))
+            .or_insert_with(|| hold.clone());
+    }
+    by_id.into_values().collect()
+}
+
+pub fn is_mass_prune(pruned: usize, in_stage: usize) -> bool {
+    pruned > MASS_PRUNE_OVER && pruned * 2 > in_stage
+}
+
+/// What deleting this object would destroy with it, if that is more than the object.
+pub fn data_at_stake(id: &ObjectId, live: &Value) -> Option<&'static str> {
+    match id.kind.pair() {
+        ("", "Namespace") => Some("everything in it"),
+        ("", "PersistentVolumeClaim" | "PersistentVolume") => Some("the data on its volume"),
+        ("apps", "StatefulSet") if live.text("/spec/persistentVolumeClaimRetentionPolicy/whenDeleted") == "Delete" => {
+            Some("its volume claims")
+        }
+        _ if id.kind.is_definition() => Some("every object of its kind"),
+        _ => None,
+    }
+}
+
+/// Towpath's own mark, and those of the tools that people come from.
+pub fn is_marked_to_stay(object: &Value) -> bool {
+    let argo_options = object.annotation("argocd.argoproj.io/sync-options").unwrap_or("");
+    let flux = "kustomize.toolkit.fluxcd.io/prune";
+    object.annotation("towpath.dev/prune") == Some("never")
+        || object.annotation("helm.sh/resource-policy").is_some_and(|policy| policy.trim().eq_ignore_ascii_case("keep"))
+        || argo_options.split(',').any(|option| matches!(option.trim(), "Prune=false" | "Delete=false"))
+        || [object.annotation(flux), object.label(flux)]
+            .into_iter()
+            .flatten()
+            .any(|value| value.eq_ignore_ascii_case("disabled"))
+}
+
+pub fn is_free_to_go(object: &Value) -> bool {
+    object.annotation("towpath.dev/prune") == Some("allow")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prune_is_massive_only_when_both_large_and_most_of_the_stage() {
+        assert!(is_mass_prune(21, 41));
+        assert!(!is_mass_prune(20, 20));
+        assert!(!is_mass_prune(21, 42));
+    }
+
+    #[test]
+    fn an_id_follows_what_is_at_stake_and_not_its_order() {
+        let id = |subjects: &[&str]| {
+            Shared::new("prune", subjects.iter().map(|s| s.to_string()).collect(), String::new()).unwrap().id
+        };
+        assert_eq!(id(&["a", "b"]), id(&["b", "a"]));
+        assert_ne!(id(&["a", "b"]), id(&["a", "b", "c"]));
+    }
+}

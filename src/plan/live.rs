@@ -1,0 +1,241 @@
+//! What is known of a project's objects on one cluster: hashes and health, from one list or watch for each kind.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde_json::Value;
+use tokio::sync::OnceCell;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::fields;
+use super::health::{self, Health};
+use crate::cluster::{Cluster, Lookup, Query, Resource, Seen};
+use crate::config::HealthRule;
+use crate::digest::HashKey;
+use crate::object::{Object, ObjectId, PROJECT_LABEL, ServiceId};
+use crate::problem::Result;
+use crate::resources::{HealthState, InventoryEntry};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Facts {
+    pub owner: ServiceId,
+    /// Of the fields that Towpath owns.
+    pub hash: String,
+    pub health: Health,
+}
+
+pub enum Notice {
+    Changed(ServiceId),
+    /// A watch broke, which may mean that the cluster is gone.
+    Interrupted,
+}
+
+pub type Observer = Arc<dyn Fn(Notice) + Send + Sync>;
+
+/// What turns an object into facts.
+#[derive(Clone)]
+pub struct Lens {
+    pub project: String,
+    pub key: HashKey,
+    pub rules: Arc<[HealthRule]>,
+}
+
+pub struct Live {
+    pub cluster: Arc<Cluster>,
+    pub lens: Lens,
+    /// With none, each kind is listed once and never watched.
+    observer: Option<Observer>,
+    kinds: Mutex<HashMap<Resource, Arc<Kind>>>,
+}
+
+#[derive(Default)]
+struct Kind {
+    table: Arc<Mutex<Table>>,
+    watch: OnceCell<Option<AbortOnDropHandle<()>>>,
+}
+
+/// Namespace and name.
+type Key = (String, String);
+
+#[derive(Default)]
+struct Table {
+    /// Each with its resource version.
+    objects: HashMap<Key, (Facts, u64)>,
+    /// The objects from before the list that is under way.
+    previous: Option<HashMap<Key, (Facts, u64)>>,
+    /// False until a list has succeeded, and again while the watch is broken.
+    is_current: bool,
+    seen_up_to: u64,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn key_and_version(object: &Value) -> (Key, u64) {
+    (
+        (object.text("/metadata/namespace").to_owned(), object.name().to_owned()),
+        object.resource_version().parse().unwrap_or(0),
+    )
+}
+
+impl Lens {
+    pub fn hash(&self, object: &Value) -> String {
+        self.key.seal(fields::owned_digest(object))
+    }
+
+    fn facts(&self, object: &Value) -> Option<Facts> {
+        let owner = fields::owner(object).filter(|owner| owner.project == self.project)?.service;
+        Some(Facts { owner, hash: self.hash(object), health: health::assess(object, &self.rules) })
+    }
+}
+
+impl Table {
+    fn take_in(&mut self, seen: Seen, lens: &Lens, notify: &dyn Fn(Notice)) {
+        let (object, facts) = match seen {
+            Seen::Present(object) => {
+                let facts = lens.facts(&object);
+                (object, facts)
+            }
+            Seen::Gone(object) => (object, None),
+            Seen::Listing => {
+                let known = std::mem::take(&mut self.objects);
+                self.previous.get_or_insert_default().extend(known);
+                self.is_current = false;
+                return;
+            }
+            Seen::Listed { version } => {
+                let previous = self.previous.take().unwrap_or_default();
+                let differs = |key, facts: &Facts| self.objects.get(key).is_none_or(|(now, _)| now != facts);
+                let changed = previous.iter().filter(|(key, (facts, _))| differs(*key, facts));
+                changed.for_each(|(_, (facts, _))| notify(Notice::Changed(facts.owner.clone())));
+                (self.is_current, self.seen_up_to) = (true, version.parse().unwrap_or(0));
+                return;
+            }
+            Seen::Interrupted => {
+                self.is_current = false;
+                return notify(Notice::Interrupted);
+            }
+        };
+        let (key, version) = key_and_version(&object);
+        self.seen_up_to = version;
+        // The answer to Towpath's own write may be ahead of the watch.
+        if self.objects.get(&key).is_some_and(|(_, known)| *known > version) {
+            return;
+        }
+        let before = match facts.clone() {
+            Some(facts) => self.objects.insert(key, (facts, version)),
+            None => self.objects.remove(&key),
+        };
+        let before = before.map(|(facts, _)| facts);
+        if before != facts && self.previous.is_none() {
+            before.into_iter().chain(facts).for_each(|facts| notify(Notice::Changed(facts.owner)));
+        }
+    }
+}
+
+impl Live {
+    pub fn new(cluster: Arc<Cluster>, lens: Lens, observer: Option<Observer>) -> Self {
+        Self { cluster, lens, observer, kinds: Mutex::default() }
+    }
+
+    async fn table(&self, resource: &Resource) -> Arc<Mutex<Table>> {
+        let kind = lock(&self.kinds).entry(resource.clone()).or_default().clone();
+        let start = || async {
+            let query = Query::default().labelled(format!("{PROJECT_LABEL}={}", self.lens.project));
+            let (table, lens, observer) = (kind.table.clone(), self.lens.clone(), self.observer.clone());
+            let mut take_in = move |seen| lock(&table).take_in(seen, &lens, observer.as_deref().unwrap_or(&|_| ()));
+            let listed = self.cluster.list_seen(resource, &query, &mut take_in).await;
+            let (cluster, resource) = (self.cluster.clone(), resource.clone());
+            let follow = async move { cluster.follow(&resource, &query, listed.ok(), take_in).await };
+            self.observer.is_some().then(|| AbortOnDropHandle::new(tokio::spawn(follow)))
+        };
+        kind.watch.get_or_init(start).await;
+        kind.table.clone()
+    }
+
+    /// Stops watching what the cluster no longer serves.
+    pub fn drop_unserved_kinds(&self) {
+        let catalog = self.cluster.catalog();
+        lock(&self.kinds)
+            .retain(|resource, _| catalog.exactly(&resource.api_version, &resource.id("", "").kind).is_some());
+    }
+
+    /// `None` if the object is absent or not this project's. Asks the server where the kind cannot be listed.
+    pub async fn facts(&self, resource: &Resource, id: &ObjectId) -> Result<Option<Facts>> {
+        let table = self.table(resource).await;
+        if let table = lock(&table)
+            && table.is_current
+        {
+            return Ok(table.objects.get(&(id.namespace.clone(), id.name.clone())).map(|(facts, _)| facts.clone()));
+        }
+        Ok(self.get(resource, id).await?.and_then(|object| self.lens.facts(&object)))
+    }
+
+    pub async fn get(&self, resource: &Resource, id: &ObjectId) -> Result<Option<Value>> {
+        self.cluster.get(resource, id).await.map_err(|error| error.while_trying(format_args!("read {id}")))
+    }
+
+    /// Takes note of an object as the server just returned it, and makes sure that its kind is watched.
+    pub async fn note(&self, resource: &Resource, object: &Value) {
+        let table = self.table(resource).await;
+        let ((key, version), facts) = (key_and_version(object), self.lens.facts(object));
+        let mut table = lock(&table);
+        let is_news = version > table.seen_up_to && table.objects.get(&key).is_none_or(|(_, known)| *known < version);
+        if let Some(facts) = facts.filter(|_| is_news && table.is_current) {
+            table.objects.insert(key, (facts, version));
+        }
+    }
+
+    /// The first object whose owned fields differ from what was recorded.
+    pub async fn drifted(&self, inventory: &[InventoryEntry]) -> Result<Option<ObjectId>> {
+        let catalog = self.cluster.catalog();
+        for entry in inventory.iter().filter(|entry| entry.role.is_object()) {
+            let id = entry.id();
+            let Some(resource) = catalog.exactly(&entry.api_version, &id.kind) else { return Ok(Some(id)) };
+            if self.facts(resource, &id).await?.map_or(!entry.is_spent(), |facts| facts.hash != entry.live) {
+                return Ok(Some(id));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The worst health among the objects. With `find_cause`, that one's Pods and events are looked at too.
+    pub async fn health(&self, inventory: Vec<&InventoryEntry>, find_cause: bool) -> Result<Health> {
+        let catalog = self.cluster.catalog();
+        let mut worst: Option<(Health, ObjectId)> = None;
+        let mut needs_polling = false;
+        let mut lookups = if find_cause { 5 } else { 0 };
+        for entry in inventory {
+            let id = entry.id();
+            let missing = || {
+                if entry.is_spent() {
+                    Health::healthy()
+                } else {
+                    Health::new(HealthState::Missing, "it does not exist")
+                }
+            };
+            let health = match catalog.find(&entry.api_version, &id.kind) {
+                Lookup::Served(resource) => match self.facts(resource, &id).await? {
+                    Some(Facts { health, .. }) if !health.is_good() && (lookups > 0 || id.kind.is_volume_claim()) => {
+                        lookups -= i32::from(id.kind.is_workload());
+                        health::explain(&self.cluster, resource, &id, health).await
+                    }
+                    facts => facts.map_or_else(missing, |facts| facts.health),
+                },
+                Lookup::Absent => missing(),
+                Lookup::Unknown => Health::new(HealthState::Unknown, "the server of its kind does not answer"),
+            };
+            needs_polling |= !health.is_good() && id.kind.is_workload();
+            if worst.as_ref().is_none_or(|(worst, _)| (health.state, health.is_final) > (worst.state, worst.is_final)) {
+                worst = Some((health, id));
+            }
+        }
+        let worst = worst.filter(|(health, _)| health.state != HealthState::Healthy);
+        Ok(worst.map_or_else(Health::healthy, |(health, id)| Health {
+            message: format!("{id}: {}", health.message),
+            needs_polling,
+            ..health
+        }))
+    }
+}

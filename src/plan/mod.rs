@@ -1,0 +1,154 @@
+//! Compares what is wanted with what is live, and says what would change. It writes nothing but dry runs.
+
+mod change;
+mod contents;
+pub mod diff;
+mod fields;
+mod health;
+pub mod holds;
+mod live;
+mod object;
+mod outgoing;
+mod ownership;
+mod prune;
+mod subject;
+
+use std::collections::{HashMap, HashSet};
+
+use futures::{StreamExt, stream};
+use serde::Serialize;
+
+pub use change::{Change, Work, is_foundation};
+pub use health::{Health, assess, explain};
+pub use live::{Lens, Live, Notice, Observer};
+pub use outgoing::{labelled, sent_hash};
+pub use ownership::is_bare_namespace;
+pub use subject::{Foundation, Rival, SharedHolds, Subject, Surroundings, Wanted};
+
+use crate::events::Verb;
+use crate::object::{Object, ObjectId, ServiceId};
+use crate::problem::Problem;
+use crate::render::{Action, Phase};
+use crate::resources::{Hold, InventoryEntry};
+
+const OBJECTS_AT_ONCE: usize = 16;
+
+/// One service's share of a plan.
+#[derive(Clone, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServicePlan {
+    pub stage: String,
+    /// Empty for the stage's own objects.
+    pub service: String,
+    /// Empty where the service is new.
+    pub live_version: String,
+    /// Empty where it is being removed.
+    pub version: String,
+    #[serde(serialize_with = "change::serialize_visible")]
+    pub changes: Vec<Change>,
+    pub holds: Vec<Hold>,
+    pub notes: Vec<String>,
+    /// If any is an error, nothing of the service is changed.
+    pub problems: Vec<Problem>,
+}
+
+impl ServicePlan {
+    pub fn of(id: &ServiceId) -> Self {
+        Self { stage: id.stage.clone(), service: id.service.clone(), ..Self::default() }
+    }
+
+    pub fn id(&self) -> ServiceId {
+        ServiceId::new(&self.stage, &self.service)
+    }
+
+    pub fn visible(&self) -> impl Iterator<Item = (Verb, &Change)> {
+        self.changes.iter().filter_map(|change| Some((change.verb?, change)))
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.problems.iter().any(Problem::is_error)
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.visible().next().is_some() || !self.holds.is_empty() || self.live_version != self.version
+    }
+}
+
+struct Planner<'a> {
+    live: &'a Live,
+    subject: &'a Subject<'a>,
+    inventory: HashMap<ObjectId, &'a InventoryEntry>,
+    /// Whether Git asks for what was last applied in full, so that any difference is drift.
+    is_repair: bool,
+}
+
+pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
+    let status = &subject.record.status;
+    let inventory = status.inventory.iter().map(|entry| (entry.id(), entry)).collect();
+    let planner = Planner { live, subject, inventory, is_repair: subject.is_repair() };
+    let mut plan = ServicePlan::of(subject.id);
+
+    let mut outcomes = Vec::new();
+    let mut declared = HashSet::new();
+    if let Some((_, rendered)) = subject.wanted {
+        declared.extend(rendered.all().map(|object| object.value.id()));
+        let objects: Vec<_> = rendered.objects.iter().map(|object| planner.plan_object(object)).collect();
+        outcomes.extend(stream::iter(objects).buffered(OBJECTS_AT_ONCE).collect::<Vec<_>>().await);
+        for phase in [Phase::Pre, Phase::Post] {
+            for action in subject.due_actions(phase) {
+                outcomes.push(planner.plan_action(action, phase).await);
+            }
+        }
+        plan.problems.extend(rendered.warnings.iter().cloned());
+        if rendered.is_provisional {
+            plan.notes.push(
+                "`lookup` finds nothing until the chart's kinds exist, so the sync may differ from this".to_owned(),
+            );
+        }
+    }
+    let dropped: Vec<_> = status
+        .inventory
+        .iter()
+        .filter(|entry| !declared.contains(&entry.id()))
+        .map(|entry| planner.plan_removal(entry))
+        .collect();
+    outcomes.extend(stream::iter(dropped).buffered(OBJECTS_AT_ONCE).collect::<Vec<_>>().await);
+    for outcome in outcomes {
+        match outcome {
+            Ok(change) => plan.changes.push(change),
+            Err(problem) => plan.problems.push(problem),
+        }
+    }
+    plan.changes.sort_by_cached_key(Change::order);
+    prune::shield_containers(&mut plan.changes);
+    plan.holds = holds::merged(plan.changes.iter().flat_map(|change| &change.holds));
+    planner.mask(&mut plan);
+    plan
+}
+
+/// The name under which a record keeps an action's last success.
+pub fn action_name(action: &Action, phase: Phase) -> String {
+    format!("{phase} {}", action.object.value.id())
+}
+
+impl Planner<'_> {
+    /// Turns the objects that each change carries into its diff, and lets go of them.
+    fn mask(&self, plan: &mut ServicePlan) {
+        let mut redactor = self.subject.wanted.map(|(_, rendered)| rendered.redactor.clone()).unwrap_or_default();
+        plan.changes.iter().filter_map(|change| change.before.as_ref()).for_each(|live| redactor.learn_object(live));
+        for change in &mut plan.changes {
+            let (before, after) = (change.before.take(), change.after.take());
+            if self.subject.is_preview && change.verb.is_some() {
+                change.diff = diff::between(before, after, &redactor);
+            }
+            change.note = change.note.take().map(|note| redactor.text(&note));
+            if let Work::Impossible(problem) = &change.work
+                && self.subject.is_preview
+            {
+                plan.problems.push(problem.clone());
+            }
+        }
+        plan.problems =
+            std::mem::take(&mut plan.problems).into_iter().map(|problem| redactor.problem(problem)).collect();
+    }
+}

@@ -1,0 +1,92 @@
+//! Turns a declared object into the one that is sent, leaving to others what is theirs.
+
+use base64::Engine;
+use serde_json::{Map, Value};
+
+use super::{Lens, fields};
+use crate::digest::Hasher;
+use crate::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL, ServiceId};
+use crate::render::Declared;
+
+/// With its owner's labels, and without what a controller is going to fill in.
+pub fn labelled(declared: &Value, project: &str, owner: &ServiceId) -> Value {
+    let mut object = declared.clone();
+    for (key, value) in [(PROJECT_LABEL, project), (STAGE_LABEL, &owner.stage), (SERVICE_LABEL, &owner.service)] {
+        object.set_metadata("labels", key, value);
+    }
+    fold_string_data(&mut object);
+    let kind = object.group_kind();
+    if kind.pair() == ("rbac.authorization.k8s.io", "ClusterRole") && object["aggregationRule"].is_object() {
+        object.remove("/rules");
+    }
+    let of_webhooks =
+        (0..object.items("/webhooks").len()).map(|index| format!("/webhooks/{index}/clientConfig/caBundle"));
+    for bundle in
+        of_webhooks.chain(["/spec/caBundle", "/spec/conversion/webhook/clientConfig/caBundle"].map(str::to_owned))
+    {
+        // Manifests hold an empty line here, for an injector to replace.
+        if kind.is_built_in() && matches!(object.text(&bundle).trim(), "" | "Cg==" | "XG4=") {
+            object.remove(&bundle);
+        }
+    }
+    object
+}
+
+/// The server stores only `data`, so a key applied through `stringData` would never be removed again.
+pub fn fold_string_data(object: &mut Value) {
+    let is_foldable = object["stringData"].is_object()
+        && object.entries("/stringData").all(|(_, value)| value.is_string() || value.is_null());
+    if !object.group_kind().is_secret() || !is_foldable || !matches!(object["data"], Value::Null | Value::Object(_)) {
+        return;
+    }
+    for (key, value) in object.remove("/stringData").unwrap_or_default().entries("") {
+        object["data"][key] = base64::engine::general_purpose::STANDARD.encode(value.text("")).into();
+    }
+}
+
+/// A checksum or a random annotation on a Pod template is there to restart the Pods when the chart's inputs change.
+fn asks_for_restart(pointer: &str) -> bool {
+    pointer.contains("/template/metadata/annotations/")
+}
+
+/// The same for every render of the same inputs, whatever a chart generates.
+pub fn sent_hash(declared: &Declared, inputs: &str, lens: &Lens) -> String {
+    if declared.generated.is_empty() {
+        return lens.key.seal_json(&declared.value);
+    }
+    let mut fixed = declared.value.clone();
+    declared.generated.iter().for_each(|pointer| fixed.set(pointer, Value::Object(Map::new())));
+    let restarts = declared.generated.iter().any(|pointer| asks_for_restart(pointer));
+    lens.key.seal(Hasher::default().json(&fixed).part(if restarts { inputs } else { "" }).finish())
+}
+
+/// Keeps the live values of what the chart generated.
+pub fn keep_generated(object: &mut Value, declared: &Declared, live: &Value, may_restart: bool) {
+    for pointer in declared.generated.iter().filter(|pointer| !(may_restart && asks_for_restart(pointer))) {
+        let pointer =
+            if live.group_kind().is_secret() { pointer.replacen("/stringData/", "/data/", 1) } else { pointer.clone() };
+        // A list may have been reordered since, and a position in it then means another item.
+        let parent = pointer.rsplit_once('/').map_or("", |(parent, _)| parent);
+        let name = object.at(parent)["name"].clone();
+        let list = parent.rsplit_once('/').map_or(&[][..], |(list, _)| live.items(list));
+        let kept = match list.iter().find(|item| !name.is_null() && item["name"] == name) {
+            Some(item) => item.at(&pointer[parent.len()..]),
+            None if list.is_empty() || name.is_null() => live.at(&pointer),
+            None => &Value::Null,
+        };
+        if !kept.is_null() {
+            object.set(&pointer, kept.clone());
+        }
+    }
+}
+
+/// Makes the apply leave a field as it is live.
+pub fn leave(object: &mut Value, live: &Value, pointer: &str) {
+    if live.at(pointer).is_null() || fields::is_only_held_by_others(live, pointer) {
+        object.remove(pointer);
+    } else {
+        // Left out, a field that only Towpath holds would fall back to its default.
+        object.set(pointer, live.at(pointer).clone());
+        object.set("/metadata/resourceVersion", live.resource_version().into());
+    }
+}

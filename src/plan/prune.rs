@@ -1,0 +1,160 @@
+//! Plans for an object that Git no longer declares. Each guard here keeps it unless its removal is certain.
+
+use serde_json::Value;
+
+use super::{Change, Planner, Work, contents, fields, holds};
+use crate::cluster::{Lookup, Resource};
+use crate::events::Verb;
+use crate::object::{Object, ObjectId, ServiceId};
+use crate::problem::{Problem, Result, list};
+use crate::render::wave_of;
+use crate::resources::{Hold, InventoryEntry};
+
+impl Planner<'_> {
+    pub(super) async fn plan_removal(&self, entry: &InventoryEntry) -> Result<Change> {
+        let change = Change::new(entry.clone(), Work::Forget);
+        // A removal that cannot be decided keeps its object, and does not stop the service's applies.
+        Ok(self
+            .decide_removal(change.clone())
+            .await
+            .unwrap_or_else(|problem| Change { work: Work::Undecided(problem), ..change }))
+    }
+
+    async fn decide_removal(&self, mut change: Change) -> Result<Change> {
+        let (id, around) = (change.id.clone(), self.subject.surroundings);
+        let linger =
+            |change: Change, why: String| Ok(Change { work: Work::Linger, ..change }.noting(format!("{id} {why}")));
+        match self.rivals(&id) {
+            rivals if rivals.iter().any(|rival| rival.has_applied) => return Ok(change),
+            [receiver, ..] => return linger(change, format!("moves to {}", receiver.service)),
+            [] if around.is_unsettled => {
+                return linger(change, "stays until the other services are rendered".to_owned());
+            }
+            [] => {}
+        }
+        let Some((resource, live)) = self.find_own(&change.entry).await? else { return Ok(change) };
+        change.wave = wave_of(&live);
+        let work = Work::Delete { resource: resource.clone(), uid: live.uid().to_owned() };
+        if live.is_terminating() {
+            return Ok(Change { work, ..change });
+        }
+        let is_free = holds::is_free_to_go(&live);
+        if let Some(receiver) = self.receiver_at_head(&id) {
+            return linger(change, format!("stays for {receiver}, which declares it at the branch head"));
+        } else if let Some(other) = around.doubts.get(&id).filter(|_| !is_free) {
+            return linger(change, format!("stays until {other} renders, since it may have moved there"));
+        }
+
+        let subject = holds::subject_of(&change.entry);
+        let mut all: Vec<Hold> = [&around.holds.stray_stage, &around.holds.rewind]
+            .into_iter()
+            .flatten()
+            .map(|hold| hold.over(&subject))
+            .collect();
+        if holds::is_marked_to_stay(&live) {
+            (change.verb, change.work) = (Some(Verb::Release), Work::Release { resource });
+            change.note = Some("it is marked to stay".to_owned());
+        } else {
+            all.extend(around.holds.mass_prune.iter().filter(|_| !is_free).map(|hold| hold.over(&subject)));
+            all.extend(self.data_hold(&change.entry, &live).await?);
+            (change.verb, change.work, change.before) = (Some(Verb::Delete), work, Some(live));
+        }
+        change.holds = all.into_iter().filter_map(|hold| self.unconfirmed(hold)).collect();
+        match around.occupants.get(&id) {
+            Some((service, object)) if change.holds.is_empty() && change.verb == Some(Verb::Delete) => {
+                // A preview shows where things are heading; the sync gets there once the other service has.
+                let note = format!("{id} stays while {service} has {object}");
+                let is_heading_there = self.subject.is_preview && around.is_stage_removed;
+                Ok(if is_heading_there {
+                    change
+                } else {
+                    Change { verb: None, work: Work::Linger, ..change }.noting(note)
+                })
+            }
+            _ => Ok(change),
+        }
+    }
+
+    pub(super) fn unconfirmed(&self, hold: Hold) -> Option<Hold> {
+        (!hold.steps.iter().all(|step| self.subject.surroundings.confirmed.contains(step))).then_some(hold)
+    }
+
+    /// The live object, if it exists and is still the one that this service applied.
+    async fn find_own(&self, entry: &InventoryEntry) -> Result<Option<(Resource, Value)>> {
+        let (id, cluster) = (entry.id(), &self.live.cluster);
+        let failed =
+            |error: crate::cluster::ApiError| error.while_trying(format_args!("tell whether {id} still exists"));
+        let mut found = None;
+        if let Lookup::Served(resource) = cluster.catalog().find(&entry.api_version, &id.kind) {
+            found = cluster.get(resource, &id).await.ok().map(|live| (resource.clone(), live));
+        }
+        let (resource, live) = match found {
+            Some(found) => found,
+            None => match cluster.discover().await.map_err(failed)?.find(&entry.api_version, &id.kind) {
+                Lookup::Served(resource) => (resource.clone(), cluster.get(resource, &id).await.map_err(failed)?),
+                Lookup::Absent if !cluster.defines(&id.kind).await.map_err(failed)? => return Ok(None),
+                _ => {
+                    return Err(Problem::new(format!(
+                        "cannot tell whether {id} still exists: its kind is not being served"
+                    ))
+                    .hint("mend the APIService or the definition behind it"));
+                }
+            },
+        };
+        let is_own = |live: &Value| match fields::owner(live) {
+            Some(owner) => owner.project == self.live.lens.project && owner.service == *self.subject.id,
+            None => live.uid() == entry.uid,
+        };
+        Ok(live.filter(is_own).map(|live| (resource, live)))
+    }
+
+    fn receiver_at_head(&self, id: &ObjectId) -> Option<ServiceId> {
+        let me = self.subject.id;
+        let mut candidates = self.subject.at_head.get(id)?.iter().map(|service| ServiceId::new(&me.stage, service));
+        candidates.find(|receiver| self.head_moves(id, me, receiver))
+    }
+
+    async fn data_hold(&self, entry: &InventoryEntry, live: &Value) -> Result<Option<Hold>> {
+        let id = entry.id();
+        let Some(stake) = holds::data_at_stake(&id, live) else { return Ok(None) };
+        let inside = contents::of(self.live, self.subject.id, live).await?;
+        let is_stages_own = self.subject.surroundings.is_stage_removed
+            && self.subject.id.is_stage()
+            && id.kind.is_namespace()
+            && !entry.adopted;
+        let worries: Vec<&contents::Item> = match holds::is_free_to_go(live) {
+            true => inside.iter().filter(|item| item.is_marked_to_stay).collect(),
+            false => inside.iter().collect(),
+        };
+        if worries.is_empty() && (is_stages_own || holds::is_free_to_go(live)) {
+            return Ok(None);
+        }
+        let names: Vec<&ObjectId> = worries.iter().map(|item| &item.id).collect();
+        let among = if names.is_empty() { String::new() } else { format!(", with {}", list(&names, 3)) };
+        let uids = worries.iter().map(|item| item.uid.as_str());
+        let subject = std::iter::once(live.uid()).chain(uids).collect::<Vec<_>>().join(" ");
+        Ok(Some(holds::single("delete", subject, format!("deleting {id} destroys {stake}{among}"))))
+    }
+}
+
+/// A Namespace or a definition goes only if everything that the service has in it goes too.
+pub fn shield_containers(changes: &mut [Change]) {
+    let stays = |change: &&Change| {
+        !change.holds.is_empty()
+            || !matches!(change.work, Work::Delete { .. } | Work::Forget | Work::Release { .. } | Work::Cede)
+    };
+    let is_doomed = |change: &Change| {
+        change.holds.is_empty() && matches!(change.work, Work::Delete { .. }) && change.verb.is_some()
+    };
+    for index in 0..changes.len() {
+        let container = &changes[index];
+        if !is_doomed(container) || !super::is_foundation(&container.id.kind) {
+            continue;
+        }
+        if let Some(inside) = changes.iter().filter(stays).find(|change| container.id.takes_along(&change.id)) {
+            let note = format!("{} stays while {} does", container.id, inside.id);
+            let container = &mut changes[index];
+            (container.verb, container.work, container.note) = (None, Work::Linger, Some(note));
+        }
+    }
+}

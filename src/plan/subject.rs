@@ -1,0 +1,102 @@
+//! What a plan for one service starts from.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+
+use super::action_name;
+use super::holds::Shared;
+use crate::cluster::Record;
+use crate::object::{GroupKind, ObjectId, ServiceId};
+use crate::render::{Action, Phase, Rendered};
+
+/// What Git asks of a service, less the objects.
+#[derive(Clone)]
+pub struct Wanted {
+    pub render_key: String,
+    pub inputs: String,
+    pub is_upgrade: bool,
+    pub namespace: String,
+}
+
+pub struct Subject<'a> {
+    pub id: &'a ServiceId,
+    pub record: &'a Record,
+    /// `None` for a service that is being removed.
+    pub wanted: Option<(&'a Wanted, &'a Rendered)>,
+    pub surroundings: &'a Surroundings,
+    /// For the objects that it drops or shares: the services of its stage that declare each at the branch head.
+    pub at_head: &'a BTreeMap<ObjectId, BTreeSet<String>>,
+    /// Objects that someone else keeps changing, and that are left alone for now.
+    pub resting: &'a HashSet<ObjectId>,
+    /// A preview has diffs, and asks the server about every new object too.
+    pub is_preview: bool,
+}
+
+impl Subject<'_> {
+    pub fn is_repair(&self) -> bool {
+        self.wanted.is_some_and(|(wanted, _)| wanted.render_key == self.record.status.render_key)
+    }
+
+    /// The actions whose inputs differ from those of their last success, in order.
+    pub fn due_actions(&self, phase: Phase) -> impl Iterator<Item = &Action> {
+        self.wanted.into_iter().flat_map(move |(wanted, rendered)| {
+            let is_done = move |action: &Action| {
+                self.record.status.actions.get(&action_name(action, phase)) == Some(&wanted.inputs)
+            };
+            rendered.actions.iter().filter(move |action| action.runs_in(phase, wanted.is_upgrade) && !is_done(action))
+        })
+    }
+}
+
+/// What one service cannot know by itself.
+#[derive(Clone, Default, PartialEq)]
+pub struct Surroundings {
+    /// The other services on its cluster that declare one of its objects, present or past.
+    pub rivals: BTreeMap<ObjectId, Vec<Rival>>,
+    /// Whether others are still being rendered, so that `rivals` may be incomplete.
+    pub is_unsettled: bool,
+    /// For an object that it drops: a service that does not render, and that may be about to declare it.
+    pub doubts: BTreeMap<ObjectId, ServiceId>,
+    /// For a Namespace or definition that it drops: another service's object that would go along.
+    pub occupants: BTreeMap<ObjectId, (ServiceId, ObjectId)>,
+    /// What it needs that another service is about to apply.
+    pub coming: BTreeMap<Foundation, ServiceId>,
+    /// Why its changes must wait for `dependsOn`.
+    pub gate: Option<String>,
+    /// Its stage left the shipyard together with its folder.
+    pub is_stage_removed: bool,
+    pub holds: SharedHolds,
+    /// The steps that someone has confirmed.
+    pub confirmed: Arc<BTreeSet<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rival {
+    pub service: ServiceId,
+    /// Whether its record shows the object as applied.
+    pub has_applied: bool,
+    /// It is a stage that only asks for its Namespace to exist.
+    pub gives_way: bool,
+}
+
+/// What must exist before other objects can.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Foundation {
+    Namespace(String),
+    Kind(GroupKind),
+}
+
+impl Foundation {
+    pub fn under(id: &ObjectId) -> [Self; 2] {
+        [Self::Namespace(id.namespace.clone()), Self::Kind(id.kind.clone())]
+    }
+}
+
+/// The holds that span services, as far as they concern this one.
+#[derive(Clone, Default, PartialEq)]
+pub struct SharedHolds {
+    pub stray_stage: Option<Arc<Shared>>,
+    pub mass_prune: Option<Arc<Shared>>,
+    pub rewind: Option<Arc<Shared>>,
+    pub relocation: Option<Arc<Shared>>,
+}

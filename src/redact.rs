@@ -1,0 +1,147 @@
+//! Keeps secret values out of text that people and logs see.
+
+use std::collections::BTreeSet;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::Value;
+
+use crate::object::{Object, each_string};
+use crate::problem::Problem;
+
+pub const MASK: &str = "***";
+
+/// Away from the Secret that holds it, a shorter value cannot be told from an ordinary word or number.
+const SHORTEST_RECOGNISABLE: usize = 6;
+
+/// Known secret values, in each spelling that a program might print.
+#[derive(Clone, Default)]
+pub struct Redactor {
+    spellings: BTreeSet<String>,
+}
+
+impl Redactor {
+    pub fn of<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Self {
+        let mut redactor = Self::default();
+        objects.into_iter().for_each(|object| redactor.learn_object(object));
+        redactor
+    }
+
+    pub fn learn_object(&mut self, object: &Value) {
+        secret_values(object).iter().for_each(|value| self.learn(value));
+    }
+
+    pub fn learn_strings(&mut self, value: &Value) {
+        each_string(value, &mut |text| self.learn(text));
+    }
+
+    pub fn learn(&mut self, value: &str) {
+        if value.trim().len() >= SHORTEST_RECOGNISABLE {
+            self.spellings.extend(spellings(value));
+        }
+    }
+
+    pub fn text(&self, text: &str) -> String {
+        replace_all(text, &self.spellings)
+    }
+
+    /// For what a server said about `object`: there, even its shortest values are hidden.
+    pub fn text_about(&self, object: &Value, text: &str) -> String {
+        let short = secret_values(object).into_iter().filter(|value| value.trim().len() < SHORTEST_RECOGNISABLE);
+        let short: BTreeSet<String> = short.flat_map(|value| spellings(&value)).collect();
+        let words = self.text(text);
+        let words = words.split_inclusive(|c: char| c.is_whitespace() || "\"'`:,{}[]()".contains(c));
+        words
+            .map(|word| {
+                let bare = word.trim_end_matches(|c: char| c.is_whitespace() || "\"'`:,{}[]()".contains(c));
+                if short.contains(bare) { word.replacen(bare, MASK, 1) } else { word.to_owned() }
+            })
+            .collect()
+    }
+
+    pub fn problem(&self, problem: Problem) -> Problem {
+        Problem { message: self.text(&problem.message), ..problem }
+    }
+}
+
+/// The values of a Secret as written and as decoded; none for any other kind.
+fn secret_values(object: &Value) -> Vec<String> {
+    if !object.group_kind().is_secret() {
+        return Vec::new();
+    }
+    let mut values = Vec::new();
+    for (_, value) in object.entries("/data").chain(object.entries("/stringData")) {
+        values.push(value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+    }
+    let decoded = object.entries("/data").filter_map(|(_, value)| STANDARD.decode(value.as_str()?).ok());
+    values.extend(decoded.filter_map(|bytes| String::from_utf8(bytes).ok()));
+    values
+}
+
+fn spellings(value: &str) -> Vec<String> {
+    let quoted = Value::from(value).to_string();
+    let escaped = &quoted[1..quoted.len() - 1];
+    let html_safe = escaped.replace('<', "\\u003c").replace('>', "\\u003e").replace('&', "\\u0026");
+    let mut all = vec![value.trim().to_owned(), STANDARD.encode(value), escaped.to_owned(), html_safe];
+    all.retain(|spelling| !spelling.is_empty());
+    all
+}
+
+/// Masks the union of all matches, so that overlapping values leave no remainder of each other.
+fn replace_all(text: &str, needles: &BTreeSet<String>) -> String {
+    let found = needles.iter().flat_map(|needle| text.match_indices(needle.as_str()));
+    let mut spans: Vec<(usize, usize)> = found.map(|(start, needle)| (start, start + needle.len())).collect();
+    spans.sort_unstable();
+    let (mut masked, mut copied) = (String::new(), 0);
+    for (start, end) in spans {
+        if start >= copied {
+            masked.push_str(&text[copied..start]);
+            masked.push_str(MASK);
+        }
+        copied = copied.max(end);
+    }
+    masked + &text[copied..]
+}
+
+/// A URL without its password, or without the token that stands in for its user.
+pub fn url(url: &str) -> String {
+    let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
+    match rest.rsplit_once('@') {
+        Some((user, host)) if user.contains(':') || (scheme.starts_with("http") && !user.contains('/')) => {
+            format!("{scheme}://{MASK}@{host}")
+        }
+        _ => url.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn hides_each_spelling_of_a_secret() {
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "stringData": {"a": "pa\"ss<word", "b": 4711}});
+        let redactor = Redactor::of([&secret]);
+        for spelling in ["pa\"ss<word", "pa\\\"ss<word", "pa\\\"ss\\u003cword", "cGEic3M8d29yZA=="] {
+            assert_eq!(redactor.text(&format!("got {spelling}.")), "got ***.");
+        }
+        assert_eq!(redactor.text_about(&secret, "got {Value:4711} at 47110"), "got {Value:***} at 47110");
+    }
+
+    #[test]
+    fn overlapping_values_leave_nothing() {
+        let mut redactor = Redactor::default();
+        redactor.learn("abcdefgh");
+        redactor.learn("efghijkl");
+        assert_eq!(redactor.text("-abcdefghijkl-"), "-***-");
+    }
+
+    #[test]
+    fn urls_lose_their_credentials() {
+        assert_eq!(url("https://me:p@ss/w@example.com/a.git"), "https://***@example.com/a.git");
+        assert_eq!(url("https://token@example.com/a.git"), "https://***@example.com/a.git");
+        assert_eq!(url("ssh://git@example.com/a.git"), "ssh://git@example.com/a.git");
+    }
+}

@@ -1,0 +1,174 @@
+//! Runs `helm template` on a copy of the chart.
+
+use super::inspect::Traits;
+use super::scratch::Scratch;
+use super::{Declared, Environment, RENDER_DEADLINE, Rendered, Renderer, declared, generated, off_runtime};
+use crate::cluster::Access;
+use crate::config::{Chart, SourceFile};
+use crate::git::Blob;
+use crate::problem::{Location, Problem, Result, blocking};
+use crate::process::Program;
+use crate::redact::Redactor;
+use crate::yaml::File;
+
+const PACKED: &str = "chart.tgz";
+
+struct Run<'a> {
+    chart: &'a Chart,
+    namespace: &'a str,
+    environment: &'a Environment,
+    values: String,
+    scratch: Scratch,
+}
+
+impl Renderer {
+    pub(super) async fn helm(
+        &self,
+        chart: &Chart,
+        namespace: &str,
+        environment: &Environment,
+        rendered: &mut Rendered,
+    ) -> Result<Vec<Declared>, Vec<Problem>> {
+        self.helm_version().await?;
+        let mut files = self.chart_files(chart, &mut rendered.warnings).await?;
+        let values = crate::yaml::to_string(&chart.values);
+        let (inspected, text) = (files.clone(), values.clone());
+        let traits =
+            blocking(move || Traits::of(&inspected, &text)).await?.map_err(|problem| in_repository(chart, problem))?;
+
+        // Without a cluster Helm adds the given APIs to a list of its own, so only a connection makes them exact.
+        let access =
+            environment.cluster.as_ref().map(|(_, access)| access).filter(|_| traits.looks_up || traits.tests_apis);
+        if let Some(Access::Kubeconfig(text)) = access {
+            files.push(SourceFile { path: "kubeconfig".to_owned(), blob: Blob::new(text.as_bytes()) });
+        }
+        let _permit = self.programs.acquire().await;
+        let run = Run { chart, namespace, environment, values, scratch: Scratch::with(files).await? };
+        let objects = run.objects(access, &traits, rendered).await;
+        run.scratch.remove().await;
+        objects
+    }
+
+    async fn chart_files(&self, chart: &Chart, warnings: &mut Vec<Problem>) -> Result<Vec<SourceFile>> {
+        if let Some(remote) = &chart.remote {
+            return Ok(vec![SourceFile { path: PACKED.to_owned(), blob: self.packed_chart(remote).await? }]);
+        }
+        let inside = |file: &SourceFile| SourceFile { path: format!("chart/{}", file.path), blob: file.blob.clone() };
+        let mut files: Vec<SourceFile> = chart.files.iter().map(inside).collect();
+        for (index, (folder, dependency)) in chart.dependencies.iter().enumerate() {
+            if !dependency.is_exact() {
+                let problem = Problem::warning(format!("Git does not say which version of {} runs", dependency.name));
+                warnings
+                    .push(problem.at(dependency.named_at.clone()).hint("commit Chart.lock, or name an exact version"));
+            }
+            files.push(SourceFile {
+                path: format!("chart/{folder}/remote-{index}.tgz"),
+                blob: self.packed_chart(dependency).await?,
+            });
+        }
+        Ok(files)
+    }
+}
+
+impl Run<'_> {
+    async fn objects(
+        &self,
+        mut access: Option<&Access>,
+        traits: &Traits,
+        rendered: &mut Rendered,
+    ) -> Result<Vec<Declared>, Vec<Problem>> {
+        let mut output = self.template(access).await;
+        // Connected, Helm refuses a kind that the cluster lacks, even one that this chart defines.
+        if access.is_some() && output.as_ref().is_err_and(|problem| problem.message.contains("no matches for kind")) {
+            (access, rendered.is_provisional) = (None, traits.looks_up);
+            output = self.template(None).await;
+        }
+        let mut objects = self.parse(output).await?;
+        if traits.generates {
+            let again = self.parse(self.template(access).await).await?;
+            rendered.warnings.extend(generated::mark(&mut objects, &again));
+        }
+        Ok(objects)
+    }
+
+    async fn template(&self, access: Option<&Access>) -> Result<Vec<u8>> {
+        let chart = self.scratch.path().join(if self.chart.remote.is_some() { PACKED } else { "chart" });
+        let mut flags = vec![format!("--namespace={}", self.namespace), "--include-crds".into(), "--values=-".into()];
+        flags.extend(self.environment.is_upgrade.then(|| "--is-upgrade".to_owned()));
+        if let Some((catalog, _)) = &self.environment.cluster {
+            flags.push(format!("--kube-version={}", catalog.version));
+            flags.extend(catalog.api_versions().iter().map(|api| format!("--api-versions={api}")));
+        }
+        match access {
+            Some(Access::Home(options)) => {
+                flags.extend(options.kubeconfig.iter().map(|path| format!("--kubeconfig={}", path.display())));
+                flags.extend(options.context.iter().map(|context| format!("--kube-context={context}")));
+            }
+            Some(Access::Kubeconfig(_)) => {
+                flags.push(format!("--kubeconfig={}/kubeconfig", self.scratch.path().display()))
+            }
+            None => {}
+        }
+        let connected = ["--dry-run=server", "--take-ownership", "--disable-openapi-validation"];
+        flags.extend(connected.iter().filter(|_| access.is_some()).map(|flag| flag.to_string()));
+        let helm = Program::new("helm", RENDER_DEADLINE)
+            .args(["template"])
+            .args(flags)
+            .args(["--", &self.chart.release])
+            .args([chart]);
+        helm.env("KUBECACHEDIR", self.scratch.path().join("discovery")).input(self.values.as_str()).run().await
+    }
+
+    async fn parse(&self, output: Result<Vec<u8>>) -> Result<Vec<Declared>, Vec<Problem>> {
+        let output = output.map_err(|problem| self.explain(problem))?;
+        let (origin, is_local) = (self.chart.origin.clone(), self.chart.remote.is_none());
+        off_runtime(move || {
+            let text = String::from_utf8_lossy(&output);
+            let sources = text
+                .lines()
+                .zip(1..)
+                .filter_map(|(line, number)| Some((number, line.strip_prefix("# Source: ")?.split_once('/')?.1)));
+            let sources: Vec<(u32, &str)> = sources.filter(|_| is_local).collect();
+            declared::from_output(&output, |line| {
+                match sources[..sources.partition_point(|(start, _)| *start <= line)].last() {
+                    Some((_, template)) => format!("{origin}/{template}"),
+                    None => origin.clone(),
+                }
+            })
+        })
+        .await
+    }
+
+    /// Any value may be a secret, and with no output there is no telling which.
+    fn explain(&self, problem: Problem) -> Problem {
+        let message = self.scratch.tidy(&problem.message);
+        let mut redactor = Redactor::default();
+        redactor.learn_strings(&self.chart.values);
+        let defaults = self.chart.files.iter().filter(|file| file.path.ends_with("values.yaml"));
+        defaults
+            .filter_map(|file| file.text().ok()?.document().ok()?)
+            .for_each(|values| redactor.learn_strings(&values.to_json()));
+        let hint = problem.hint.unwrap_or_else(|| "mend the chart, or the values that it is given".to_owned());
+        let problem = Problem::new(format!("helm: {}", redactor.text(&message))).hint(hint);
+        problem.at(self.culprit(&message).unwrap_or_else(|| Location::file(&self.chart.origin)))
+    }
+
+    /// The first of the chart's files that the message names, as `NAME/templates/a.yaml:12`.
+    fn culprit(&self, message: &str) -> Option<Location> {
+        let mentions = self.chart.files.iter().filter_map(|file| Some((message.find(&file.path)?, file)));
+        let (at, source) = mentions.min_by_key(|(at, _)| *at)?;
+        let path = format!("{}/{}", self.chart.origin, source.path);
+        let rest = message[at + source.path.len()..].strip_prefix(':').unwrap_or("");
+        match rest.split(|c: char| !c.is_ascii_digit()).next().and_then(|digits| digits.parse().ok()) {
+            Some(line) => Some(Location { column: None, ..File::new(&path, &source.blob.bytes).ok()?.place(line, 1) }),
+            None => Some(Location::file(path)),
+        }
+    }
+}
+
+fn in_repository(chart: &Chart, mut problem: Problem) -> Problem {
+    if let Some(location) = &mut problem.location {
+        location.file = format!("{}/{}", chart.origin, location.file.strip_prefix("chart/").unwrap_or(&location.file));
+    }
+    problem.in_file(&chart.origin)
+}

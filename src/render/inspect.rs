@@ -1,0 +1,118 @@
+//! Looks through a chart, packed parts included, for what decides how it must be rendered.
+
+use std::io::Read;
+
+use crate::config::{Chart, SourceFile};
+use crate::problem::{Problem, Result};
+use crate::yaml::{Duplicates, File, Node};
+
+/// Helm's own limit on an unpacked chart.
+const MOST_UNPACKED: u64 = 100 << 20;
+const DEEPEST_ARCHIVE: usize = 8;
+
+const GENERATORS: [&str; 13] = [
+    "randAlpha",
+    "randAlphaNum",
+    "randAscii",
+    "randNumeric",
+    "randBytes",
+    "randInt",
+    "uuidv4",
+    "shuffle",
+    "htpasswd",
+    "bcrypt",
+    "encryptAES",
+    "genPrivateKey",
+    "now",
+];
+
+#[derive(Default)]
+pub struct Traits {
+    pub looks_up: bool,
+    pub tests_apis: bool,
+    /// It calls a function that gives something else each time.
+    pub generates: bool,
+    unpacked: u64,
+}
+
+/// Without downloading or unpacking anything.
+pub fn may_test_apis(chart: &Chart) -> bool {
+    chart.remotes().next().is_some()
+        || chart.values.to_string().contains("APIVersions")
+        || chart.files.iter().any(|file| file.path.ends_with(".tgz") || file.blob.contains("APIVersions"))
+}
+
+impl Traits {
+    pub fn of(files: &[SourceFile], values: &str) -> Result<Self> {
+        let mut traits = Self::default();
+        traits.read_template(values);
+        files.iter().try_for_each(|file| traits.read(&file.path, &file.blob.bytes, 0))?;
+        Ok(traits)
+    }
+
+    fn read(&mut self, path: &str, bytes: &[u8], depth: usize) -> Result<()> {
+        if path.ends_with(".tgz") && (path.contains("charts/") || !path.contains('/')) {
+            return self.read_archive(path, bytes, depth);
+        }
+        if path.ends_with("values.schema.json") {
+            check_schema(&File::new(path, bytes)?)?;
+        }
+        self.read_template(&String::from_utf8_lossy(bytes));
+        Ok(())
+    }
+
+    fn read_archive(&mut self, path: &str, bytes: &[u8], depth: usize) -> Result<()> {
+        let broken = |error| Problem::new(format!("cannot unpack {path}: {error}")).hint("replace the archive");
+        let too_large = || {
+            Problem::new(format!("{path} unpacks to more than the limit of 100 MiB, or nests too deep"))
+                .hint("trim the chart")
+        };
+        let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes).take(MOST_UNPACKED));
+        for entry in archive.entries().map_err(broken)? {
+            let mut entry = entry.map_err(broken)?;
+            self.unpacked = self.unpacked.saturating_add(entry.size()).saturating_add(512);
+            if self.unpacked > MOST_UNPACKED || depth > DEEPEST_ARCHIVE {
+                return Err(too_large());
+            }
+            let name = format!("{path}/{}", String::from_utf8_lossy(&entry.path_bytes()).replace('\\', "/"));
+            let mut content = Vec::new();
+            entry.read_to_end(&mut content).map_err(broken)?;
+            self.read(&name, &content, depth + 1)?;
+        }
+        Ok(())
+    }
+
+    fn read_template(&mut self, text: &str) {
+        let actions = text.split("{{").skip(1).map(|rest| rest.split("}}").next().unwrap_or(rest));
+        for word in actions.flat_map(|action| action.split(|c: char| !c.is_ascii_alphanumeric())) {
+            self.looks_up |= word == "lookup";
+            self.tests_apis |= word == "APIVersions";
+            self.generates |= GENERATORS.contains(&word)
+                || ["genCA", "genSelfSigned", "genSigned"].iter().any(|name| word.starts_with(name));
+        }
+    }
+}
+
+/// Helm resolves a schema's references against the root of the file system.
+fn check_schema(file: &File) -> Result<()> {
+    let documents = file.documents(Duplicates::LastWins)?;
+    let is_web = |target: &str| ["https://", "http://"].iter().any(|start| target.starts_with(start));
+    let has_web_base = documents.iter().any(|root| root.get("$id").and_then(Node::as_typed).is_some_and(is_web));
+    let mut pending: Vec<&Node> = documents.iter().collect();
+    while let Some(node) = pending.pop() {
+        pending.extend(node.items());
+        for (key, value) in node.entries() {
+            pending.push(value);
+            let (Some(key), Some(target)) = (key.as_typed(), value.as_typed()) else { continue };
+            let is_reference = matches!(key, "$ref" | "$dynamicRef" | "$recursiveRef" | "$schema");
+            let stays_off_disk = target.starts_with('#') || is_web(target) || (has_web_base && !target.contains(':'));
+            if (is_reference && !stays_off_disk)
+                || (matches!(key, "$id" | "id") && target.to_lowercase().starts_with("file:"))
+            {
+                let problem = Problem::new("this reference would make Helm read a file outside the repository");
+                return Err(problem.at(file.locate(value)).hint("move the definition into this file, under `$defs`"));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,194 @@
+//! Turns one service's inputs into objects and actions.
+
+mod charts;
+mod declared;
+mod generated;
+mod helm;
+mod hooks;
+mod inspect;
+mod kustomize;
+mod patches;
+mod scope;
+mod scratch;
+mod stage;
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, OnceCell, Semaphore};
+
+pub use declared::{Declared, wave_of};
+pub use hooks::{Action, Phase};
+pub use scope::Scopes;
+
+use crate::cluster::{Access, Catalog};
+use crate::config::{Inputs, Source};
+use crate::digest::{Digest, Hasher};
+use crate::object::{Object, ObjectId};
+use crate::problem::{Problem, Result, blocking};
+use crate::process::Program;
+use crate::redact::Redactor;
+
+/// Raised when the same inputs start to render differently, so that no stored key still matches.
+const FORMAT: &str = "1";
+const RENDER_DEADLINE: Duration = Duration::from_secs(60);
+/// More would not fit one record.
+const MOST_OBJECTS: usize = 5_000;
+
+/// The explicit inputs of a render beside the repository's files. The default is what holds offline.
+#[derive(Clone, Default)]
+pub struct Environment {
+    pub cluster: Option<(Arc<Catalog>, Access)>,
+    pub is_upgrade: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Rendered {
+    pub objects: Vec<Declared>,
+    pub actions: Vec<Action>,
+    pub warnings: Vec<Problem>,
+    pub redactor: Redactor,
+    /// A chart that uses `lookup` had to do without, since the cluster lacks one of its kinds. Only its definitions
+    /// may be applied.
+    pub is_provisional: bool,
+}
+
+impl Rendered {
+    /// Objects, then the objects of actions.
+    pub fn all(&self) -> impl Iterator<Item = &Declared> {
+        self.objects.iter().chain(self.actions.iter().map(|action| &action.object))
+    }
+
+    /// For kinds whose scope has become known since, from another service's definitions.
+    pub fn rescope(&mut self, scopes: &Scopes, namespace: &str) {
+        let actions = self.actions.iter_mut().map(|action| &mut action.object);
+        self.objects.iter_mut().chain(actions).for_each(|object| scopes.place(&mut object.value, namespace));
+    }
+}
+
+pub struct Renderer {
+    cache: PathBuf,
+    programs: Semaphore,
+    downloads: Mutex<HashMap<Digest, Arc<Mutex<()>>>>,
+    helm_version: OnceCell<String>,
+    kustomize_version: OnceCell<String>,
+}
+
+impl Renderer {
+    pub fn new(cache: &Path) -> Self {
+        let cores = std::thread::available_parallelism().map_or(2, usize::from);
+        let programs = Semaphore::new((cores * 2).min(16));
+        Self {
+            cache: cache.join("charts"),
+            programs,
+            downloads: Mutex::default(),
+            helm_version: OnceCell::new(),
+            kustomize_version: OnceCell::new(),
+        }
+    }
+
+    pub async fn helm_version(&self) -> Result<&String> {
+        self.helm_version.get_or_try_init(|| version_of("helm", &["version", "--short"])).await
+    }
+
+    pub async fn kustomize_version(&self) -> Result<&String> {
+        self.kustomize_version.get_or_try_init(|| version_of("kustomize", &["version"])).await
+    }
+
+    /// Equal keys mean equal renders, but for what a chart generates or looks up.
+    pub async fn key(&self, inputs: &Inputs, catalog: &Catalog) -> Result<Digest> {
+        let mut hasher = Hasher::default();
+        hasher.part(FORMAT).part(inputs.digest);
+        if matches!(inputs.source, Source::Kustomize(_)) || !inputs.patches.is_empty() {
+            hasher.part(self.kustomize_version().await?);
+        }
+        if let Source::Helm(chart) = &inputs.source {
+            hasher.part(self.helm_version().await?).part(&catalog.version);
+            if inspect::may_test_apis(chart) {
+                catalog.api_versions().iter().for_each(|api| _ = hasher.part(api));
+            }
+        }
+        Ok(hasher.finish())
+    }
+
+    pub async fn render(&self, inputs: &Arc<Inputs>, environment: &Environment) -> Result<Rendered, Vec<Problem>> {
+        let mut rendered = Rendered::default();
+        let source = match &inputs.source {
+            Source::Manifests(files) => declared::read_files(files.clone()).await?,
+            Source::Kustomize(kustomization) => self.kustomize(kustomization).await?,
+            Source::Helm(chart) => self.helm(chart, &inputs.namespace, environment, &mut rendered).await?,
+            Source::Stage { quota } => stage::objects(&inputs.namespace, quota),
+        };
+        if source.is_empty() {
+            return Err(renders_nothing(inputs).into());
+        }
+        let mut layers = vec![source];
+        for files in inputs.overrides.iter().filter(|files| !files.is_empty()) {
+            layers.push(declared::read_files(files.clone()).await?);
+        }
+        let mut scopes = Scopes::new(environment.cluster.as_ref().map(|(catalog, _)| catalog.clone()));
+        scopes.learn(layers.iter().flatten());
+        layers.iter_mut().flatten().for_each(|object| scopes.place(&mut object.value, &inputs.namespace));
+
+        let objects = self.patch(overlay(layers)?, &inputs.patches).await?;
+        if objects.len() > MOST_OBJECTS {
+            let problem =
+                Problem::new(format!("it renders {} objects, over the limit of {MOST_OBJECTS}", objects.len()));
+            return Err(problem.hint("split the service").into());
+        }
+        rendered.redactor = Redactor::of(objects.iter().map(|object| &object.value));
+        hooks::sort_out(objects, &mut rendered);
+        if rendered.objects.is_empty() && rendered.actions.is_empty() {
+            return Err(renders_nothing(inputs).into());
+        }
+        Ok(rendered)
+    }
+}
+
+async fn version_of(program: &'static str, arguments: &[&str]) -> Result<String> {
+    let output = Program::new(program, RENDER_DEADLINE).args(arguments).run().await?;
+    Ok(String::from_utf8_lossy(&output).trim().to_owned())
+}
+
+fn renders_nothing(inputs: &Inputs) -> Problem {
+    let problem =
+        Problem::new("it renders no objects").hint("to take a service out of a stage, remove its `version` there");
+    match (&inputs.source, inputs.files().next()) {
+        (Source::Helm(chart), _) => problem.in_file(&chart.origin),
+        (Source::Kustomize(kustomization), _) => problem.in_file(&kustomization.root),
+        (_, Some(file)) => problem.in_file(&file.path),
+        (_, None) => problem,
+    }
+}
+
+/// A stronger layer's object replaces the weaker one's. Within a layer, two of one identity are an error.
+fn overlay(layers: Vec<Vec<Declared>>) -> Result<Vec<Declared>, Vec<Problem>> {
+    let (mut objects, mut problems) = (Vec::<Declared>::new(), Vec::new());
+    let mut places: HashMap<ObjectId, usize> = HashMap::new();
+    for layer in layers {
+        let mut in_layer = HashSet::new();
+        for object in layer {
+            let id = object.value.id();
+            let place = *places.entry(id.clone()).or_insert(objects.len());
+            match objects.get_mut(place) {
+                Some(first) if in_layer.contains(&id) && problems.len() < 50 => {
+                    let problem = Problem::new(format!("{id} is declared twice, first in {}", first.location()));
+                    problems.push(problem.at(object.location()).hint("remove one"));
+                }
+                Some(weaker) => *weaker = object,
+                None => objects.push(object),
+            }
+            in_layer.insert(id);
+        }
+    }
+    if problems.is_empty() { Ok(objects) } else { Err(problems) }
+}
+
+/// Parsing is work for a thread of its own: one file may hold megabytes.
+async fn off_runtime<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Vec<Problem>> + Send + 'static,
+) -> Result<T, Vec<Problem>> {
+    blocking(work).await?
+}

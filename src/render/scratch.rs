@@ -1,0 +1,60 @@
+//! A private folder that holds a program's input for the length of one run.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+use crate::config::SourceFile;
+use crate::problem::{Problem, Result, blocking};
+
+pub struct Scratch(Option<TempDir>);
+
+impl Scratch {
+    /// The paths come from `config`, which has resolved every link and `..`.
+    pub async fn with(files: Vec<SourceFile>) -> Result<Self> {
+        let written = blocking(move || {
+            // In memory where the system offers that, since the input may hold secrets.
+            write(Path::new("/dev/shm"), &files).or_else(|_| write(&std::env::temp_dir(), &files))
+        });
+        let folder = written.await?.map_err(|error| {
+            Problem::new(format!("cannot write a temporary folder: {error}")).hint("set TMPDIR to a folder with room")
+        })?;
+        Ok(Self(Some(folder)))
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.as_ref().map_or(Path::new(""), TempDir::path)
+    }
+
+    /// A program's message with this folder's name taken out of its paths.
+    pub fn tidy(&self, message: &str) -> String {
+        let message = message.replace(&format!("{}/", self.path().display()), "");
+        let lines = message.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("Use --debug"));
+        let lines = lines.filter(|line| {
+            !line.starts_with("# Warning") && !line.starts_with("level=") && !line.starts_with("WARNING")
+        });
+        lines.map(|line| line.strip_prefix("Error: ").unwrap_or(line)).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Removes it now, off the runtime. Dropping it does the same where a run is cancelled.
+    pub async fn remove(mut self) {
+        let folder = self.0.take();
+        let _ = blocking(move || drop(folder)).await;
+    }
+}
+
+fn write(parent: &Path, files: &[SourceFile]) -> io::Result<TempDir> {
+    let folder = tempfile::Builder::new()
+        .prefix("towpath-")
+        .permissions(fs::Permissions::from_mode(0o700))
+        .tempdir_in(parent)?;
+    for file in files {
+        let path = folder.path().join(&file.path);
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::write(path, &file.blob.bytes)?;
+    }
+    Ok(folder)
+}

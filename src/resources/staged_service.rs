@@ -1,0 +1,214 @@
+//! The record of one service in one stage.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::object::{ObjectId, ServiceId};
+
+/// One service in one stage: what Git asks for, what was applied, and how it is doing.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "towpath.dev", version = "v1alpha1", kind = "StagedService", namespaced, shortname = "tss")]
+#[kube(status = "Status", category = "towpath", doc = "Towpath's record of one service in one stage.")]
+#[kube(printcolumn = r#"{"name": "Version", "type": "string", "jsonPath": ".status.version"}"#)]
+#[kube(printcolumn = r#"{"name": "Sync", "type": "string", "jsonPath": ".status.sync"}"#)]
+#[kube(printcolumn = r#"{"name": "Health", "type": "string", "jsonPath": ".status.health"}"#)]
+#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
+#[kube(printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.message"}"#)]
+#[serde(rename_all = "camelCase")]
+pub struct StagedServiceSpec {
+    pub project: String,
+    pub stage: String,
+    /// Empty for the stage's own objects.
+    #[serde(default)]
+    pub service: String,
+    /// The version that Git asks for.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub version: String,
+    #[serde(default)]
+    pub cluster: ClusterRecord,
+    /// Set on the record of what a service left behind when it moved to another cluster.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub departed: bool,
+    /// As `stage/service`. A removed service outlasts those that depend on it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub depends_on: Vec<String>,
+}
+
+impl StagedServiceSpec {
+    pub fn id(&self) -> ServiceId {
+        ServiceId::new(&self.stage, &self.service)
+    }
+}
+
+/// The cluster that the inventory is on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterRecord {
+    /// Absent for the cluster that holds this record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubeconfig_secret: Option<String>,
+    /// The UID of its kube-system Namespace.
+    pub uid: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    #[serde(default)]
+    pub sync: SyncState,
+    #[serde(default)]
+    pub health: HealthState,
+    /// Why anything is not well.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    /// The version last applied in full.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub version: String,
+    /// That version's commit.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub commit: String,
+    /// The branch head when it was applied.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub head: String,
+    /// A keyed hash of everything that the applied render depends on. Absent while the inventory is incomplete.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub render_key: String,
+    /// A keyed hash of the files and values last applied in full.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub inputs: String,
+    /// Whether a chart rendered those as an upgrade.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub upgraded: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inventory: Vec<InventoryEntry>,
+    /// Each action, and the keyed hash of the inputs that it last succeeded with.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub actions: BTreeMap<String, String>,
+    /// The UID of the hook object whose failure was reported, which the next attempt replaces.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub failed_hook: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holds: Vec<Hold>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum SyncState {
+    Synced,
+    #[default]
+    Syncing,
+    Waiting,
+    Held,
+    Drifted,
+    Suspended,
+    Unreachable,
+    Failed,
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum HealthState {
+    Healthy,
+    Suspended,
+    #[default]
+    Unknown,
+    Progressing,
+    Missing,
+    Degraded,
+}
+
+impl fmt::Display for SyncState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}"))
+    }
+}
+
+impl fmt::Display for HealthState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}"))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct InventoryEntry {
+    pub api_version: String,
+    pub kind: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
+    pub name: String,
+    #[serde(default, skip_serializing_if = "Role::is_object")]
+    pub role: Role,
+    /// Whether it was there before Towpath.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub adopted: bool,
+    /// Whether it is a Job that removes itself when it ends, and must then not be made again.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub expires: bool,
+    /// Absent until an apply has succeeded, as are the two hashes.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub uid: String,
+    /// A keyed hash of the object as rendered.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub sent: String,
+    /// A keyed hash of the live fields that Towpath owns.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub live: String,
+}
+
+impl InventoryEntry {
+    /// Whether its absence is no drift.
+    pub fn is_spent(&self) -> bool {
+        self.expires && !self.uid.is_empty()
+    }
+
+    pub fn id(&self) -> ObjectId {
+        ObjectId::new(&self.api_version, &self.kind, &self.namespace, &self.name)
+    }
+}
+
+/// Object: kept equal to Git. Hook: made by an action. Ceded: declared here, and owned elsewhere.
+/// Leftover: no longer declared, and not yet deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Role {
+    #[default]
+    Object,
+    Hook,
+    Ceded,
+    Leftover,
+}
+
+impl Role {
+    pub fn is_object(&self) -> bool {
+        *self == Self::Object
+    }
+}
+
+/// Something that could lose data, and waits for `towpath confirm`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Hold {
+    pub id: String,
+    pub reason: String,
+    /// A hash of each thing that it would destroy. A confirmation covers these and nothing else.
+    pub steps: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+    pub last_transition_time: String,
+}
+
+fn is_false(value: &bool) -> bool {
+    !value
+}

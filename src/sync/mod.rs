@@ -1,0 +1,216 @@
+//! Carries out one service's plan as far as it can go right now.
+//!
+//! It never waits for health or for a hook. It says what it is waiting for and returns, and the engine plans again
+//! when something changes. That is also how it goes on after a crash.
+
+mod apply;
+mod hooks;
+mod prune;
+
+use std::collections::BTreeMap;
+
+use crate::cluster::{Cluster, Record, Records};
+use crate::events::{Event, Listener, Verb};
+use crate::object::{Object, ObjectId};
+use crate::plan::{Change, Foundation, Live, ServicePlan, Subject, Work, is_foundation};
+use crate::problem::Problem;
+use crate::render::Phase;
+use crate::resources::{InventoryEntry, Role};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// With a note on anything left for another service.
+    Synced(Option<String>),
+    /// The cluster's kinds have changed, so the rest needs a new plan.
+    Replan,
+    /// For the cluster.
+    Waiting(String),
+    /// For another service.
+    Blocked(String),
+    Held,
+    /// Someone keeps changing these objects.
+    Contested(Vec<ObjectId>),
+    Failed(Vec<Problem>),
+}
+
+impl From<Problem> for Outcome {
+    fn from(problem: Problem) -> Self {
+        Self::Failed(vec![problem])
+    }
+}
+
+/// `Err` is whatever stops the steps after it.
+type Flow = Result<(), Outcome>;
+
+pub struct Syncer<'a> {
+    home: &'a Cluster,
+    live: &'a Live,
+    subject: &'a Subject<'a>,
+    listener: &'a Listener,
+    /// A hook that failed is run again only when this is set, so that retries back off.
+    may_retry_hook: bool,
+    record: Record,
+    inventory: BTreeMap<ObjectId, InventoryEntry>,
+    repaired: Vec<(ObjectId, Option<String>)>,
+}
+
+pub struct Synced {
+    pub outcome: Outcome,
+    /// Not yet saved in this state.
+    pub record: Record,
+    /// Whether everything that Git asks for has been applied and run.
+    pub is_complete: bool,
+    /// Each with who had changed it, if that is known.
+    pub repaired: Vec<(ObjectId, Option<String>)>,
+}
+
+impl<'a> Syncer<'a> {
+    pub fn new(
+        home: &'a Cluster,
+        live: &'a Live,
+        subject: &'a Subject<'a>,
+        listener: &'a Listener,
+        may_retry_hook: bool,
+    ) -> Self {
+        let record = subject.record.clone();
+        let inventory = record.status.inventory.iter().map(|entry| (entry.id(), entry.clone())).collect();
+        Self { home, live, subject, listener, may_retry_hook, record, inventory, repaired: Vec::new() }
+    }
+
+    pub async fn carry_out(mut self, plan: &ServicePlan) -> Synced {
+        let (outcome, is_complete) = match self.bring_about(plan).await {
+            Ok(()) => {
+                let pruned = self.prune(&plan.changes).await;
+                let finished = self.run_hooks(Phase::Post).await;
+                if finished.is_ok() {
+                    self.close_render(&plan.changes);
+                }
+                let is_complete = finished.is_ok();
+                (finished.and(pruned).err().unwrap_or_else(|| rest_of(plan)), is_complete)
+            }
+            Err(outcome) => (outcome, false),
+        };
+        self.record.status.inventory = self.inventory.into_values().collect();
+        Synced { outcome, record: self.record, is_complete, repaired: self.repaired }
+    }
+
+    /// Everything up to the last wave.
+    async fn bring_about(&mut self, plan: &ServicePlan) -> Flow {
+        let around = self.subject.surroundings;
+        if plan.has_errors() {
+            return Err(Outcome::Failed(plan.problems.iter().filter(|problem| problem.is_error()).cloned().collect()));
+        }
+        let applies =
+            plan.changes.iter().filter(|change| !change.is_removal() && !matches!(change.work, Work::Hook(_)));
+        let (foundations, rest): (Vec<&Change>, Vec<&Change>) =
+            applies.partition(|change| is_foundation(&change.id.kind));
+        self.enlist(&plan.changes).await?;
+
+        self.apply_all(&foundations).await?;
+        if self.await_definitions(&foundations).await? {
+            return Err(Outcome::Replan);
+        }
+        let needs = plan.changes.iter().filter(|change| !change.is_removal() && !matches!(change.work, Work::None));
+        if let Some(other) =
+            needs.flat_map(|change| Foundation::under(&change.id)).find_map(|need| around.coming.get(&need))
+        {
+            return Err(Outcome::Blocked(format!("waiting for a Namespace or a definition from {other}")));
+        }
+        if self.subject.wanted.is_some_and(|(_, rendered)| rendered.is_provisional) {
+            return Err(Problem::new(
+                "Helm cannot render the chart with `lookup`, since the cluster lacks one of its kinds",
+            )
+            .hint("name the service that defines it in `dependsOn`")
+            .into());
+        }
+        self.run_hooks(Phase::Pre).await?;
+        self.apply_waves(&rest).await
+    }
+
+    /// Puts new identities on record before they exist, so that a crash orphans nothing.
+    async fn enlist(&mut self, changes: &[Change]) -> Flow {
+        let mut has_new = false;
+        for change in changes.iter().filter(|change| !change.is_removal()) {
+            let entry = match change.work {
+                Work::Cede => InventoryEntry {
+                    role: Role::Ceded,
+                    uid: String::new(),
+                    sent: String::new(),
+                    live: String::new(),
+                    ..change.entry.clone()
+                },
+                Work::Hook(_) => InventoryEntry { sent: String::new(), live: String::new(), ..change.entry.clone() },
+                _ => change.entry.clone(),
+            };
+            has_new |= self.inventory.insert(change.id.clone(), entry).is_none();
+        }
+        if let Some((wanted, _)) = self.subject.wanted.filter(|_| self.record.status.inputs.is_empty()) {
+            self.record.status.upgraded = wanted.is_upgrade;
+        }
+        if !self.subject.is_repair() {
+            self.record.status.render_key.clear();
+        }
+        if has_new { self.save().await } else { Ok(()) }
+    }
+
+    async fn save(&mut self) -> Flow {
+        self.record.status.inventory = self.inventory.values().cloned().collect();
+        Ok(Records(self.home).save(&mut self.record).await?)
+    }
+
+    /// From here on the inventory says what this render declares, so it need not be rendered again.
+    fn close_render(&mut self, changes: &[Change]) {
+        for change in changes.iter().filter(|change| change.is_removal()) {
+            self.inventory.entry(change.id.clone()).and_modify(|entry| entry.role = Role::Leftover);
+        }
+        let Some((wanted, rendered)) = self.subject.wanted else { return };
+        let status = &mut self.record.status;
+        for action in &rendered.actions {
+            self.inventory.entry(action.object.value.id()).and_modify(|entry| entry.role = Role::Hook);
+        }
+        status.actions.retain(|_, inputs| *inputs == wanted.inputs);
+        status.failed_hook.clear();
+        if !changes.iter().any(|change| !change.is_removal() && !change.holds.is_empty()) {
+            (status.render_key, status.inputs, status.upgraded) =
+                (wanted.render_key.clone(), wanted.inputs.clone(), wanted.is_upgrade);
+        }
+    }
+
+    fn announce(&self, verb: Verb, object: &ObjectId) {
+        let is_repair = self.subject.is_repair() && matches!(verb, Verb::Create | Verb::Update | Verb::Recreate);
+        (self.listener)(Event::Changed { service: self.subject.id.clone(), verb, object: object.clone(), is_repair });
+    }
+}
+
+/// How things stand once all that could be done is done.
+fn rest_of(plan: &ServicePlan) -> Outcome {
+    let contested: Vec<ObjectId> = plan
+        .changes
+        .iter()
+        .filter(|change| matches!(change.work, Work::Rest))
+        .map(|change| change.id.clone())
+        .collect();
+    match (plan.holds.is_empty(), contested.is_empty()) {
+        (false, _) => Outcome::Held,
+        (_, false) => Outcome::Contested(contested),
+        _ => Outcome::Synced(
+            plan.changes
+                .iter()
+                .find(|change| matches!(change.work, Work::Linger))
+                .and_then(|change| change.note.clone()),
+        ),
+    }
+}
+
+/// Failures first, then the first wait.
+fn worst(stops: Vec<Outcome>) -> Flow {
+    let (failures, waits): (Vec<_>, Vec<_>) = stops.into_iter().partition(|stop| matches!(stop, Outcome::Failed(_)));
+    let problems: Vec<Problem> = failures
+        .into_iter()
+        .flat_map(|stop| if let Outcome::Failed(problems) = stop { problems } else { Vec::new() })
+        .collect();
+    match waits.into_iter().next() {
+        _ if !problems.is_empty() => Err(Outcome::Failed(problems)),
+        wait => wait.map_or(Ok(()), Err),
+    }
+}

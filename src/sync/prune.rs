@@ -1,0 +1,76 @@
+//! Removes what left Git, in the reverse of the order in which it came.
+
+use futures::future::join_all;
+use serde_json::json;
+
+use super::{Flow, Outcome, Syncer, worst};
+use crate::object::{PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL};
+use crate::plan::{Change, Work};
+use crate::problem::Problem;
+
+enum Left {
+    Gone,
+    Terminating,
+    Stays,
+}
+
+impl Syncer<'_> {
+    pub(super) async fn prune(&mut self, changes: &[Change]) -> Flow {
+        let removals: Vec<&Change> =
+            changes.iter().filter(|change| change.is_removal() && change.holds.is_empty()).collect();
+        let mut to_delete = removals.iter().filter(|change| matches!(change.work, Work::Delete { .. })).count();
+        let mut stops = Vec::new();
+        for group in removals.chunk_by(|a, b| a.order() == b.order()) {
+            to_delete -= group.iter().filter(|change| matches!(change.work, Work::Delete { .. })).count();
+            let results = join_all(group.iter().map(|change| self.remove(change))).await;
+            for (change, result) in group.iter().zip(results) {
+                match result {
+                    // What it needs in order to finish, such as its operator, may be next.
+                    Ok(Left::Terminating) if to_delete > 0 => {
+                        stops.push(Outcome::Waiting(format!("waiting for {} to be deleted", change.id)))
+                    }
+                    Ok(Left::Gone | Left::Terminating) => _ = self.inventory.remove(&change.id),
+                    Ok(Left::Stays) => {}
+                    Err(problem) => stops.push(problem.into()),
+                }
+            }
+            if !stops.is_empty() {
+                break;
+            }
+        }
+        worst(stops)
+    }
+
+    async fn remove(&self, change: &Change) -> Result<Left, Problem> {
+        let (cluster, id) = (&self.live.cluster, &change.id);
+        let left = match &change.work {
+            Work::Delete { resource, uid } => match cluster.delete(resource, id, uid).await {
+                Ok(true) => Left::Terminating,
+                Ok(false) => Left::Gone,
+                Err(error) if error.is(409) && change.verb.is_none() => Left::Terminating,
+                Err(error) => {
+                    let problem = error.while_trying(format_args!("delete {id}"));
+                    return Err(if error.is_rejection() {
+                        problem.hint("remove what refuses the delete, or put the object back in Git")
+                    } else {
+                        problem
+                    });
+                }
+            },
+            Work::Release { resource } => {
+                let patch =
+                    json!({"metadata": {"labels": {PROJECT_LABEL: null, STAGE_LABEL: null, SERVICE_LABEL: null}}});
+                cluster
+                    .merge(resource, id, &patch)
+                    .await
+                    .map_err(|error| error.while_trying(format_args!("release {id}")))?;
+                Left::Gone
+            }
+            Work::Undecided(problem) => return Err(problem.clone()),
+            Work::Forget => return Ok(Left::Gone),
+            _ => return Ok(Left::Stays),
+        };
+        change.verb.into_iter().for_each(|verb| self.announce(verb, id));
+        Ok(left)
+    }
+}
