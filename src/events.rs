@@ -55,7 +55,7 @@ pub enum Event {
         object: ObjectId,
         is_repair: bool,
     },
-    /// A service's state differs from what was last recorded.
+    /// A service's state differs from what was last recorded, or is not well at the start of a run.
     State {
         service: ServiceId,
         sync: SyncState,

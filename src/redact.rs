@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
-use crate::object::{Object, each_string};
+use crate::object::Object;
 use crate::problem::Problem;
 
 pub const MASK: &str = "***";
@@ -29,10 +29,6 @@ impl Redactor {
 
     pub fn learn_object(&mut self, object: &Value) {
         secret_values(object).iter().for_each(|value| self.learn(value));
-    }
-
-    pub fn learn_strings(&mut self, value: &Value) {
-        each_string(value, &mut |text| self.learn(text));
     }
 
     pub fn learn(&mut self, value: &str) {

@@ -106,8 +106,14 @@ impl Cluster {
         Ok(current.clone())
     }
 
-    /// Discovery can lag, and leaves out a definition that serves no version; only the definitions themselves tell.
-    pub async fn defines(&self, kind: &GroupKind) -> Result<bool, ApiError> {
+    /// Discovery can lag, and leaves out a definition that serves no version, so its silence proves nothing.
+    pub async fn defines(&self, api_version: &str, kind: &GroupKind) -> Result<bool, ApiError> {
+        let services = Resource::known("apiregistration.k8s.io/v1", "APIService", "apiservices", false);
+        let version = api_version.rsplit('/').next().unwrap_or(api_version);
+        let service = self.get(&services, &services.id("", &format!("{version}.{}", kind.group))).await?;
+        if service.is_some_and(|service| service.at("/spec/service").is_object()) {
+            return Ok(true);
+        }
         let definitions = Resource::definitions();
         let listed = self.list(&definitions, &Query { metadata_only: true, ..Query::default() }).await?;
         for candidate in

@@ -1,11 +1,11 @@
 //! Gathers a Helm chart with its dependencies, and the layered values.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::SourceFile;
 use super::view::{View, child, is_document, join};
 use crate::digest::Hasher;
-use crate::object::Object;
+use crate::object::{Object, ServiceId};
 use crate::problem::{Location, Problem, Result, list};
 use crate::yaml::{Duplicates, Node};
 
@@ -108,7 +108,11 @@ impl Chart {
             } else {
                 name.to_owned()
             };
-            let file = if is_read_as_text(&name) { file.normalised() } else { file };
+            let file = match name.rsplit('/').next() {
+                Some("Chart.yaml" | "values.yaml") => file.into_one_document(),
+                _ if is_read_as_text(&name) => file.normalised(),
+                _ => file,
+            };
             self.files.push(SourceFile { path: child(inside, &name), blob: file.blob });
         }
         let charts = child(inside, "charts");
@@ -149,6 +153,15 @@ impl Chart {
             problems.extend(self.merge_values(view, folder).err());
         }
         if problems.is_empty() { Ok(()) } else { Err(problems) }
+    }
+
+    /// Keptn gave every chart these. Here only one that reads them gets them, since a schema may forbid other keys.
+    pub(super) fn add_keptn_values(&mut self, project: &str, id: &ServiceId) {
+        if self.files.iter().any(|file| file.blob.contains(".Values.keptn")) {
+            let given = json!({"keptn": {"project": project, "stage": id.stage, "service": id.service, "deployment": "direct"}});
+            let layered = std::mem::replace(&mut self.values, given);
+            merge(&mut self.values, layered);
+        }
     }
 
     fn merge_values(&mut self, view: &View, folder: &str) -> Result<()> {

@@ -27,12 +27,25 @@ impl SourceFile {
             _ => self,
         }
     }
+
+    /// Normalised, and without empty documents, for a program that reads only a file's first. Lines keep their numbers.
+    pub fn into_one_document(self) -> Self {
+        let file = self.normalised();
+        let text = String::from_utf8_lossy(&file.blob.bytes);
+        let is_marker = |line: &str| matches!(line.split(" #").next().unwrap_or("").trim_end(), "---" | "...");
+        if !text.lines().any(is_marker) || file.text().and_then(|file| file.document()).is_err() {
+            return file;
+        }
+        let blanked: String =
+            text.split_inclusive('\n').map(|line| if is_marker(line) { "#\n" } else { line }).collect();
+        Self { blob: Blob::new(blanked.as_bytes()), ..file }
+    }
 }
 
 pub enum Source {
     Manifests(Vec<SourceFile>),
     Kustomize(Kustomization),
-    Helm(Chart),
+    Helm(Box<Chart>),
     /// The stage's own objects.
     Stage {
         quota: BTreeMap<String, String>,

@@ -69,7 +69,7 @@ impl Walk<'_> {
     fn visit(&mut self, folder: &str) -> Result<()> {
         let missing =
             || Problem::new("a kustomization refers to this folder, which has none").hint("add one, or list its files");
-        let source = file_in(self.view, folder)?.ok_or_else(|| missing().in_file(folder))?.normalised();
+        let source = file_in(self.view, folder)?.ok_or_else(|| missing().in_file(folder))?.into_one_document();
         let file = source.text()?;
         self.files.insert(source.path.clone(), source);
         let Some(root) = file.document()? else { return Ok(()) };

@@ -7,7 +7,8 @@ use super::placement::{self, stage_folder};
 use super::view::{Settings, View};
 use super::{ClusterRef, Project, ProjectFile, Shipyard, Stage, StageFile, dependencies, names};
 use crate::git::{CONFIG_FOLDER, Snapshot};
-use crate::problem::{Location, Problem, Result, suggest};
+use crate::problem::{Location, Problem, Result, Severity, suggest};
+use crate::yaml::Duplicates;
 
 /// Fails only where nothing about the project can be trusted. Smaller problems are kept with their placements.
 pub fn load(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
@@ -66,7 +67,7 @@ pub fn load(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
 }
 
 fn read_shipyard(view: &View, problems: &mut Vec<Problem>) -> Option<(Shipyard, Location)> {
-    let document = || {
+    let mut document = || {
         if view.folder(CONFIG_FOLDER)?.is_none() {
             return Err(Problem::new(format!("there is no {CONFIG_FOLDER} folder here"))
                 .hint("name the folder or repository that has one, or start one with `towpath init`"));
@@ -77,7 +78,17 @@ fn read_shipyard(view: &View, problems: &mut Vec<Problem>) -> Option<(Shipyard, 
                 .hint("it lists the stages; `towpath init` in an empty folder writes an example")
         };
         let file = view.yaml_file(CONFIG_FOLDER, "shipyard")?.ok_or_else(|| missing("missing"))?.text()?;
-        Ok((file.document()?.ok_or_else(|| missing("empty"))?, file))
+
+        // Keptn lets the last of two equal keys win, and real shipyards rely on that.
+        let root = file.document().or_else(|problem| match file.documents(Duplicates::LastWins).as_deref() {
+            Ok([root]) => {
+                problems
+                    .push(Problem { severity: Severity::Warning, ..problem }.hint("only the last counts; merge them"));
+                Ok(Some(root.clone()))
+            }
+            _ => Err(problem),
+        })?;
+        Ok((root.ok_or_else(|| missing("empty"))?, file))
     };
     let (root, file) = document().map_err(|problem| problems.push(problem)).ok()?;
     Some((Shipyard::read(&file, &root, problems)?, file.locate(root.closest(&["metadata", "name"]))))
@@ -96,7 +107,13 @@ fn project_name(shipyard: &Shipyard, named_at: Location, settings: &Settings<Pro
 
 fn read_stage(view: &View, project: &str, name: &str) -> (Stage, BTreeMap<String, String>) {
     let namespace = format!("{project}-{name}");
-    let mut stage = Stage { name: name.to_owned(), namespace, cluster: ClusterRef::Home, problems: Vec::new() };
+    let mut stage = Stage {
+        project: project.to_owned(),
+        name: name.to_owned(),
+        namespace,
+        cluster: ClusterRef::Home,
+        problems: Vec::new(),
+    };
     let settings = match view.settings::<StageFile>(&stage_folder(name), "stage") {
         Ok(settings) => settings,
         Err(problems) => return (Stage { problems, ..stage }, BTreeMap::new()),

@@ -50,6 +50,7 @@ pub struct Project {
 }
 
 pub struct Stage {
+    project: String,
     pub name: String,
     pub namespace: String,
     pub cluster: ClusterRef,

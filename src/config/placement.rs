@@ -189,6 +189,7 @@ impl<'a> Builder<'a> {
             let named = pin.value.helm.release_name.as_ref().or(settings.value.helm.release_name.as_ref());
             chart.release = named.cloned().unwrap_or_else(|| names::to_label(self.service));
             chart.layer_values(&view, &layers)?;
+            chart.add_keptn_values(&self.stage.project, &self.placement.id);
         }
         let [base, _, own_for_stage, stage, staged] = &layers;
         let overrides = [own_for_stage, staged].map(|layer| view.documents(&child(layer, "manifests")));
@@ -270,8 +271,8 @@ impl<'a> Builder<'a> {
         match kind {
             "manifests" => Ok(Source::Manifests(view.documents(&path)?)),
             "kustomize" => Ok(Source::Kustomize(kustomization::gather(view, &path, &self.overlay_layers())?)),
-            "helm" => Ok(Source::Helm(Chart::local(view, &path)?)),
-            "helm.repository" => Ok(Source::Helm(remote_chart(settings)?)),
+            "helm" => Ok(Source::Helm(Chart::local(view, &path)?.into())),
+            "helm.repository" => Ok(Source::Helm(remote_chart(settings)?.into())),
             other => Err(Problem::new(format!("this release cannot deploy a `{other}` source"))
                 .in_file(&path)
                 .hint("use manifests/, kustomize/ or helm/")),

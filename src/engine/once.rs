@@ -133,7 +133,10 @@ async fn sync_as_holder(
     let mut report = Report { services: Vec::new(), problems: Vec::new() };
     let overdue = format!("gave up after {}", humantime::format_duration(options.timeout));
     for (id, unit) in scheduler.units.iter().filter(|(id, _)| scheduler.is_in_scope(&id.service)) {
-        let (status, is_suspended) = (&unit.record.status, unit.record.status.sync == SyncState::Suspended);
+        let is_excused = match unit.record.status.sync {
+            SyncState::Held => unit.health.message.is_empty(),
+            state => state == SyncState::Suspended,
+        };
         let gave_up = |reason: &str| match is_overdue {
             true => vec![
                 Problem::new(format!("{overdue}: {reason}")).hint("mend the cause, or allow more time with --timeout"),
@@ -144,11 +147,7 @@ async fn sync_as_holder(
             Some(Outcome::Failed(problems)) => problems.clone(),
             Some(Outcome::Waiting(reason) | Outcome::Blocked(reason)) => gave_up(reason),
             None | Some(Outcome::Replan) => gave_up("it has not been synced"),
-            _ if options.awaits_health
-                && !unit.health.is_good()
-                && !is_suspended
-                && !(status.sync == SyncState::Held && unit.health.message.is_empty()) =>
-            {
+            _ if options.awaits_health && !unit.health.is_good() && !is_excused => {
                 gave_up(&format!("it is not healthy: {}", unit.health.message))
             }
             _ => Vec::new(),

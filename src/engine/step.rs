@@ -41,6 +41,8 @@ pub struct Step {
     pub resting: HashSet<ObjectId>,
     pub fights: HashMap<ObjectId, String>,
     pub may_retry: bool,
+    /// Whether it is the service's first in this run.
+    pub is_first: bool,
     pub done: Done,
 }
 
@@ -338,7 +340,10 @@ impl Step {
             done.is_unsaved = false;
         }
         let Status { sync, health, message, .. } = done.record.status.clone();
-        if (sync, health, &message) != (before.status.sync, before.status.health, &before.status.message) {
+        let is_old_trouble = self.is_first && !message.is_empty();
+        if is_old_trouble
+            || (sync, health, &message) != (before.status.sync, before.status.health, &before.status.message)
+        {
             (self.context.listener)(Event::State { service: done.record.spec.id(), sync, health, message });
         }
         Ok(())

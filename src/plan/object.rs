@@ -79,7 +79,8 @@ impl Planner<'_> {
 
         let inputs = self.subject.wanted.map_or("", |(wanted, _)| &wanted.inputs);
         let sent = outgoing::sent_hash(declared, inputs, lens);
-        let is_as_sent = !change.entry.sent.is_empty() && (self.is_repair || change.entry.sent == sent);
+        let is_as_sent = !change.entry.sent.is_empty()
+            && (self.is_repair || (change.entry.sent == sent && !self.regains_replicas(&declared.value)));
         if is_as_sent && self.rivals(&id).is_empty() {
             let facts = self.live.facts(resource, &id).await?;
             if facts.map_or(change.entry.is_spent(), |facts| facts.hash == change.entry.live) {
@@ -292,6 +293,14 @@ impl Planner<'_> {
             true if may_arrive => change.noting("not checked, since the cluster does not serve its kind yet"),
             _ => Change { work: Work::Impossible(problem), ..change },
         })
+    }
+
+    /// An object that is itself unchanged gets its `replicas` back when the service drops an autoscaler.
+    fn regains_replicas(&self, object: &Value) -> bool {
+        let is_dropped = |id: &ObjectId| {
+            id.kind.group == "autoscaling" && self.declared_objects().all(|declared| declared.id() != *id)
+        };
+        !object.at("/spec/replicas").is_null() && self.inventory.keys().any(is_dropped)
     }
 
     async fn is_autoscaled(&self, id: &ObjectId, live: &Value) -> Result<bool> {

@@ -92,7 +92,9 @@ impl Planner<'_> {
             Some(found) => found,
             None => match cluster.discover().await.map_err(failed)?.find(&entry.api_version, &id.kind) {
                 Lookup::Served(resource) => (resource.clone(), cluster.get(resource, &id).await.map_err(failed)?),
-                Lookup::Absent if !cluster.defines(&id.kind).await.map_err(failed)? => return Ok(None),
+                Lookup::Absent if !cluster.defines(&entry.api_version, &id.kind).await.map_err(failed)? => {
+                    return Ok(None);
+                }
                 _ => {
                     return Err(Problem::new(format!(
                         "cannot tell whether {id} still exists: its kind is not being served"

@@ -6,6 +6,7 @@ use super::{Declared, Environment, RENDER_DEADLINE, Rendered, Renderer, declared
 use crate::cluster::Access;
 use crate::config::{Chart, SourceFile};
 use crate::git::Blob;
+use crate::object::each_string;
 use crate::problem::{Location, Problem, Result, blocking};
 use crate::process::Program;
 use crate::redact::Redactor;
@@ -143,11 +144,20 @@ impl Run<'_> {
     fn explain(&self, problem: Problem) -> Problem {
         let message = self.scratch.tidy(&problem.message);
         let mut redactor = Redactor::default();
-        redactor.learn_strings(&self.chart.values);
+        let is_a_name = |text: &str| {
+            message.contains(&format!("{text}/templates/"))
+                || self.chart.files.iter().any(|file| file.path.contains(text))
+        };
         let defaults = self.chart.files.iter().filter(|file| file.path.ends_with("values.yaml"));
-        defaults
-            .filter_map(|file| file.text().ok()?.document().ok()?)
-            .for_each(|values| redactor.learn_strings(&values.to_json()));
+        let defaults: Vec<_> =
+            defaults.filter_map(|file| Some(file.text().ok()?.document().ok()??.to_json())).collect();
+        for values in defaults.iter().chain([&self.chart.values]) {
+            each_string(values, &mut |text| {
+                if !is_a_name(text) {
+                    redactor.learn(text)
+                }
+            });
+        }
         let hint = problem.hint.unwrap_or_else(|| "mend the chart, or the values that it is given".to_owned());
         let problem = Problem::new(format!("helm: {}", redactor.text(&message))).hint(hint);
         problem.at(self.culprit(&message).unwrap_or_else(|| Location::file(&self.chart.origin)))

@@ -1,20 +1,20 @@
 //! Applies `patches/` to rendered objects, by the real Kustomize.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
 use super::{Declared, Renderer, declared, kustomize, off_runtime};
 use crate::config::{Patch, SourceFile};
 use crate::git::Blob;
-use crate::object::Object;
+use crate::object::{Object, ObjectId};
 use crate::problem::{Problem, Result, suggest};
 use crate::redact::Redactor;
 use crate::yaml::{self, Duplicates};
 
 impl Renderer {
     pub(super) async fn patch(&self, objects: Vec<Declared>, patches: &[Patch]) -> Result<Vec<Declared>, Vec<Problem>> {
-        let mut redactor = Redactor::default();
+        let (mut redactor, mut targets) = (Redactor::default(), HashSet::new());
         let (mut entries, mut problems, mut used) = (Vec::new(), Vec::new(), Vec::new());
         for patch in patches {
             let file = patch.file.text()?;
@@ -22,7 +22,7 @@ impl Renderer {
                 file.documents(Duplicates::Refuse).map_err(|problem| problems.push(problem)).unwrap_or_default()
             {
                 kustomize::learn_secrets(&document, false, &mut redactor);
-                match entry(document.to_json(), &objects, patch.is_shared) {
+                match entry(document.to_json(), &objects, patch.is_shared, &mut targets) {
                     Ok(Some(entry)) => {
                         entries.push(entry);
                         used.push(file.locate(&document));
@@ -38,7 +38,9 @@ impl Renderer {
             return Ok(objects);
         }
         objects.iter().for_each(|object| redactor.learn_object(&object.value));
-        let stream: String = objects.iter().map(|object| format!("---\n{}", yaml::to_string(&object.value))).collect();
+        // The others stay out of it, and so exactly as they are.
+        let affected = objects.iter().filter(|object| targets.contains(&object.value.id()));
+        let stream: String = affected.map(|object| format!("---\n{}", yaml::to_string(&object.value))).collect();
         let build = |entries: &[Value]| {
             let settings = json!({"resources": ["objects.yaml"], "patches": entries, "sortOptions": {"order": "fifo"}});
             let files = [("objects.yaml", stream.clone()), ("kustomization.yaml", yaml::to_string(&settings))];
@@ -49,7 +51,10 @@ impl Renderer {
         };
         match build(&entries).await {
             Ok(output) => {
-                off_runtime(move || Ok(with_origins(declared::from_output(&output, |_| String::new())?, objects))).await
+                off_runtime(move || {
+                    Ok(put_back(declared::from_output(&output, |_| used[0].file.clone())?, objects, &targets))
+                })
+                .await
             }
             Err(problem) => {
                 // Kustomize does not say which patch failed, so find the shortest run of them that does.
@@ -65,7 +70,12 @@ impl Renderer {
 }
 
 /// An entry for a kustomization's `patches`; `None` for a shared patch that is for other services' objects.
-fn entry(mut document: Value, objects: &[Declared], is_shared: bool) -> Result<Option<Value>> {
+fn entry(
+    mut document: Value,
+    objects: &[Declared],
+    is_shared: bool,
+    targets: &mut HashSet<ObjectId>,
+) -> Result<Option<Value>> {
     let is_targeted = document["target"].is_object() && !document["patch"].is_null();
     if !is_targeted && (document.text("/kind").is_empty() || document.name().is_empty()) {
         return Err(Problem::new("this patch does not say what it changes")
@@ -89,9 +99,11 @@ fn entry(mut document: Value, objects: &[Declared], is_shared: bool) -> Result<O
             .map(|object| &object.value)
             .filter(|object| fits(kind, object.text("/kind")) && fits_group(object))
     };
-    let Some(target) =
-        of_kind().find(|object| fits(name, object.name()) && fits(namespace, object.text("/metadata/namespace")))
-    else {
+    let matches: Vec<&Value> = of_kind()
+        .filter(|object| fits(name, object.name()) && fits(namespace, object.text("/metadata/namespace")))
+        .collect();
+    targets.extend(matches.iter().map(|object| object.id()));
+    let Some(target) = matches.first() else {
         let problem =
             Problem::new(format!("the service renders no {} for this patch", format!("{kind} {name}").trim()));
         return if is_shared {
@@ -115,15 +127,21 @@ fn entry(mut document: Value, objects: &[Declared], is_shared: bool) -> Result<O
     Ok(Some(json!({"target": selector, "patch": yaml::to_string(&document)})))
 }
 
-fn with_origins(mut patched: Vec<Declared>, before: Vec<Declared>) -> Vec<Declared> {
-    let mut before: HashMap<_, _> = before.into_iter().map(|object| (object.value.id(), object)).collect();
-    for object in &mut patched {
-        if let Some(original) = before.remove(&object.value.id()) {
+/// Puts each patched object in the place of its original. A patch may also have deleted or renamed one.
+fn put_back(patched: Vec<Declared>, objects: Vec<Declared>, targets: &HashSet<ObjectId>) -> Vec<Declared> {
+    let order: Vec<ObjectId> = patched.iter().map(|object| object.value.id()).collect();
+    let mut patched: HashMap<ObjectId, Declared> = order.iter().cloned().zip(patched).collect();
+    let replace = |mut object: Declared| {
+        let id = object.value.id();
+        if targets.contains(&id) {
+            let value = patched.remove(&id)?.value;
             // What a patch sets is no longer generated.
-            let is_untouched = |pointer: &&String| original.value.at(pointer) == object.value.at(pointer);
-            object.generated = original.generated.iter().filter(is_untouched).cloned().collect();
-            object.origin = original.origin;
+            object.generated.retain(|pointer| object.value.at(pointer) == value.at(pointer));
+            object.value = value;
         }
-    }
-    patched
+        Some(object)
+    };
+    let mut objects: Vec<Declared> = objects.into_iter().filter_map(replace).collect();
+    objects.extend(order.iter().filter_map(|id| patched.remove(id)));
+    objects
 }

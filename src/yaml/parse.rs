@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use base64::Engine;
-use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, Span, StrInput, Tag};
+use serde_saphyr::granit_parser::{ErrorKind, Event, Options, Parser, ScalarStyle, Span, StrInput, Tag};
 
 use super::{Content, Node, scalar};
 
@@ -27,6 +27,10 @@ pub struct Error {
 }
 
 impl Error {
+    fn too_deep(line: u32, column: u32) -> Self {
+        Self::at(line, column, format!("nested deeper than the limit of {DEEPEST} levels"), "flatten the structure")
+    }
+
     fn at(line: u32, column: u32, message: impl Into<String>, hint: &'static str) -> Self {
         Self { line, column, message: message.into(), hint, is_syntax: false }
     }
@@ -59,6 +63,9 @@ impl<'a> Builder<'a> {
     fn next(&mut self) -> Result<Option<(Event<'a>, Span)>, Error> {
         self.parser.next_event().transpose().map_err(|error| {
             let (line, column) = (error.marker().line() as u32, error.marker().col() as u32 + 1);
+            if matches!(error.kind(), ErrorKind::RecursionLimitExceeded) {
+                return Error::too_deep(line, column);
+            }
             let hint = "indent with spaces, and quote a value that holds `: `, `#` or a leading symbol";
             Error { is_syntax: true, ..Error::at(line, column, format!("invalid YAML: {}", error.kind()), hint) }
         })
@@ -72,13 +79,13 @@ impl<'a> Builder<'a> {
     fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<Node, Error> {
         let (line, column) = (span.start.line() as u32, span.start.col() as u32 + 1);
         let fail = |message: String, hint| Error::at(line, column, message, hint);
-        let too_deep = || fail(format!("nested deeper than the limit of {DEEPEST} levels"), "flatten the structure");
+
         let over_budget = || {
             let message = format!("aliases expand to more than the limit of {} MiB", MOST_COPIED >> 20);
             fail(message, "use fewer aliases inside anchors")
         };
         if depth > DEEPEST {
-            return Err(too_deep());
+            return Err(Error::too_deep(line, column));
         }
         let anchor = event.anchor_id().filter(|id| *id != 0);
         let content = match event {
@@ -95,7 +102,7 @@ impl<'a> Builder<'a> {
                 if self.copied > MOST_COPIED {
                     return Err(over_budget());
                 } else if depth + height > DEEPEST {
-                    return Err(too_deep());
+                    return Err(Error::too_deep(line, column));
                 }
                 target.content.clone()
             }

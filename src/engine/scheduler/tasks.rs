@@ -161,6 +161,7 @@ impl Scheduler {
             resting: unit.fights.resting(Instant::now()),
             fights: unit.fights.explanations(),
             may_retry: unit.may_retry,
+            is_first: unit.outcome.is_none(),
             done: Done::starting_from(unit.record.clone(), unit.is_unsaved),
         };
         self.units.entry(id.clone()).and_modify(|unit| (unit.is_busy, unit.surroundings) = (true, surroundings));

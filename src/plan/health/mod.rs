@@ -127,7 +127,7 @@ fn autoscaler(object: &Value) -> Health {
     let annotated = object.annotation("autoscaling.alpha.kubernetes.io/conditions");
     let annotated: Value = annotated.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
     let mut conditions = object.items("/status/conditions").iter().chain(annotated.items(""));
-    let failures = ["FailedGetScale", "FailedUpdateScale", "FailedGetResourceMetric", "InvalidSelector"];
+    let failures = ["FailedGetScale", "FailedUpdateScale", "InvalidSelector"];
     if let Some(failure) = conditions.clone().find(|condition| failures.contains(&condition.text("/reason"))) {
         return Health::degraded(describe(failure));
     }

@@ -1,0 +1,47 @@
+# shellcheck shell=bash
+# What demo, test and bench share: the build, and sandboxes that end with the script.
+
+root=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+sandbox=$root/scripts/sandbox
+sandboxes=""
+cargo_features=""
+
+fail() {
+  printf '%s: %s\n' "$(basename "$0")" "$*" >&2
+  exit 1
+}
+
+prepare_build() {
+  command -v cargo >/dev/null || PATH=$HOME/.cargo/bin:$PATH
+  command -v cargo >/dev/null || fail "Rust is missing; install it from https://rustup.rs and run this again"
+  if ! command -v cc >/dev/null && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    apt-get update -qq >&2
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq build-essential pkg-config libssl-dev >&2
+  fi
+  command -v cc >/dev/null || fail "a C compiler is missing; install build-essential, or Xcode's command line tools"
+  pkg-config --exists openssl 2>/dev/null || cargo_features=vendored-openssl
+}
+
+# cargo_here COMMAND ARGUMENTS...
+cargo_here() { (cd "$root" && cargo "$1" --locked --features "$cargo_features" "${@:2}"); }
+
+# use_sandbox COMMAND NAME [FLAG]: runs it, and takes on the environment that it prints.
+use_sandbox() {
+  local exports
+  sandboxes="$2 $sandboxes"
+  exports=$("$sandbox" "$@")
+  eval "$exports"
+}
+
+stop_sandboxes() {
+  local name
+  for name in $sandboxes; do "$sandbox" down "$name" || true; done
+}
+
+# at_exit COMMAND: also after Ctrl-C, and a second one does not cut it short.
+at_exit() {
+  # shellcheck disable=SC2064 # $1 is this function's
+  trap "trap '' INT TERM HUP; $1" EXIT
+  trap 'exit 130' INT
+  trap 'exit 143' TERM HUP
+}

@@ -1,0 +1,59 @@
+# shellcheck shell=bash
+# The README's tour, with an assertion for each step. scripts/demo sources it.
+
+# runs STAGE GREETING: the Deployment says so and, where Pods run, the Service answers so.
+runs() {
+  [ "$(kubectl -n "shop-$1" get deployment frontend -o 'jsonpath={..env[0].value}')" = "$2" ] || return
+  has_node || return 0
+  [ "$(kubectl get --request-timeout 3s --raw "/api/v1/namespaces/shop-$1/services/frontend:http/proxy/")" = "$2" ]
+}
+
+# says TEXT COMMAND...
+says() { "${@:2}" | grep -F -- "$1" >/dev/null; }
+
+uid_of() { kubectl -n "shop-$1" get "$2" -o 'jsonpath={.metadata.uid}'; }
+
+play_tour() {
+  local uid
+
+  printf '\n== 1. A push reaches dev, and no pinned stage\n'
+  edit .keptn/services/frontend/manifests/deployment.yaml 's/Welcome to the shop/Hello again/'
+  towpath plan
+  says "Plan: 1 to update." towpath plan || fail "the plan does not show exactly one update"
+  git commit -qam 'Change the greeting'
+  git push -q
+  await "dev to greet anew" runs dev "Hello again"
+  await "production to greet as before" runs production "Welcome to the shop"
+
+  printf '\n== 2. A tag and a pin take it to production\n'
+  git tag frontend-1.1.0
+  echo 'version: 1.1.0' >.keptn/stages/production/frontend/metadata.yaml
+  git commit -qam 'Run frontend 1.1.0 in production'
+  git push -q origin main frontend-1.1.0
+  await "production to greet anew" runs production "Hello again"
+  await "the rollout" is_settled 9
+  towpath status
+  says "1.1.0 Synced" towpath status || fail "status does not show the new version"
+  await "hardening to greet as before" runs hardening "Welcome to the shop"
+
+  printf '\n== 3. Drift is repaired\n'
+  uid=$(uid_of production service/carts)
+  kubectl -n shop-production delete service carts
+  await "the Service to return" uid_of production service/carts
+  [ "$(uid_of production service/carts)" != "$uid" ] || fail "the Service was never deleted"
+
+  printf '\n== 4. A typo deletes nothing\n'
+  uid=$(uid_of hardening deployment/carts)
+  edit .keptn/shipyard.yaml 's/name: hardening/name: hardnening/'
+  git commit -qam 'Make a typo'
+  git push -q
+  await "the hold" says "towpath confirm" towpath status
+  towpath status
+  git revert --no-edit HEAD >/dev/null
+  git push -q
+  await "the hold to lapse" is_settled 9
+  [ "$(uid_of hardening deployment/carts)" = "$uid" ] || fail "the typo cost hardening its Deployment"
+  await "an empty plan" towpath plan --exit-code
+
+  printf '\nThe tour passed.\n'
+}

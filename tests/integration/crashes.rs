@@ -1,0 +1,116 @@
+//! `kill -9` at any point, then another sync, ends as an undisturbed sync does.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, limit: u64) -> u64 {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 33) % limit
+    }
+}
+
+/// For each object that exists: its service, its value and its wave.
+type Model = BTreeMap<u64, (u64, u64, u64)>;
+
+fn edit(model: &mut Model, random: &mut Random) {
+    for _ in 0..1 + random.below(10) {
+        let object = random.below(16);
+        match random.below(4) {
+            0 => _ = model.remove(&object),
+            _ => _ = model.insert(object, (random.below(4), random.below(3), random.below(3))),
+        }
+    }
+}
+
+fn write(world: &World, model: &Model) {
+    world.write("stages/dev/stage.yaml", "");
+    world.write("services/none", "");
+    world.remove("services");
+    world.remove("stages");
+    for service in 0..4 {
+        let own = model.iter().filter(|(_, (owner, ..))| *owner == service);
+        let objects: Vec<String> = own
+            .map(|(name, (_, value, wave))| {
+                annotated(config_map(&format!("o{name}"), &value.to_string()), &format!("towpath.dev/wave: {wave}"))
+            })
+            .collect();
+        if !objects.is_empty() {
+            world.service(&format!("s{service}"), &objects);
+        }
+    }
+}
+
+fn live(world: &World) -> Vec<Value> {
+    world.get("configmaps --field-selector metadata.name!=kube-root-ca.crt")["items"]
+        .as_array()
+        .cloned()
+        .unwrap_or_default()
+}
+
+/// The objects and the records, less what differs between two projects by nature.
+fn state(world: &World) -> Value {
+    let objects = live(world).into_iter().map(|found| {
+        json!([found["metadata"]["name"], found["metadata"]["labels"]["towpath.dev/service"], found["data"]])
+    });
+    let records = world.get("stagedservices -n towpath-system -l towpath.dev/project=PROJECT,towpath.dev/service!=");
+    let records = records["items"].as_array().into_iter().flatten().map(|record| {
+        let inventory =
+            record["status"]["inventory"].as_array().unwrap().iter().map(|entry| json!([entry["name"], entry["role"]]));
+        json!([record["spec"]["service"], record["status"]["sync"], inventory.collect::<Vec<_>>()])
+    });
+    objects.chain(records).collect()
+}
+
+fn edits_and_kills(seed: u64, rounds: usize) {
+    let (killed, undisturbed) = (World::new(), World::new());
+    let (mut random, mut model, mut kills) = (Random(seed), Model::new(), 0);
+    for round in 0..rounds {
+        let mut survivors: Vec<Value> = live(&killed);
+        for _ in 0..1 + random.below(3) {
+            edit(&mut model, &mut random);
+            survivors.retain(|found| model.keys().any(|name| found["metadata"]["name"] == format!("o{name}")));
+            write(&killed, &model);
+            // The point of the kill: after so many changes, and then so many milliseconds.
+            let (changes, delay) = (random.below(4) as usize, Duration::from_millis(random.below(30)));
+            let (mut sync, deadline) =
+                (Background::start(&killed, "towpath sync"), Instant::now() + Duration::from_secs(120));
+            while sync.log().lines().count() <= changes && !sync.has_ended() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            std::thread::sleep(delay);
+            kills += usize::from(!sync.has_ended());
+        }
+        write(&undisturbed, &model);
+        killed.sync();
+        undisturbed.sync();
+        assert_eq!(state(&killed), state(&undisturbed), "seed {seed}, round {round}");
+        let now = live(&killed);
+        assert_eq!(now.len(), model.len(), "seed {seed}, round {round}");
+        for survivor in survivors {
+            assert!(
+                now.iter().any(|found| found["metadata"]["uid"] == survivor["metadata"]["uid"]),
+                "seed {seed}, round {round}: {survivor} was replaced"
+            );
+        }
+        killed.assert_nothing_to_do();
+    }
+    assert!(kills > 0, "every sync ended before its kill");
+}
+
+#[test]
+fn a_few_edits_and_kills_end_as_an_undisturbed_sync_does() {
+    edits_and_kills(1, 4);
+}
+
+#[test]
+#[ignore = "long: scripts/test --long"]
+fn many_edits_and_kills_end_as_an_undisturbed_sync_does() {
+    (2..6).for_each(|seed| edits_and_kills(seed, 25));
+}

@@ -1,0 +1,241 @@
+//! Steps that could lose data wait for `confirm`.
+
+use crate::support::*;
+
+fn many(count: usize) -> Vec<String> {
+    (0..count).map(|number| config_map(&format!("many-{number}"), "1")).collect()
+}
+
+#[test]
+fn deleting_a_namespace_a_claim_a_volume_or_a_definition_is_held_and_blocks_nothing_else() {
+    let world = World::new();
+    let volume = object(
+        "v1",
+        "PersistentVolume",
+        "PROJECT",
+        "spec: {capacity: {storage: 1Mi}, accessModes: [ReadWriteOnce], storageClassName: PROJECT, hostPath: {path: /tmp}}",
+    );
+    world.service(
+        "data",
+        &[
+            namespace("PROJECT-extra"),
+            volume_claim("disk", "none"),
+            volume,
+            definition("Widget", "Cluster"),
+            config_map("plain", "1"),
+        ],
+    );
+    world.sync();
+    world.service("data", &[config_map("other", "1")]);
+    let planned = world.towpath("plan").ok().says("4 holds");
+    let synced = world.sync();
+    assert!(world.has("configmap/other") && !world.has("configmap/plain"));
+
+    let guarded = [
+        ("deleting Namespace", "namespace/PROJECT-extra"),
+        ("deleting PersistentVolumeClaim", "pvc/disk"),
+        ("deleting PersistentVolume ", "pv/PROJECT"),
+        ("deleting CustomResourceDefinition", "crd/widgets.PROJECT.example.com"),
+    ];
+    for (reason, object) in guarded {
+        let hold = synced.hold(reason);
+        assert_eq!((planned.hold(reason), world.status().hold(reason)), (hold.clone(), hold.clone()));
+        assert!(world.has(object), "{object} went before it was confirmed");
+        world.confirm(&hold);
+        world.sync();
+        assert!(!world.has(object), "{object} stayed");
+    }
+    world.assert_nothing_to_do();
+}
+
+#[test]
+fn a_confirmation_covers_that_very_object_and_lapses_with_its_hold() {
+    let world = World::new();
+    let (with, without) = ([config_map("a", "1"), volume_claim("disk", "none")], [config_map("a", "1")]);
+    world.service("data", &with);
+    world.sync();
+    world.towpath("confirm 0123456789 --project PROJECT").fails().says("there is no hold");
+
+    // A hold that only `plan` has shown can be confirmed. Then the deletion is called off.
+    world.service("data", &without);
+    let hold = world.towpath("plan").hold("PersistentVolumeClaim");
+    world.confirm(&hold);
+    world.service("data", &with);
+    world.sync();
+    world.service("data", &without);
+    assert_eq!(world.sync().hold("PersistentVolumeClaim"), hold);
+
+    world.service("data", &with);
+    world.kubectl("delete pvc disk").ok();
+    world.sync();
+    world.service("data", &without);
+    assert_ne!(world.sync().hold("PersistentVolumeClaim"), hold);
+    world.towpath(&format!("confirm {hold} --project PROJECT")).fails();
+    assert!(world.has("pvc/disk"));
+}
+
+#[test]
+fn a_namespace_never_takes_a_held_claim_along() {
+    let world = World::new();
+    world
+        .service("base", &[annotated(namespace("PROJECT-extra"), "towpath.dev/prune: allow"), config_map("base", "1")]);
+    world.service("data", &[in_namespace(volume_claim("disk", "none"), "PROJECT-extra"), config_map("data", "1")]);
+    world.sync();
+    world.service("base", &[config_map("base", "1")]);
+    world.service("data", &[config_map("data", "1")]);
+    let hold = world.sync().hold("deleting PersistentVolumeClaim");
+    assert!(world.has("namespace/PROJECT-extra"));
+    world.confirm(&hold);
+    world.sync();
+    assert!(!world.has("namespace/PROJECT-extra"));
+}
+
+#[test]
+fn a_stateful_set_that_would_take_its_claims_along_is_held() {
+    let world = World::new();
+    let policy = "replicas: 0\n  persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete}";
+    world.service("data", &[workload("StatefulSet", "db", policy, "")]);
+    world.sync();
+    world.remove_service("data");
+    world.sync().hold("its volume claims");
+    assert!(world.has("statefulset/db"));
+}
+
+#[test]
+fn recreating_a_claim_is_held() {
+    let world = World::new();
+    let claim = |class| annotated(volume_claim("disk", class), "towpath.dev/recreate: 'true'");
+    world.service("data", &[claim("slow")]);
+    world.sync();
+    let uid = world.uid("pvc/disk");
+    world.service("data", &[claim("fast")]);
+    let hold = world.sync().hold("recreating");
+    assert_eq!(world.uid("pvc/disk"), uid);
+    world.confirm(&hold);
+    world.sync();
+    assert_eq!(world.get("pvc/disk")["spec"]["storageClassName"], "fast");
+}
+
+#[test]
+fn pruning_more_than_twenty_objects_and_half_a_stage_is_one_hold() {
+    let world = World::new();
+    let all = many(22);
+    let free = annotated(config_map("free", "1"), "towpath.dev/prune: allow");
+    world.service("one", &all[..11]);
+    world.service("two", &[&all[11..], &[free]].concat());
+    world.sync();
+    world.remove_service("one");
+    world.service("two", &[config_map("new", "1")]);
+    let hold = world.sync().hold("23 of the");
+    assert!(
+        world.has("configmap/many-0")
+            && world.has("configmap/many-21")
+            && world.has("configmap/new")
+            && !world.has("configmap/free")
+    );
+    world.confirm(&hold);
+    world.sync().says("22 deleted");
+}
+
+#[test]
+fn a_stage_gone_from_the_shipyard_while_its_folder_remains_is_held() {
+    let world = World::new();
+    world.service("web", &[config_map("web", "1")]);
+    world.sync();
+    world.stages(&["dve"]);
+    let hold = world.sync().says("did you mean `dve`?").hold("looks like a typo");
+    assert!(world.has("configmap/web") && world.has("namespace/PROJECT-dev"));
+    world.confirm(&hold);
+    world.sync();
+    assert!(!world.has("configmap/web") && !world.has("namespace/PROJECT-dev"));
+}
+
+#[test]
+fn a_removed_stages_namespace_stays_while_a_claim_or_anothers_workload_is_there() {
+    for (stranger, kind) in [(volume_claim("theirs", "none"), "pvc"), (deployment("theirs", 0), "deployment")] {
+        let world = World::new();
+        world.service("web", &[deployment("web", 0)]);
+        world.sync();
+        world.kubectl_with("create", &[stranger]);
+        world.stages(&["other"]);
+        world.remove("stages/dev");
+        world.sync().hold("-dev/theirs");
+        assert!(!world.has("deployment/web") && world.has("namespace/PROJECT-dev"));
+        world.kubectl(&format!("delete {kind} theirs")).ok();
+        world.sync().omits("Hold");
+        assert!(!world.has("namespace/PROJECT-dev"));
+    }
+}
+
+#[test]
+fn a_namespace_that_was_there_before_its_stage_is_held() {
+    let world = World::new();
+    world.kubectl_with("apply", &[namespace("PROJECT-dev") + "  labels: {team: a}\n"]);
+    world.service("web", &[config_map("web", "1")]);
+    world.sync();
+    assert_eq!(world.get("namespace/PROJECT-dev")["metadata"]["labels"]["team"], "a");
+    world.stages(&["other"]);
+    world.remove("stages/dev");
+    world.sync().hold("deleting Namespace");
+    assert!(world.has("namespace/PROJECT-dev"));
+}
+
+#[test]
+fn the_downgrades_and_deletions_of_a_rewound_branch_are_held() {
+    let world = World::new();
+    world.manifests("web", &[config_map("web", "1")]);
+    world.release("web-1.9.0");
+    world.pin("dev", "web", "1.9.0");
+    let old = world.commit();
+    world.manifests("web", &[config_map("web", "2")]);
+    world.release("web-1.10.0");
+    world.pin("dev", "web", "1.10.0");
+    world.service("newer", &[config_map("newer", "1")]);
+    world.commit();
+    world.sync();
+
+    world.git(&format!("reset -q --hard {old}"));
+    world.service("fresh", &[config_map("fresh", "1")]);
+    world.commit();
+    let hold = world.sync().hold("take dev/web back to an older version and delete 1 object");
+    assert_eq!(world.sync().hold("does not descend"), hold);
+    assert!(world.value("web") == "2" && world.has("configmap/newer") && world.has("configmap/fresh"));
+    world.confirm(&hold);
+    world.sync();
+    assert!(world.value("web") == "1" && !world.has("configmap/newer"));
+
+    // From here on it is an ordinary history again.
+    world.remove_service("fresh");
+    world.commit();
+    world.sync().omits("Hold").says("1 deleted");
+}
+
+#[test]
+fn going_back_by_a_new_commit_is_not_held() {
+    let world = World::new();
+    for version in ["1.0.0", "2.0.0"] {
+        world.manifests("web", &[config_map("web", version)]);
+        world.release(&format!("web-{version}"));
+    }
+    for version in ["2.0.0", "1.0.0"] {
+        world.pin("dev", "web", version);
+        world.commit();
+        world.sync().omits("Hold");
+        assert_eq!(world.value("web"), version);
+    }
+}
+
+#[test]
+fn another_repository_with_the_projects_name_deletes_nothing() {
+    let world = World::new();
+    world.service("web", &[config_map("web", "1")]);
+    world.commit();
+    world.sync();
+    let mut other = World::new();
+    other.project = world.project.clone();
+    other.stages(&["dev"]);
+    other.service("unrelated", &[config_map("unrelated", "1")]);
+    other.commit();
+    other.sync().hold("another repository");
+    assert!(world.has("configmap/web"));
+}

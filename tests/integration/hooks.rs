@@ -1,0 +1,138 @@
+//! Hooks, `lookup`, and charts that render differently each time.
+
+use crate::support::*;
+
+/// What a sync started or applied, in order.
+fn sequence(sync: &Run) -> Vec<&str> {
+    let lines = sync.stderr.lines().filter(|line| {
+        ["dev/web: started", "dev/web: created", "dev/web: updated"].iter().any(|start| line.starts_with(start))
+    });
+    lines.filter_map(|line| line.rsplit('/').next()).collect()
+}
+
+#[test]
+fn helms_hooks_tell_install_from_upgrade_and_follow_weights_and_delete_policies() {
+    if !has_node() {
+        return;
+    }
+    let world = World::new();
+    let objects = [
+        config_map("settings", "{{ .Values.value }} {{ .Release.IsInstall }}"),
+        annotated(config_map("a-heavy", "1"), "helm.sh/hook: 'pre-install,pre-upgrade', helm.sh/hook-weight: '5'"),
+        annotated(
+            job("z-light", "true"),
+            "helm.sh/hook: pre-install, helm.sh/hook-weight: '-5', helm.sh/hook-delete-policy: hook-succeeded",
+        ),
+        annotated(config_map("installed", "1"), "helm.sh/hook: post-install"),
+        annotated(job("upgraded", "true"), "helm.sh/hook: post-upgrade"),
+        annotated(job("test", "false"), "helm.sh/hook: test"),
+    ];
+    world.chart("web", "value: 1", &objects);
+    world.towpath("plan").ok().says("run Job").says("3 to run");
+    assert_eq!(sequence(&world.sync()), ["z-light", "a-heavy", "settings", "installed"]);
+    assert!(!world.has("job/z-light") && !world.has("job/test") && world.value("settings") == "1 true");
+    world.assert_nothing_to_do();
+
+    // A hook is never repaired as drift, and a repair runs none.
+    world.kubectl("delete configmap a-heavy settings").ok();
+    assert_eq!(sequence(&world.sync()), ["settings"]);
+    assert_eq!(world.value("settings"), "1 true");
+
+    for value in ["2", "3"] {
+        world.write("stages/dev/web/values.yaml", &format!("value: {value}"));
+        assert_eq!(sequence(&world.sync()), ["a-heavy", "settings", "upgraded"]);
+    }
+    assert!(world.has("configmap/installed") && world.value("settings") == "3 false");
+    world.remove_service("web");
+    world.sync();
+    assert!(!world.has("configmap/installed") && !world.has("job/upgraded"));
+}
+
+#[test]
+fn a_failed_pre_hook_stops_its_service_and_no_other() {
+    if !has_node() {
+        return;
+    }
+    let world = World::new();
+    let with_hook =
+        |value, script| [config_map("web", value), annotated(job("migrate", script), "towpath.dev/hook: pre")];
+    world.service("web", &[config_map("web", "1"), config_map("old", "1")]);
+    world.sync();
+
+    world.service("web", &with_hook("2", "exit 4"));
+    world.service("other", &[config_map("other", "1")]);
+    world.towpath("sync").fails().says("pre-hook Job").says("exit code 4");
+    assert!(world.value("web") == "1" && world.has("configmap/old") && world.has("configmap/other"));
+    let first = world.uid("job/migrate");
+    world.towpath("sync").fails();
+    assert_ne!(world.uid("job/migrate"), first);
+
+    world.service("web", &with_hook("2", "true"));
+    assert_eq!(sequence(&world.sync()), ["migrate", "web"]);
+}
+
+#[test]
+fn a_running_hook_is_not_started_again_after_a_crash() {
+    if !has_node() {
+        return;
+    }
+    let world = World::new();
+    let paused = job("migrate", "true").replace("backoffLimit: 0", "suspend: true, ttlSecondsAfterFinished: 0");
+    world.service("web", &[config_map("web", "1"), annotated(paused, "towpath.dev/hook: pre")]);
+    let sync = Background::start(&world, "towpath sync");
+    sync.await_log("started Job");
+    drop(sync);
+    world.kubectl(r#"patch job migrate -p {"spec":{"suspend":false}}"#).ok();
+    assert_eq!(sequence(&world.sync()), ["web"]);
+    eventually("its time to live applies after all", || world.get("job/migrate").is_null());
+}
+
+#[test]
+fn a_post_hook_waits_for_health() {
+    if !has_node() {
+        return;
+    }
+    let world = World::new();
+    world.service("web", &[deployment("web", 1), annotated(config_map("announce", "1"), "towpath.dev/hook: post")]);
+    world.sync().says("post-hook ConfigMap");
+    assert_eq!(world.get("deployment/web")["status"]["availableReplicas"], 1);
+    assert!(world.has("configmap/announce"));
+}
+
+#[test]
+fn lookup_sees_the_cluster_even_in_a_chart_that_brings_its_own_kinds() {
+    let world = World::new();
+    let found = config_map("found", r#"{{ dig "metadata" "uid" "nothing" (lookup "v1" "Namespace" "" "default") }}"#);
+    world.chart("web", "", &[found, custom("Widget", "one")]);
+    world.write("services/web/helm/crds/widget.yaml", &definition("Widget", "Namespaced"));
+    assert_eq!(world.rendered_values("")["found"], "nothing");
+    world.towpath("plan").ok().says("`lookup` finds nothing until");
+    world.sync().omits("updated");
+    assert_eq!(world.value("found"), world.uid("namespace/default"));
+    world.assert_nothing_to_do();
+}
+
+#[test]
+fn a_chart_that_makes_a_random_password_converges_and_validate_warns_of_it() {
+    let world = World::new();
+    let password = secret("web", "password: '{{ randAlphaNum 20 }}', user: '{{ .Values.user }}'");
+    world.chart("web", "user: a", &[password, config_map("web", "1")]);
+    world
+        .towpath("validate")
+        .ok()
+        .says("differs in every render, at /stringData/password")
+        .says("templates/objects.yaml");
+    world.sync();
+    let first = world.get("secret/web")["data"]["password"].clone();
+    world.assert_nothing_to_do();
+
+    let server = world.serve(".");
+    server.await_log("reconciling");
+    world.kubectl("delete configmap web").ok();
+    eventually("drift is repaired", || world.has("configmap/web"));
+    drop(server);
+    world.write("stages/dev/web/values.yaml", "user: b");
+    let _restarted = world.serve(".");
+    eventually("the new value arrives", || world.get("secret/web")["data"]["user"] == "Yg==");
+    assert_eq!(world.get("secret/web")["data"]["password"], first);
+}

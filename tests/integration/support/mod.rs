@@ -1,0 +1,28 @@
+//! What the tests share.
+
+pub mod objects;
+mod run;
+mod sandbox;
+mod server;
+mod world;
+
+use std::time::{Duration, Instant};
+
+pub use objects::*;
+pub use run::{Run, run};
+pub use sandbox::{Gitea, Second, corpus, has_node};
+pub use server::{Background, Relay};
+pub use world::World;
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+pub fn setting(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run the tests with scripts/test"))
+}
