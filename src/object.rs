@@ -80,17 +80,6 @@ impl ObjectId {
     pub fn namespace(name: &str) -> Self {
         Self::new("v1", "Namespace", "", name)
     }
-
-    /// Whether deleting this Namespace or definition deletes `other` too.
-    pub fn takes_along(&self, other: &ObjectId) -> bool {
-        // A definition is named `PLURAL.GROUP`. A plural is free text, but nearly always starts like its kind.
-        let defines = |(plural, group): (&str, &str)| {
-            let kind = other.kind.kind.to_lowercase();
-            group == other.kind.group && plural.starts_with(kind.trim_end_matches('y'))
-        };
-        (self.kind.is_namespace() && other.namespace == self.name)
-            || (self.kind.is_definition() && self.name.split_once('.').is_some_and(defines))
-    }
 }
 
 impl fmt::Display for ObjectId {

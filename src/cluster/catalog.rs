@@ -7,7 +7,7 @@ use http::Method;
 use serde_json::Value;
 
 use super::{ApiError, Cluster, Query, Resource};
-use crate::object::{GroupKind, Object, defined_kind};
+use crate::object::{GroupKind, Object, ObjectId, defined_kind};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\
                           application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
@@ -71,6 +71,17 @@ impl Catalog {
 
     pub fn is_namespaced(&self, kind: &GroupKind) -> Option<bool> {
         self.versions(kind).first().map(|resource| resource.is_namespaced)
+    }
+
+    /// Whether deleting `container`, a Namespace or a definition, deletes `object` too.
+    pub fn takes_along(&self, container: &ObjectId, object: &ObjectId) -> bool {
+        let defines = |(plural, group): (&str, &str)| {
+            let versions = self.versions(&object.kind);
+            group == object.kind.group
+                && (versions.is_empty() || versions.iter().any(|resource| resource.plural == plural))
+        };
+        (container.kind.is_namespace() && object.namespace == container.name)
+            || (container.kind.is_definition() && container.name.split_once('.').is_some_and(defines))
     }
 
     /// The kinds whose objects go when their Namespace does.

@@ -81,6 +81,8 @@ pub struct Confirmation {
 
 impl Ledger {
     pub const APPLIED: &str = "applied";
+    /// The last commit that was followed by one that does not descend from it.
+    pub const ABANDONED: &str = "abandoned";
     /// Why the server cannot follow the repository, while that lasts.
     pub const PROBLEM: &str = "problem";
     pub const STAGES: &str = "stages";

@@ -10,7 +10,7 @@ use super::{Context, Revision};
 use crate::cluster::{Lookup, Record};
 use crate::config::{Inputs, Placement, Source, Version};
 use crate::git::Descent;
-use crate::object::{Object, defined_kind};
+use crate::object::Object;
 use crate::plan::{self, Foundation, Live, Wanted};
 use crate::problem::{Problem, Result, blocking};
 use crate::render::{Environment, Rendered, Scopes};
@@ -69,7 +69,7 @@ impl Declare {
                 rendered.objects.iter().filter(|object| plan::is_bare_namespace(&placement.id, &object.value));
             declaration.bare_namespace = bare.next().map(|object| object.value.id());
             if !is_unchanged {
-                declaration.foundations = self.foundations(&rendered, &wanted);
+                declaration.foundations = Foundation::unapplied(&rendered, &wanted, &status.inventory, &self.live.lens);
             }
             declaration.set_rendered(rendered);
         }
@@ -127,19 +127,6 @@ impl Declare {
         Ok(found.iter().flatten().any(names_it) || (!found.is_empty() && found.iter().all(Option::is_some)))
     }
 
-    fn foundations(&self, rendered: &Rendered, wanted: &Wanted) -> Vec<Foundation> {
-        let candidates = rendered.objects.iter().filter(|object| plan::is_foundation(&object.value.group_kind()));
-        let unapplied = candidates.filter(|object| {
-            let sent = plan::sent_hash(object, &wanted.inputs, &self.live.lens);
-            !self.record.status.inventory.iter().any(|entry| entry.sent == sent)
-        });
-        let foundation = |object: &serde_json::Value| match defined_kind(object) {
-            Some((kind, _)) => Foundation::Kind(kind),
-            None => Foundation::Namespace(object.name().to_owned()),
-        };
-        unapplied.map(|object| foundation(&object.value)).collect()
-    }
-
     async fn rewind(&self) -> Result<Option<Rewind>> {
         let (revision, status) = (self.revision.clone(), self.record.status.clone());
         if revision.head().is_empty() || status.head.is_empty() || status.head == revision.head() {
@@ -160,10 +147,9 @@ impl Declare {
                 ) {
                     (Some(order), _) => order == Ordering::Less,
                     // A clone made after the rewind lacks the commit, and only the ledger knows what came before it.
-                    (None, Descent::Lacks) => revision
-                        .last_applied
-                        .iter()
-                        .any(|(applied, _)| applied.ancestors.iter().any(|id| commit.starts_with(id))),
+                    (None, Descent::Lacks) => {
+                        revision.abandoned.iter().any(|tip| tip.ancestors.iter().any(|id| commit.starts_with(id)))
+                    }
                     (None, descent) => descent == Descent::Precedes,
                 };
                 is_older.then(|| format!("{}@{} to {}@{commit}", status.version, status.commit, version.name))

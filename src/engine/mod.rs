@@ -47,18 +47,21 @@ pub struct Context {
 struct Revision {
     project: Arc<Project>,
     last_applied: Option<(Commit, Descent)>,
+    /// The tip that the latest rewind left behind.
+    abandoned: Option<Commit>,
 }
 
 impl Revision {
     async fn new(project: Arc<Project>, ledger: &Ledger) -> Result<Self> {
-        let applied: Option<Commit> = ledger.fact(Ledger::APPLIED);
+        let (applied, abandoned): (Option<Commit>, _) = (ledger.fact(Ledger::APPLIED), ledger.fact(Ledger::ABANDONED));
         blocking(move || {
             let snapshot = &project.snapshot;
             let last_applied = snapshot.head.as_ref().zip(applied).map(|(head, applied)| {
                 let descent = snapshot.descent(&head.id, &applied.id);
                 (applied, descent)
             });
-            Self { project, last_applied }
+            let just_abandoned = last_applied.clone().filter(|(_, descent)| descent.is_known_not_to_descend());
+            Self { project, last_applied, abandoned: just_abandoned.map(|(commit, _)| commit).or(abandoned) }
         })
         .await
     }
@@ -78,6 +81,7 @@ impl Revision {
         let mut facts =
             vec![(Ledger::STAGES, json!(stages)), (Ledger::HEALTH_RULES, json!(rules)), (Ledger::PROBLEM, Value::Null)];
         facts.extend(self.project.snapshot.head.as_ref().map(|head| (Ledger::APPLIED, json!(head))));
+        facts.push((Ledger::ABANDONED, json!(self.abandoned)));
         facts.retain(|(key, fact)| !ledger.has(key, fact));
         if facts.is_empty() {
             return Ok(());

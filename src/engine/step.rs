@@ -57,24 +57,13 @@ pub struct Done {
     /// The record of what stays on the old cluster, once a move is confirmed.
     pub departed: Option<Record>,
     pub is_removed: bool,
-    pub was_gated: bool,
 }
 
 impl Done {
     pub fn starting_from(record: Record, is_unsaved: bool) -> Self {
         let plan = ServicePlan::of(&record.spec.id());
         let (outcome, health) = (Outcome::Synced(None), Health::default());
-        Self {
-            record,
-            is_unsaved,
-            outcome,
-            health,
-            plan,
-            repaired: Vec::new(),
-            departed: None,
-            is_removed: false,
-            was_gated: false,
-        }
+        Self { record, is_unsaved, outcome, health, plan, repaired: Vec::new(), departed: None, is_removed: false }
     }
 }
 
@@ -144,10 +133,7 @@ impl Step {
         match (&hold, &self.surroundings.gate) {
             _ if is_preview => {}
             (Some(_), _) => return Ok(Outcome::Held),
-            (_, Some(reason)) => {
-                self.done.was_gated = true;
-                return Ok(Outcome::Blocked(reason.clone()));
-            }
+            (_, Some(reason)) if declaration.foundations.is_empty() => return Ok(Outcome::Blocked(reason.clone())),
             _ => {}
         }
         let status = &self.done.record.status;
@@ -251,9 +237,9 @@ impl Step {
                 objects.entry(object.clone()).or_default().extend([rival.service.service.clone(), id.service.clone()]);
             }
         }
-        let inventory = self.done.record.status.inventory.iter().map(|entry| entry.id());
-        let dropped = inventory
-            .filter(|object| !declaration.ids.contains(object) && !self.surroundings.rivals.contains_key(object));
+        let dropped =
+            self.done.record.status.inventory.iter().filter(|entry| declaration.drops(entry)).map(|entry| entry.id());
+        let dropped = dropped.filter(|object| !self.surroundings.rivals.contains_key(object));
         objects.extend(dropped.filter(|_| !self.done.record.spec.departed).map(|object| (object, BTreeSet::new())));
         objects
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::index::{Index, Units};
 use super::unit::{Unit, UnitId};
+use crate::cluster::Catalog;
 use crate::config::Project;
 use crate::object::{ObjectId, ServiceId};
 use crate::plan::{Foundation, Rival, Surroundings, is_foundation};
@@ -17,6 +18,7 @@ pub struct Neighbourhood<'a> {
     pub index: &'a Index,
     /// The UID of the cluster that the service is meant for.
     pub cluster: &'a str,
+    pub catalog: &'a Catalog,
     pub is_here: &'a dyn Fn(&Unit) -> bool,
     /// Whether a service will be left as it is: suspended, or outside the command's scope.
     pub is_passive: &'a dyn Fn(&ServiceId) -> bool,
@@ -91,7 +93,7 @@ impl Neighbourhood<'_> {
             self.units.iter().filter(|(id, unit)| *id != me && unit.record.spec.cluster.uid == self.cluster);
         others.find_map(|(id, unit)| {
             let mut objects = unit.inventory().iter().filter(|entry| entry.role != Role::Ceded).map(|entry| entry.id());
-            Some((id.service.clone(), objects.find(|object| container.takes_along(object))?))
+            Some((id.service.clone(), objects.find(|object| self.catalog.takes_along(container, object))?))
         })
     }
 

@@ -40,7 +40,7 @@ pub struct Declaration {
     /// Kept only while there is work left, so that a server at rest holds no objects.
     pub rendered: Option<Arc<Rendered>>,
     /// The Namespaces and definitions that it has yet to apply.
-    pub foundations: Vec<Foundation>,
+    pub foundations: BTreeSet<Foundation>,
     /// The Namespace that a stage only asks to exist.
     pub bare_namespace: Option<ObjectId>,
     pub rewind: Option<Rewind>,
@@ -54,6 +54,10 @@ pub struct Rewind {
 }
 
 impl Declaration {
+    pub fn drops(&self, entry: &InventoryEntry) -> bool {
+        !self.ids.contains(&entry.id()) && (self.wanted.is_none() || !entry.lasts_as_long_as_its_service())
+    }
+
     pub fn set_rendered(&mut self, rendered: Arc<Rendered>) {
         self.ids = Arc::new(rendered.all().map(|object| object.value.id()).collect());
         self.rendered = Some(rendered);
@@ -81,7 +85,6 @@ pub struct Unit {
     pub health: Health,
     pub surroundings: Surroundings,
     pub plan: Option<ServicePlan>,
-    pub was_gated: bool,
 
     pub may_retry: bool,
     pub failures: u32,
@@ -107,7 +110,6 @@ impl Unit {
             health: Health::default(),
             surroundings: Surroundings::default(),
             plan: None,
-            was_gated: false,
             may_retry: true,
             failures: 0,
             retries: Backoff::new(Duration::from_millis(250), Duration::from_secs(300)),
@@ -137,9 +139,7 @@ impl Unit {
 
     /// What it has and no longer declares.
     pub fn dropped(&self) -> impl Iterator<Item = &InventoryEntry> {
-        self.declared()
-            .into_iter()
-            .flat_map(|declared| self.inventory().iter().filter(|entry| !declared.ids.contains(&entry.id())))
+        self.declared().into_iter().flat_map(|declared| self.inventory().iter().filter(|entry| declared.drops(entry)))
     }
 
     /// Whether Git asks for files or values that have not been applied in full.

@@ -13,11 +13,13 @@ const LINK_MODE: i32 = 0o120000;
 pub struct Objects {
     pub repository: Repository,
     loaded: HashMap<Oid, Entry>,
+    /// Steps already taken. Parsing `services/` costs as much as the project is large, and each service reads many paths.
+    children: HashMap<(Oid, String), Option<Item>>,
 }
 
 impl Objects {
     pub fn new(repository: Repository) -> Self {
-        Self { repository, loaded: HashMap::new() }
+        Self { repository, loaded: HashMap::new(), children: HashMap::new() }
     }
 
     pub fn find(&mut self, commit: Oid, path: &str) -> Result<Option<Found>> {
@@ -29,11 +31,20 @@ impl Objects {
                 return Ok(entry.descend(rest));
             }
             let (name, below) = rest.split_once('/').unwrap_or((rest, ""));
-            let tree = self.repository.find_tree(item.id)?;
-            let Some(child) = tree.get_name(name) else { return Ok(None) };
-            (item, rest) = (Item::of(&child), below);
+            let Some(child) = self.child(item.id, name)? else { return Ok(None) };
+            (item, rest) = (child, below);
         }
         Ok(Some(Found { entry: self.load(item, 0, &mut Weight::default())?, rest: rest.to_owned() }))
+    }
+
+    fn child(&mut self, tree: Oid, name: &str) -> Result<Option<Item>> {
+        let key = (tree, name.to_owned());
+        if let Some(known) = self.children.get(&key) {
+            return Ok(*known);
+        }
+        let child = self.repository.find_tree(tree)?.get_name(name).as_ref().map(Item::of);
+        self.children.insert(key, child);
+        Ok(child)
     }
 
     fn load(&mut self, item: Item, depth: usize, total: &mut Weight) -> Result<Entry> {

@@ -13,7 +13,7 @@ mod ownership;
 mod prune;
 mod subject;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use futures::{StreamExt, stream};
 use serde::Serialize;
@@ -21,15 +21,15 @@ use serde::Serialize;
 pub use change::{Change, Work, is_foundation};
 pub use health::{Health, assess, explain};
 pub use live::{Lens, Live, Notice, Observer};
-pub use outgoing::{labelled, sent_hash};
+pub use outgoing::labelled;
 pub use ownership::is_bare_namespace;
 pub use subject::{Foundation, Rival, SharedHolds, Subject, Surroundings, Wanted};
 
 use crate::events::Verb;
 use crate::object::{Object, ObjectId, ServiceId};
 use crate::problem::Problem;
-use crate::render::{Action, Phase};
-use crate::resources::{Hold, InventoryEntry};
+use crate::render::{Action, Declared, Phase};
+use crate::resources::{Hold, InventoryEntry, Role};
 
 const OBJECTS_AT_ONCE: usize = 16;
 
@@ -78,6 +78,8 @@ struct Planner<'a> {
     live: &'a Live,
     subject: &'a Subject<'a>,
     inventory: HashMap<ObjectId, &'a InventoryEntry>,
+    /// The service's own that are still to be applied.
+    foundations: BTreeSet<Foundation>,
     /// Whether Git asks for what was last applied in full, so that any difference is drift.
     is_repair: bool,
 }
@@ -85,14 +87,27 @@ struct Planner<'a> {
 pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
     let status = &subject.record.status;
     let inventory = status.inventory.iter().map(|entry| (entry.id(), entry)).collect();
-    let planner = Planner { live, subject, inventory, is_repair: subject.is_repair() };
+    let foundations =
+        subject.wanted.map(|(wanted, rendered)| Foundation::unapplied(rendered, wanted, &status.inventory, &live.lens));
+    let planner = Planner {
+        live,
+        subject,
+        inventory,
+        foundations: foundations.unwrap_or_default(),
+        is_repair: subject.is_repair(),
+    };
     let mut plan = ServicePlan::of(subject.id);
 
     let mut outcomes = Vec::new();
     let mut declared = HashSet::new();
     if let Some((_, rendered)) = subject.wanted {
         declared.extend(rendered.all().map(|object| object.value.id()));
-        let objects: Vec<_> = rendered.objects.iter().map(|object| planner.plan_object(object)).collect();
+        // `lookup` can make a chart render other objects than last time. Only a change in Git may act on that.
+        let was_declared = |object: &&Declared| {
+            planner.inventory.get(&object.value.id()).is_some_and(|entry| entry.role != Role::Leftover)
+        };
+        let objects = rendered.objects.iter().filter(|object| !planner.is_repair || was_declared(object));
+        let objects: Vec<_> = objects.map(|object| planner.plan_object(object)).collect();
         outcomes.extend(stream::iter(objects).buffered(OBJECTS_AT_ONCE).collect::<Vec<_>>().await);
         for phase in [Phase::Pre, Phase::Post] {
             for action in subject.due_actions(phase) {
@@ -106,12 +121,11 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
             );
         }
     }
-    let dropped: Vec<_> = status
-        .inventory
-        .iter()
-        .filter(|entry| !declared.contains(&entry.id()))
-        .map(|entry| planner.plan_removal(entry))
-        .collect();
+    let is_dropped = |entry: &&InventoryEntry| match planner.is_repair {
+        true => entry.role == Role::Leftover,
+        false => !declared.contains(&entry.id()) && (subject.wanted.is_none() || !entry.lasts_as_long_as_its_service()),
+    };
+    let dropped: Vec<_> = status.inventory.iter().filter(is_dropped).map(|entry| planner.plan_removal(entry)).collect();
     outcomes.extend(stream::iter(dropped).buffered(OBJECTS_AT_ONCE).collect::<Vec<_>>().await);
     for outcome in outcomes {
         match outcome {
@@ -120,7 +134,7 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
         }
     }
     plan.changes.sort_by_cached_key(Change::order);
-    prune::shield_containers(&mut plan.changes);
+    prune::shield_containers(&mut plan.changes, &live.cluster.catalog());
     plan.holds = holds::merged(plan.changes.iter().flat_map(|change| &change.holds));
     planner.mask(&mut plan);
     plan

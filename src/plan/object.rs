@@ -6,7 +6,7 @@ use super::ownership::{Claim, is_bare_namespace};
 use super::{Change, Foundation, Planner, Work, diff, fields, holds, outgoing};
 use crate::cluster::{ApiError, Lookup, Query, Resource};
 use crate::events::Verb;
-use crate::object::{GroupKind, Object, ObjectId, defined_kind};
+use crate::object::{GroupKind, Object, ObjectId};
 use crate::problem::{Problem, Result, list};
 use crate::redact::Redactor;
 use crate::render::{Action, Declared, Phase};
@@ -242,22 +242,7 @@ impl Planner<'_> {
 
     /// Whether this service or another is about to create or change it.
     fn is_coming(&self, foundation: &Foundation) -> bool {
-        let Some((wanted, rendered)) = self.subject.wanted else { return false };
-        let is_new = |declared: &Declared| {
-            self.inventory
-                .get(&declared.value.id())
-                .is_none_or(|entry| entry.sent != outgoing::sent_hash(declared, &wanted.inputs, &self.live.lens))
-        };
-        let lays = |object: &Value| match foundation {
-            Foundation::Namespace(name) => object.name() == name && object.group_kind().is_namespace(),
-            Foundation::Kind(kind) => {
-                object.text("/spec/names/kind") == kind.kind
-                    && defined_kind(object).is_some_and(|(defined, _)| defined == *kind)
-            }
-        };
-        let is_possible = !matches!(foundation, Foundation::Kind(kind) if !kind.group.contains('.'));
-        self.subject.surroundings.coming.contains_key(foundation)
-            || (is_possible && rendered.objects.iter().any(|declared| lays(&declared.value) && is_new(declared)))
+        self.foundations.contains(foundation) || self.subject.surroundings.coming.contains_key(foundation)
     }
 
     async fn unserved(

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Change, Planner, Work, contents, fields, holds};
-use crate::cluster::{Lookup, Resource};
+use crate::cluster::{ApiError, Catalog, Lookup, Resource};
 use crate::events::Verb;
 use crate::object::{Object, ObjectId, ServiceId};
 use crate::problem::{Problem, Result, list};
@@ -24,15 +24,18 @@ impl Planner<'_> {
         let (id, around) = (change.id.clone(), self.subject.surroundings);
         let linger =
             |change: Change, why: String| Ok(Change { work: Work::Linger, ..change }.noting(format!("{id} {why}")));
+        let Some((resource, live)) = self.find_own(&change.entry).await? else { return Ok(change) };
         match self.rivals(&id) {
-            rivals if rivals.iter().any(|rival| rival.has_applied) => return Ok(change),
+            // The service has come back to a cluster that it had left, and has its objects there again.
+            rivals if rivals.iter().any(|rival| rival.service == *self.subject.id && rival.has_applied) => {
+                return Ok(change);
+            }
             [receiver, ..] => return linger(change, format!("moves to {}", receiver.service)),
             [] if around.is_unsettled => {
                 return linger(change, "stays until the other services are rendered".to_owned());
             }
             [] => {}
         }
-        let Some((resource, live)) = self.find_own(&change.entry).await? else { return Ok(change) };
         change.wave = wave_of(&live);
         let work = Work::Delete { resource: resource.clone(), uid: live.uid().to_owned() };
         if live.is_terminating() {
@@ -82,8 +85,7 @@ impl Planner<'_> {
     /// The live object, if it exists and is still the one that this service applied.
     async fn find_own(&self, entry: &InventoryEntry) -> Result<Option<(Resource, Value)>> {
         let (id, cluster) = (entry.id(), &self.live.cluster);
-        let failed =
-            |error: crate::cluster::ApiError| error.while_trying(format_args!("tell whether {id} still exists"));
+        let failed = |error: ApiError| error.while_trying(format_args!("tell whether {id} still exists"));
         let mut found = None;
         if let Lookup::Served(resource) = cluster.catalog().find(&entry.api_version, &id.kind) {
             found = cluster.get(resource, &id).await.ok().map(|live| (resource.clone(), live));
@@ -140,7 +142,7 @@ impl Planner<'_> {
 }
 
 /// A Namespace or a definition goes only if everything that the service has in it goes too.
-pub fn shield_containers(changes: &mut [Change]) {
+pub fn shield_containers(changes: &mut [Change], catalog: &Catalog) {
     let stays = |change: &&Change| {
         !change.holds.is_empty()
             || !matches!(change.work, Work::Delete { .. } | Work::Forget | Work::Release { .. } | Work::Cede)
@@ -153,7 +155,8 @@ pub fn shield_containers(changes: &mut [Change]) {
         if !is_doomed(container) || !super::is_foundation(&container.id.kind) {
             continue;
         }
-        if let Some(inside) = changes.iter().filter(stays).find(|change| container.id.takes_along(&change.id)) {
+        if let Some(inside) = changes.iter().filter(stays).find(|change| catalog.takes_along(&container.id, &change.id))
+        {
             let note = format!("{} stays while {} does", container.id, inside.id);
             let container = &mut changes[index];
             (container.verb, container.work, container.note) = (None, Work::Linger, Some(note));

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::action_name;
 use super::holds::Shared;
+use super::outgoing::sent_hash;
+use super::{Lens, action_name, is_foundation};
 use crate::cluster::Record;
-use crate::object::{GroupKind, ObjectId, ServiceId};
+use crate::object::{GroupKind, Object, ObjectId, ServiceId, defined_kind};
 use crate::render::{Action, Phase, Rendered};
+use crate::resources::InventoryEntry;
 
 /// What Git asks of a service, less the objects.
 #[derive(Clone)]
@@ -43,7 +45,10 @@ impl Subject<'_> {
             let is_done = move |action: &Action| {
                 self.record.status.actions.get(&action_name(action, phase)) == Some(&wanted.inputs)
             };
-            rendered.actions.iter().filter(move |action| action.runs_in(phase, wanted.is_upgrade) && !is_done(action))
+            rendered
+                .actions
+                .iter()
+                .filter(move |action| !self.is_repair() && action.runs_in(phase, wanted.is_upgrade) && !is_done(action))
         })
     }
 }
@@ -87,6 +92,24 @@ pub enum Foundation {
 }
 
 impl Foundation {
+    /// Those that a render declares otherwise than they were last applied.
+    pub fn unapplied(
+        rendered: &Rendered,
+        wanted: &Wanted,
+        inventory: &[InventoryEntry],
+        lens: &Lens,
+    ) -> BTreeSet<Self> {
+        let applied: HashSet<&str> = inventory.iter().map(|entry| entry.sent.as_str()).collect();
+        let declared = rendered.objects.iter().filter(|object| is_foundation(&object.value.group_kind()));
+        let unapplied = declared.filter(|object| !applied.contains(sent_hash(object, &wanted.inputs, lens).as_str()));
+        unapplied
+            .map(|object| {
+                defined_kind(&object.value)
+                    .map_or_else(|| Self::Namespace(object.value.name().to_owned()), |(kind, _)| Self::Kind(kind))
+            })
+            .collect()
+    }
+
     pub fn under(id: &ObjectId) -> [Self; 2] {
         [Self::Namespace(id.namespace.clone()), Self::Kind(id.kind.clone())]
     }

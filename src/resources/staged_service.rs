@@ -162,6 +162,11 @@ pub struct InventoryEntry {
 }
 
 impl InventoryEntry {
+    /// Charts make a password once, by a hook that only an install renders. As in Helm, an upgrade leaves it.
+    pub fn lasts_as_long_as_its_service(&self) -> bool {
+        self.role == Role::Hook && !self.id().kind.is_workload()
+    }
+
     /// Whether its absence is no drift.
     pub fn is_spent(&self) -> bool {
         self.expires && !self.uid.is_empty()

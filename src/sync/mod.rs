@@ -110,6 +110,10 @@ impl<'a> Syncer<'a> {
         if self.await_definitions(&foundations).await? {
             return Err(Outcome::Replan);
         }
+        // Only now, since the dependency may itself live in one of those Namespaces.
+        if let Some(reason) = &around.gate {
+            return Err(Outcome::Blocked(reason.clone()));
+        }
         let needs = plan.changes.iter().filter(|change| !change.is_removal() && !matches!(change.work, Work::None));
         if let Some(other) =
             needs.flat_map(|change| Foundation::under(&change.id)).find_map(|need| around.coming.get(&need))

@@ -79,7 +79,7 @@ fn exec_plugins_and_file_references_need_the_operators_flag() {
     let (plugin, witness) = (world.path("../plugin"), world.home().join("ran"));
     let answer = format!(
         r#"{{"apiVersion":"client.authentication.k8s.io/v1","kind":"ExecCredential","status":{{"token":"{}"}}}}"#,
-        token.rsplit(' ').next().unwrap()
+        token.rsplit(' ').next().unwrap().trim_matches('"')
     );
     world.write("../plugin", &format!("touch {}\necho '{answer}'\n", witness.display()));
 

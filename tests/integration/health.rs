@@ -161,3 +161,13 @@ fn a_volume_that_binds_on_first_use_does_not_hold_its_pod_back() {
     world.towpath("sync --wait --timeout 100s").ok();
     assert_eq!(world.get("pvc/disk")["status"]["phase"], "Bound");
 }
+
+#[test]
+fn a_dependency_may_live_in_a_namespace_that_its_dependent_declares() {
+    let world = World::new();
+    world.service("db", &[in_namespace(config_map("db", "1"), "PROJECT-app")]);
+    world.service("web", &[namespace("PROJECT-app"), config_map("web", "1")]);
+    world.write("services/web/metadata.yaml", "dependsOn: [db]");
+    let log = world.sync().stderr;
+    assert!(log.find("dev/db: created").unwrap() < log.find("dev/web: created ConfigMap").unwrap(), "{log}");
+}

@@ -239,3 +239,17 @@ fn another_repository_with_the_projects_name_deletes_nothing() {
     other.sync().hold("another repository");
     assert!(world.has("configmap/web"));
 }
+
+#[test]
+fn a_rewind_stays_held_in_a_clone_that_never_had_the_lost_commits() {
+    let world = World::new();
+    world.service("web", &[config_map("web", "old")]);
+    let old = world.commit();
+    world.service("web", &[config_map("web", "new")]);
+    world.commit();
+    world.sync();
+    world.git(&format!("reset -q --hard {old}"));
+    world.git("clone -q --bare --no-local . ../fresh.git");
+    let holds = [(); 2].map(|()| world.towpath("sync ../fresh.git").ok().hold("back to an older version"));
+    assert!(holds[0] == holds[1] && world.value("web") == "new");
+}

@@ -136,3 +136,26 @@ fn a_chart_that_makes_a_random_password_converges_and_validate_warns_of_it() {
     eventually("the new value arrives", || world.get("secret/web")["data"]["user"] == "Yg==");
     assert_eq!(world.get("secret/web")["data"]["password"], first);
 }
+
+#[test]
+fn what_a_chart_makes_only_once_survives_repairs_and_upgrades() {
+    let world = World::new();
+    let once = annotated(secret("once", "password: '{{ randAlphaNum 20 }}'"), "helm.sh/hook: pre-install");
+    let unless_there = r#"{{ if not (lookup "v1" "ConfigMap" .Release.Namespace "seed") }}"#;
+    let objects = [
+        config_map("web", "{{ .Values.value }}"),
+        format!("{{{{ if .Release.IsInstall }}}}\n{once}{{{{ end }}}}\n"),
+        format!("{unless_there}\n{}{{{{ end }}}}\n", config_map("seed", "1")),
+    ];
+    world.chart("web", "value: 1", &objects);
+    world.sync();
+    let uid = world.uid("secret/once");
+    world.kubectl("delete configmap web").ok();
+    world.sync().says("1 created.");
+    assert!(world.has("configmap/seed"));
+
+    world.write("stages/dev/web/values.yaml", "value: 2");
+    world.sync();
+    assert_eq!((world.value("web"), world.uid("secret/once")), ("2".into(), uid));
+    world.assert_nothing_to_do();
+}

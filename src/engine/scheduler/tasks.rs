@@ -12,7 +12,6 @@ use crate::engine::index::Index;
 use crate::engine::step::{Done, Duty, Step};
 use crate::engine::surroundings::Neighbourhood;
 use crate::engine::unit::{Declaration, Unit, UnitId};
-use crate::object::ServiceId;
 use crate::plan::{Live, Surroundings};
 use crate::problem::Problem;
 use crate::render::Scopes;
@@ -139,7 +138,9 @@ impl Scheduler {
         self.refresh_index();
         let Some(unit) = self.units.get(&id) else { return };
         let surroundings = self.surroundings(&id, unit);
-        if self.mode != Mode::Plan && self.should_let_founder_go_first(unit, &surroundings) {
+        // Stepping before those that it needs would only record a wait that is over in a moment.
+        let is_founder = unit.declared().is_some_and(|declared| !declared.foundations.is_empty());
+        if self.mode != Mode::Plan && !is_founder && !surroundings.coming.is_empty() {
             self.parked.insert(id);
             return;
         }
@@ -167,14 +168,6 @@ impl Scheduler {
         self.units.entry(id.clone()).and_modify(|unit| (unit.is_busy, unit.surroundings) = (true, surroundings));
         self.targets.entry(cluster.clone()).and_modify(|target| target.busy += 1);
         self.tasks.spawn(async move { Finished::Stepped(id, cluster, Box::new(step.run().await)) });
-    }
-
-    /// Stepping now would only record a wait that is over in a moment.
-    fn should_let_founder_go_first(&self, unit: &Unit, surroundings: &Surroundings) -> bool {
-        let is_about_to =
-            |founder: &ServiceId| self.units.get(&UnitId::current(founder)).is_some_and(|founder| !founder.was_gated);
-        unit.declared().is_some_and(|declared| declared.foundations.is_empty())
-            && surroundings.coming.values().any(is_about_to)
     }
 
     fn refresh_index(&mut self) {
@@ -207,7 +200,8 @@ impl Scheduler {
     }
 
     fn surroundings(&self, id: &UnitId, unit: &Unit) -> Surroundings {
-        let Some((index, cluster)) = self.index.as_ref().zip(self.cluster_uid(unit)) else {
+        let target = self.targets.get(&unit.cluster);
+        let (Some(index), Some(target), Some(cluster)) = (&self.index, target, self.cluster_uid(unit)) else {
             return Surroundings::default();
         };
         let neighbourhood = Neighbourhood {
@@ -215,6 +209,7 @@ impl Scheduler {
             units: &self.units,
             index,
             cluster,
+            catalog: &target.catalog,
             is_here: &|other| self.cluster_uid(other) == Some(cluster),
             is_passive: &|service| !self.is_in_scope(service) || self.suspension(service).is_some(),
             is_unsettled: self.is_unsettled(cluster),
@@ -248,7 +243,7 @@ impl Scheduler {
         let Some(unit) = self.units.get_mut(&id) else { return };
         (unit.is_busy, unit.is_being_declared, unit.is_overtaken) = (false, false, false);
         if !unit.needs_declaring {
-            (unit.declaration, unit.was_gated) = (Some(declaration), false);
+            unit.declaration = Some(declaration);
             self.index = None;
             let target = self.targets.get_mut(&unit.cluster);
             if target.is_none_or(|target| !target.undeclared.remove(&id) || target.undeclared.is_empty()) {
@@ -259,7 +254,7 @@ impl Scheduler {
     }
 
     fn finish_step(&mut self, id: UnitId, done: Done) {
-        let Done { record, is_unsaved, outcome, health, plan, repaired, departed, is_removed, was_gated } = done;
+        let Done { record, is_unsaved, outcome, health, plan, repaired, departed, is_removed } = done;
         if let Some(record) = departed {
             let departed = UnitId::of(&record);
             self.units.insert(departed.clone(), Unit::new(record));
@@ -269,7 +264,7 @@ impl Scheduler {
         }
         let Some(unit) = self.units.get_mut(&id) else { return };
         let is_first = unit.outcome.is_none();
-        (unit.is_busy, unit.is_unsaved, unit.health, unit.was_gated) = (false, is_unsaved, health, was_gated);
+        (unit.is_busy, unit.is_unsaved, unit.health) = (false, is_unsaved, health);
         if self.mode == Mode::Plan {
             (unit.plan, unit.outcome) = (Some(plan), Some(outcome));
             return self.report_progress(is_first);
@@ -290,8 +285,7 @@ impl Scheduler {
         let is_at_rest = unit.is_at_rest();
         if let Some(Ok(declared)) = &mut unit.declaration {
             declared.rendered.take_if(|_| is_at_rest);
-            if !declared.foundations.is_empty() {
-                declared.foundations.retain(|_| was_gated);
+            if !std::mem::take(&mut declared.foundations).is_empty() {
                 self.dirty.append(&mut self.parked);
             }
         }
