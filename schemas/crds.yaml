@@ -110,6 +110,11 @@ spec:
                   - type
                   type: object
                 type: array
+              earlierInputs:
+                description: The same for some that came before, newest first. After a rewind, going back to one of them is a downgrade.
+                items:
+                  type: string
+                type: array
               failedHook:
                 description: The UID of the hook object whose failure was reported, which the next attempt replaces.
                 type: string
@@ -161,8 +166,8 @@ spec:
                     adopted:
                       description: Whether it was there before Towpath.
                       type: boolean
-                    expires:
-                      description: Whether it is a Job that removes itself when it ends, and must then not be made again.
+                    inMassPrune:
+                      description: Whether it left Git in a prune that was held for its size.
                       type: boolean
                     live:
                       description: A keyed hash of the live fields that Towpath owns.
@@ -182,6 +187,14 @@ spec:
                     sent:
                       description: A keyed hash of the object as rendered.
                       type: string
+                    spent:
+                      description: Whether that Job has succeeded, so that its absence is no drift.
+                      type: boolean
+                    timeToLive:
+                      description: "For a Job: the `ttlSecondsAfterFinished` that it gets once it has succeeded."
+                      format: int64
+                      nullable: true
+                      type: integer
                     uid:
                       description: Absent until an apply has succeeded, as are the two hashes.
                       type: string
@@ -210,7 +223,7 @@ spec:
                 - Failed
                 type: string
               upgraded:
-                description: Whether a chart rendered those as an upgrade.
+                description: Whether a chart is past its install.
                 type: boolean
               version:
                 description: The version last applied in full.

@@ -34,6 +34,9 @@ impl Redactor {
     pub fn learn(&mut self, value: &str) {
         if value.trim().len() >= SHORTEST_RECOGNISABLE {
             self.spellings.extend(spellings(value));
+            // A YAML parser quotes `*name` without its star.
+            let core = value.trim_matches(|c: char| !c.is_alphanumeric());
+            self.spellings.extend((core.len() >= SHORTEST_RECOGNISABLE).then(|| core.to_owned()));
         }
     }
 

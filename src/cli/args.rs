@@ -87,13 +87,7 @@ impl Repository {
     }
 
     pub async fn load(&self, narrow: &Narrow) -> Result<Arc<Project>, Vec<Problem>> {
-        let project = engine::load(&self.origin()).await?;
-        match narrow.project.as_ref().filter(|name| **name != project.name) {
-            Some(name) => Err(Problem::new(format!("the repository's project is {}, not {name}", project.name))
-                .hint("check --project")
-                .into()),
-            None => Ok(project),
-        }
+        narrow.accept(engine::load(&self.origin()).await?)
     }
 }
 
@@ -111,6 +105,15 @@ pub struct Narrow {
 }
 
 impl Narrow {
+    pub fn accept(&self, project: Arc<Project>) -> Result<Arc<Project>, Vec<Problem>> {
+        match self.project.as_ref().filter(|name| **name != project.name) {
+            Some(name) => Err(Problem::new(format!("the repository's project is {}, not {name}", project.name))
+                .hint("check --project")
+                .into()),
+            None => Ok(project),
+        }
+    }
+
     pub fn scope(&self) -> Scope {
         Scope { stage: self.stage.clone(), service: self.service.clone() }
     }

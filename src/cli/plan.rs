@@ -78,8 +78,11 @@ impl Summary {
                 continue;
             }
             service.visible().for_each(|(verb, _)| *summary.verbs.entry(verb).or_default() += 1);
-            summary.versions +=
-                usize::from(service.live_version != service.version && service.visible().next().is_none());
+            summary.versions += usize::from(
+                service.live_version != service.version
+                    && !service.version.is_empty()
+                    && service.visible().next().is_none(),
+            );
             summary.has_changes |= service.has_changes();
         }
         summary
@@ -92,6 +95,7 @@ impl Summary {
         );
         parts.extend((!self.holds.is_empty()).then(|| count(self.holds.len(), "hold")));
         parts.extend((self.failed > 0).then(|| format!("{} failed", count(self.failed, "service"))));
+        parts.extend((parts.is_empty() && self.has_changes).then(|| "only records change".to_owned()));
         if parts.is_empty() { "No changes.".to_owned() } else { format!("Plan: {}.", parts.join(", ")) }
     }
 }

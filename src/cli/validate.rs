@@ -21,7 +21,10 @@ pub struct Validate {
 
 impl Validate {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (project, problems) = match self.repository.load(&self.narrow).await {
+        let (project, problems) = match engine::load_for_checking(&self.repository.origin())
+            .await
+            .and_then(|project| self.narrow.accept(project))
+        {
             Ok(project) => {
                 engine::check_scope(&project, &[], &self.narrow.scope())?;
                 (

@@ -168,7 +168,12 @@ impl ApiError {
             _ if self.is_rejection() => false,
             None | Some(409 | 429 | 500..) => true,
             // Something that it needs, such as a namespace's default account, is still being made.
-            _ => self.message.contains("not found") || self.message.contains("could not find") || self.is(405),
+            _ => {
+                self.is(405)
+                    || ["not found", "could not find", "being terminated"]
+                        .iter()
+                        .any(|words| self.message.contains(words))
+            }
         }
     }
 
@@ -180,6 +185,7 @@ impl ApiError {
                 "grant the permission; `towpath doctor` lists what is missing"
             }
             Some(409 | 429) => "try again",
+            _ if self.is_transient() && !self.is(500) => "try again in a moment",
             Some(500..) if !self.is_rejection() => "try again, and look at the API server's log if it lasts",
             _ => "mend the object in Git",
         }
@@ -291,8 +297,12 @@ impl Cluster {
     }
 
     async fn write(&self, method: Method, path: String, media: &str, body: &Value, dry_run: bool) -> Answer<Value> {
-        let force = if media.contains("apply") { "&force=true&fieldValidation=Strict" } else { "" };
-        let path = format!("{path}?fieldManager={FIELD_MANAGER}{force}{}", if dry_run { "&dryRun=All" } else { "" });
+        let force = if media.contains("apply") { "&force=true" } else { "" };
+        // Otherwise the server drops an unknown field without a word, from a manifest or from a record.
+        let path = format!(
+            "{path}?fieldManager={FIELD_MANAGER}&fieldValidation=Strict{force}{}",
+            if dry_run { "&dryRun=All" } else { "" }
+        );
         self.request(method, &path, media, Some(body)).await
     }
 
@@ -314,7 +324,17 @@ impl Cluster {
 
     /// Deletes only the object with this UID. Returns whether it is still there, behind a finalizer or grace period.
     pub async fn delete(&self, resource: &Resource, id: &ObjectId, uid: &str) -> Answer<bool> {
-        let options = json!({"preconditions": {"uid": uid}, "propagationPolicy": "Background"});
+        self.delete_in("Background", resource, id, uid).await
+    }
+
+    /// The same, but a Job stays until its Pods have gone, so that it never overlaps the one that replaces it.
+    pub async fn delete_with_pods(&self, resource: &Resource, id: &ObjectId, uid: &str) -> Answer<bool> {
+        self.delete_in(if id.kind.pair() == ("batch", "Job") { "Foreground" } else { "Background" }, resource, id, uid)
+            .await
+    }
+
+    async fn delete_in(&self, propagation: &str, resource: &Resource, id: &ObjectId, uid: &str) -> Answer<bool> {
+        let options = json!({"preconditions": {"uid": uid}, "propagationPolicy": propagation});
         match self.request(Method::DELETE, &resource.path(id), JSON, Some(&options)).await {
             Err(error) if is_absence(&error) => Ok(false),
             answer => answer.map(|answer| answer.is_terminating()),

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::SourceFile;
 use super::view::{View, child, is_document, join};
 use crate::digest::Hasher;
-use crate::object::{Object, ServiceId};
+use crate::object::Object;
 use crate::problem::{Location, Problem, Result, list};
 use crate::yaml::{Duplicates, Node};
 
@@ -24,6 +24,8 @@ pub struct Chart {
     /// Remote dependencies, each with the `charts/` folder that it goes in.
     pub dependencies: Vec<(String, RemoteChart)>,
     pub values: Value,
+    /// What Keptn gave every chart under `keptn`.
+    pub keptn_values: Value,
     /// Where the values came from.
     pub values_files: Vec<String>,
 }
@@ -65,7 +67,14 @@ impl Chart {
         for remote in self.remotes() {
             hasher.part(&remote.repository).part(&remote.name).part(&remote.version);
         }
-        hasher.part(&self.release).json(&self.values)
+        hasher.part(&self.release).json(&self.values).json(&self.keptn_values)
+    }
+
+    /// Only a chart that reads Keptn's values gets them, since a schema may forbid other keys.
+    pub fn values_with_keptns(&self) -> Value {
+        let mut values = json!({"keptn": self.keptn_values});
+        merge(&mut values, self.values.clone());
+        values
     }
 
     pub fn remotes(&self) -> impl Iterator<Item = &RemoteChart> {
@@ -153,15 +162,6 @@ impl Chart {
             problems.extend(self.merge_values(view, folder).err());
         }
         if problems.is_empty() { Ok(()) } else { Err(problems) }
-    }
-
-    /// Keptn gave every chart these. Here only one that reads them gets them, since a schema may forbid other keys.
-    pub(super) fn add_keptn_values(&mut self, project: &str, id: &ServiceId) {
-        if self.files.iter().any(|file| file.blob.contains(".Values.keptn")) {
-            let given = json!({"keptn": {"project": project, "stage": id.stage, "service": id.service, "deployment": "direct"}});
-            let layered = std::mem::replace(&mut self.values, given);
-            merge(&mut self.values, layered);
-        }
     }
 
     fn merge_values(&mut self, view: &View, folder: &str) -> Result<()> {

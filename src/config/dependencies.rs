@@ -14,7 +14,10 @@ pub fn check(placements: &mut BTreeMap<ServiceId, Placement>, stages: &[Stage], 
         }
     }
     for cycle in cycles(placements) {
-        let names: Vec<String> = cycle.iter().chain(cycle.first()).take(12).map(ToString::to_string).collect();
+        // Without the stage where they share it, so that the same cycle in each stage is one message.
+        let is_one_stage = cycle.windows(2).all(|pair| pair[0].stage == pair[1].stage);
+        let name = |id: &&ServiceId| if is_one_stage { id.service.clone() } else { id.to_string() };
+        let names: Vec<String> = cycle.iter().chain(cycle.first()).take(12).map(name).collect();
         let message = format!("these services depend on each other: {}", names.join(" -> "));
         for (id, next) in cycle.iter().zip(cycle.iter().cycle().skip(1)) {
             let edge = placements[*id].depends_on.iter().filter(|(dependency, _)| dependency == *next).take(1);

@@ -49,6 +49,7 @@ pub enum Source {
     /// The stage's own objects.
     Stage {
         quota: BTreeMap<String, String>,
+        settings_file: String,
     },
 }
 
@@ -79,7 +80,7 @@ impl Inputs {
             Source::Manifests(_) => hasher.part("manifests"),
             Source::Kustomize(kustomization) => hasher.part("kustomize").part(&kustomization.root),
             Source::Helm(chart) => chart.hash_settings(hasher.part("helm")),
-            Source::Stage { quota } => hasher.part("stage").json(&serde_json::json!(quota)),
+            Source::Stage { quota, .. } => hasher.part("stage").json(&serde_json::json!(quota)),
         };
         inputs.digest = hasher.finish();
         inputs

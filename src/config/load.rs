@@ -7,25 +7,55 @@ use super::placement::{self, stage_folder};
 use super::view::{Settings, View};
 use super::{ClusterRef, Project, ProjectFile, Shipyard, Stage, StageFile, dependencies, names};
 use crate::git::{CONFIG_FOLDER, Snapshot};
-use crate::problem::{Location, Problem, Result, Severity, suggest};
+use crate::problem::{Location, Problem, Result, Severity, nearest, suggest};
 use crate::yaml::Duplicates;
+
+/// What a ResourceQuota counts, besides huge pages and names with a `/`.
+const QUOTAS: [&str; 19] = [
+    "cpu",
+    "memory",
+    "ephemeral-storage",
+    "requests.cpu",
+    "requests.memory",
+    "requests.storage",
+    "requests.ephemeral-storage",
+    "limits.cpu",
+    "limits.memory",
+    "limits.ephemeral-storage",
+    "pods",
+    "services",
+    "services.nodeports",
+    "services.loadbalancers",
+    "secrets",
+    "configmaps",
+    "persistentvolumeclaims",
+    "replicationcontrollers",
+    "resourcequotas",
+];
 
 /// Fails only where nothing about the project can be trusted. Smaller problems are kept with their placements.
 pub fn load(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
+    let project = load_for_checking(snapshot)?;
+    if project.warnings.iter().any(Problem::is_error) { Err(project.warnings) } else { Ok(project) }
+}
+
+/// Goes on past such problems where it can, to find the others too. They are then among the project's `warnings`.
+pub fn load_for_checking(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
     let view = View::new(&snapshot, None);
     let mut warnings = Vec::new();
     let shipyard = read_shipyard(&view, &mut warnings);
-    let settings = view.settings::<ProjectFile>(CONFIG_FOLDER, "project").map_err(|problems| warnings.extend(problems));
-    let (Some((shipyard, named_at)), Ok(settings)) = (shipyard, settings) else { return Err(warnings) };
-    let name =
-        project_name(&shipyard, named_at, &settings).map_err(|problem| warnings.push(problem)).unwrap_or_default();
+    let settings = view.settings::<ProjectFile>(CONFIG_FOLDER, "project").unwrap_or_else(|problems| {
+        warnings.extend(problems);
+        Settings::absent(format!("{CONFIG_FOLDER}/project.yaml"))
+    });
+    let Some((shipyard, named_at)) = shipyard else { return Err(warnings) };
+    let name = project_name(&shipyard, named_at, &settings).map_err(|problem| warnings.push(problem));
+    let name = name.unwrap_or_else(|()| "unnamed".to_owned());
     for (index, _) in settings.value.health.iter().enumerate().filter(|(_, rule)| !rule.field.starts_with('/')) {
         let problem = Problem::new("`field` is not a JSON pointer").hint("write it like /status/phase");
         warnings.push(problem.at(settings.locate_item("health", index)));
     }
-    if warnings.iter().any(Problem::is_error) {
-        return Err(warnings);
-    }
+    warnings.extend(misspelt_stages_folder(&view)?);
 
     let services: BTreeSet<String> = view.subfolders(&format!("{CONFIG_FOLDER}/services"))?.into_iter().collect();
     let mut stray_stages: BTreeSet<String> = view.subfolders(&format!("{CONFIG_FOLDER}/stages"))?.into_iter().collect();
@@ -35,6 +65,12 @@ pub fn load(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
         let (stage, quota) = read_stage(&view, &name, &declared.name);
         let mut folders = view.subfolders(&stage_folder(&stage.name)).unwrap_or_default();
         folders.retain(|folder| services.contains(folder) || !names::STAGE_FOLDERS.contains(&folder.as_str()));
+        for folder in folders.iter().map(|service| format!("{}/{service}", stage_folder(&stage.name))) {
+            let empty = view.yaml_file(&folder, "metadata").ok().flatten().filter(|file| file.blob.bytes.is_empty());
+            let problem = Problem::warning("this file is empty, so the service is not in the stage")
+                .hint("give it a `version`, or delete it");
+            warnings.extend(empty.map(|file| problem.in_file(&file.path)));
+        }
         let pinned = folders.iter().filter_map(|service| placement::pinned(&snapshot, &stage, service));
         let all = pinned.chain([placement::of_stage(&snapshot, &stage, quota)]);
         placements.extend(all.map(|placement| (placement.id.clone(), placement)));
@@ -66,11 +102,21 @@ pub fn load(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
     })
 }
 
+/// With no `stages` folder every service is removed, so a near miss is not an absence.
+fn misspelt_stages_folder(view: &View) -> Result<Option<Problem>> {
+    let folders = view.subfolders(CONFIG_FOLDER)?;
+    let near =
+        nearest("stages", folders.iter().map(String::as_str)).filter(|_| !folders.iter().any(|name| name == "stages"));
+    let problem = Problem::new("nothing reads this folder, and there is no `stages`").hint("rename it to stages");
+    Ok(near.map(|name| problem.in_file(&format!("{CONFIG_FOLDER}/{name}"))))
+}
+
 fn read_shipyard(view: &View, problems: &mut Vec<Problem>) -> Option<(Shipyard, Location)> {
     let mut document = || {
         if view.folder(CONFIG_FOLDER)?.is_none() {
-            return Err(Problem::new(format!("there is no {CONFIG_FOLDER} folder here"))
-                .hint("name the folder or repository that has one, or start one with `towpath init`"));
+            return Err(Problem::new(format!("there is no {CONFIG_FOLDER} folder here")).hint(
+                "go to, or name, the folder that holds it (for a URL, the root); `towpath init` starts a new one",
+            ));
         }
         let missing = |what: &str| {
             Problem::new(format!("the shipyard is {what}"))
@@ -112,6 +158,7 @@ fn read_stage(view: &View, project: &str, name: &str) -> (Stage, BTreeMap<String
         name: name.to_owned(),
         namespace,
         cluster: ClusterRef::Home,
+        has_folder: !matches!(view.folder(&stage_folder(name)), Ok(None)),
         problems: Vec::new(),
     };
     let settings = match view.settings::<StageFile>(&stage_folder(name), "stage") {
@@ -144,6 +191,16 @@ fn read_stage(view: &View, project: &str, name: &str) -> (Stage, BTreeMap<String
     }
     for (resource, amount) in settings.value.quota.iter().filter(|(_, amount)| !is_quantity(amount)) {
         let problem = Problem::new(format!("`{amount}` is not a quantity")).hint("write it like 8, 500m or 16Gi");
+        report(problem, &["quota", resource]);
+    }
+    for resource in settings
+        .value
+        .quota
+        .keys()
+        .filter(|name| !name.contains('/') && !name.contains("hugepages-") && !QUOTAS.contains(&name.as_str()))
+    {
+        let problem =
+            Problem::new(format!("a quota cannot count `{resource}`")).hint(suggest(resource, QUOTAS, "resources"));
         report(problem, &["quota", resource]);
     }
     (stage, settings.value.quota)

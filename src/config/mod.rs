@@ -22,7 +22,7 @@ use std::sync::Arc;
 pub use chart::{Chart, RemoteChart};
 pub use inputs::{Inputs, Patch, Source, SourceFile};
 pub use kustomization::Kustomization;
-pub use load::load;
+pub use load::{load, load_for_checking};
 pub use names::to_label;
 pub use placement::Placement;
 pub use settings::{HealthRule, ProjectFile, ServiceFile, StageFile, StagedServiceFile};
@@ -54,6 +54,7 @@ pub struct Stage {
     pub name: String,
     pub namespace: String,
     pub cluster: ClusterRef,
+    pub has_folder: bool,
     /// If there are any, nothing is known about the stage, and all of it stays as it is.
     pub problems: Vec<Problem>,
 }

@@ -95,7 +95,12 @@ pub fn of_stage(snapshot: &Snapshot, stage: &Stage, quota: BTreeMap<String, Stri
             return Err(stage.problems.clone());
         }
         let manifests = View::new(snapshot, None).documents(&child(&stage_folder(&stage.name), "manifests"))?;
-        Ok(Arc::new(Inputs::new(stage.namespace.clone(), Source::Stage { quota }, vec![manifests], Vec::new())))
+        Ok(Arc::new(Inputs::new(
+            stage.namespace.clone(),
+            Source::Stage { quota, settings_file: child(&stage_folder(&stage.name), "stage.yaml") },
+            vec![manifests],
+            Vec::new(),
+        )))
     };
     Placement::new(ServiceId::new(&stage.name, ""), inputs())
 }
@@ -189,7 +194,7 @@ impl<'a> Builder<'a> {
             let named = pin.value.helm.release_name.as_ref().or(settings.value.helm.release_name.as_ref());
             chart.release = named.cloned().unwrap_or_else(|| names::to_label(self.service));
             chart.layer_values(&view, &layers)?;
-            chart.add_keptn_values(&self.stage.project, &self.placement.id);
+            chart.keptn_values = serde_json::json!({"project": self.stage.project, "stage": self.stage.name, "service": self.service, "deployment": "direct"});
         }
         let [base, _, own_for_stage, stage, staged] = &layers;
         let overrides = [own_for_stage, staged].map(|layer| view.documents(&child(layer, "manifests")));
@@ -294,7 +299,7 @@ fn checked_namespace<T>(name: &str, settings: &Settings<T>) -> Result<String> {
 fn kind_of(view: &View, path: &str) -> Result<&'static str> {
     let Some(folder) = view.folder(path)? else {
         return Err(Problem::new(format!("there is no folder {path} at this version"))
-            .hint("name it from the repository's root"));
+            .hint("name it from the folder that holds .keptn"));
     };
     Ok(if kustomization::file_in(view, path)?.is_some() {
         "kustomize"

@@ -6,6 +6,7 @@ use super::placement::{SOURCE_FOLDERS, service_folder};
 use super::view::{View, is_document, is_within, join};
 use super::{Placement, Project, ServiceFile, Source, names};
 use crate::git::CONFIG_FOLDER;
+use crate::object::ServiceId;
 use crate::problem::{Problem, nearest, suggest};
 
 /// Names that belong to delivery's files, which a repository may carry.
@@ -58,8 +59,7 @@ pub fn unread_files(project: &Project, at_head: &[Placement]) -> Vec<Problem> {
     let skipped: BTreeSet<String> = skipped.into_iter().collect();
     let is_skipped =
         |path: &str| path.match_indices('/').any(|(end, _)| skipped.contains(&path[..end])) || skipped.contains("");
-    let files =
-        view.files(CONFIG_FOLDER, &|name, is_file| !name.starts_with('.') && (!is_file || looks_like_config(name)));
+    let files = view.files(CONFIG_FOLDER, &|name, _| !name.starts_with('.'));
     let files = files.unwrap_or_default();
     // A file that a link leads to is read under the link's name.
     let linked =
@@ -70,15 +70,20 @@ pub fn unread_files(project: &Project, at_head: &[Placement]) -> Vec<Problem> {
         .filter(|file| !read.contains(file.path.as_str()) && !linked.contains(&file.path) && !is_skipped(&file.path))
     {
         let names: Vec<&str> = file.path.split('/').skip(1).collect();
-        let hint = why_unread(project, &names, any_failed);
+        let hint = why_unread(project, &names, any_failed).filter(|_| looks_like_config(&names));
         problems.extend(hint.map(|hint| Problem::warning("nothing reads this file").in_file(&file.path).hint(hint)));
     }
     problems.extend(versionless_folders(project, &view));
     problems
 }
 
-fn looks_like_config(name: &str) -> bool {
-    is_document(name) || name.strip_suffix(".txt").is_some_and(is_document)
+fn looks_like_config(path: &[&str]) -> bool {
+    let Some((name, folders)) = path.split_last() else { return false };
+    let is_note_or_backup = [".md", ".txt", ".bak", ".orig", "~"].iter().any(|ending| name.ends_with(ending));
+    let is_where_objects_go = folders.iter().any(|folder| matches!(*folder, "manifests" | "patches"));
+    let is_near_a_known_name = KNOWN.iter().any(|known| name.split('.').next() == known.strip_suffix(".yaml"));
+    is_document(name.strip_suffix(".txt").unwrap_or(name))
+        || (!is_note_or_backup && (is_where_objects_go || is_near_a_known_name))
 }
 
 fn stem(name: &str) -> &str {
@@ -96,7 +101,7 @@ fn why_unread(project: &Project, path: &[&str], any_failed: bool) -> Option<Stri
             return Some(format!("the shipyard has no stage `{stage}`: {}", suggest_stage(project, stage)));
         }
         ["services", _, "stages", _, name, ..] => (&[], name, false),
-        ["services", _, "manifests", .., name] if !is_document(name) => {
+        [.., "manifests" | "patches", name] if !is_document(name) => {
             return Some("end its name in .yaml".to_owned());
         }
         ["services", _, source, _, ..] if SOURCE_FOLDERS.contains(source) => return None,
@@ -117,6 +122,7 @@ fn why_unread(project: &Project, path: &[&str], any_failed: bool) -> Option<Stri
     match stem(name) {
         stem if settings.contains(&stem) || RESERVED.contains(&stem) => None,
         "values" | "patches" if is_shared && any_failed => None,
+        _ if KNOWN.contains(&format!("{name}.yaml").as_str()) => Some("end its name in .yaml".to_owned()),
         "values" => {
             Some("only a Helm chart takes values, from base/ and the folders of services and stages".to_owned())
         }
@@ -138,7 +144,8 @@ fn versionless_folders(project: &Project, view: &View) -> Vec<Problem> {
             view.subfolders(&folder).unwrap_or_default().iter().filter(|name| project.services.contains(*name))
         {
             let folder = format!("{folder}/{service}");
-            if matches!(view.yaml_file(&folder, "metadata"), Ok(None)) {
+            let is_placed = project.placements.contains_key(&ServiceId::new(&stage.name, service));
+            if !is_placed && matches!(view.yaml_file(&folder, "metadata"), Ok(None)) {
                 let problem = Problem::warning(format!(
                     "nothing reads this folder, since {service} is not in stage {}",
                     stage.name

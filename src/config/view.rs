@@ -26,6 +26,13 @@ pub struct Settings<T> {
 }
 
 impl<T> Settings<T> {
+    pub fn absent(path: String) -> Self
+    where
+        T: Default,
+    {
+        Self { value: T::default(), source: None, path }
+    }
+
     /// Whether the key is written, even with no value.
     pub fn has(&self, key: &str) -> bool {
         self.source.as_ref().is_some_and(|(_, root)| root.get(key).is_some())
@@ -133,7 +140,7 @@ impl<'a> View<'a> {
         }
         let root = file.as_ref().map(File::document).transpose()?.flatten();
         let Some((file, root)) = file.zip(root) else {
-            return Ok(Settings { value: T::default(), source: None, path });
+            return Ok(Settings::absent(path));
         };
         let mut problems = Vec::new();
         match file.read(&root, UnknownKeys::Refuse, &mut problems) {
@@ -216,7 +223,8 @@ pub fn parent(path: &str) -> &str {
 /// Follows `relative` from `folder`, as long as it stays inside the repository.
 pub fn join(folder: &str, relative: &str) -> Result<String> {
     let outside = || {
-        Problem::new(format!("`{relative}` is outside the repository")).hint("copy what it names into the repository")
+        Problem::new(format!("`{relative}` is outside the repository"))
+            .hint("copy what it names to somewhere below the folder that holds .keptn")
     };
     if relative.starts_with('/') {
         return Err(outside());

@@ -41,7 +41,7 @@ impl Declare {
             return match self.revision.project.stage(&self.record.spec.stage).filter(|stage| !stage.problems.is_empty())
             {
                 Some(broken) => Err(broken.problems.clone()),
-                None => Ok(Declaration { rewind: self.rewind().await?, ..Declaration::default() }),
+                None => Ok(Declaration { rewind: self.rewind(String::new()).await?, ..Declaration::default() }),
             };
         };
         let inputs = placement.inputs.as_ref().map_err(Vec::clone)?;
@@ -74,7 +74,7 @@ impl Declare {
             declaration.set_rendered(rendered);
         }
         if !is_unchanged || status.inventory.iter().any(|entry| entry.role == Role::Leftover) {
-            declaration.rewind = self.rewind().await?;
+            declaration.rewind = self.rewind(wanted.inputs.clone()).await?;
         }
         Ok(Declaration { wanted: Some(wanted), ..declaration })
     }
@@ -127,7 +127,7 @@ impl Declare {
         Ok(found.iter().flatten().any(names_it) || (!found.is_empty() && found.iter().all(Option::is_some)))
     }
 
-    async fn rewind(&self) -> Result<Option<Rewind>> {
+    async fn rewind(&self, inputs: String) -> Result<Option<Rewind>> {
         let (revision, status) = (self.revision.clone(), self.record.status.clone());
         if revision.head().is_empty() || status.head.is_empty() || status.head == revision.head() {
             return Ok(None);
@@ -146,13 +146,14 @@ impl Declare {
                     snapshot.descent(commit, &status.commit),
                 ) {
                     (Some(order), _) => order == Ordering::Less,
+                    _ if status.earlier_inputs.contains(&inputs) => true,
                     // A clone made after the rewind lacks the commit, and only the ledger knows what came before it.
                     (None, Descent::Lacks) => {
                         revision.abandoned.iter().any(|tip| tip.ancestors.iter().any(|id| commit.starts_with(id)))
                     }
                     (None, descent) => descent == Descent::Precedes,
                 };
-                is_older.then(|| format!("{}@{} to {}@{commit}", status.version, status.commit, version.name))
+                is_older.then(|| format!("{} to {inputs}", status.inputs))
             };
             snapshot
                 .descent(revision.head(), &status.head)

@@ -1,6 +1,6 @@
 //! Facts about all services together, made anew whenever a declaration changes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::unit::{Unit, UnitId};
@@ -20,6 +20,8 @@ pub struct Index {
     /// Those with a Namespace or a definition to apply.
     pub founders: Vec<UnitId>,
     pub failed: Vec<UnitId>,
+    /// By cluster UID: what a declared autoscaler scales.
+    pub autoscaled: HashMap<String, HashSet<ObjectId>>,
     /// For a service, the removed ones that depended on it.
     pub removed_dependents: HashMap<String, Vec<UnitId>>,
     by_stage: HashMap<String, SharedHolds>,
@@ -30,6 +32,7 @@ pub struct Index {
 #[derive(Default)]
 struct Losses {
     objects: usize,
+    was_mass_prune: bool,
     dropped: Vec<String>,
     relocations: Vec<String>,
     destination: String,
@@ -54,6 +57,11 @@ impl Index {
                     .iter()
                     .filter(|entry| entry.role != Role::Leftover)
                     .for_each(|entry| claim(entry.id())),
+            }
+            if let Some((cluster, declared)) =
+                cluster.zip(unit.declared()).filter(|(_, declared)| !declared.scale_targets.is_empty())
+            {
+                index.autoscaled.entry(cluster.to_owned()).or_default().extend(declared.scale_targets.iter().cloned());
             }
             match &unit.declaration {
                 Some(Err(_)) => index.failed.push(id.clone()),
@@ -98,6 +106,7 @@ impl Index {
                     downgraded.push(&id.service);
                 }
             }
+            losses.was_mass_prune |= unit.dropped().any(|entry| entry.in_mass_prune);
             losses.dropped.extend(dropped);
         }
         let effects = [
@@ -123,7 +132,7 @@ impl Index {
 }
 
 fn stage_holds(project: &Project, stage: &str, losses: Losses) -> SharedHolds {
-    let Losses { objects, dropped, relocations, destination } = losses;
+    let Losses { objects, was_mass_prune, dropped, relocations, destination } = losses;
     let mut shared = SharedHolds::default();
     if project.stray_stages.contains(stage) {
         let reason = format!(
@@ -131,7 +140,15 @@ fn stage_holds(project: &Project, stage: &str, losses: Losses) -> SharedHolds {
             count(dropped.len(), "object")
         );
         shared.stray_stage = Shared::new("stray stage", dropped, reason).map(Arc::new);
-    } else if project.stage(stage).is_some() && holds::is_mass_prune(dropped.len(), objects) {
+    } else if let Some(stray) =
+        project.stray_stages.first().filter(|_| project.stage(stage).is_some_and(|stage| !stage.has_folder))
+    {
+        let reason = format!(
+            "stage {stage} has no folder while stages/{stray} is no stage's, which looks like a typo; emptying it deletes {}",
+            count(dropped.len(), "object")
+        );
+        shared.stray_stage = Shared::new("stray stage", dropped, reason).map(Arc::new);
+    } else if project.stage(stage).is_some() && holds::is_mass_prune(dropped.len(), objects, was_mass_prune) {
         let reason = format!("this would delete {} of the {objects} objects of stage {stage}", dropped.len());
         shared.mass_prune = Shared::new("mass prune", dropped, reason).map(Arc::new);
     }

@@ -1,6 +1,6 @@
 //! What can be told from the repository alone.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
@@ -10,7 +10,7 @@ use crate::config::{self, ClusterRef, Placement, Project, Source};
 use crate::git::CONFIG_FOLDER;
 use crate::object::{Object, ObjectId, ServiceId};
 use crate::plan::is_bare_namespace;
-use crate::problem::{Problem, Result, Severity, blocking};
+use crate::problem::{Location, Problem, Result, Severity, blocking};
 use crate::render::{Declared, Environment, Rendered, Renderer, Scopes};
 
 const RENDERS_AT_ONCE: usize = 64;
@@ -63,11 +63,29 @@ pub async fn validate(renderer: &Renderer, project: Arc<Project>, scope: &Scope)
     for (placement, rendered) in &unpinned {
         problems.extend(problems_of(rendered).map(|problem| before_delivery(&project, placement, problem)));
     }
+    if *scope == Scope::default() {
+        problems.extend(idle_patches(&pinned));
+    }
     problems.extend(conflicts(&project, &pinned, &unpinned));
 
     problems.sort_by(|a, b| (&a.location, &a.message, a.severity).cmp(&(&b.location, &b.message, b.severity)));
     problems.dedup_by(|a, b| (&a.location, &a.message) == (&b.location, &b.message));
     Ok(problems)
+}
+
+/// A shared patch need not match in each service, but one that matches in none is a mistake.
+fn idle_patches(renders: &[Render]) -> Vec<Problem> {
+    let mut has_matched: BTreeMap<&Location, bool> = BTreeMap::new();
+    for (_, rendered) in renders {
+        let Ok(rendered) = rendered else { return Vec::new() };
+        rendered.shared_patches.iter().for_each(|(place, matches)| *has_matched.entry(place).or_default() |= matches);
+    }
+    let warning = Problem::warning("this patch matches no object of any service").hint("check its kind and name");
+    has_matched
+        .into_iter()
+        .filter(|(_, has_matched)| !has_matched)
+        .map(|(place, _)| warning.clone().at(place.clone()))
+        .collect()
 }
 
 fn problems_of(rendered: &Result<Rendered, Vec<Problem>>) -> impl Iterator<Item = Problem> {
@@ -103,7 +121,7 @@ fn conflicts(project: &Project, pinned: &[Render], at_head: &[Render]) -> Vec<Pr
         None => !service.is_stage() && !project.services.contains(&service.service),
     };
     let mut first: BTreeMap<(&ClusterRef, ObjectId), (&ServiceId, &Declared)> = BTreeMap::new();
-    let mut problems = Vec::new();
+    let (mut problems, mut clashes) = (Vec::new(), HashSet::new());
     for (placement, rendered) in pinned {
         let (Ok(rendered), Some(stage), me) = (rendered, project.stage(&placement.id.stage), &placement.id) else {
             continue;
@@ -112,7 +130,9 @@ fn conflicts(project: &Project, pinned: &[Render], at_head: &[Render]) -> Vec<Pr
             let id = object.value.id();
             let (other, theirs) = *first.entry((&stage.cluster, id.clone())).or_insert((me, object));
             let is_a_move = || other.stage == me.stage && gives_it_up(other, &id) != gives_it_up(me, &id);
-            if other != me && !is_a_move() && problems.len() < 200 {
+            // Two services clash alike in every stage that has both, and once is enough.
+            let clash = || (&other.service, &me.service, id.kind.clone(), id.name.clone());
+            if other != me && !is_a_move() && problems.len() < 200 && clashes.insert(clash()) {
                 let hint = match other.stage == me.stage {
                     true => "keep it in one of them",
                     false => {

@@ -1,20 +1,24 @@
 //! Follows the repository: polls a URL, or watches a folder.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use notify::{RecommendedWatcher, RecursiveMode, Watcher};
+use notify::event::ModifyKind;
+use notify::{EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
 use crate::cluster::Backoff;
 use crate::config::{self, Project};
-use crate::git::{Origin, Place};
+use crate::git::Origin;
 use crate::problem::{Problem, blocking};
 
 /// A folder is read only after this much quiet, since a save or a checkout is many writes.
 const QUIET: Duration = Duration::from_millis(100);
 const LONGEST_WAIT_FOR_QUIET: Duration = Duration::from_secs(5);
+const MOST_DISTURBED_READS: u32 = 30;
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Default)]
@@ -27,6 +31,11 @@ pub struct Latest {
 pub async fn load(origin: &Origin) -> Result<Arc<Project>, Vec<Problem>> {
     let origin = origin.clone();
     blocking(move || config::load(origin.snapshot()?).map(Arc::new)).await?
+}
+
+pub async fn load_for_checking(origin: &Origin) -> Result<Arc<Project>, Vec<Problem>> {
+    let origin = origin.clone();
+    blocking(move || config::load_for_checking(origin.snapshot()?).map(Arc::new)).await?
 }
 
 /// `None` if the repository is known to be as it was.
@@ -64,6 +73,14 @@ pub async fn follow(origin: Origin, interval: Duration, latest: watch::Sender<La
         if let Some((folder, (places, is_being_rewritten))) = folder.as_mut().zip(on_disk)
             && !folder.was_still(places, is_being_rewritten).await
         {
+            if folder.disturbed > MOST_DISTURBED_READS {
+                let problem = Problem::new("the folder keeps changing, or Git's index.lock was left in it")
+                    .hint("it is read once that ends");
+                latest.send_if_modified(|latest| {
+                    std::mem::replace(&mut latest.problems, vec![problem.clone()]) != [problem]
+                });
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
             continue;
         }
         let (project, problems) = match read {
@@ -89,7 +106,9 @@ pub async fn follow(origin: Origin, interval: Duration, latest: watch::Sender<La
 #[derive(Default)]
 struct FolderWatch {
     changed: Arc<Notify>,
-    watcher: Option<(Vec<Place>, RecommendedWatcher)>,
+    watcher: Option<(Vec<PathBuf>, RecommendedWatcher)>,
+    /// Set when a watched folder, or one on the way to it, was made, moved or removed.
+    needs_renewal: Arc<AtomicBool>,
     /// Reads in a row that a change overlapped.
     disturbed: u32,
 }
@@ -112,41 +131,40 @@ impl FolderWatch {
     }
 
     /// Whether the folder was left alone while it was read. Half of a checkout would look like a deletion.
-    async fn was_still(&mut self, places: Vec<Place>, is_being_rewritten: bool) -> bool {
+    async fn was_still(&mut self, places: Vec<PathBuf>, is_being_rewritten: bool) -> bool {
         self.watch(places).await;
         let was_still = self.await_quiet().await && !is_being_rewritten;
         self.disturbed = if was_still { 0 } else { self.disturbed + 1 };
-        if self.disturbed == 50 {
-            tracing::warn!("the folder keeps changing, or Git's index.lock was left in it; it is read once that ends");
-        }
-        if self.disturbed > 50 {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
         was_still
     }
 
-    async fn watch(&mut self, places: Vec<Place>) {
-        if self.watcher.as_ref().is_some_and(|(watched, _)| *watched == places) {
+    async fn watch(&mut self, places: Vec<PathBuf>) {
+        let needs_renewal = self.needs_renewal.swap(false, Ordering::Relaxed);
+        if !needs_renewal && self.watcher.as_ref().is_some_and(|(watched, _)| *watched == places) {
             return;
         }
-        let changed = self.changed.clone();
+        let (changed, needs_renewal) = (self.changed.clone(), self.needs_renewal.clone());
         let start = move || {
-            let paths: Vec<_> = places.iter().map(|place| place.path.clone()).collect();
+            let watched = places.clone();
             let on_event = move |event: notify::Result<notify::Event>| {
-                let matters = |event: &notify::Event| {
-                    event.paths.iter().any(|changed| paths.iter().any(|path| changed.starts_with(path)))
+                let Some(event) = event.ok().filter(|event| !event.kind.is_access()) else { return };
+                let touches = |test: fn(&Path, &Path) -> bool| {
+                    event.paths.iter().any(|path| watched.iter().any(|place| test(path, place)))
                 };
-                if event.is_ok_and(|event| !event.kind.is_access() && (event.need_rescan() || matters(&event))) {
+                let is_structural = touches(|path, place| place.starts_with(path))
+                    && !matches!(event.kind, EventKind::Modify(ModifyKind::Data(_) | ModifyKind::Metadata(_)));
+                needs_renewal.fetch_or(is_structural, Ordering::Relaxed);
+                if is_structural || event.need_rescan() || touches(|path, place| path.starts_with(place)) {
                     changed.notify_one();
                 }
             };
             let mut watcher = notify::recommended_watcher(on_event)?;
             // Editors and Git replace a file rather than write to it, which only its folder sees.
-            for parent in places.iter().filter_map(|place| place.path.parent()).filter(|parent| parent.is_dir()) {
+            for parent in places.iter().filter_map(|place| place.ancestors().skip(1).find(|parent| parent.is_dir())) {
                 watcher.watch(parent, RecursiveMode::NonRecursive)?;
             }
-            for place in places.iter().filter(|place| place.folder_inode.is_some()) {
-                watcher.watch(&place.path, RecursiveMode::Recursive)?;
+            for folder in places.iter().filter(|place| place.is_dir()) {
+                watcher.watch(folder, RecursiveMode::Recursive)?;
             }
             notify::Result::Ok((places, watcher))
         };

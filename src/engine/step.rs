@@ -16,7 +16,7 @@ use crate::object::{ObjectId, ServiceId};
 use crate::plan::{self, Health, Live, ServicePlan, Subject, Surroundings};
 use crate::problem::{Problem, Result};
 use crate::resources::{ClusterRecord, Condition, HealthState, Hold, Role, Status, SyncState};
-use crate::sync::{Outcome, Syncer};
+use crate::sync::{Outcome, Syncer, let_finished_jobs_expire};
 
 const LONGEST_MESSAGE: usize = 1500;
 
@@ -82,8 +82,9 @@ impl Step {
             }
             Ok(live) => {
                 let outcome = self.reconcile(&live).await.unwrap_or_else(Outcome::Failed);
+                let expiry = self.expire_jobs(&live).await;
                 self.judge_health(&live, &before).await;
-                outcome
+                expiry.map_or_else(Outcome::from, |()| outcome)
             }
             Err(problem) => {
                 is_unreachable = true;
@@ -127,6 +128,11 @@ impl Step {
             // What is applied next relies on the inventory being stored.
             Records(&self.context.home).save(&mut self.done.record).await?;
             self.done.is_unsaved = false;
+        }
+        for entry in
+            self.done.record.status.inventory.iter_mut().filter(|_| self.surroundings.holds.mass_prune.is_some())
+        {
+            entry.in_mass_prune = declaration.drops(entry);
         }
         let hold = self.hold_on_everything(live, &declaration).await?;
         self.done.plan.holds.extend(hold.clone());
@@ -179,6 +185,10 @@ impl Step {
             .as_ref()
             .zip(downgrade)
             .map(|(shared, downgrade)| shared.over(&format!("{id} {downgrade}")));
+        // A later commit on the rewound branch no longer precedes the applied one, and must not end the hold.
+        if let Some(wanted) = declaration.wanted.as_ref().filter(|_| rewound.is_some()) {
+            record.status.remember_inputs(wanted.inputs.clone());
+        }
         Ok(hold.or(rewound.filter(unconfirmed)))
     }
 
@@ -189,12 +199,17 @@ impl Step {
         hold: Option<Hold>,
     ) -> Result<Outcome, Vec<Problem>> {
         let inputs = self.placement.as_ref().and_then(|placement| placement.inputs.as_ref().ok());
-        let rendered = match (&declaration.rendered, inputs.zip(declaration.wanted.as_ref())) {
+        let mut rendered = match (&declaration.rendered, inputs.zip(declaration.wanted.as_ref())) {
             (None, Some((inputs, wanted))) => {
                 Some(Arc::new(declare::render(&self.context, live, inputs, wanted.is_upgrade).await?))
             }
             (rendered, _) => rendered.clone(),
         };
+        if let Some(rendered) =
+            rendered.as_mut().filter(|rendered| rendered.all().any(|object| !object.generated.is_empty()))
+        {
+            plan::share_generated(live, Arc::make_mut(rendered)).await?;
+        }
         let (id, record) = (self.id(), self.done.record.clone());
         let at_head =
             self.foresight.declarers(&self.context, live, &id.stage, self.objects_in_question(declaration)).await?;
@@ -263,6 +278,13 @@ impl Step {
         }
         status.version = placement.version.name.clone();
         record.spec.depends_on = placement.dependencies().map(ToString::to_string).collect();
+    }
+
+    async fn expire_jobs(&mut self, live: &Live) -> Result<()> {
+        let is_acting = matches!(self.duty, Duty::Sync)
+            && self.suspension.is_none()
+            && self.done.record.spec.cluster.uid == live.cluster.uid;
+        if is_acting { let_finished_jobs_expire(&self.context.home, live, &mut self.done.record).await } else { Ok(()) }
     }
 
     async fn judge_health(&mut self, live: &Live, before: &Record) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::index::{Index, Units};
 use super::unit::{Unit, UnitId};
-use crate::cluster::Catalog;
+use crate::cluster::{Catalog, Suspension};
 use crate::config::Project;
 use crate::object::{ObjectId, ServiceId};
 use crate::plan::{Foundation, Rival, Surroundings, is_foundation};
@@ -22,6 +22,7 @@ pub struct Neighbourhood<'a> {
     pub is_here: &'a dyn Fn(&Unit) -> bool,
     /// Whether a service will be left as it is: suspended, or outside the command's scope.
     pub is_passive: &'a dyn Fn(&ServiceId) -> bool,
+    pub suspensions: &'a [Suspension],
     pub is_unsettled: bool,
     pub is_preview: bool,
     pub confirmed: &'a Arc<BTreeSet<String>>,
@@ -33,7 +34,14 @@ impl Neighbourhood<'_> {
         let dropped: Vec<ObjectId> = unit.dropped().map(|entry| entry.id()).collect();
         let declared = unit.declared().into_iter().flat_map(|declared| declared.ids.iter());
         let containers = dropped.iter().filter(|object| is_foundation(&object.kind));
+        let scaled = self.index.autoscaled.get(self.cluster);
         Surroundings {
+            autoscaled: declared
+                .clone()
+                .filter(|object| scaled.is_some_and(|scaled| scaled.contains(object)))
+                .cloned()
+                .collect(),
+            suspended: self.suspensions.iter().map(|suspension| suspension.scope.clone()).collect(),
             rivals: declared
                 .chain(&dropped)
                 .filter_map(|object| Some((object.clone(), self.rivals(id, object)?)))

@@ -8,7 +8,7 @@ use super::fights::Fights;
 use crate::cluster::{Backoff, Record};
 use crate::config::{ClusterRef, Placement};
 use crate::object::{Object, ObjectId, ServiceId};
-use crate::plan::{Foundation, Health, ServicePlan, Surroundings, Wanted};
+use crate::plan::{Foundation, Health, ServicePlan, Surroundings, Wanted, scale_target};
 use crate::problem::Problem;
 use crate::render::Rendered;
 use crate::resources::{InventoryEntry, Role, StagedServiceSpec, Status, SyncState};
@@ -43,13 +43,15 @@ pub struct Declaration {
     pub foundations: BTreeSet<Foundation>,
     /// The Namespace that a stage only asks to exist.
     pub bare_namespace: Option<ObjectId>,
+    /// What its autoscalers scale. Known only from a render; one that is applied can be found live.
+    pub scale_targets: Vec<ObjectId>,
     pub rewind: Option<Rewind>,
 }
 
 /// The head is known not to descend from the one that was applied.
 #[derive(Clone)]
 pub struct Rewind {
-    /// From what to what, if the version goes back.
+    /// From which inputs to which, if the version goes back.
     pub downgrade: Option<String>,
 }
 
@@ -60,6 +62,7 @@ impl Declaration {
 
     pub fn set_rendered(&mut self, rendered: Arc<Rendered>) {
         self.ids = Arc::new(rendered.all().map(|object| object.value.id()).collect());
+        self.scale_targets = rendered.objects.iter().filter_map(|object| scale_target(&object.value)).collect();
         self.rendered = Some(rendered);
     }
 }

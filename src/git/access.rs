@@ -105,6 +105,9 @@ pub fn explain(url: &str, error: &git2::Error) -> Problem {
     let hint = match (error.code(), error.class()) {
         (ErrorCode::Certificate, _) if over_ssh => "check the host's key and add it to ~/.ssh/known_hosts",
         (ErrorCode::Certificate, _) | (_, ErrorClass::Ssl) => "for a private CA, set TOWPATH_GIT_CA to its PEM file",
+        _ if over_ssh && error.message().to_lowercase().contains("repository") => {
+            "check the repository's name, and that this key may read it"
+        }
         (ErrorCode::Auth, _) | (_, ErrorClass::Ssh) if over_ssh => {
             "set TOWPATH_GIT_SSH_KEY to a key file that the server knows, or add one to ssh-agent"
         }

@@ -14,6 +14,7 @@ use crate::digest::Digest;
 use crate::problem::{Problem, Result};
 use crate::redact;
 
+const MOST_PACKS: usize = 500;
 const FETCH_DEADLINE: Duration = Duration::from_secs(600);
 
 pub struct Fetched {
@@ -72,6 +73,10 @@ fn lock(folder: &Path, deadline: Instant) -> std::io::Result<File> {
 }
 
 fn open(folder: &Path) -> Result<Repository> {
+    // Each fetch adds a pack and its index, and libgit2 never merges them: lookups would slow down for ever.
+    if fs::read_dir(folder.join("objects/pack")).is_ok_and(|files| files.count() > 2 * MOST_PACKS) {
+        let _ = fs::remove_file(folder.join(FETCHED_REF)).and_then(|()| fs::remove_dir_all(folder));
+    }
     let repository = Repository::open_bare(folder).or_else(|_| Repository::init_bare(folder))?;
     let mut config = repository.config()?;
     // Credentials must not follow a redirect to another host.

@@ -14,7 +14,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use history::{Commit, Descent};
-pub use snapshot::{CONFIG_FOLDER, Place, Snapshot};
+pub use snapshot::{CONFIG_FOLDER, Snapshot};
 pub use tree::{Blob, Entry, Folder, Found, Weight};
 
 use crate::problem::{Problem, Result};
@@ -75,6 +75,7 @@ impl fmt::Display for Origin {
 
 impl From<git2::Error> for Problem {
     fn from(error: git2::Error) -> Self {
-        Problem::new(format!("cannot read the Git repository: {}", error.message())).hint("check it with `git fsck`")
+        Problem::new(format!("cannot read the Git repository: {}", error.message()))
+            .hint("if it is a partial clone, clone it without --filter; else check it with `git fsck`")
     }
 }

@@ -67,7 +67,7 @@ impl Objects {
                 total.add(file.weight())?;
                 file
             }
-            _ => Entry::unreadable("it is a submodule, which Towpath does not read", "copy its files in"),
+            _ => Entry::submodule(),
         };
         self.loaded.insert(item.id, entry.clone());
         Ok(entry)

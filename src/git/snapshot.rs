@@ -1,7 +1,6 @@
 //! One state of a repository: the head's files, and the tags.
 
 use std::collections::{BTreeMap, HashMap};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -40,7 +39,11 @@ impl Snapshot {
         let mut folder = path.canonicalize().map_err(|error| {
             Problem::new(format!("cannot read {}: {error}", path.display())).hint("name a folder or a Git URL")
         })?;
-        if folder.ends_with(CONFIG_FOLDER) {
+        if !folder.is_dir() {
+            return Err(
+                Problem::new(format!("{} is not a folder", path.display())).hint("name the folder that holds .keptn")
+            );
+        } else if folder.ends_with(CONFIG_FOLDER) {
             folder.pop();
         }
         let repository = match Repository::discover(&folder) {
@@ -48,7 +51,16 @@ impl Snapshot {
             Err(error) if error.code() == ErrorCode::NotFound && revision.is_none() => {
                 return Self::assemble(None, None, Some(folder), String::new(), Tags::new());
             }
-            Err(error) => return Err(Problem::from(error).hint("name a Git repository that you may read")),
+            Err(error) if error.code() == ErrorCode::Owner => {
+                return Err(
+                    Problem::from(error).hint("if you trust it, run `git config --global --add safe.directory FOLDER`")
+                );
+            }
+            Err(error) => {
+                return Err(
+                    Problem::from(error).hint("name a readable repository that uses neither SHA-256 nor reftable")
+                );
+            }
         };
         let head = match (revision, repository.head()) {
             (Some(revision), _) => Some(resolve(&repository, revision)?),
@@ -111,9 +123,28 @@ impl Snapshot {
 
     fn read_head(&self, path: &str) -> Result<Option<Found>> {
         match (&self.working_tree, &self.head) {
-            (Some(root), _) => working_tree::find(root, path),
+            (Some(root), _) => self.refuse_if_sparse(path).and_then(|()| working_tree::find(root, path)),
             (None, Some(head)) => self.read_commit(&head.id, path),
             (None, None) => Ok(None),
+        }
+    }
+
+    /// What a sparse checkout leaves out would look like a deletion.
+    fn refuse_if_sparse(&self, path: &str) -> Result<()> {
+        let Some(objects) = &self.objects else { return Ok(()) };
+        let repository = &lock(objects).repository;
+        if !repository.path().join("info/sparse-checkout").exists() {
+            return Ok(());
+        }
+        let folder = format!("{}{path}/", self.prefix);
+        let is_left_out = |entry: git2::IndexEntry| {
+            entry.flags_extended & git2::IndexEntryExtendedFlag::SKIP_WORKTREE.bits() != 0
+                && entry.path.starts_with(folder.trim_start_matches('/').as_bytes())
+        };
+        match repository.index().is_ok_and(|index| !index.iter().any(is_left_out)) {
+            true => Ok(()),
+            false => Err(Problem::new("this checkout is sparse, and lacks some of the folder")
+                .hint(format!("run `git sparse-checkout add {folder}`, or pass --rev HEAD"))),
         }
     }
 
@@ -158,7 +189,7 @@ impl Snapshot {
     }
 
     /// The files and folders where a change makes a new snapshot.
-    pub fn places(&self) -> Vec<Place> {
+    pub fn places(&self) -> Vec<PathBuf> {
         let mut paths = Vec::new();
         if let Some(root) = &self.working_tree {
             paths.extend(
@@ -175,17 +206,8 @@ impl Snapshot {
         }
         paths.sort();
         paths.dedup_by(|inner, outer| inner.starts_with(outer));
-        let folder_inode =
-            |path: &Path| path.metadata().ok().filter(|metadata| metadata.is_dir()).map(|metadata| metadata.ino());
-        paths.into_iter().map(|path| Place { folder_inode: folder_inode(&path), path }).collect()
+        paths
     }
-}
-
-#[derive(PartialEq, Eq)]
-pub struct Place {
-    pub path: PathBuf,
-    /// A folder that was deleted and made again needs a new watch.
-    pub folder_inode: Option<u64>,
 }
 
 /// What these locks guard is only ever a cache, which stays usable after a panic.

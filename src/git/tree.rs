@@ -41,6 +41,10 @@ impl Entry {
         Self::Unreadable(Arc::new(Problem::new(message).hint(hint)))
     }
 
+    pub(super) fn submodule() -> Self {
+        Self::unreadable("it is a submodule, which Towpath does not read", "copy its files in")
+    }
+
     pub(super) fn oversized(size: u64) -> Option<Self> {
         (size > LARGEST_FILE).then(|| {
             Self::unreadable(

@@ -17,6 +17,9 @@ pub fn find(root: &Path, path: &str) -> Result<Option<Found>> {
         match fs::symlink_metadata(&place) {
             _ if name == ".git" => return Ok(None),
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Ok(metadata) if metadata.is_dir() && is_submodule(&place) => {
+                return Ok(Some(Found { entry: Entry::submodule(), rest: rest.to_owned() }));
+            }
             Ok(metadata) if metadata.is_dir() => {}
             _ => break,
         }
@@ -26,6 +29,7 @@ pub fn find(root: &Path, path: &str) -> Result<Option<Found>> {
 
 fn read(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
     let entry = match fs::symlink_metadata(path) {
+        Ok(metadata) if metadata.is_dir() && depth > 0 && is_submodule(path) => Entry::submodule(),
         Ok(metadata) if metadata.is_dir() => return read_folder(path, depth, total),
         Ok(metadata) if metadata.is_symlink() => {
             fs::read_link(path).map_or_else(unreadable, |target| Entry::Link(target.to_string_lossy().into_owned()))
@@ -61,4 +65,9 @@ fn read_folder(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
 
 fn unreadable(error: io::Error) -> Entry {
     Entry::unreadable(format!("cannot read it: {error}"), "check its permissions")
+}
+
+/// A commit would not hold its files, so a check must not pass on them here.
+fn is_submodule(folder: &Path) -> bool {
+    folder.join(".git").exists()
 }

@@ -35,8 +35,8 @@ pub enum Work {
         resource: Resource,
         object: Value,
         sent: String,
-        /// A merge patch that first makes an earlier tool's fields Towpath's.
-        take_over: Option<Value>,
+        /// A merge patch that goes first, such as one that makes an earlier tool's fields Towpath's.
+        preparation: Option<Value>,
         /// The UID of the live object that has to be deleted first.
         replaces: Option<String>,
     },

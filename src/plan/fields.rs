@@ -41,7 +41,19 @@ fn is_ours(entry: &Value) -> bool {
 }
 
 fn is_predecessor(entry: &Value) -> bool {
-    PREDECESSORS.contains(&entry.text("/manager")) && entry["subresource"].is_null()
+    (PREDECESSORS.contains(&entry.text("/manager")) && entry["subresource"].is_null()) || is_preparation(entry)
+}
+
+/// The patch that changes a workload's strategy leaves Towpath a second entry, which would keep the field for ever.
+fn is_preparation(entry: &Value) -> bool {
+    let spec = &entry["fieldsV1"]["f:spec"];
+    entry.text("/manager") == FIELD_MANAGER
+        && !is_ours(entry)
+        && ["f:strategy", "f:updateStrategy"].iter().any(|key| spec.get(key).is_some())
+}
+
+pub fn was_prepared(object: &Value) -> bool {
+    entries(object).iter().any(is_preparation)
 }
 
 fn own_set(object: &Value) -> &Value {

@@ -62,8 +62,9 @@ pub fn merged<'a>(holds: impl Iterator<Item = &'a Hold>) -> Vec<Hold> {
     by_id.into_values().collect()
 }
 
-pub fn is_mass_prune(pruned: usize, in_stage: usize) -> bool {
-    pruned > MASS_PRUNE_OVER && pruned * 2 > in_stage
+/// `was_held` keeps it so while the stage grows, as it does when the same commit adds the replacements.
+pub fn is_mass_prune(pruned: usize, in_stage: usize, was_held: bool) -> bool {
+    pruned > MASS_PRUNE_OVER && (was_held || pruned * 2 > in_stage)
 }
 
 /// What deleting this object would destroy with it, if that is more than the object.
@@ -75,17 +76,25 @@ pub fn data_at_stake(id: &ObjectId, live: &Value) -> Option<&'static str> {
             Some("its volume claims")
         }
         _ if id.kind.is_definition() => Some("every object of its kind"),
+        _ if has_argo_option(live, ["Prune=confirm", "Delete=confirm"]) => Some("an object that asks for confirmation"),
         _ => None,
     }
 }
 
+fn has_argo_option(object: &Value, wanted: [&str; 2]) -> bool {
+    object
+        .annotation("argocd.argoproj.io/sync-options")
+        .unwrap_or("")
+        .split(',')
+        .any(|option| wanted.contains(&option.trim()))
+}
+
 /// Towpath's own mark, and those of the tools that people come from.
 pub fn is_marked_to_stay(object: &Value) -> bool {
-    let argo_options = object.annotation("argocd.argoproj.io/sync-options").unwrap_or("");
     let flux = "kustomize.toolkit.fluxcd.io/prune";
     object.annotation("towpath.dev/prune") == Some("never")
         || object.annotation("helm.sh/resource-policy").is_some_and(|policy| policy.trim().eq_ignore_ascii_case("keep"))
-        || argo_options.split(',').any(|option| matches!(option.trim(), "Prune=false" | "Delete=false"))
+        || has_argo_option(object, ["Prune=false", "Delete=false"])
         || [object.annotation(flux), object.label(flux)]
             .into_iter()
             .flatten()
@@ -102,9 +111,9 @@ mod tests {
 
     #[test]
     fn a_prune_is_massive_only_when_both_large_and_most_of_the_stage() {
-        assert!(is_mass_prune(21, 41));
-        assert!(!is_mass_prune(20, 20));
-        assert!(!is_mass_prune(21, 42));
+        assert!(is_mass_prune(21, 41, false));
+        assert!(!is_mass_prune(20, 20, false));
+        assert!(!is_mass_prune(21, 42, false));
     }
 
     #[test]

@@ -193,7 +193,7 @@ impl Live {
         for entry in inventory.iter().filter(|entry| entry.role.is_object()) {
             let id = entry.id();
             let Some(resource) = catalog.exactly(&entry.api_version, &id.kind) else { return Ok(Some(id)) };
-            if self.facts(resource, &id).await?.map_or(!entry.is_spent(), |facts| facts.hash != entry.live) {
+            if self.facts(resource, &id).await?.map_or(!entry.spent, |facts| facts.hash != entry.live) {
                 return Ok(Some(id));
             }
         }
@@ -209,11 +209,7 @@ impl Live {
         for entry in inventory {
             let id = entry.id();
             let missing = || {
-                if entry.is_spent() {
-                    Health::healthy()
-                } else {
-                    Health::new(HealthState::Missing, "it does not exist")
-                }
+                if entry.spent { Health::healthy() } else { Health::new(HealthState::Missing, "it does not exist") }
             };
             let health = match catalog.find(&entry.api_version, &id.kind) {
                 Lookup::Served(resource) => match self.facts(resource, &id).await? {

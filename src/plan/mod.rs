@@ -1,9 +1,11 @@
 //! Compares what is wanted with what is live, and says what would change. It writes nothing but dry runs.
 
+mod autoscaling;
 mod change;
 mod contents;
 pub mod diff;
 mod fields;
+mod generated;
 mod health;
 pub mod holds;
 mod live;
@@ -12,22 +14,27 @@ mod outgoing;
 mod ownership;
 mod prune;
 mod subject;
+mod verdict;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use futures::{StreamExt, stream};
 use serde::Serialize;
 
+pub use autoscaling::scale_target;
 pub use change::{Change, Work, is_foundation};
+pub use generated::{keep_generated, share_generated};
 pub use health::{Health, assess, explain};
 pub use live::{Lens, Live, Notice, Observer};
-pub use outgoing::labelled;
+pub use outgoing::{TIME_TO_LIVE, labelled};
 pub use ownership::is_bare_namespace;
 pub use subject::{Foundation, Rival, SharedHolds, Subject, Surroundings, Wanted};
 
+use crate::cluster::Resource;
 use crate::events::Verb;
 use crate::object::{Object, ObjectId, ServiceId};
-use crate::problem::Problem;
+use crate::problem::{Problem, Result};
+use crate::redact::Redactor;
 use crate::render::{Action, Declared, Phase};
 use crate::resources::{Hold, InventoryEntry, Role};
 
@@ -78,6 +85,7 @@ struct Planner<'a> {
     live: &'a Live,
     subject: &'a Subject<'a>,
     inventory: HashMap<ObjectId, &'a InventoryEntry>,
+    declared: HashSet<ObjectId>,
     /// The service's own that are still to be applied.
     foundations: BTreeSet<Foundation>,
     /// Whether Git asks for what was last applied in full, so that any difference is drift.
@@ -89,19 +97,20 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
     let inventory = status.inventory.iter().map(|entry| (entry.id(), entry)).collect();
     let foundations =
         subject.wanted.map(|(wanted, rendered)| Foundation::unapplied(rendered, wanted, &status.inventory, &live.lens));
+    let declared =
+        subject.wanted.iter().flat_map(|(_, rendered)| rendered.all()).map(|object| object.value.id()).collect();
     let planner = Planner {
         live,
         subject,
         inventory,
+        declared,
         foundations: foundations.unwrap_or_default(),
         is_repair: subject.is_repair(),
     };
     let mut plan = ServicePlan::of(subject.id);
 
     let mut outcomes = Vec::new();
-    let mut declared = HashSet::new();
     if let Some((_, rendered)) = subject.wanted {
-        declared.extend(rendered.all().map(|object| object.value.id()));
         // `lookup` can make a chart render other objects than last time. Only a change in Git may act on that.
         let was_declared = |object: &&Declared| {
             planner.inventory.get(&object.value.id()).is_some_and(|entry| entry.role != Role::Leftover)
@@ -123,7 +132,10 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
     }
     let is_dropped = |entry: &&InventoryEntry| match planner.is_repair {
         true => entry.role == Role::Leftover,
-        false => !declared.contains(&entry.id()) && (subject.wanted.is_none() || !entry.lasts_as_long_as_its_service()),
+        false => {
+            !planner.declared.contains(&entry.id())
+                && (subject.wanted.is_none() || !entry.lasts_as_long_as_its_service())
+        }
     };
     let dropped: Vec<_> = status.inventory.iter().filter(is_dropped).map(|entry| planner.plan_removal(entry)).collect();
     outcomes.extend(stream::iter(dropped).buffered(OBJECTS_AT_ONCE).collect::<Vec<_>>().await);
@@ -136,7 +148,10 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
     plan.changes.sort_by_cached_key(Change::order);
     prune::shield_containers(&mut plan.changes, &live.cluster.catalog());
     plan.holds = holds::merged(plan.changes.iter().flat_map(|change| &change.holds));
-    planner.mask(&mut plan);
+    match planner.secrets(&plan).await {
+        Ok(redactor) => planner.mask(&mut plan, &redactor),
+        Err(problem) => (plan.changes, plan.problems) = (Vec::new(), vec![problem]),
+    }
     plan
 }
 
@@ -146,14 +161,24 @@ pub fn action_name(action: &Action, phase: Phase) -> String {
 }
 
 impl Planner<'_> {
-    /// Turns the objects that each change carries into its diff, and lets go of them.
-    fn mask(&self, plan: &mut ServicePlan) {
+    /// The values of the service's Secrets as rendered and, where diffs will show live objects, as they are live.
+    async fn secrets(&self, plan: &ServicePlan) -> Result<Redactor> {
         let mut redactor = self.subject.wanted.map(|(_, rendered)| rendered.redactor.clone()).unwrap_or_default();
         plan.changes.iter().filter_map(|change| change.before.as_ref()).for_each(|live| redactor.learn_object(live));
+        if self.subject.is_preview && plan.visible().any(|(_, change)| change.before.is_some()) {
+            for id in self.inventory.keys().filter(|id| id.kind.is_secret()) {
+                self.live.get(&Resource::secrets(), id).await?.iter().for_each(|live| redactor.learn_object(live));
+            }
+        }
+        Ok(redactor)
+    }
+
+    /// Turns the objects that each change carries into its diff, and lets go of them.
+    fn mask(&self, plan: &mut ServicePlan, redactor: &Redactor) {
         for change in &mut plan.changes {
             let (before, after) = (change.before.take(), change.after.take());
             if self.subject.is_preview && change.verb.is_some() {
-                change.diff = diff::between(before, after, &redactor);
+                change.diff = diff::between(before, after, redactor);
             }
             change.note = change.note.take().map(|note| redactor.text(&note));
             if let Work::Impossible(problem) = &change.work

@@ -1,39 +1,26 @@
 //! Plans one declared object.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::ownership::{Claim, is_bare_namespace};
-use super::{Change, Foundation, Planner, Work, diff, fields, holds, outgoing};
-use crate::cluster::{ApiError, Lookup, Query, Resource};
+use super::verdict::{self, overlaid};
+use super::{Change, Foundation, Planner, Work, diff, fields, generated, outgoing};
+use crate::cluster::{Lookup, Resource};
 use crate::events::Verb;
-use crate::object::{GroupKind, Object, ObjectId};
+use crate::object::{GroupKind, Object};
 use crate::problem::{Problem, Result, list};
-use crate::redact::Redactor;
 use crate::render::{Action, Declared, Phase};
 use crate::resources::{InventoryEntry, Role};
 
-/// How the API server says that a field cannot change.
-const IMMUTABLE: [&str; 6] = [
-    "immutable",
-    "may not change",
-    "may not be changed",
-    "cannot change",
-    "updates to statefulset spec",
-    "may not be updated",
-];
-
 impl Planner<'_> {
-    fn declared_objects(&self) -> impl Iterator<Item = &Value> {
-        self.subject.wanted.iter().flat_map(|(_, rendered)| &rendered.objects).map(|object| &object.value)
-    }
-
     fn entry_for(&self, object: &Value, role: Role) -> InventoryEntry {
         let id = object.id();
         InventoryEntry {
             api_version: object.api_version().to_owned(),
-            expires: role.is_object()
-                && id.kind.pair() == ("batch", "Job")
-                && !object.at("/spec/ttlSecondsAfterFinished").is_null(),
+            time_to_live: object
+                .number(outgoing::TIME_TO_LIVE)
+                .filter(|_| role.is_object() && id.kind.pair() == ("batch", "Job")),
+            in_mass_prune: false,
             role,
             kind: id.kind.kind.clone(),
             namespace: id.namespace.clone(),
@@ -80,10 +67,10 @@ impl Planner<'_> {
         let inputs = self.subject.wanted.map_or("", |(wanted, _)| &wanted.inputs);
         let sent = outgoing::sent_hash(declared, inputs, lens);
         let is_as_sent = !change.entry.sent.is_empty()
-            && (self.is_repair || (change.entry.sent == sent && !self.regains_replicas(&declared.value)));
+            && (self.is_repair || (change.entry.sent == sent && !self.may_regain_replicas(&declared.value)));
         if is_as_sent && self.rivals(&id).is_empty() {
             let facts = self.live.facts(resource, &id).await?;
-            if facts.map_or(change.entry.is_spent(), |facts| facts.hash == change.entry.live) {
+            if facts.map_or(change.entry.spent, |facts| facts.hash == change.entry.live) {
                 return Ok(change);
             }
         }
@@ -105,7 +92,7 @@ impl Planner<'_> {
                 let verdict = self.live.cluster.apply(resource, &object, true).await;
                 change.note = verdict.err().map(|error| self.weigh(&object, &error)).transpose()?.flatten();
             }
-            let work = Work::Apply { resource: resource.clone(), object, sent, take_over: None, replaces: None };
+            let work = Work::Apply { resource: resource.clone(), object, sent, preparation: None, replaces: None };
             return Ok(Change { verb: Some(Verb::Create), after: Some(declared.value.clone()), work, ..change });
         };
         if live.is_terminating() {
@@ -118,7 +105,7 @@ impl Planner<'_> {
             return Ok(change.noting("once the old one is gone"));
         }
 
-        outgoing::keep_generated(&mut object, declared, &live, !is_as_sent && owner.is_some());
+        generated::keep_generated(&mut object, declared, &live, !is_as_sent && owner.is_some());
         declared.ignored().for_each(|pointer| outgoing::leave(&mut object, &live, pointer));
         if self.is_autoscaled(&id, &live).await? {
             outgoing::leave(&mut object, &live, "/spec/replicas");
@@ -126,15 +113,13 @@ impl Planner<'_> {
         let is_adoption = owner.is_none() && change.entry.uid != live.uid();
         change.entry.adopted |= !fields::was_written_by_towpath(&live);
         // Git says nothing of a stage's Namespace but its name, so the labels that others gave it stay.
-        let managers =
-            fields::taken_over(&live).filter(|_| is_adoption && !is_bare_namespace(self.subject.id, &declared.value));
-        let take_over = managers.map(
-            |managers| json!({"metadata": {"resourceVersion": live.resource_version(), "managedFields": managers}}),
-        );
+        let takes_over =
+            (is_adoption || fields::was_prepared(&live)) && !is_bare_namespace(self.subject.id, &declared.value);
+        let preparation = verdict::preparation(&object, &live, takes_over);
 
-        let (after, replaces) = match self.foresee(resource, &object, take_over.is_some()).await {
+        let (after, replaces) = match self.foresee(resource, &object, &live, preparation.as_ref()).await {
             Ok(after) => (after, None),
-            Err(error) if error.is(422) && IMMUTABLE.iter().any(|words| error.message.contains(words)) => {
+            Err(error) if verdict::is_about_immutability(&error) => {
                 self.plan_recreation(resource, &mut object, &live, &error, &mut change).await?;
                 (object.clone(), Some(live.uid().to_owned()))
             }
@@ -161,87 +146,14 @@ impl Planner<'_> {
             resource: resource.clone(),
             object,
             sent,
-            take_over: take_over.filter(|_| replaces.is_none()),
+            preparation: preparation.filter(|_| replaces.is_none()),
             replaces,
         };
         Ok(Change { work, before: Some(live), after: Some(after), ..change })
     }
 
-    /// The object as the server would store it.
-    async fn foresee(&self, resource: &Resource, object: &Value, takes_over: bool) -> Result<Value, ApiError> {
-        let mut after = self.live.cluster.apply(resource, object, true).await?;
-        if !takes_over || !self.subject.is_preview {
-            return Ok(after);
-        }
-        // Some of what goes with the earlier tool comes back as a default, and only the server knows what.
-        fields::drop_predecessors_fields(&mut after);
-        Ok(self.live.cluster.replace(resource, &after, true).await.unwrap_or(after))
-    }
-
-    async fn plan_recreation(
-        &self,
-        resource: &Resource,
-        object: &mut Value,
-        live: &Value,
-        error: &ApiError,
-        change: &mut Change,
-    ) -> Result<()> {
-        let id = &change.id;
-        if object.annotation("towpath.dev/recreate") != Some("true") {
-            let problem =
-                Problem::new(format!("{id} cannot be changed in place: {}", immutable_fields(&error.message)));
-            return Err(problem.hint(
-                "undo the change, or annotate it with `towpath.dev/recreate: \"true\"` to delete it and make it anew",
-            ));
-        }
-        object.remove("/metadata/resourceVersion");
-        // The server validates before it notices that the name is taken, so the old one goes only for a good new one.
-        match self.live.cluster.create(resource, object, true).await {
-            Err(error) if error.is_rejection() && !error.message.contains("already allocated") => {
-                return Err(self.refusal(object, &error));
-            }
-            _ => {}
-        }
-        let stake = holds::data_at_stake(id, live)
-            .or(holds::is_marked_to_stay(live).then_some("an object that is marked to stay"));
-        if let Some(stake) = stake.filter(|_| !holds::is_free_to_go(object)) {
-            let hold =
-                holds::single("recreate", format!("{id} {}", live.uid()), format!("recreating {id} destroys {stake}"));
-            change.holds.extend(self.unconfirmed(hold));
-        }
-        change.note = Some(immutable_fields(&error.message));
-        Ok(())
-    }
-
-    /// A dry run may fail only because something earlier in the same sync has not happened yet. That is no error.
-    fn weigh(&self, object: &Value, error: &ApiError) -> Result<Option<String>> {
-        let id = object.id();
-        let lacks_namespace = error.is(404) && error.message.starts_with("namespaces ");
-        let is_own_namespace = self.subject.wanted.is_some_and(|(wanted, _)| wanted.namespace == id.namespace);
-        if lacks_namespace && !is_own_namespace && !self.is_coming(&Foundation::Namespace(id.namespace.clone())) {
-            let problem = Problem::new(format!("{id} is in a namespace that does not exist"));
-            return Err(problem.hint("declare the Namespace, or leave `namespace` out to use the service's"));
-        }
-        match error.code {
-            _ if lacks_namespace => Ok(None),
-            _ if self.is_coming(&Foundation::Kind(id.kind)) => {
-                Ok(Some("not checked, since its definition changes too".to_owned()))
-            }
-            None | Some(401 | 409) => Err(self.refusal(object, error)),
-            _ if error.is_rejection() => Err(self.refusal(object, error)),
-            _ => Ok(Some(format!(
-                "as things stand, the server would refuse it: {}",
-                Redactor::of([object]).text_about(object, &error.message)
-            ))),
-        }
-    }
-
-    fn refusal(&self, object: &Value, error: &ApiError) -> Problem {
-        error.about_object(object, &Redactor::of([object]))
-    }
-
     /// Whether this service or another is about to create or change it.
-    fn is_coming(&self, foundation: &Foundation) -> bool {
+    pub(super) fn is_coming(&self, foundation: &Foundation) -> bool {
         self.foundations.contains(foundation) || self.subject.surroundings.coming.contains_key(foundation)
     }
 
@@ -278,59 +190,5 @@ impl Planner<'_> {
             true if may_arrive => change.noting("not checked, since the cluster does not serve its kind yet"),
             _ => Change { work: Work::Impossible(problem), ..change },
         })
-    }
-
-    /// An object that is itself unchanged gets its `replicas` back when the service drops an autoscaler.
-    fn regains_replicas(&self, object: &Value) -> bool {
-        let is_dropped = |id: &ObjectId| {
-            id.kind.group == "autoscaling" && self.declared_objects().all(|declared| declared.id() != *id)
-        };
-        !object.at("/spec/replicas").is_null() && self.inventory.keys().any(is_dropped)
-    }
-
-    async fn is_autoscaled(&self, id: &ObjectId, live: &Value) -> Result<bool> {
-        let autoscalers =
-            Resource::known("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers", true);
-        let scales_it = |object: &Value| {
-            let target = object.at("/spec/scaleTargetRef");
-            object.text("/kind") == autoscalers.kind
-                && object.text("/metadata/namespace") == id.namespace
-                && (target.text("/kind"), target.text("/name")) == (&id.kind.kind, &id.name)
-        };
-        if live.at("/spec/replicas").is_null() {
-            return Ok(false);
-        } else if self.declared_objects().any(scales_it) {
-            return Ok(true);
-        }
-        match self.live.cluster.list(&autoscalers, &Query::within(&id.namespace)).await {
-            // One of the service's own that it no longer declares is on its way out.
-            Ok(found) => Ok(found.iter().any(|object| scales_it(object) && !self.inventory.contains_key(&object.id()))),
-            Err(error) => Err(error.while_trying(format_args!("look for an autoscaler of {id}"))),
-        }
-    }
-}
-
-/// A stand-in for the server's answer: maps merged, all else replaced.
-fn overlaid(mut live: Value, object: &Value) -> Value {
-    if !live.is_object() || !object.is_object() {
-        return object.clone();
-    }
-    for (key, value) in object.entries("") {
-        live[key] = overlaid(live[key].take(), value);
-    }
-    live
-}
-
-/// The fields that the server names, without the values that it quotes.
-fn immutable_fields(message: &str) -> String {
-    let causes = message.split_once("is invalid: ").map_or(message, |(_, causes)| causes);
-    let pieces: Vec<&str> = causes.split(": ").collect();
-    let named = pieces.windows(2).filter(|pair| matches!(pair[1], "Invalid value" | "Forbidden"));
-    let mut fields: Vec<&str> = named.filter_map(|pair| pair[0].trim_start_matches('[').rsplit(' ').next()).collect();
-    fields.dedup();
-    match fields.as_slice() {
-        [] => "a field of it is immutable".to_owned(),
-        ["spec"] => "most of its spec is immutable".to_owned(),
-        fields => format!("{} is immutable", list(fields, 4)),
     }
 }

@@ -3,10 +3,13 @@
 use base64::Engine;
 use serde_json::{Map, Value};
 
+use super::generated::asks_for_restart;
 use super::{Lens, fields};
 use crate::digest::Hasher;
 use crate::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL, ServiceId};
 use crate::render::Declared;
+
+pub const TIME_TO_LIVE: &str = "/spec/ttlSecondsAfterFinished";
 
 /// With its owner's labels, and without what a controller is going to fill in.
 pub fn labelled(declared: &Value, project: &str, owner: &ServiceId) -> Value {
@@ -18,6 +21,10 @@ pub fn labelled(declared: &Value, project: &str, owner: &ServiceId) -> Value {
     let kind = object.group_kind();
     if kind.pair() == ("rbac.authorization.k8s.io", "ClusterRole") && object["aggregationRule"].is_object() {
         object.remove("/rules");
+    }
+    if kind.pair() == ("batch", "Job") {
+        // It is given back once the Job's success is on record.
+        object.remove(TIME_TO_LIVE);
     }
     let of_webhooks =
         (0..object.items("/webhooks").len()).map(|index| format!("/webhooks/{index}/clientConfig/caBundle"));
@@ -44,11 +51,6 @@ pub fn fold_string_data(object: &mut Value) {
     }
 }
 
-/// A checksum or a random annotation on a Pod template is there to restart the Pods when the chart's inputs change.
-fn asks_for_restart(pointer: &str) -> bool {
-    pointer.contains("/template/metadata/annotations/")
-}
-
 /// The same for every render of the same inputs, whatever a chart generates.
 pub fn sent_hash(declared: &Declared, inputs: &str, lens: &Lens) -> String {
     if declared.generated.is_empty() {
@@ -58,26 +60,6 @@ pub fn sent_hash(declared: &Declared, inputs: &str, lens: &Lens) -> String {
     declared.generated.iter().for_each(|pointer| fixed.set(pointer, Value::Object(Map::new())));
     let restarts = declared.generated.iter().any(|pointer| asks_for_restart(pointer));
     lens.key.seal(Hasher::default().json(&fixed).part(if restarts { inputs } else { "" }).finish())
-}
-
-/// Keeps the live values of what the chart generated.
-pub fn keep_generated(object: &mut Value, declared: &Declared, live: &Value, may_restart: bool) {
-    for pointer in declared.generated.iter().filter(|pointer| !(may_restart && asks_for_restart(pointer))) {
-        let pointer =
-            if live.group_kind().is_secret() { pointer.replacen("/stringData/", "/data/", 1) } else { pointer.clone() };
-        // A list may have been reordered since, and a position in it then means another item.
-        let parent = pointer.rsplit_once('/').map_or("", |(parent, _)| parent);
-        let name = object.at(parent)["name"].clone();
-        let list = parent.rsplit_once('/').map_or(&[][..], |(list, _)| live.items(list));
-        let kept = match list.iter().find(|item| !name.is_null() && item["name"] == name) {
-            Some(item) => item.at(&pointer[parent.len()..]),
-            None if list.is_empty() || name.is_null() => live.at(&pointer),
-            None => &Value::Null,
-        };
-        if !kept.is_null() {
-            object.set(&pointer, kept.clone());
-        }
-    }
 }
 
 /// Makes the apply leave a field as it is live.

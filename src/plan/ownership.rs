@@ -61,6 +61,12 @@ impl Planner<'_> {
                     .hint("keep it in one of them"));
             }
         }
-        Ok(owner.filter(|owner| owner != me).map_or(Claim::Free, Claim::From))
+        match owner.filter(|owner| owner != me) {
+            Some(giver) if self.subject.surroundings.suspended.iter().any(|scope| scope.covers(&giver)) => {
+                Err(Problem::new(format!("{me} would take {id} from {giver}, which is suspended"))
+                    .hint("resume that first"))
+            }
+            giver => Ok(giver.map_or(Claim::Free, Claim::From)),
+        }
     }
 }

@@ -25,6 +25,11 @@ impl Planner<'_> {
         let linger =
             |change: Change, why: String| Ok(Change { work: Work::Linger, ..change }.noting(format!("{id} {why}")));
         let Some((resource, live)) = self.find_own(&change.entry).await? else { return Ok(change) };
+        // As with Helm, what a hook made outlives its service, which may only have been renamed.
+        if change.entry.lasts_as_long_as_its_service() && !around.is_stage_removed {
+            return Ok(Change { verb: Some(Verb::Release), work: Work::Release { resource }, ..change }
+                .noting("a hook made it"));
+        }
         match self.rivals(&id) {
             // The service has come back to a cluster that it had left, and has its objects there again.
             rivals if rivals.iter().any(|rival| rival.service == *self.subject.id && rival.has_applied) => {
@@ -112,7 +117,7 @@ impl Planner<'_> {
         Ok(live.filter(is_own).map(|live| (resource, live)))
     }
 
-    fn receiver_at_head(&self, id: &ObjectId) -> Option<ServiceId> {
+    pub(super) fn receiver_at_head(&self, id: &ObjectId) -> Option<ServiceId> {
         let me = self.subject.id;
         let mut candidates = self.subject.at_head.get(id)?.iter().map(|service| ServiceId::new(&me.stage, service));
         candidates.find(|receiver| self.head_moves(id, me, receiver))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::holds::Shared;
 use super::outgoing::sent_hash;
 use super::{Lens, action_name, is_foundation};
-use crate::cluster::Record;
+use crate::cluster::{Record, Scope};
 use crate::object::{GroupKind, Object, ObjectId, ServiceId, defined_kind};
 use crate::render::{Action, Phase, Rendered};
 use crate::resources::InventoryEntry;
@@ -66,6 +66,10 @@ pub struct Surroundings {
     pub occupants: BTreeMap<ObjectId, (ServiceId, ObjectId)>,
     /// What it needs that another service is about to apply.
     pub coming: BTreeMap<Foundation, ServiceId>,
+    /// Those of its objects that an autoscaler in Git scales, whichever service declares that.
+    pub autoscaled: BTreeSet<ObjectId>,
+    /// What nothing may be taken from.
+    pub suspended: Vec<Scope>,
     /// Why its changes must wait for `dependsOn`.
     pub gate: Option<String>,
     /// Its stage left the shipyard together with its folder.

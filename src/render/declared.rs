@@ -172,6 +172,19 @@ pub fn check(value: &mut Value) -> Result<(), (Vec<&'static str>, Problem)> {
             );
         }
     }
+    // The server would quote what is wrong with a Secret, in a form that no mask foresees.
+    for section in ["data", "stringData"].into_iter().filter(|_| id.kind.is_secret()) {
+        if !matches!(value[section], Value::Null | Value::Object(_)) {
+            return fail(
+                &[section],
+                format!("`{section}` of {id} is not a map"),
+                "write `key: value` lines, with a space after the colon",
+            );
+        }
+        if let Some((key, _)) = value[section].entries("").find(|(_, found)| !found.is_string() && !found.is_null()) {
+            return fail(&[section], format!("`{key}` in {id} is not text"), "put its value in quotes");
+        }
+    }
     check_annotations(value).map_err(|problem| (vec!["metadata", "annotations"], problem.about(&id)))?;
     // An export from a cluster carries these, and the server owns them.
     for field in ["uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"] {

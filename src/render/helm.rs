@@ -37,6 +37,9 @@ impl Renderer {
         let traits =
             blocking(move || Traits::of(&inspected, &text)).await?.map_err(|problem| in_repository(chart, problem))?;
 
+        let values =
+            if traits.reads_keptn_values { crate::yaml::to_string(&chart.values_with_keptns()) } else { values };
+
         // Without a cluster Helm adds the given APIs to a list of its own, so only a connection makes them exact.
         let access =
             environment.cluster.as_ref().map(|(_, access)| access).filter(|_| traits.looks_up || traits.tests_apis);
@@ -144,16 +147,18 @@ impl Run<'_> {
     fn explain(&self, problem: Problem) -> Problem {
         let message = self.scratch.tidy(&problem.message);
         let mut redactor = Redactor::default();
-        let is_a_name = |text: &str| {
+        let is_the_charts_own_word = |text: &str| {
             message.contains(&format!("{text}/templates/"))
-                || self.chart.files.iter().any(|file| file.path.contains(text))
+                || self.chart.files.iter().any(|file| {
+                    file.path.contains(text) || (file.path.contains("templates/") && file.blob.contains(text))
+                })
         };
         let defaults = self.chart.files.iter().filter(|file| file.path.ends_with("values.yaml"));
         let defaults: Vec<_> =
             defaults.filter_map(|file| Some(file.text().ok()?.document().ok()??.to_json())).collect();
         for values in defaults.iter().chain([&self.chart.values]) {
             each_string(values, &mut |text| {
-                if !is_a_name(text) {
+                if !is_the_charts_own_word(text) {
                     redactor.learn(text)
                 }
             });

@@ -51,9 +51,14 @@ fn words<'a>(object: &'a Value, keys: &[&str]) -> impl Iterator<Item = &'a str> 
 }
 
 pub fn sort_out(objects: Vec<Declared>, rendered: &mut Rendered) {
-    for object in objects {
-        // Helm 2 installed definitions by this hook; they are ordinary objects.
-        if !is_hook(&object.value) || words(&object.value, &HOOK_ANNOTATIONS).eq(["crd-install"]) {
+    for mut object in objects {
+        let only_word = words(&object.value, &HOOK_ANNOTATIONS).collect::<Vec<_>>().join(",");
+        // Argo CD runs this kind in its wave, among the objects, which may need it.
+        if only_word == "Sync" {
+            object.value.set_metadata("annotations", "towpath.dev/recreate", "true");
+        }
+        // Helm 2 installed definitions by `crd-install`.
+        if !is_hook(&object.value) || matches!(only_word.as_str(), "crd-install" | "Sync") {
             rendered.objects.push(object);
             continue;
         }
@@ -82,7 +87,8 @@ pub fn sort_out(objects: Vec<Declared>, rendered: &mut Rendered) {
         let (delete_on_success, delete_on_failure) =
             (has_policy(["hook-succeeded", "HookSucceeded"]), has_policy(["hook-failed", "HookFailed"]));
         let weight = object.value.annotation("helm.sh/hook-weight").and_then(|weight| weight.trim().parse().ok());
-        if !occasions.is_empty() {
+        // What Argo CD skips stays declared, so that it is neither applied nor pruned.
+        if !occasions.is_empty() || only_word == "Skip" {
             let weight = weight.unwrap_or_else(|| object.wave());
             let awaits_health = words(&object.value, &HOOK_ANNOTATIONS).any(|word| matches!(word, "post" | "PostSync"));
             rendered.actions.push(Action {

@@ -30,6 +30,7 @@ const GENERATORS: [&str; 13] = [
 pub struct Traits {
     pub looks_up: bool,
     pub tests_apis: bool,
+    pub reads_keptn_values: bool,
     /// It calls a function that gives something else each time.
     pub generates: bool,
     unpacked: u64,
@@ -83,6 +84,7 @@ impl Traits {
     }
 
     fn read_template(&mut self, text: &str) {
+        self.reads_keptn_values |= text.contains(".Values.keptn");
         let actions = text.split("{{").skip(1).map(|rest| rest.split("}}").next().unwrap_or(rest));
         for word in actions.flat_map(|action| action.split(|c: char| !c.is_ascii_alphanumeric())) {
             self.looks_up |= word == "lookup";

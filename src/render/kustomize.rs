@@ -50,7 +50,9 @@ fn explain(problem: Problem, files: &[SourceFile]) -> Vec<Problem> {
         let is_yaml = source.path.ends_with(".yaml") || source.path.ends_with(".yml");
         let name = source.path.rsplit('/').next().unwrap_or("");
         match source.text().and_then(|file| file.documents(Duplicates::Refuse)) {
-            Err(syntax) if is_yaml && problem.message.contains(name) => return vec![syntax],
+            Err(syntax) if is_yaml && (problem.message.contains(name) || problem.message.contains("yaml: ")) => {
+                return vec![syntax];
+            }
             Ok(documents) if is_yaml => {
                 documents.iter().for_each(|document| learn_secrets(document, false, &mut redactor))
             }
@@ -67,16 +69,24 @@ fn explain(problem: Problem, files: &[SourceFile]) -> Vec<Problem> {
 
 /// Learns the values of Secrets, of generators' literals, and of patches, which may be meant for a Secret.
 pub(super) fn learn_secrets(node: &Node, is_secret: bool, redactor: &mut Redactor) {
+    let kind = node.get("target").unwrap_or(node).get("kind").and_then(Node::as_typed);
+    if !is_secret
+        && kind.is_some_and(|kind| !matches!(kind, "Secret" | "Kustomization" | "Component") && !kind.ends_with("List"))
+    {
+        return;
+    }
     if let Some(text) = node.as_typed().filter(|_| is_secret) {
         redactor.learn(text);
-        for line in text.lines() {
+        for line in text.lines().filter(|line| !line.contains("op: ") && !line.contains("path: ")) {
             line.split_once(['=', ':'])
                 .into_iter()
                 .for_each(|(_, value)| redactor.learn(value.trim_matches([' ', '"', '\''])));
         }
     }
     node.items().iter().for_each(|item| learn_secrets(item, is_secret, redactor));
-    for (key, value) in node.entries() {
+    for (key, value) in
+        node.entries().iter().filter(|(key, _)| node.get("op").is_none() || key.as_typed() == Some("value"))
+    {
         let holds_secrets = matches!(key.as_typed(), Some("data" | "stringData" | "literals" | "patch" | "value"));
         learn_secrets(value, is_secret || holds_secrets, redactor);
     }

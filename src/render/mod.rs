@@ -27,7 +27,7 @@ use crate::cluster::{Access, Catalog};
 use crate::config::{Inputs, Source};
 use crate::digest::{Digest, Hasher};
 use crate::object::{Object, ObjectId};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Location, Problem, Result, blocking};
 use crate::process::Program;
 use crate::redact::Redactor;
 
@@ -50,6 +50,8 @@ pub struct Rendered {
     pub actions: Vec<Action>,
     pub warnings: Vec<Problem>,
     pub redactor: Redactor,
+    /// Each patch from a layer that all services share, and whether it matched here.
+    pub shared_patches: Vec<(Location, bool)>,
     /// A chart that uses `lookup` had to do without, since the cluster lacks one of its kinds. Only its definitions
     /// may be applied.
     pub is_provisional: bool,
@@ -61,10 +63,13 @@ impl Rendered {
         self.objects.iter().chain(self.actions.iter().map(|action| &action.object))
     }
 
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Declared> {
+        self.objects.iter_mut().chain(self.actions.iter_mut().map(|action| &mut action.object))
+    }
+
     /// For kinds whose scope has become known since, from another service's definitions.
     pub fn rescope(&mut self, scopes: &Scopes, namespace: &str) {
-        let actions = self.actions.iter_mut().map(|action| &mut action.object);
-        self.objects.iter_mut().chain(actions).for_each(|object| scopes.place(&mut object.value, namespace));
+        self.all_mut().for_each(|object| scopes.place(&mut object.value, namespace));
     }
 }
 
@@ -119,7 +124,7 @@ impl Renderer {
             Source::Manifests(files) => declared::read_files(files.clone()).await?,
             Source::Kustomize(kustomization) => self.kustomize(kustomization).await?,
             Source::Helm(chart) => self.helm(chart, &inputs.namespace, environment, &mut rendered).await?,
-            Source::Stage { quota } => stage::objects(&inputs.namespace, quota),
+            Source::Stage { quota, settings_file } => stage::objects(&inputs.namespace, quota, settings_file),
         };
         if source.is_empty() {
             return Err(renders_nothing(inputs).into());
@@ -132,7 +137,7 @@ impl Renderer {
         scopes.learn(layers.iter().flatten());
         layers.iter_mut().flatten().for_each(|object| scopes.place(&mut object.value, &inputs.namespace));
 
-        let objects = self.patch(overlay(layers)?, &inputs.patches).await?;
+        let objects = self.patch(overlay(layers)?, &inputs.patches, &mut rendered).await?;
         if objects.len() > MOST_OBJECTS {
             let problem =
                 Problem::new(format!("it renders {} objects, over the limit of {MOST_OBJECTS}", objects.len()));

@@ -4,69 +4,124 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
-use super::{Declared, Renderer, declared, kustomize, off_runtime};
+use super::{Declared, Rendered, Renderer, declared, kustomize, off_runtime};
 use crate::config::{Patch, SourceFile};
 use crate::git::Blob;
 use crate::object::{Object, ObjectId};
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Location, Problem, Result, suggest};
 use crate::redact::Redactor;
 use crate::yaml::{self, Duplicates};
 
+/// One document of a patch file, as an entry of a kustomization's `patches`.
+struct Entry {
+    value: Value,
+    place: Location,
+    is_shared: bool,
+}
+
 impl Renderer {
-    pub(super) async fn patch(&self, objects: Vec<Declared>, patches: &[Patch]) -> Result<Vec<Declared>, Vec<Problem>> {
+    pub(super) async fn patch(
+        &self,
+        objects: Vec<Declared>,
+        patches: &[Patch],
+        rendered: &mut Rendered,
+    ) -> Result<Vec<Declared>, Vec<Problem>> {
         let (mut redactor, mut targets) = (Redactor::default(), HashSet::new());
-        let (mut entries, mut problems, mut used) = (Vec::new(), Vec::new(), Vec::new());
-        for patch in patches {
-            let file = patch.file.text()?;
+        let (mut entries, mut problems) = (Vec::new(), Vec::new());
+        for Patch { file, is_shared } in patches {
+            let file = file.text()?;
             for document in
                 file.documents(Duplicates::Refuse).map_err(|problem| problems.push(problem)).unwrap_or_default()
             {
                 kustomize::learn_secrets(&document, false, &mut redactor);
-                match entry(document.to_json(), &objects, patch.is_shared, &mut targets) {
-                    Ok(Some(entry)) => {
-                        entries.push(entry);
-                        used.push(file.locate(&document));
-                    }
-                    Ok(None) => {}
-                    Err(problem) => problems.push(problem.at(file.locate(&document))),
+                let place = file.locate(&document);
+                match entry(document.to_json(), &objects, *is_shared, &mut targets) {
+                    Ok(Some(value)) => entries.push(Entry { value, place, is_shared: *is_shared }),
+                    Ok(None) => rendered.shared_patches.push((place, false)),
+                    Err(problem) => problems.push(problem.at(place)),
                 }
             }
         }
         if !problems.is_empty() {
             return Err(problems);
-        } else if entries.is_empty() {
-            return Ok(objects);
         }
+        let Some(origin) = entries.first().map(|entry| entry.place.file.clone()) else { return Ok(objects) };
         objects.iter().for_each(|object| redactor.learn_object(&object.value));
         // The others stay out of it, and so exactly as they are.
         let affected = objects.iter().filter(|object| targets.contains(&object.value.id()));
         let stream: String = affected.map(|object| format!("---\n{}", yaml::to_string(&object.value))).collect();
-        let build = |entries: &[Value]| {
-            let settings = json!({"resources": ["objects.yaml"], "patches": entries, "sortOptions": {"order": "fifo"}});
-            let files = [("objects.yaml", stream.clone()), ("kustomization.yaml", yaml::to_string(&settings))];
-            self.build(
-                "",
-                files.map(|(path, text)| SourceFile { path: path.to_owned(), blob: Blob::new(text.as_bytes()) }).into(),
-            )
-        };
-        match build(&entries).await {
-            Ok(output) => {
-                off_runtime(move || {
-                    Ok(put_back(declared::from_output(&output, |_| used[0].file.clone())?, objects, &targets))
-                })
-                .await
-            }
+        let values: Vec<&Value> = entries.iter().map(|entry| &entry.value).collect();
+        let output = match self.run_patches(&stream, &values).await {
+            Ok(output) => output,
             Err(problem) => {
-                // Kustomize does not say which patch failed, so find the shortest run of them that does.
-                let (mut good, mut bad) = (0, entries.len());
-                while bad - good > 1 {
-                    let middle = (good + bad) / 2;
-                    if build(&entries[..middle]).await.is_ok() { good = middle } else { bad = middle }
-                }
-                Err(redactor.problem(problem).at(used.swap_remove(good)).into())
+                return Err(redactor
+                    .problem(problem)
+                    .at(entries[self.first_to_fail(&stream, &values).await].place.clone())
+                    .into());
+            }
+        };
+        for (entry, matches) in
+            entries.iter().zip(self.which_match(&stream, &values).await.map_err(|problem| redactor.problem(problem))?)
+        {
+            if entry.is_shared {
+                rendered.shared_patches.push((entry.place.clone(), matches));
+            } else if !matches {
+                problems.push(
+                    Problem::new("the service renders nothing that this patch targets")
+                        .at(entry.place.clone())
+                        .hint("check its `target`"),
+                );
             }
         }
+        if !problems.is_empty() {
+            return Err(problems);
+        }
+        off_runtime(move || Ok(put_back(declared::from_output(&output, |_| origin.clone())?, objects, &targets))).await
     }
+
+    async fn run_patches(&self, stream: &str, entries: &[&Value]) -> Result<Vec<u8>> {
+        let settings = json!({"resources": ["objects.yaml"], "patches": entries, "sortOptions": {"order": "fifo"}});
+        let files = [("objects.yaml", stream), ("kustomization.yaml", &yaml::to_string(&settings))];
+        self.build(
+            "",
+            files.map(|(path, text)| SourceFile { path: path.to_owned(), blob: Blob::new(text.as_bytes()) }).into(),
+        )
+        .await
+    }
+
+    /// Kustomize does not say which patch failed, so this finds the shortest run of them that does.
+    async fn first_to_fail(&self, stream: &str, entries: &[&Value]) -> usize {
+        let (mut good, mut bad) = (0, entries.len());
+        while bad - good > 1 {
+            let middle = (good + bad) / 2;
+            if self.run_patches(stream, &entries[..middle]).await.is_ok() { good = middle } else { bad = middle }
+        }
+        good
+    }
+
+    /// Nor does it mind a selector or a pattern that matches nothing, so it is asked to mark what each one matches.
+    async fn which_match(&self, stream: &str, entries: &[&Value]) -> Result<Vec<bool>> {
+        let is_loose = |entry: &Value| {
+            entry
+                .entries("/target")
+                .any(|(key, text)| key.ends_with("Selector") || is_pattern(&text.text("").replace("\\.", "")))
+        };
+        if !entries.iter().any(|entry| is_loose(entry)) {
+            return Ok(vec![true; entries.len()]);
+        }
+        let mark = |index: usize| format!("towpath-patch-{index}-matches");
+        let marking = entries.iter().enumerate().map(|(index, entry)| {
+            let patch = json!({"kind": "Any", "metadata": {"name": "any", "annotations": {mark(index): "here"}}});
+            json!({"target": entry["target"], "patch": yaml::to_string(&patch)})
+        });
+        let output = self.run_patches(stream, &marking.collect::<Vec<_>>().iter().collect::<Vec<_>>()).await?;
+        let output = String::from_utf8_lossy(&output);
+        Ok((0..entries.len()).map(|index| output.contains(&mark(index))).collect())
+    }
+}
+
+fn is_pattern(text: &str) -> bool {
+    text.contains(['*', '+', '?', '|', '[', '(', '\\', '^', '$'])
 }
 
 /// An entry for a kustomization's `patches`; `None` for a shared patch that is for other services' objects.
@@ -87,11 +142,7 @@ fn entry(
     };
     let namespace = document.text(if is_targeted { "/target/namespace" } else { "/metadata/namespace" });
     // A target's fields are regular expressions, which only Kustomize evaluates.
-    let fits = |wanted: &str, found: &str| {
-        wanted.is_empty()
-            || wanted == found
-            || (is_targeted && wanted.contains(['*', '+', '?', '|', '[', '(', '\\', '^', '$']))
-    };
+    let fits = |wanted: &str, found: &str| wanted.is_empty() || wanted == found || (is_targeted && is_pattern(wanted));
     let fits_group = |object: &Value| document.api_version().is_empty() || object.group_kind() == document.group_kind();
     let of_kind = || {
         objects

@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::declared::{Declared, Origin};
-use crate::git::CONFIG_FOLDER;
 
 /// A resource, with the request and the limit of a container that states none.
 const DEFAULTS: [(&str, &str, &str); 3] =
     [("cpu", "100m", "1"), ("memory", "128Mi", "1Gi"), ("ephemeral-storage", "64Mi", "1Gi")];
 
-pub fn objects(namespace: &str, quota: &BTreeMap<String, String>) -> Vec<Declared> {
+pub fn objects(namespace: &str, quota: &BTreeMap<String, String>, settings_file: &str) -> Vec<Declared> {
     let mut objects = vec![json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}})];
     if !quota.is_empty() {
         let metadata = json!({"name": "stage", "namespace": namespace});
@@ -19,10 +18,7 @@ pub fn objects(namespace: &str, quota: &BTreeMap<String, String>) -> Vec<Declare
             .push(json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": quota}}));
         objects.push(json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": metadata, "spec": {"limits": [defaults(quota)]}}));
     }
-    objects
-        .into_iter()
-        .map(|object| Declared::new(object, Origin::Path(format!("{CONFIG_FOLDER}/shipyard.yaml"))))
-        .collect()
+    objects.into_iter().map(|object| Declared::new(object, Origin::Path(settings_file.to_owned()))).collect()
 }
 
 /// A quota rejects a Pod that leaves out what it counts. Limits get defaults only where it counts them, since a

@@ -80,7 +80,10 @@ pub struct Status {
     /// A keyed hash of the files and values last applied in full.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub inputs: String,
-    /// Whether a chart rendered those as an upgrade.
+    /// The same for some that came before, newest first. After a rewind, going back to one of them is a downgrade.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_inputs: Vec<String>,
+    /// Whether a chart is past its install.
     #[serde(default, skip_serializing_if = "is_false")]
     pub upgraded: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -95,6 +98,15 @@ pub struct Status {
     pub holds: Vec<Hold>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
+}
+
+impl Status {
+    pub fn remember_inputs(&mut self, inputs: String) {
+        if !inputs.is_empty() && inputs != self.inputs && !self.earlier_inputs.contains(&inputs) {
+            self.earlier_inputs.insert(0, inputs);
+            self.earlier_inputs.truncate(10);
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -147,9 +159,15 @@ pub struct InventoryEntry {
     /// Whether it was there before Towpath.
     #[serde(default, skip_serializing_if = "is_false")]
     pub adopted: bool,
-    /// Whether it is a Job that removes itself when it ends, and must then not be made again.
+    /// For a Job: the `ttlSecondsAfterFinished` that it gets once it has succeeded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_to_live: Option<i64>,
+    /// Whether that Job has succeeded, so that its absence is no drift.
     #[serde(default, skip_serializing_if = "is_false")]
-    pub expires: bool,
+    pub spent: bool,
+    /// Whether it left Git in a prune that was held for its size.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub in_mass_prune: bool,
     /// Absent until an apply has succeeded, as are the two hashes.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub uid: String,
@@ -165,11 +183,6 @@ impl InventoryEntry {
     /// Charts make a password once, by a hook that only an install renders. As in Helm, an upgrade leaves it.
     pub fn lasts_as_long_as_its_service(&self) -> bool {
         self.role == Role::Hook && !self.id().kind.is_workload()
-    }
-
-    /// Whether its absence is no drift.
-    pub fn is_spent(&self) -> bool {
-        self.expires && !self.uid.is_empty()
     }
 
     pub fn id(&self) -> ObjectId {

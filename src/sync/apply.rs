@@ -53,6 +53,7 @@ impl Syncer<'_> {
         for (change, result) in ready.into_iter().zip(results) {
             match (result, &change.work, self.inventory.get_mut(&change.id)) {
                 (Ok(Some(applied)), Work::Apply { sent, .. }, Some(entry)) => {
+                    entry.spent &= entry.uid == applied.uid();
                     (entry.uid, entry.sent, entry.live) =
                         (applied.uid().to_owned(), sent.clone(), self.live.lens.hash(&applied));
                     if change.verb.is_some() && self.subject.is_repair() {
@@ -69,15 +70,15 @@ impl Syncer<'_> {
     async fn apply(&self, change: &Change) -> Result<Option<Value>, Outcome> {
         let (cluster, id) = (&self.live.cluster, &change.id);
         let deleting = || Outcome::Waiting(format!("waiting for the old {id} to be deleted"));
-        let (resource, mut object, take_over, replaces) = match &change.work {
-            Work::Apply { resource, object, take_over, replaces, .. } => {
-                (resource, object.clone(), take_over, replaces)
+        let (resource, mut object, preparation, replaces) = match &change.work {
+            Work::Apply { resource, object, preparation, replaces, .. } => {
+                (resource, object.clone(), preparation, replaces)
             }
             Work::AwaitDeletion => return Err(deleting()),
             Work::Impossible(problem) => return Err(problem.clone().into()),
             _ => return Ok(None),
         };
-        if let Some(patch) = take_over {
+        if let Some(patch) = preparation {
             let taken = cluster.merge(resource, id, patch).await.map_err(|error| self.refusal(&object, &error))?;
             if !object.resource_version().is_empty() {
                 object.set("/metadata/resourceVersion", taken.resource_version().into());
@@ -85,7 +86,7 @@ impl Syncer<'_> {
         }
         if let Some(uid) = replaces
             && cluster
-                .delete(resource, id, uid)
+                .delete_with_pods(resource, id, uid)
                 .await
                 .map_err(|error| error.while_trying(format_args!("delete {id}")))?
         {

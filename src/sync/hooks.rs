@@ -6,13 +6,12 @@ use super::{Flow, Outcome, Syncer};
 use crate::cluster::Resource;
 use crate::events::Verb;
 use crate::object::{Object, ObjectId};
-use crate::plan::{self, Health, action_name, holds};
+use crate::plan::{self, Health, TIME_TO_LIVE, action_name, holds};
 use crate::problem::Problem;
 use crate::render::{Action, Phase};
 use crate::resources::HealthState;
 
 const RUN: &str = "towpath.dev/run";
-const TIME_TO_LIVE: &str = "/spec/ttlSecondsAfterFinished";
 
 impl Syncer<'_> {
     pub(super) async fn run_hooks(&mut self, phase: Phase) -> Flow {
@@ -96,15 +95,18 @@ impl Syncer<'_> {
         run: &str,
     ) -> Result<Value, Outcome> {
         let id = action.object.value.id();
-        if let Some(previous) = previous
-            && self.discard(resource, &id, &previous).await?
-        {
-            return Err(Outcome::Waiting(format!("waiting for the previous {id} to be deleted")));
-        }
         let mut object = plan::labelled(&action.object.value, &self.live.lens.project, self.subject.id);
         object.set_metadata("annotations", RUN, run);
-        // A Job that removed itself before its result was recorded would be run again.
-        object.remove(TIME_TO_LIVE);
+        match previous {
+            // What runs may rely on a password that the hook made, so that is neither made anew nor ever absent.
+            Some(previous) if !action.object.generated.is_empty() && !id.kind.is_workload() => {
+                plan::keep_generated(&mut object, &action.object, &previous, false);
+            }
+            Some(previous) if self.discard(resource, &id, &previous).await? => {
+                return Err(Outcome::Waiting(format!("waiting for the previous {id} to be deleted")));
+            }
+            _ => {}
+        }
         let started = self.send(resource, &object).await?;
         self.record.status.failed_hook.clear();
         self.announce(Verb::Run, &id);
@@ -118,7 +120,7 @@ impl Syncer<'_> {
         }
         self.live
             .cluster
-            .delete(resource, id, live.uid())
+            .delete_with_pods(resource, id, live.uid())
             .await
             .map_err(|error| error.while_trying(format_args!("delete the hook {id}")))
     }

@@ -4,10 +4,13 @@
 //! when something changes. That is also how it goes on after a crash.
 
 mod apply;
+mod expiry;
 mod hooks;
 mod prune;
 
 use std::collections::BTreeMap;
+
+pub use expiry::let_finished_jobs_expire;
 
 use crate::cluster::{Cluster, Record, Records};
 use crate::events::{Event, Listener, Verb};
@@ -148,11 +151,11 @@ impl<'a> Syncer<'a> {
             };
             has_new |= self.inventory.insert(change.id.clone(), entry).is_none();
         }
-        if let Some((wanted, _)) = self.subject.wanted.filter(|_| self.record.status.inputs.is_empty()) {
-            self.record.status.upgraded = wanted.is_upgrade;
-        }
-        if !self.subject.is_repair() {
-            self.record.status.render_key.clear();
+        if let Some((wanted, _)) = self.subject.wanted.filter(|_| !self.subject.is_repair()) {
+            let status = &mut self.record.status;
+            // Once other inputs are under way, going back to the last ones is a change too, with all its hooks.
+            status.actions.retain(|_, inputs| *inputs == wanted.inputs);
+            (status.render_key, status.upgraded) = (String::new(), wanted.is_upgrade);
         }
         if has_new { self.save().await } else { Ok(()) }
     }
@@ -172,11 +175,11 @@ impl<'a> Syncer<'a> {
         for action in &rendered.actions {
             self.inventory.entry(action.object.value.id()).and_modify(|entry| entry.role = Role::Hook);
         }
-        status.actions.retain(|_, inputs| *inputs == wanted.inputs);
         status.failed_hook.clear();
         if !changes.iter().any(|change| !change.is_removal() && !change.holds.is_empty()) {
-            (status.render_key, status.inputs, status.upgraded) =
-                (wanted.render_key.clone(), wanted.inputs.clone(), wanted.is_upgrade);
+            let replaced = std::mem::replace(&mut status.inputs, wanted.inputs.clone());
+            status.remember_inputs(replaced);
+            wanted.render_key.clone_into(&mut status.render_key);
         }
     }
 

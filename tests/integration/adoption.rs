@@ -99,3 +99,19 @@ fn a_helm_release_is_adopted_as_an_upgrade_with_no_pod_restarted() {
         world.assert_nothing_to_do();
     }
 }
+
+#[test]
+fn an_old_key_that_conflicts_with_one_from_git_goes_on_the_first_sync() {
+    let world = World::new();
+    world.kubectl_with("create", &[namespace("PROJECT-dev")]);
+    let objects = |port: u16, setting: &str| {
+        let service = object("v1", "Service", "web", &format!("spec: {{ports: [{{name: http, port: {port}}}]}}"));
+        [service, workload("Deployment", "web", "replicas: 0", &format!("env: [{{name: A, {setting}}}]"))]
+    };
+    world.kubectl_with("apply", &objects(80, "value: plain"));
+    world.service("web", &objects(8080, "valueFrom: {fieldRef: {fieldPath: metadata.name}}"));
+    world.towpath("plan").ok().says("-          value: plain").says("3 to adopt");
+    world.sync();
+    assert_eq!(world.get("service/web")["spec"]["ports"].as_array().unwrap().len(), 1);
+    world.assert_nothing_to_do();
+}

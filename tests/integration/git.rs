@@ -141,3 +141,21 @@ fn ssh_checks_known_hosts_and_takes_a_key_or_an_agent() {
     fs::copy(&key, world.home().join(".ssh/id_ed25519")).unwrap();
     assert_eq!(world.rendered_values(&url)["web"], "tagged");
 }
+
+#[test]
+fn a_sparse_checkout_or_a_submodule_is_an_error_and_never_an_absence() {
+    let world = World::with_no_cluster();
+    world.service("web", &[config_map("web", "1")]);
+    world.write("../other/README", "");
+    world.commit();
+    world.git("sparse-checkout set .keptn");
+    assert_eq!(world.rendered_values("")["web"], "1");
+    world.git("sparse-checkout set .keptn/services");
+    world.towpath("render").fails().says("this checkout is sparse");
+    assert_eq!(world.rendered_values("--rev HEAD")["web"], "1");
+
+    world.git("sparse-checkout disable");
+    world.write("services/web/manifests/vendored/a.yaml", &config_map("vendored", "1"));
+    world.git("init -q .keptn/services/web/manifests/vendored");
+    world.towpath("render").fails().says("it is a submodule");
+}

@@ -253,3 +253,43 @@ fn a_rewind_stays_held_in_a_clone_that_never_had_the_lost_commits() {
     let holds = [(); 2].map(|()| world.towpath("sync ../fresh.git").ok().hold("back to an older version"));
     assert!(holds[0] == holds[1] && world.value("web") == "new");
 }
+
+#[test]
+fn a_mass_prune_stays_held_after_its_replacements_have_been_made() {
+    let world = World::new();
+    world.service("web", &many(25));
+    world.sync();
+    world.service("web", &many(25).iter().map(|object| object.replace("many", "renamed")).collect::<Vec<_>>());
+    let hold = world.sync().says("25 created").hold("would delete 25");
+    assert_eq!(world.sync().says("no changes").hold("would delete 25"), hold);
+}
+
+#[test]
+fn a_typo_in_a_stages_folder_is_held_like_one_in_the_shipyard() {
+    let world = World::new();
+    world.service("web", &[config_map("web", "1")]);
+    world.sync();
+    std::fs::rename(world.path("stages/dev"), world.path("stages/dve")).unwrap();
+    world.sync().hold("looks like a typo");
+    assert!(world.has("configmap/web"));
+}
+
+#[test]
+fn a_rewound_service_that_follows_the_head_stays_held_through_later_commits() {
+    let world = World::new();
+    for value in ["old", "new"] {
+        world.service("web", &[config_map("web", value)]);
+        world.commit();
+        world.sync();
+    }
+    world.git("reset -q --hard HEAD~");
+    let hold = world.towpath("plan").hold("back to an older version");
+    world.write("../README", "unrelated");
+    world.commit();
+    assert_eq!((world.sync().hold("back to an older version"), world.value("web")), (hold, "new".into()));
+
+    // New work on the rewritten branch is no downgrade.
+    world.service("web", &[config_map("web", "newer")]);
+    world.commit();
+    world.sync().omits("Hold").says("1 updated");
+}

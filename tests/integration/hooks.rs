@@ -45,7 +45,7 @@ fn helms_hooks_tell_install_from_upgrade_and_follow_weights_and_delete_policies(
     assert!(world.has("configmap/installed") && world.value("settings") == "3 false");
     world.remove_service("web");
     world.sync();
-    assert!(!world.has("configmap/installed") && !world.has("job/upgraded"));
+    assert!(world.has("configmap/installed") && !world.has("job/upgraded") && world.record("dev.web").is_null());
 }
 
 #[test]
@@ -158,4 +158,74 @@ fn what_a_chart_makes_only_once_survives_repairs_and_upgrades() {
     world.sync();
     assert_eq!((world.value("web"), world.uid("secret/once")), ("2".into(), uid));
     world.assert_nothing_to_do();
+}
+
+#[test]
+fn a_generated_password_is_kept_by_hooks_and_shared_with_objects_that_come_later() {
+    let world = World::new();
+    let first = annotated(secret("first", "password: '{{ $password }}'"), "helm.sh/hook: 'pre-install,pre-upgrade'");
+    let later = object("v1", "Secret", "later", "data: {url: '{{ printf \"db://%s\" $password | b64enc }}'}");
+    let repeated =
+        config_map("repeated", "{{ $password }}").replacen("data:", "data:\n  other: '{{ .Values.other }}'", 1);
+    let template = format!(
+        "{{{{ $password := randAlphaNum 20 }}}}\n{first}---\n{{{{ if .Values.other }}}}\n{later}---\n{repeated}{{{{ end }}}}\n"
+    );
+    world.chart("web", "other: ''", &[template]);
+    world.sync();
+    let read = |name: &str, key: &str| {
+        world.run_with("base64 -d", world.get(&format!("secret/{name}"))["data"][key].as_str().unwrap()).stdout
+    };
+    let password = read("first", "password");
+
+    world.write("stages/dev/web/values.yaml", "other: a");
+    world.sync();
+    assert_eq!(
+        (read("first", "password"), read("later", "url"), world.value("repeated")),
+        (password.clone(), format!("db://{password}"), password.as_str().into())
+    );
+    world.write("stages/dev/web/values.yaml", "other: b");
+    world.towpath("plan").ok().says("+  other: b").omits(&password);
+}
+
+#[test]
+fn a_hook_that_a_new_commit_replaces_never_overlaps_its_successor() {
+    if !has_node() {
+        return;
+    }
+    let world = World::new();
+    let slow_to_stop =
+        job("migrate", "sleep 600").replace("restartPolicy", "terminationGracePeriodSeconds: 3, restartPolicy");
+    world.service("web", &[config_map("web", "1"), annotated(slow_to_stop, "towpath.dev/hook: pre")]);
+    let _server = world.serve(".");
+    eventually("it runs", || world.kubectl("get pods").stdout.contains("Running"));
+    let first = world.uid("job/migrate");
+    world.service("web", &[config_map("web", "2"), annotated(job("migrate", "true"), "towpath.dev/hook: pre")]);
+    eventually("the second run starts", || {
+        world.get("job/migrate")["metadata"]["uid"].as_str().is_some_and(|uid| uid != first)
+    });
+    assert_eq!(
+        world.kubectl(&format!("get pods -o name -l batch.kubernetes.io/controller-uid={first}")).ok().stdout,
+        ""
+    );
+}
+
+#[test]
+fn argo_cds_sync_hooks_run_in_their_wave_and_what_it_skips_is_left_alone() {
+    let world = World::new();
+    world.service("web", &[config_map("skipped", "1")]);
+    world.sync();
+    let early =
+        annotated(config_map("early", "1"), "argocd.argoproj.io/hook: Sync, argocd.argoproj.io/sync-wave: '-1'");
+    let before = annotated(config_map("before", "1"), "argocd.argoproj.io/hook: PreSync");
+    world.service(
+        "web",
+        &[
+            config_map("web", "1"),
+            early,
+            before,
+            annotated(config_map("skipped", "2"), "argocd.argoproj.io/hook: Skip"),
+        ],
+    );
+    assert_eq!(sequence(&world.sync()), ["before", "early", "web"]);
+    assert_eq!(world.value("skipped"), "1");
 }

@@ -104,3 +104,22 @@ fn a_fight_over_a_field_backs_off_and_names_the_other_manager() {
     eventually("its other objects are still repaired", || world.has("configmap/calm"));
     eventually("it tries again", || world.value("contested") == "ours");
 }
+
+#[test]
+fn an_autoscaler_may_belong_to_another_service_and_move_between_them() {
+    let world = World::new();
+    let replicas = || world.get("deployment/web")["spec"]["replicas"].clone();
+    world.service("web", &[unscheduled("replicas: 6", "a")]);
+    world.sync();
+    world.service("web", &[unscheduled("", "a")]);
+    world.service("scaling", &[autoscaler()]);
+    world.sync();
+    assert_eq!(replicas(), 6);
+    world.remove_service("scaling");
+    world.service("web", &[unscheduled("replicas: 1", "a"), autoscaler()]);
+    world.sync();
+    world.service("web", &[unscheduled("replicas: 1", "a")]);
+    world.service("scaling", &[autoscaler()]);
+    world.sync().says("1 moved");
+    assert_eq!(replicas(), 6);
+}

@@ -165,3 +165,15 @@ fn a_service_may_declare_its_stages_namespace_and_two_stages_may_share_one() {
     assert!(world.has("namespace/PROJECT-dev") && world.uid("namespace/PROJECT-dev") == uid);
     world.assert_nothing_to_do();
 }
+
+#[test]
+fn nothing_is_taken_from_a_suspended_service() {
+    let world = World::new();
+    world.service("old", &[config_map("web", "1")]);
+    world.sync();
+    world.towpath("suspend --project PROJECT --service old --reason hotfix").ok();
+    world.remove_service("old");
+    world.service("new", &[config_map("web", "2")]);
+    world.towpath("sync").fails().says("dev/old, which is suspended");
+    assert_eq!(world.value("web"), "1");
+}

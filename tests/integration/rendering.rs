@@ -100,7 +100,17 @@ fn a_stages_manifests_replace_and_add_and_its_patches_apply_in_layer_order() {
     assert_eq!(world.rendered_values(""), expected);
 
     world.write("stages/dev/web/patches/c.yaml", "target: {name: added}\npatch: [{op: remove, path: /absent/key}]");
-    world.towpath("render").fails().says("patches/c.yaml:1");
+    world.towpath("render").fails().says("patches/c.yaml:1").says("/absent/key");
+    world.write(
+        "stages/dev/web/patches/c.yaml",
+        "target: {labelSelector: app=absent}\npatch: [{op: remove, path: /data}]",
+    );
+    world.towpath("render").fails().says("nothing that this patch targets");
+    world.write(
+        "stages/dev/web/patches/c.yaml",
+        "target: {name: 'untouch.*'}\npatch: [{op: replace, path: /data/value, value: touched}]",
+    );
+    assert_eq!(world.rendered_values("")["untouched"], "touched");
     world.write("stages/dev/web/patches/c.yaml", &config_map("pached", "x"));
     world.towpath("render").fails().says("did you mean `patched`?");
 }
@@ -146,7 +156,13 @@ fn remote_charts_and_dependencies_come_over_https_and_oci_with_credentials_and_a
     let (mut world, gitea) = (World::with_no_cluster(), Gitea::new());
     let Gitea { host, user, token, authority } = &gitea;
     world.write("../chart/Chart.yaml", "apiVersion: v2\nname: PROJECT\nversion: 1.2.3\n");
-    world.write("../chart/templates/a.yaml", &config_map("'{{ .Release.Name }}-{{ .Values.name }}'", "remote"));
+    world.write(
+        "../chart/templates/a.yaml",
+        &config_map(
+            "'{{ .Release.Name }}-{{ .Values.name }}'",
+            "{{ if .Chart.IsRoot }}{{ .Values.keptn.stage }}{{ end }}",
+        ),
+    );
     world.write("../chart/values.yaml", "name: default");
     world.run("helm package chart").ok();
     gitea.curl(&world, "-X POST --upload-file PROJECT-1.2.3.tgz", &format!("/api/packages/{user}/helm/api/charts"));
@@ -174,7 +190,8 @@ fn remote_charts_and_dependencies_come_over_https_and_oci_with_credentials_and_a
     world.run_with(&format!("helm registry login {host} -u {user} --password-stdin"), token).ok();
     world.run_with(&format!("helm repo add private {https} --username {user} --password-stdin"), token).ok();
     world.run(&format!("helm push PROJECT-1.2.3.tgz {oci}")).ok();
-    let expected = json!({"https-default": "remote", "oci-default": "remote", "umbrella-a": "remote", "umbrella-b": "remote", "umbrella-c": "remote"});
+    let expected =
+        json!({"https-default": "dev", "oci-default": "dev", "umbrella-a": "", "umbrella-b": "", "umbrella-c": ""});
     assert_eq!(world.rendered_values(""), expected);
     world.towpath("validate").ok().says("commit Chart.lock");
 

@@ -56,6 +56,16 @@ fn a_planted_marker_appears_in_no_output() {
     );
     world.service("mistyped", &[secret("mistyped", &format!("password: {{nested: {}}}", marked("Nested")))]);
     world.service("unparsable", &[format!("kind: Secret\nstringData:\n  password: {}: x\n", marked("Syntax"))]);
+    world.service(
+        "unspaced",
+        &[object("v1", "Secret", "unspaced", &format!("stringData:\n  password:{}", marked("Unspaced")))],
+    );
+    world.service("braced", &[secret("braced", &format!("password: {{{}}}", marked("Braced")))]);
+    world.chart(
+        "aliased",
+        &format!("password: '*{}'", marked("Aliased")),
+        &[secret("aliased", "password: {{ .Values.password }} ")],
+    );
     world.chart("failing", "", &["{{ fail .Values.token }}".to_owned()]);
     world.write("stages/dev/failing/values.yaml", &format!("token: {}", marked("Failing")));
     world.write(
@@ -64,7 +74,7 @@ fn a_planted_marker_appears_in_no_output() {
     );
     world.pin("dev", "generated", "HEAD");
     world.remove_service("plain");
-    world.towpath("sync").fails().says("6 services failed").says("refused ***");
+    world.towpath("sync").fails().says("9 services failed").says("refused ***");
     look(&world);
 
     let mut server = world.serve(".");

@@ -21,6 +21,14 @@ fn it_watches_a_folder_repairs_drift_and_stops_cleanly() {
     world.write("../elsewhere/a.yaml", &config_map("far", "2"));
     eventually("an edit outside .keptn arrives", || world.value("far") == "2");
 
+    std::fs::rename(world.path(""), world.home().join("away")).unwrap();
+    server.await_log("there is no .keptn folder");
+    std::fs::rename(world.home().join("away"), world.path("")).unwrap();
+    for value in ["3", "2"] {
+        world.service("web", &[config_map("web", value)]);
+        eventually("the folder is watched again", || world.value("web") == value);
+    }
+
     world.kubectl(r#"patch configmap web -p {"data":{"value":"edited"}}"#).ok();
     eventually("an edit is repaired", || world.value("web") == "2");
     world.kubectl("label configmap web towpath.dev/project-").ok();

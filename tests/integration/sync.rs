@@ -258,16 +258,37 @@ fn a_custom_kind_named_namespace_is_an_ordinary_object() {
 }
 
 #[test]
-fn a_job_that_removes_itself_is_not_run_again() {
+fn a_job_that_removes_itself_is_not_run_again_and_its_failure_is_not_forgotten() {
     if !has_node() {
         return;
     }
     let world = World::new();
-    world.service("once", &[job("once", "true").replace("backoffLimit: 0", "ttlSecondsAfterFinished: 0")]);
-    world.sync();
-    eventually("the Job is gone", || world.get("job/once").is_null());
+    let expiring =
+        |name, script| job(name, script).replace("backoffLimit: 0", "backoffLimit: 0, ttlSecondsAfterFinished: 0");
+    world.service("good", &[expiring("good", "true")]);
+    world.service("bad", &[expiring("bad", "false")]);
+    world.towpath("sync --wait").fails();
+    eventually("the Job is gone", || world.get("job/good").is_null());
     world.assert_nothing_to_do();
-    world.towpath("sync --wait").ok().says("no changes");
+    world.towpath("sync --wait").fails().says("no changes, 1 service failed").says("dev/bad");
+}
+
+#[test]
+fn a_deployment_can_change_its_strategy_and_change_it_back() {
+    let world = World::new();
+    for (strategy, expected) in
+        [("", "RollingUpdate"), ("strategy: {type: Recreate}", "Recreate"), ("", "RollingUpdate")]
+    {
+        world.service("web", &[workload("Deployment", "web", &format!("replicas: 0\n  {strategy}"), "")]);
+        world.towpath("plan --exit-code").exits(3).says(if strategy.is_empty() {
+            "Deployment"
+        } else {
+            "+    type: Recreate"
+        });
+        world.sync();
+        assert_eq!(world.get("deployment/web")["spec"]["strategy"]["type"], expected);
+        world.assert_nothing_to_do();
+    }
 }
 
 #[test]

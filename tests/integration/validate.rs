@@ -10,6 +10,7 @@ fn all_errors_are_reported_at_once_with_file_line_source_and_hint() {
     for name in ["carts", "keys", "one", "two", "twin", "version", "needy"] {
         world.service(name, &[config_map(name, "1")]);
     }
+    world.write("project.yaml", "helth: []");
     world.pin("dev", "cart", "HEAD");
     world.pin("dev", "version", "1.10");
     world.write("services/keys/metadata.yaml", "# settings\ndependsOn: []\nnamspace: a\ncolour: b");
@@ -23,11 +24,12 @@ fn all_errors_are_reported_at_once_with_file_line_source_and_hint() {
 
     let report = world.towpath("validate -o json").fails().json();
     let expected = [
+        ("project.yaml", 1, "helth: []", "unknown key", "did you mean `health`?"),
         ("stages/dev/cart/metadata.yaml", 1, "version: HEAD", "unknown service `cart`", "did you mean `carts`?"),
         ("stages/dev/version/metadata.yaml", 1, "version: 1.10", "unknown version `1.10`", "git tag version-1.10"),
         ("services/keys/metadata.yaml", 3, "namspace: a", "unknown key", "did you mean `namespace`?"),
         ("services/keys/metadata.yaml", 4, "colour: b", "unknown key", "the keys here are"),
-        ("services/one/metadata.yaml", 2, "  - two", "dev/one -> dev/two -> dev/one", "dependsOn"),
+        ("services/one/metadata.yaml", 2, "  - two", "one -> two -> one", "dependsOn"),
         ("services/needy/metadata.yaml", 1, "dependsOn: [crats]", "unknown service `crats`", "did you mean `carts`?"),
         ("services/twin/manifests/objects.yaml", 8, "apiVersion: v1", "both dev/carts", "keep it in one"),
         ("services/duplicate/manifests/objects.yaml", 5, "  value: '1'", "duplicate key `value`", "remove one"),
@@ -75,13 +77,21 @@ fn warnings_fail_only_with_strict() {
     world.write("stages/dev/web/values.yaml", "a: 1");
     world.write("stages/dev/web/patch/a.yaml", "a: 1");
     world.write("services/web/stages/dve/values.yaml", "a: 1");
+    world.write("stages/dev/web/patches/a.yam", "a: 1");
+    world.write("stages/dev/patches/idle.yaml", &deployment("absent", 1));
+    world.write("stages/dev/truncated/metadata.yaml", "");
     let warned =
         world.towpath("validate").ok().says("unknown key `description`").says("did you mean `dev.delivery.finished`?");
     let warned = warned
         .says("the shipyard has no stage `prod`")
         .says("only a Helm chart takes values")
         .says("did you mean `patches`?");
-    warned.says("the shipyard has no stage `dve`").says("6 warnings");
+    warned
+        .says("the shipyard has no stage `dve`")
+        .says("end its name in .yaml")
+        .says("matches no object")
+        .says("this file is empty")
+        .says("9 warnings");
     world.towpath("validate --strict").fails();
 }
 
@@ -100,6 +110,10 @@ fn an_ambiguous_or_misnamed_file_is_an_error_and_never_an_absence() {
     world.towpath("validate").fails().says("a space after the colon");
     world.write("stages/dev/stage.yaml", "cluster:\n");
     world.towpath("validate").fails().says("`cluster` names no Secret");
+    world.write("stages/dev/stage.yaml", "quota: {memroy: 1Gi}");
+    world.towpath("validate").fails().says("did you mean `memory`?");
+    std::fs::rename(world.path("stages"), world.path("stage")).unwrap();
+    world.towpath("render").fails().says("rename it to stages");
 }
 
 #[test]

@@ -45,6 +45,11 @@ fn parse_name(name: &str) -> Result<String, String> {
 
 impl Init {
     pub fn run(self, global: &Global) -> Outcome {
+        if self.folder.to_string_lossy().contains("://") {
+            return Err(Problem::new("init writes to a folder, not to a URL")
+                .hint("clone the repository, and run it there")
+                .into());
+        }
         let root = self.folder.join(CONFIG_FOLDER);
         if root.symlink_metadata().is_ok() {
             return Err(Problem::new(format!("{} exists already", root.display()))
@@ -68,14 +73,13 @@ impl Init {
                 &json!({"project": project, "files": files.iter().map(|(path, _)| root.join(path)).collect::<Vec<_>>()}),
             );
         } else {
-            let place =
-                if self.folder == Path::new(".") { String::new() } else { format!(" {}", self.folder.display()) };
+            let place = if self.folder == Path::new(".") { "" } else { ", in that folder" };
             output::line(format!(
                 "Wrote {}: project {project}, with the service hello in the stage dev.",
                 root.display()
             ));
             output::line(format!(
-                "Next: `towpath plan{place}` shows what it makes, and `towpath sync{place} --wait` makes it."
+                "Next{place}: `towpath plan` shows what it makes, and `towpath sync --wait` makes it."
             ));
         }
         Ok(Exit::Success)

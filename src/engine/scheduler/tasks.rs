@@ -212,6 +212,7 @@ impl Scheduler {
             catalog: &target.catalog,
             is_here: &|other| self.cluster_uid(other) == Some(cluster),
             is_passive: &|service| !self.is_in_scope(service) || self.suspension(service).is_some(),
+            suspensions: &self.suspensions,
             is_unsettled: self.is_unsettled(cluster),
             is_preview: self.mode == Mode::Plan,
             confirmed: &self.confirmed,

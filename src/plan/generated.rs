@@ -1,0 +1,98 @@
+//! Keeps what a chart generated the first time, such as a password, in place of what it generates now.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use futures::future::try_join_all;
+use serde_json::Value;
+
+use super::Live;
+use crate::cluster::Lookup;
+use crate::object::Object;
+use crate::problem::Result;
+use crate::render::{Declared, Rendered};
+
+/// A shorter value might turn up in another by chance.
+const SHORTEST_SHARED: usize = 6;
+
+/// A checksum or a random annotation on a Pod template is there to restart the Pods when the chart's inputs change.
+pub fn asks_for_restart(pointer: &str) -> bool {
+    pointer.contains("/template/metadata/annotations/")
+}
+
+/// Where the generated value at `pointer` is in the object as it is sent, and what is live there.
+fn live_value<'a>(declared: &Value, pointer: &str, live: &'a Value) -> (String, &'a Value) {
+    let sent =
+        if live.group_kind().is_secret() { pointer.replacen("/stringData/", "/data/", 1) } else { pointer.to_owned() };
+    // A list may have been reordered since, and a position in it then means another item.
+    let parent = sent.rsplit_once('/').map_or("", |(parent, _)| parent);
+    let name = &declared.at(parent)["name"];
+    let list = parent.rsplit_once('/').map_or(&[][..], |(list, _)| live.items(list));
+    let value = match list.iter().find(|item| !name.is_null() && item["name"] == *name) {
+        Some(item) => item.at(&sent[parent.len()..]),
+        None if list.is_empty() || name.is_null() => live.at(&sent),
+        None => &Value::Null,
+    };
+    (sent, value)
+}
+
+/// Gives `object` the live values of what the chart generated in it.
+pub fn keep_generated(object: &mut Value, declared: &Declared, live: &Value, may_restart: bool) {
+    for pointer in declared.generated.iter().filter(|pointer| !(may_restart && asks_for_restart(pointer))) {
+        if let (
+            sent,
+            kept @ (Value::Bool(_) | Value::Number(_) | Value::String(_) | Value::Array(_) | Value::Object(_)),
+        ) = live_value(&declared.value, pointer, live)
+        {
+            object.set(&sent, kept.clone());
+        }
+    }
+}
+
+fn decoded(text: &str) -> Option<String> {
+    String::from_utf8(STANDARD.decode(text).ok()?).ok()
+}
+
+/// One password may be in several objects. Those still to be made get the one that those made earlier have.
+pub async fn share_generated(live: &Live, rendered: &mut Rendered) -> Result<()> {
+    let catalog = live.cluster.catalog();
+    let generating: Vec<&Declared> = rendered.all().filter(|declared| !declared.generated.is_empty()).collect();
+    let lookups = generating.iter().map(|declared| async {
+        match catalog.find(declared.value.api_version(), &declared.value.group_kind()) {
+            Lookup::Served(resource) => live.get(resource, &declared.value.id()).await,
+            _ => Ok(None),
+        }
+    });
+    let found = try_join_all(lookups.collect::<Vec<_>>()).await?;
+
+    let mut replacements: Vec<(String, String)> = Vec::new();
+    for (declared, live) in
+        generating.iter().zip(&found).filter_map(|(declared, live)| Some((declared, live.as_ref()?)))
+    {
+        for pointer in declared.generated.iter().filter(|pointer| !asks_for_restart(pointer)) {
+            let (sent, kept) = live_value(&declared.value, pointer, live);
+            let (Some(fresh), Some(kept)) = (declared.value.at(pointer).as_str(), kept.as_str()) else { continue };
+            if sent != *pointer {
+                replacements.extend(decoded(kept).map(|kept| (fresh.to_owned(), kept)));
+            } else {
+                replacements
+                    .extend(decoded(fresh).zip(decoded(kept)).into_iter().chain([(fresh.to_owned(), kept.to_owned())]));
+            }
+        }
+    }
+    replacements.retain(|(fresh, _)| fresh.len() >= SHORTEST_SHARED);
+    replacements.sort_by_key(|(fresh, _)| std::cmp::Reverse(fresh.len()));
+    found.iter().flatten().for_each(|live| rendered.redactor.learn_object(live));
+
+    let replace =
+        |text: &str| replacements.iter().fold(text.to_owned(), |text, (fresh, kept)| text.replace(fresh, kept));
+    for declared in rendered.all_mut() {
+        for pointer in &declared.generated {
+            let Some(text) = declared.value.at(pointer).as_str() else { continue };
+            let within_base64 =
+                decoded(text).map(|plain| (replace(&plain), plain)).filter(|(replaced, plain)| replaced != plain);
+            let shared = within_base64.map_or_else(|| replace(text), |(replaced, _)| STANDARD.encode(replaced));
+            declared.value.set(pointer, shared.into());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,35 @@
+//! Lets a Job remove itself only once its success is on record.
+//!
+//! A Job is applied without its time to live. Otherwise it could vanish unseen, and then be either run again as
+//! drift or taken for a success.
+
+use serde_json::json;
+
+use crate::cluster::{Cluster, Lookup, Record, Records};
+use crate::plan::Live;
+use crate::problem::Result;
+use crate::resources::HealthState;
+
+pub async fn let_finished_jobs_expire(home: &Cluster, live: &Live, record: &mut Record) -> Result<()> {
+    let (catalog, mut finished) = (live.cluster.catalog(), Vec::new());
+    for entry in record.status.inventory.iter_mut().filter(|entry| !entry.spent && !entry.uid.is_empty()) {
+        let Some(seconds) = entry.time_to_live else { continue };
+        let id = entry.id();
+        let Lookup::Served(resource) = catalog.find(&entry.api_version, &id.kind) else { continue };
+        let facts = live.facts(resource, &id).await?;
+        if facts.is_some_and(|facts| facts.hash == entry.live && facts.health.state == HealthState::Healthy) {
+            entry.spent = true;
+            finished.push((resource, id, json!({"spec": {"ttlSecondsAfterFinished": seconds}})));
+        }
+    }
+    if !finished.is_empty() {
+        Records(home).save(record).await?;
+    }
+    for (resource, id, patch) in finished {
+        live.cluster
+            .merge(resource, &id, &patch)
+            .await
+            .map_err(|error| error.while_trying(format_args!("patch {id}")))?;
+    }
+    Ok(())
+}
