@@ -16,7 +16,7 @@ use crate::git::Commit;
 use crate::object::ServiceId;
 use crate::plan::{Lens, Live};
 use crate::problem::{Problem, Result, suggest};
-use crate::resources::{HealthState, SyncState};
+use crate::resources::{HealthState, Role, SyncState};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -166,8 +166,7 @@ async fn of_project(
 }
 
 async fn refresh(record: &mut Record, live: &Result<Live>, can_tell_drift: bool) {
-    let applied: Vec<_> =
-        record.status.inventory.iter().filter(|entry| entry.role.is_object() && !entry.uid.is_empty()).collect();
+    let applied = record.status.applied();
     let look = async {
         let live = live.as_ref().map_err(Problem::clone)?;
         if applied.is_empty() || live.cluster.uid != record.spec.cluster.uid {
@@ -188,10 +187,9 @@ async fn refresh(record: &mut Record, live: &Result<Live>, can_tell_drift: bool)
                     (status.sync, status.message) =
                         (SyncState::Drifted, format!("{object} was changed or deleted; `towpath plan` shows how"))
                 }
+                // The message then says what is left for another service.
                 None if health.message.is_empty()
-                    && status.inventory.iter().any(|entry| {
-                        !entry.role.is_object() && status.message.starts_with(&entry.id().to_string())
-                    }) => {}
+                    && status.inventory.iter().any(|entry| entry.role == Role::Leftover) => {}
                 None => status.message = health.message,
             }
         }

@@ -153,8 +153,7 @@ impl Neighbourhood<'_> {
         let Some(unit) = self.units.get(&UnitId::current(id)).filter(|unit| unit.placement.is_some()) else {
             return Some(format!("waiting for {id}, which is not in its stage"));
         };
-        let is_current =
-            (self.is_passive)(id) || (!unit.has_unapplied_inputs() && !unit.needs_declaring && !unit.is_being_declared);
+        let is_current = (self.is_passive)(id) || unit.runs_what_git_asks();
         match unit.record.status.sync {
             _ if unit.outcome.is_some() && is_current && unit.health.is_good() => None,
             SyncState::Failed | SyncState::Held | SyncState::Unreachable if unit.outcome.is_some() => Some(format!(

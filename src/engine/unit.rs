@@ -11,7 +11,7 @@ use crate::object::{Object, ObjectId, ServiceId};
 use crate::plan::{Foundation, Health, ServicePlan, Surroundings, Wanted, scale_target};
 use crate::problem::Problem;
 use crate::render::Rendered;
-use crate::resources::{InventoryEntry, Role, StagedServiceSpec, Status, SyncState};
+use crate::resources::{InventoryEntry, StagedServiceSpec, Status, SyncState};
 use crate::sync::Outcome;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -152,12 +152,17 @@ impl Unit {
             .is_none_or(|wanted| wanted.inputs != self.record.status.inputs)
     }
 
+    pub fn runs_what_git_asks(&self) -> bool {
+        let is_declared = !self.needs_declaring && !self.is_being_declared;
+        is_declared && !self.has_unapplied_inputs() && !self.record.status.render_key.is_empty()
+    }
+
     /// Whether it is in sync, and nothing about it turns on other services.
     pub fn is_at_rest(&self) -> bool {
         self.outcome == Some(Outcome::Synced(None))
             && self.record.status.sync == SyncState::Synced
             && self.surroundings.rivals.is_empty()
-            && self.inventory().iter().all(|entry| matches!(entry.role, Role::Object | Role::Hook))
+            && self.record.status.has_only_its_own()
     }
 
     /// Whether its objects are on another cluster than the one with this UID.

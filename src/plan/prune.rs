@@ -67,7 +67,7 @@ impl Planner<'_> {
             all.extend(self.data_hold(&change.entry, &live).await?);
             (change.verb, change.work, change.before) = (Some(Verb::Delete), work, Some(live));
         }
-        change.holds = all.into_iter().filter_map(|hold| self.unconfirmed(hold)).collect();
+        change.holds = all.into_iter().filter_map(|hold| around.unconfirmed(hold)).collect();
         match around.occupants.get(&id) {
             Some((service, object)) if change.holds.is_empty() && change.verb == Some(Verb::Delete) => {
                 // A preview shows where things are heading; the sync gets there once the other service has.
@@ -81,10 +81,6 @@ impl Planner<'_> {
             }
             _ => Ok(change),
         }
-    }
-
-    pub(super) fn unconfirmed(&self, hold: Hold) -> Option<Hold> {
-        (!hold.steps.iter().all(|step| self.subject.surroundings.confirmed.contains(step))).then_some(hold)
     }
 
     /// The live object, if it exists and is still the one that this service applied.

@@ -9,7 +9,7 @@ use super::{Lens, action_name, is_foundation};
 use crate::cluster::{Record, Scope};
 use crate::object::{GroupKind, Object, ObjectId, ServiceId, defined_kind};
 use crate::render::{Action, Phase, Rendered};
-use crate::resources::InventoryEntry;
+use crate::resources::{Hold, InventoryEntry};
 
 /// What Git asks of a service, less the objects.
 #[derive(Clone)]
@@ -77,6 +77,12 @@ pub struct Surroundings {
     pub holds: SharedHolds,
     /// The steps that someone has confirmed.
     pub confirmed: Arc<BTreeSet<String>>,
+}
+
+impl Surroundings {
+    pub fn unconfirmed(&self, hold: Hold) -> Option<Hold> {
+        (!hold.steps.iter().all(|step| self.confirmed.contains(step))).then_some(hold)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

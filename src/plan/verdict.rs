@@ -98,7 +98,7 @@ impl Planner<'_> {
         if let Some(stake) = stake.filter(|_| !holds::is_free_to_go(object)) {
             let hold =
                 holds::single("recreate", format!("{id} {}", live.uid()), format!("recreating {id} destroys {stake}"));
-            change.holds.extend(self.unconfirmed(hold));
+            change.holds.extend(self.subject.surroundings.unconfirmed(hold));
         }
         change.note = Some(immutable_fields(&error.message));
         Ok(())

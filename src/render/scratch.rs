@@ -4,11 +4,15 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Once;
+use std::time::Duration;
 
 use tempfile::TempDir;
 
 use crate::config::SourceFile;
 use crate::problem::{Problem, Result, blocking};
+
+const PREFIX: &str = "towpath-render-";
 
 pub struct Scratch(Option<TempDir>);
 
@@ -46,11 +50,26 @@ impl Scratch {
     }
 }
 
+/// Removes what a killed Towpath left. No run lasts nearly this long, and another user's folder cannot be removed.
+fn sweep(parent: &Path) {
+    let is_abandoned = |entry: &fs::DirEntry| {
+        let age = entry.metadata().and_then(|metadata| metadata.modified()).ok().and_then(|time| time.elapsed().ok());
+        entry.file_name().to_string_lossy().starts_with(PREFIX)
+            && age.is_some_and(|age| age > Duration::from_secs(3600))
+    };
+    fs::read_dir(parent)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(is_abandoned)
+        .for_each(|entry| _ = fs::remove_dir_all(entry.path()));
+}
+
 fn write(parent: &Path, files: &[SourceFile]) -> io::Result<TempDir> {
-    let folder = tempfile::Builder::new()
-        .prefix("towpath-")
-        .permissions(fs::Permissions::from_mode(0o700))
-        .tempdir_in(parent)?;
+    static SWEPT: Once = Once::new();
+    let folder =
+        tempfile::Builder::new().prefix(PREFIX).permissions(fs::Permissions::from_mode(0o700)).tempdir_in(parent)?;
+    SWEPT.call_once(|| sweep(parent));
     for file in files {
         let path = folder.path().join(&file.path);
         path.parent().map_or(Ok(()), fs::create_dir_all)?;

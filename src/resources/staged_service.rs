@@ -101,6 +101,16 @@ pub struct Status {
 }
 
 impl Status {
+    /// The objects whose health is the service's.
+    pub fn applied(&self) -> Vec<&InventoryEntry> {
+        self.inventory.iter().filter(|entry| entry.role.is_object() && !entry.uid.is_empty()).collect()
+    }
+
+    /// Whether it neither waits to give an object up nor has left one to another service.
+    pub fn has_only_its_own(&self) -> bool {
+        self.inventory.iter().all(|entry| matches!(entry.role, Role::Object | Role::Hook))
+    }
+
     pub fn remember_inputs(&mut self, inputs: String) {
         if !inputs.is_empty() && inputs != self.inputs && !self.earlier_inputs.contains(&inputs) {
             self.earlier_inputs.insert(0, inputs);

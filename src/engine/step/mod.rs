@@ -1,24 +1,21 @@
 //! One step for one service: plan, carry out, judge health, and record how it stands.
 
+mod holds;
+mod record;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use chrono::{SecondsFormat, Utc};
-
 use super::foresight::Foresight;
-use super::index::relocation_subject;
 use super::unit::Declaration;
 use super::{Context, Revision, declare};
 use crate::cluster::{Record, Records, Suspension};
 use crate::config::{ClusterRef, Placement};
-use crate::events::Event;
 use crate::object::{ObjectId, ServiceId};
 use crate::plan::{self, Health, Live, ServicePlan, Subject, Surroundings};
 use crate::problem::{Problem, Result};
-use crate::resources::{ClusterRecord, Condition, HealthState, Hold, Role, Status, SyncState};
+use crate::resources::{HealthState, Hold};
 use crate::sync::{Outcome, Syncer, let_finished_jobs_expire};
-
-const LONGEST_MESSAGE: usize = 1500;
 
 pub enum Duty {
     Sync,
@@ -129,12 +126,8 @@ impl Step {
             Records(&self.context.home).save(&mut self.done.record).await?;
             self.done.is_unsaved = false;
         }
-        for entry in
-            self.done.record.status.inventory.iter_mut().filter(|_| self.surroundings.holds.mass_prune.is_some())
-        {
-            entry.in_mass_prune = declaration.drops(entry);
-        }
-        let hold = self.hold_on_everything(live, &declaration).await?;
+        self.mark_mass_prune(&declaration);
+        let hold = self.settle_cluster(live).await?.or_else(|| self.downgrade_hold(&declaration));
         self.done.plan.holds.extend(hold.clone());
         match (&hold, &self.surroundings.gate) {
             _ if is_preview => {}
@@ -144,52 +137,12 @@ impl Step {
         }
         let status = &self.done.record.status;
         let is_unchanged = declaration.wanted.as_ref().is_some_and(|wanted| wanted.render_key == status.render_key)
-            && status.inventory.iter().all(|entry| matches!(entry.role, Role::Object | Role::Hook));
+            && status.has_only_its_own();
         if is_unchanged && live.drifted(&status.inventory).await?.is_none() {
             self.note_version(&declaration, false);
             return Ok(Outcome::Synced(None));
         }
         self.plan_and_sync(live, &declaration, hold).await
-    }
-
-    /// Settles which cluster the record is about, and finds the hold, if any, that stops the whole service.
-    async fn hold_on_everything(&mut self, live: &Live, declaration: &Declaration) -> Result<Option<Hold>> {
-        let (id, around, record) = (self.id(), &self.surroundings, &mut self.done.record);
-        let unconfirmed = |hold: &Hold| !hold.steps.iter().all(|step| around.confirmed.contains(step));
-        let mut hold = None;
-        if !record.status.inventory.is_empty() && record.spec.cluster.uid != live.cluster.uid {
-            let subject = relocation_subject(&id, &record.spec.cluster.uid, &live.cluster.uid);
-            let undecided = || Problem::new("its cluster has just changed").hint("try again");
-            hold = Some(around.holds.relocation.as_ref().ok_or_else(undecided)?.over(&subject)).filter(unconfirmed);
-            if matches!(self.duty, Duty::Sync) {
-                if hold.is_some() {
-                    return Ok(hold);
-                }
-                let mut departed = Record::new(record.spec.clone(), record.status.clone());
-                departed.spec.departed = true;
-                Records(&self.context.home).save(&mut departed).await?;
-                self.done.departed = Some(departed);
-            }
-            record.status = Status::default();
-        }
-        record.spec.cluster = ClusterRecord {
-            kubeconfig_secret: self.cluster.secret().map(str::to_owned),
-            uid: live.cluster.uid.clone(),
-        };
-
-        let is_changed = declaration.wanted.as_ref().is_some_and(|wanted| wanted.inputs != record.status.inputs);
-        let downgrade = declaration.rewind.as_ref().and_then(|rewind| rewind.downgrade.as_ref()).filter(|_| is_changed);
-        let rewound = around
-            .holds
-            .rewind
-            .as_ref()
-            .zip(downgrade)
-            .map(|(shared, downgrade)| shared.over(&format!("{id} {downgrade}")));
-        // A later commit on the rewound branch no longer precedes the applied one, and must not end the hold.
-        if let Some(wanted) = declaration.wanted.as_ref().filter(|_| rewound.is_some()) {
-            record.status.remember_inputs(wanted.inputs.clone());
-        }
-        Ok(hold.or(rewound.filter(unconfirmed)))
     }
 
     async fn plan_and_sync(
@@ -259,27 +212,6 @@ impl Step {
         objects
     }
 
-    /// Commits are noted only when something was applied, so that an unrelated push causes no write.
-    fn note_version(&mut self, declaration: &Declaration, was_applied: bool) {
-        let (Some(placement), record) = (&self.placement, &mut self.done.record) else { return };
-        let (status, head) = (&mut record.status, self.revision.head());
-        let is_new = was_applied
-            || self.revision.is_rewound()
-            || status.version != placement.version.name
-            || status.head.is_empty();
-        if is_new || placement.version.commit.is_some() {
-            placement.version.commit.as_deref().unwrap_or(head).clone_into(&mut status.commit);
-        }
-        // While deletions from a rewound head are outstanding, the old head is what keeps them held.
-        let is_outstanding =
-            declaration.rewind.is_some() && status.inventory.iter().any(|entry| entry.role == Role::Leftover);
-        if (is_new || declaration.rewind.is_some()) && !is_outstanding {
-            head.clone_into(&mut status.head);
-        }
-        status.version = placement.version.name.clone();
-        record.spec.depends_on = placement.dependencies().map(ToString::to_string).collect();
-    }
-
     async fn expire_jobs(&mut self, live: &Live) -> Result<()> {
         let is_acting = matches!(self.duty, Duty::Sync)
             && self.suspension.is_none()
@@ -292,85 +224,11 @@ impl Step {
         if matches!(self.duty, Duty::Preview) || record.spec.cluster.uid != live.cluster.uid {
             return;
         }
-        let applied: Vec<_> =
-            record.status.inventory.iter().filter(|entry| entry.role.is_object() && !entry.uid.is_empty()).collect();
+        let applied = record.status.applied();
         self.done.health = match applied.is_empty() && record.status.inputs.is_empty() {
             true => Health::new(HealthState::Missing, "nothing of it is applied"),
             // Pods have nothing to tell in the moment that their workload was applied.
             false => live.health(applied, before.status.inventory == record.status.inventory).await.unwrap_or_default(),
         };
     }
-
-    fn describe(&mut self, is_unreachable: bool) {
-        let Done { record, outcome, health, plan, .. } = &mut self.done;
-        let (sync, reason) = match (&*outcome, &self.suspension) {
-            (Outcome::Failed(problems), _) => {
-                let first = problems.first().map(ToString::to_string).unwrap_or_default();
-                let more =
-                    if problems.len() > 1 { format!(" (and {} more)", problems.len() - 1) } else { String::new() };
-                plan.problems = problems.clone();
-                (if is_unreachable { SyncState::Unreachable } else { SyncState::Failed }, first + &more)
-            }
-            (_, Some(suspension)) => (SyncState::Suspended, suspension.to_string()),
-            (Outcome::Synced(note), _) => (
-                SyncState::Synced,
-                Some(health.message.clone()).filter(|why| !why.is_empty()).or(note.clone()).unwrap_or_default(),
-            ),
-            (Outcome::Replan, _) => (SyncState::Syncing, String::new()),
-            (Outcome::Waiting(reason) | Outcome::Blocked(reason), _) => (SyncState::Waiting, reason.clone()),
-            (Outcome::Held, _) => (
-                SyncState::Held,
-                plan.holds
-                    .iter()
-                    .map(|hold| format!("hold {}: {}", hold.id, hold.reason))
-                    .collect::<Vec<_>>()
-                    .join("; "),
-            ),
-            (Outcome::Contested(objects), _) => {
-                (SyncState::Drifted, objects.iter().find_map(|id| self.fights.get(id)).cloned().unwrap_or_default())
-            }
-        };
-        let status = &mut record.status;
-        (status.sync, status.health, status.holds) = (sync, health.state, plan.holds.clone());
-        status.message = reason.chars().take(LONGEST_MESSAGE).collect();
-        set_ready(status);
-    }
-
-    async fn store(&mut self, before: &Record) -> Result<()> {
-        let (records, done) = (Records(&self.context.home), &mut self.done);
-        if self.placement.is_none() && done.record.status.inventory.is_empty() && self.suspension.is_none() {
-            records.delete(&done.record).await?;
-            done.is_removed = true;
-            return Ok(());
-        }
-        if done.is_unsaved || done.record != *before || done.record.uid.is_empty() {
-            records.save(&mut done.record).await?;
-            done.is_unsaved = false;
-        }
-        let Status { sync, health, message, .. } = done.record.status.clone();
-        let is_old_trouble = self.is_first && !message.is_empty();
-        if is_old_trouble
-            || (sync, health, &message) != (before.status.sync, before.status.health, &before.status.message)
-        {
-            (self.context.listener)(Event::State { service: done.record.spec.id(), sync, health, message });
-        }
-        Ok(())
-    }
-}
-
-fn set_ready(status: &mut Status) {
-    let is_ready = status.sync == SyncState::Synced && status.health == HealthState::Healthy;
-    let ready = if is_ready { "True" } else { "False" };
-    let since = status
-        .conditions
-        .first()
-        .filter(|condition| condition.status == ready)
-        .map(|condition| condition.last_transition_time.clone());
-    status.conditions = vec![Condition {
-        kind: "Ready".to_owned(),
-        status: ready.to_owned(),
-        reason: if status.sync == SyncState::Synced { status.health.to_string() } else { status.sync.to_string() },
-        message: status.message.clone(),
-        last_transition_time: since.unwrap_or_else(|| Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true)),
-    }];
 }

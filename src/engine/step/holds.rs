@@ -1,0 +1,55 @@
+//! The holds that stop a whole service, and what a record must remember for a hold to last.
+
+use super::{Duty, Step};
+use crate::cluster::{Record, Records};
+use crate::engine::index::relocation_subject;
+use crate::engine::unit::Declaration;
+use crate::plan::Live;
+use crate::problem::{Problem, Result};
+use crate::resources::{ClusterRecord, Hold, Status};
+
+impl Step {
+    pub(super) fn mark_mass_prune(&mut self, declaration: &Declaration) {
+        if self.surroundings.holds.mass_prune.is_some() {
+            self.done
+                .record
+                .status
+                .inventory
+                .iter_mut()
+                .for_each(|entry| entry.in_mass_prune = declaration.drops(entry));
+        }
+    }
+
+    /// Makes the record one about this cluster, unless its objects are on another and nobody has confirmed the move.
+    pub(super) async fn settle_cluster(&mut self, live: &Live) -> Result<Option<Hold>> {
+        let (id, around, record) = (self.id(), &self.surroundings, &mut self.done.record);
+        let mut hold = None;
+        if !record.status.inventory.is_empty() && record.spec.cluster.uid != live.cluster.uid {
+            let subject = relocation_subject(&id, &record.spec.cluster.uid, &live.cluster.uid);
+            let undecided = || Problem::new("its cluster has just changed").hint("try again");
+            hold = around.unconfirmed(around.holds.relocation.as_ref().ok_or_else(undecided)?.over(&subject));
+            if matches!(self.duty, Duty::Sync) {
+                if hold.is_some() {
+                    return Ok(hold);
+                }
+                let mut departed = Record::new(record.spec.clone(), record.status.clone());
+                departed.spec.departed = true;
+                Records(&self.context.home).save(&mut departed).await?;
+                self.done.departed = Some(departed);
+            }
+            record.status = Status::default();
+        }
+        let kubeconfig_secret = self.cluster.secret().map(str::to_owned);
+        record.spec.cluster = ClusterRecord { kubeconfig_secret, uid: live.cluster.uid.clone() };
+        Ok(hold)
+    }
+
+    pub(super) fn downgrade_hold(&mut self, declaration: &Declaration) -> Option<Hold> {
+        let (id, status) = (self.id(), &mut self.done.record.status);
+        let wanted = declaration.wanted.as_ref().filter(|wanted| wanted.inputs != status.inputs)?;
+        let downgrade = declaration.rewind.as_ref()?.downgrade.as_ref()?;
+        // A later commit on the rewound branch no longer precedes the applied one, and must not end the hold.
+        status.remember_inputs(wanted.inputs.clone());
+        self.surroundings.unconfirmed(self.surroundings.holds.rewind.as_ref()?.over(&format!("{id} {downgrade}")))
+    }
+}
