@@ -130,12 +130,13 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
             );
         }
     }
-    let is_dropped = |entry: &&InventoryEntry| match planner.is_repair {
-        true => entry.role == Role::Leftover,
-        false => {
-            !planner.declared.contains(&entry.id())
-                && (subject.wanted.is_none() || !entry.lasts_as_long_as_its_service())
-        }
+    let is_dropped = |entry: &&InventoryEntry| {
+        let may_go = match subject.wanted {
+            Some(_) if planner.is_repair => entry.role == Role::Leftover,
+            Some(_) => !entry.lasts_as_long_as_its_service(),
+            None => true,
+        };
+        may_go && !planner.declared.contains(&entry.id())
     };
     let dropped: Vec<_> = status.inventory.iter().filter(is_dropped).map(|entry| planner.plan_removal(entry)).collect();
     outcomes.extend(stream::iter(dropped).buffered(OBJECTS_AT_ONCE).collect::<Vec<_>>().await);

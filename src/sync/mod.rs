@@ -151,11 +151,15 @@ impl<'a> Syncer<'a> {
             };
             has_new |= self.inventory.insert(change.id.clone(), entry).is_none();
         }
-        if let Some((wanted, _)) = self.subject.wanted.filter(|_| !self.subject.is_repair()) {
-            let status = &mut self.record.status;
+        let status = &mut self.record.status;
+        // With the key gone, the inventory no longer stands for any render, should that render come back.
+        if !self.subject.is_repair() {
+            status.render_key.clear();
+        }
+        if let Some((wanted, _)) = self.subject.wanted {
             // Once other inputs are under way, going back to the last ones is a change too, with all its hooks.
             status.actions.retain(|_, inputs| *inputs == wanted.inputs);
-            (status.render_key, status.upgraded) = (String::new(), wanted.is_upgrade);
+            status.upgraded = wanted.is_upgrade;
         }
         if has_new { self.save().await } else { Ok(()) }
     }
@@ -167,10 +171,10 @@ impl<'a> Syncer<'a> {
 
     /// From here on the inventory says what this render declares, so it need not be rendered again.
     fn close_render(&mut self, changes: &[Change]) {
+        let Some((wanted, rendered)) = self.subject.wanted else { return };
         for change in changes.iter().filter(|change| change.is_removal()) {
             self.inventory.entry(change.id.clone()).and_modify(|entry| entry.role = Role::Leftover);
         }
-        let Some((wanted, rendered)) = self.subject.wanted else { return };
         let status = &mut self.record.status;
         for action in &rendered.actions {
             self.inventory.entry(action.object.value.id()).and_modify(|entry| entry.role = Role::Hook);

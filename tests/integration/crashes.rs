@@ -77,6 +77,8 @@ fn edits_and_kills(seed: u64, rounds: usize) {
             edit(&mut model, &mut random);
             survivors.retain(|found| model.keys().any(|name| found["metadata"]["name"] == format!("o{name}")));
             write(&killed, &model);
+            // Now and then a typo too, whose hold must leave no trace.
+            killed.stages(&[if random.below(6) == 0 { "dve" } else { "dev" }]);
             // The point of the kill: after so many changes, and then so many milliseconds.
             let (changes, delay) = (random.below(4) as usize, Duration::from_millis(random.below(30)));
             let (mut sync, deadline) =
@@ -87,6 +89,7 @@ fn edits_and_kills(seed: u64, rounds: usize) {
             std::thread::sleep(delay);
             kills += usize::from(!sync.has_ended());
         }
+        killed.stages(&["dev"]);
         write(&undisturbed, &model);
         killed.sync();
         undisturbed.sync();

@@ -293,3 +293,36 @@ fn a_rewound_service_that_follows_the_head_stays_held_through_later_commits() {
     world.commit();
     world.sync().omits("Hold").says("1 updated");
 }
+
+#[test]
+fn undoing_the_change_calls_any_hold_off_and_costs_nothing() {
+    let world = World::new();
+    let hook = annotated(config_map("hook", "1"), "towpath.dev/hook: pre");
+    world.service("web", &[&many(22)[..], &[hook]].concat());
+    world.service("data", &[volume_claim("disk", "none")]);
+    world.commit();
+    world.sync();
+    let uids = || {
+        world
+            .kubectl("get configmaps,pvc --field-selector metadata.name!=hook -o jsonpath={.items[*].metadata.uid}")
+            .ok()
+            .stdout
+    };
+    let before = uids();
+    let mistakes: [fn(&World); 5] = [
+        |world| world.stages(&["dve"]),
+        |world| world.remove_service("data"),
+        |world| world.remove("stages"),
+        |world| world.service("web", &many(1)),
+        |world| std::fs::rename(world.path("stages/dev"), world.path("stages/dve")).unwrap(),
+    ];
+    for mistake in mistakes {
+        mistake(&world);
+        world.sync().says("Hold");
+        world.git("reset -q --hard");
+        world.git("clean -qfd");
+        world.sync().omits("Hold");
+        world.assert_nothing_to_do();
+        assert_eq!(uids(), before);
+    }
+}

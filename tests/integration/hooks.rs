@@ -155,7 +155,10 @@ fn what_a_chart_makes_only_once_survives_repairs_and_upgrades() {
     assert!(world.has("configmap/seed"));
 
     world.write("stages/dev/web/values.yaml", "value: 2");
-    world.sync();
+    for stage in ["dev", "dve", "dev"] {
+        world.stages(&[stage]);
+        world.sync();
+    }
     assert_eq!((world.value("web"), world.uid("secret/once")), ("2".into(), uid));
     world.assert_nothing_to_do();
 }
