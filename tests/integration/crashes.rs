@@ -1,4 +1,4 @@
-//! `kill -9` at any point, then another sync, ends as an undisturbed sync does.
+//! `kill -9` at any point, then another sync or a restart, ends as an undisturbed sync does.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -61,11 +61,64 @@ fn state(world: &World) -> Value {
     });
     let records = world.get("stagedservices -n towpath-system -l towpath.dev/project=PROJECT,towpath.dev/service!=");
     let records = records["items"].as_array().into_iter().flatten().map(|record| {
-        let inventory =
-            record["status"]["inventory"].as_array().unwrap().iter().map(|entry| json!([entry["name"], entry["role"]]));
+        let inventory = record["status"]["inventory"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|entry| json!([entry["name"], entry["role"]]));
         json!([record["spec"]["service"], record["status"]["sync"], inventory.collect::<Vec<_>>()])
     });
     objects.chain(records).collect()
+}
+
+fn is_in(model: &Model, object: &Value) -> bool {
+    model.keys().any(|name| object["metadata"]["name"] == format!("o{name}"))
+}
+
+/// Nothing is orphaned, and what Git never stopped declaring was never deleted.
+fn assert_kept(world: &World, model: &Model, survivors: &[Value], when: &str) {
+    let now = live(world);
+    assert_eq!(now.len(), model.len(), "{when}");
+    for survivor in survivors {
+        let is_it = |found: &Value| found["metadata"]["uid"] == survivor["metadata"]["uid"];
+        assert!(now.iter().any(is_it), "{when}: {} was replaced", survivor["metadata"]["name"]);
+    }
+}
+
+/// Commits arrive faster than they are applied, some of them broken, while the server is killed now and then.
+fn commits_and_restarts(seed: u64, rounds: usize) {
+    let (world, undisturbed) = (World::new(), World::new());
+    let (mut random, mut model) = (Random(seed), Model::new());
+    world.commit();
+    let start = || world.serve(&format!("file://{} --interval 100ms", world.repository().display()));
+    let mut server = start();
+    for round in 0..rounds {
+        let mut survivors = live(&world);
+        for _ in 0..1 + random.below(5) {
+            edit(&mut model, &mut random);
+            survivors.retain(|found| is_in(&model, found));
+            write(&world, &model);
+            world.stages(&[if random.below(6) == 0 { "dve" } else { "dev" }]);
+            if random.below(3) == 0 {
+                world.write(&format!("services/s{}/manifests/broken.yaml", random.below(4)), "kind: [");
+            }
+            world.commit();
+            std::thread::sleep(Duration::from_millis(random.below(400)));
+            if random.below(6) == 0 {
+                drop(server);
+                server = start();
+            }
+        }
+        world.stages(&["dev"]);
+        write(&world, &model);
+        let commit = world.commit();
+        write(&undisturbed, &model);
+        undisturbed.sync();
+        server.await_log(&format!("{commit:.10}"));
+        let (expected, when) = (state(&undisturbed), format!("seed {seed}, round {round}"));
+        eventually(&format!("it equals an undisturbed sync, in {when}"), || state(&world) == expected);
+        assert_kept(&world, &model, &survivors, &when);
+    }
 }
 
 fn edits_and_kills(seed: u64, rounds: usize) {
@@ -75,7 +128,7 @@ fn edits_and_kills(seed: u64, rounds: usize) {
         let mut survivors: Vec<Value> = live(&killed);
         for _ in 0..1 + random.below(3) {
             edit(&mut model, &mut random);
-            survivors.retain(|found| model.keys().any(|name| found["metadata"]["name"] == format!("o{name}")));
+            survivors.retain(|found| is_in(&model, found));
             write(&killed, &model);
             // Now and then a typo too, whose hold must leave no trace.
             killed.stages(&[if random.below(6) == 0 { "dve" } else { "dev" }]);
@@ -94,14 +147,7 @@ fn edits_and_kills(seed: u64, rounds: usize) {
         killed.sync();
         undisturbed.sync();
         assert_eq!(state(&killed), state(&undisturbed), "seed {seed}, round {round}");
-        let now = live(&killed);
-        assert_eq!(now.len(), model.len(), "seed {seed}, round {round}");
-        for survivor in survivors {
-            assert!(
-                now.iter().any(|found| found["metadata"]["uid"] == survivor["metadata"]["uid"]),
-                "seed {seed}, round {round}: {survivor} was replaced"
-            );
-        }
+        assert_kept(&killed, &model, &survivors, &format!("seed {seed}, round {round}"));
         killed.assert_nothing_to_do();
     }
     assert!(kills > 0, "every sync ended before its kill");
@@ -116,4 +162,15 @@ fn a_few_edits_and_kills_end_as_an_undisturbed_sync_does() {
 #[ignore = "long: scripts/test --long"]
 fn many_edits_and_kills_end_as_an_undisturbed_sync_does() {
     (2..6).for_each(|seed| edits_and_kills(seed, 25));
+}
+
+#[test]
+fn a_few_hasty_commits_and_restarts_end_as_an_undisturbed_sync_does() {
+    commits_and_restarts(1, 4);
+}
+
+#[test]
+#[ignore = "long: scripts/test --long"]
+fn many_hasty_commits_and_restarts_end_as_an_undisturbed_sync_does() {
+    (2..6).for_each(|seed| commits_and_restarts(seed, 15));
 }
