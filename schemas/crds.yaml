@@ -43,6 +43,7 @@ spec:
             properties:
               cluster:
                 default:
+                  moves: 0
                   uid: ""
                 description: The cluster that the inventory is on.
                 properties:
@@ -50,6 +51,12 @@ spec:
                     description: Absent for the cluster that holds this record.
                     nullable: true
                     type: string
+                  moves:
+                    default: 0
+                    description: How often the service has changed clusters, so that confirming one move confirms no later one.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
                   uid:
                     default: ""
                     description: The UID of its kube-system Namespace.
@@ -166,9 +173,6 @@ spec:
                     adopted:
                       description: Whether it was there before Towpath.
                       type: boolean
-                    inMassPrune:
-                      description: Whether it left Git in a prune that was held for its size.
-                      type: boolean
                     live:
                       description: A keyed hash of the live fields that Towpath owns.
                       type: string
@@ -203,6 +207,11 @@ spec:
                   - kind
                   - name
                   type: object
+                type: array
+              massPrune:
+                description: Some steps of a mass prune that stood when this service added objects, which must not make it look small.
+                items:
+                  type: string
                 type: array
               message:
                 description: Why anything is not well.

@@ -138,8 +138,7 @@ fn permissions_for(cluster: &Cluster, objects: &BTreeSet<ObjectId>) -> BTreeSet<
     let (catalog, mut needed) = (cluster.catalog(), BTreeSet::new());
     for id in objects {
         if let Lookup::Served(resource) = catalog.find("", &id.kind) {
-            needed.extend(on(resource, &id.namespace, &["get", "create", "patch", "delete"]));
-            needed.extend(on(resource, "", &["list", "watch"]));
+            needed.extend(on(resource, &id.namespace, &["get", "list", "watch", "create", "patch", "delete"]));
         }
         if id.kind.is_workload() {
             let helpers = [("v1", "pods"), ("v1", "events"), ("autoscaling/v2", "horizontalpodautoscalers")];

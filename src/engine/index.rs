@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::unit::{Unit, UnitId};
+use crate::cluster::Record;
 use crate::config::Project;
-use crate::object::{ObjectId, ServiceId};
+use crate::object::ObjectId;
 use crate::plan::SharedHolds;
 use crate::plan::holds::{self, Shared};
 use crate::problem::{count, list};
-use crate::resources::Role;
+use crate::resources::{ClusterRecord, Role};
+
+const MASS_PRUNE: &str = "mass prune";
 
 pub type Units = BTreeMap<UnitId, Unit>;
 
@@ -22,6 +25,8 @@ pub struct Index {
     pub failed: Vec<UnitId>,
     /// By cluster UID: what a declared autoscaler scales.
     pub autoscaled: HashMap<String, HashSet<ObjectId>>,
+    /// By cluster UID: the Jobs that have succeeded and may be gone, with the hash of what was sent.
+    pub spent_jobs: HashMap<String, HashMap<ObjectId, String>>,
     /// For a service, the removed ones that depended on it.
     pub removed_dependents: HashMap<String, Vec<UnitId>>,
     by_stage: HashMap<String, SharedHolds>,
@@ -32,14 +37,15 @@ pub struct Index {
 #[derive(Default)]
 struct Losses {
     objects: usize,
-    was_mass_prune: bool,
+    earlier_mass_prune: HashSet<String>,
     dropped: Vec<String>,
     relocations: Vec<String>,
     destination: String,
 }
 
-pub fn relocation_subject(id: &ServiceId, from: &str, to: &str) -> String {
-    format!("{id} from {from} to {to}")
+pub fn relocation_subject(record: &Record, to: &str) -> String {
+    let ClusterRecord { uid, moves, .. } = &record.spec.cluster;
+    format!("{} from {uid} to {to} after {moves} moves", record.spec.id())
 }
 
 impl Index {
@@ -62,6 +68,13 @@ impl Index {
                 cluster.zip(unit.declared()).filter(|(_, declared)| !declared.scale_targets.is_empty())
             {
                 index.autoscaled.entry(cluster.to_owned()).or_default().extend(declared.scale_targets.iter().cloned());
+            }
+            for job in unit.inventory().iter().filter(|entry| entry.spent) {
+                index
+                    .spent_jobs
+                    .entry(unit.record.spec.cluster.uid.clone())
+                    .or_default()
+                    .insert(job.id(), job.sent.clone());
             }
             match &unit.declaration {
                 Some(Err(_)) => index.failed.push(id.clone()),
@@ -88,10 +101,11 @@ impl Index {
         let (mut rewound, mut downgraded) = (Vec::new(), Vec::new());
         for (id, unit) in units.iter().filter(|(id, _)| id.departed.is_none()) {
             let losses = stages.entry(&id.service.stage).or_default();
+            losses.earlier_mass_prune.extend(unit.record.status.mass_prune.iter().cloned());
             let from = &unit.record.spec.cluster.uid;
             losses.objects += unit.inventory().iter().filter(|entry| !entry.uid.is_empty()).count();
             if let Some(to) = cluster_of(unit).filter(|to| unit.placement.is_some() && unit.is_away_from(to)) {
-                losses.relocations.push(relocation_subject(&id.service, from, to));
+                losses.relocations.push(relocation_subject(&unit.record, to));
                 losses.destination = unit.cluster.to_string();
                 continue;
             }
@@ -106,7 +120,6 @@ impl Index {
                     downgraded.push(&id.service);
                 }
             }
-            losses.was_mass_prune |= unit.dropped().any(|entry| entry.in_mass_prune);
             losses.dropped.extend(dropped);
         }
         let effects = [
@@ -132,7 +145,8 @@ impl Index {
 }
 
 fn stage_holds(project: &Project, stage: &str, losses: Losses) -> SharedHolds {
-    let Losses { objects, was_mass_prune, dropped, relocations, destination } = losses;
+    let Losses { objects, earlier_mass_prune, dropped, relocations, destination } = losses;
+    let was_mass_prune = dropped.iter().any(|subject| earlier_mass_prune.contains(&holds::step(MASS_PRUNE, subject)));
     let mut shared = SharedHolds::default();
     if project.stray_stages.contains(stage) {
         let reason = format!(
@@ -150,7 +164,7 @@ fn stage_holds(project: &Project, stage: &str, losses: Losses) -> SharedHolds {
         shared.stray_stage = Shared::new("stray stage", dropped, reason).map(Arc::new);
     } else if project.stage(stage).is_some() && holds::is_mass_prune(dropped.len(), objects, was_mass_prune) {
         let reason = format!("this would delete {} of the {objects} objects of stage {stage}", dropped.len());
-        shared.mass_prune = Shared::new("mass prune", dropped, reason).map(Arc::new);
+        shared.mass_prune = Shared::new(MASS_PRUNE, dropped, reason).map(Arc::new);
     }
     let reason = format!(
         "stage {stage} now points at {destination}, which is not where it runs; it would be deployed there and removed from the old one"

@@ -35,7 +35,9 @@ impl Neighbourhood<'_> {
         let declared = unit.declared().into_iter().flat_map(|declared| declared.ids.iter());
         let containers = dropped.iter().filter(|object| is_foundation(&object.kind));
         let scaled = self.index.autoscaled.get(self.cluster);
+        let spent = |job: &ObjectId| Some((job.clone(), self.index.spent_jobs.get(self.cluster)?.get(job)?.clone()));
         Surroundings {
+            spent_jobs: declared.clone().filter_map(spent).collect(),
             autoscaled: declared
                 .clone()
                 .filter(|object| scaled.is_some_and(|scaled| scaled.contains(object)))

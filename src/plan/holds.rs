@@ -18,6 +18,8 @@ const MASS_PRUNE_OVER: usize = 20;
 pub struct Shared {
     pub id: String,
     pub reason: String,
+    /// Enough of its steps to know it again after a few have gone.
+    pub sample: Vec<String>,
     cause: &'static str,
 }
 
@@ -25,17 +27,22 @@ impl Shared {
     /// `subjects` name everything that the hold covers. `None` if that is nothing.
     pub fn new(cause: &'static str, mut subjects: Vec<String>, reason: String) -> Option<Self> {
         subjects.sort();
-        (!subjects.is_empty()).then(|| Self { id: hash(cause, &subjects, 10), reason, cause })
+        let sample = subjects.iter().take(MASS_PRUNE_OVER).map(|subject| step(cause, subject)).collect();
+        (!subjects.is_empty()).then(|| Self { id: hash(cause, &subjects, 10), reason, sample, cause })
     }
 
     pub fn over(&self, subject: &str) -> Hold {
-        Hold { id: self.id.clone(), reason: self.reason.clone(), steps: vec![hash(self.cause, &[subject], 16)] }
+        Hold { id: self.id.clone(), reason: self.reason.clone(), steps: vec![step(self.cause, subject)] }
     }
 }
 
 /// A hold of one step.
 pub fn single(cause: &'static str, subject: String, reason: String) -> Hold {
-    Shared { id: hash(cause, &[&subject], 10), reason, cause }.over(&subject)
+    Hold { id: hash(cause, &[&subject], 10), reason, steps: vec![step(cause, &subject)] }
+}
+
+pub fn step(cause: &str, subject: &str) -> String {
+    hash(cause, &[subject], 16)
 }
 
 fn hash(cause: &str, subjects: &[impl AsRef<[u8]>], characters: usize) -> String {

@@ -45,13 +45,19 @@ pub struct Live {
     pub lens: Lens,
     /// With none, each kind is listed once and never watched.
     observer: Option<Observer>,
-    kinds: Mutex<HashMap<Resource, Arc<Kind>>>,
+    /// By kind and namespace, which is empty unless the kind may not be listed across the cluster.
+    kinds: Mutex<HashMap<(Resource, String), Arc<Kind>>>,
 }
 
 #[derive(Default)]
 struct Kind {
     table: Arc<Mutex<Table>>,
-    watch: OnceCell<Option<AbortOnDropHandle<()>>>,
+    watch: OnceCell<Watch>,
+}
+
+struct Watch {
+    is_forbidden: bool,
+    _task: Option<AbortOnDropHandle<()>>,
 }
 
 /// Namespace and name.
@@ -139,31 +145,40 @@ impl Live {
         Self { cluster, lens, observer, kinds: Mutex::default() }
     }
 
-    async fn table(&self, resource: &Resource) -> Arc<Mutex<Table>> {
-        let kind = lock(&self.kinds).entry(resource.clone()).or_default().clone();
+    async fn table(&self, resource: &Resource, namespace: &str) -> Arc<Mutex<Table>> {
+        match self.table_within(resource, "").await {
+            (_, true) if resource.is_namespaced => self.table_within(resource, namespace).await.0,
+            (table, _) => table,
+        }
+    }
+
+    /// Also tells whether listing it is forbidden.
+    async fn table_within(&self, resource: &Resource, namespace: &str) -> (Arc<Mutex<Table>>, bool) {
+        let kind = lock(&self.kinds).entry((resource.clone(), namespace.to_owned())).or_default().clone();
         let start = || async {
-            let query = Query::default().labelled(format!("{PROJECT_LABEL}={}", self.lens.project));
+            let query = Query::within(namespace).labelled(format!("{PROJECT_LABEL}={}", self.lens.project));
             let (table, lens, observer) = (kind.table.clone(), self.lens.clone(), self.observer.clone());
             let mut take_in = move |seen| lock(&table).take_in(seen, &lens, observer.as_deref().unwrap_or(&|_| ()));
             let listed = self.cluster.list_seen(resource, &query, &mut take_in).await;
+            let is_forbidden = listed.as_ref().is_err_and(|error| error.is(403));
             let (cluster, resource) = (self.cluster.clone(), resource.clone());
             let follow = async move { cluster.follow(&resource, &query, listed.ok(), take_in).await };
-            self.observer.is_some().then(|| AbortOnDropHandle::new(tokio::spawn(follow)))
+            let is_watched = self.observer.is_some() && !is_forbidden;
+            Watch { is_forbidden, _task: is_watched.then(|| AbortOnDropHandle::new(tokio::spawn(follow))) }
         };
-        kind.watch.get_or_init(start).await;
-        kind.table.clone()
+        (kind.table.clone(), kind.watch.get_or_init(start).await.is_forbidden)
     }
 
     /// Stops watching what the cluster no longer serves.
     pub fn drop_unserved_kinds(&self) {
         let catalog = self.cluster.catalog();
         lock(&self.kinds)
-            .retain(|resource, _| catalog.exactly(&resource.api_version, &resource.id("", "").kind).is_some());
+            .retain(|(resource, _), _| catalog.exactly(&resource.api_version, &resource.id("", "").kind).is_some());
     }
 
     /// `None` if the object is absent or not this project's. Asks the server where the kind cannot be listed.
     pub async fn facts(&self, resource: &Resource, id: &ObjectId) -> Result<Option<Facts>> {
-        let table = self.table(resource).await;
+        let table = self.table(resource, &id.namespace).await;
         if let table = lock(&table)
             && table.is_current
         {
@@ -178,7 +193,7 @@ impl Live {
 
     /// Takes note of an object as the server just returned it, and makes sure that its kind is watched.
     pub async fn note(&self, resource: &Resource, object: &Value) {
-        let table = self.table(resource).await;
+        let table = self.table(resource, object.text("/metadata/namespace")).await;
         let ((key, version), facts) = (key_and_version(object), self.lens.facts(object));
         let mut table = lock(&table);
         let is_news = version > table.seen_up_to && table.objects.get(&key).is_none_or(|(_, known)| *known < version);
@@ -223,15 +238,19 @@ impl Live {
                 Lookup::Unknown => Health::new(HealthState::Unknown, "the server of its kind does not answer"),
             };
             needs_polling |= !health.is_good() && id.kind.is_workload();
+            if let Some(resource) = catalog.exactly(&entry.api_version, &id.kind) {
+                let table = self.table(resource, &id.namespace).await;
+                needs_polling |= !lock(&table).is_current;
+            }
             if worst.as_ref().is_none_or(|(worst, _)| (health.state, health.is_final) > (worst.state, worst.is_final)) {
                 worst = Some((health, id));
             }
         }
         let worst = worst.filter(|(health, _)| health.state != HealthState::Healthy);
-        Ok(worst.map_or_else(Health::healthy, |(health, id)| Health {
+        let health = worst.map_or_else(Health::healthy, |(health, id)| Health {
             message: format!("{id}: {}", health.message),
-            needs_polling,
             ..health
-        }))
+        });
+        Ok(Health { needs_polling, ..health })
     }
 }

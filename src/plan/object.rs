@@ -20,7 +20,6 @@ impl Planner<'_> {
             time_to_live: object
                 .number(outgoing::TIME_TO_LIVE)
                 .filter(|_| role.is_object() && id.kind.pair() == ("batch", "Job")),
-            in_mass_prune: false,
             role,
             kind: id.kind.kind.clone(),
             namespace: id.namespace.clone(),
@@ -87,6 +86,9 @@ impl Planner<'_> {
 
         let mut object = outgoing::labelled(&declared.value, &lens.project, self.subject.id);
         let Some(live) = live else {
+            if self.subject.surroundings.spent_jobs.get(&id) == Some(&sent) {
+                return Ok(Change { entry: InventoryEntry { sent, spent: true, ..change.entry.clone() }, ..change });
+            }
             // For a new service the apply itself is the check, since nothing that runs can be left half changed.
             if self.subject.is_preview || (!self.is_repair && !self.subject.record.status.inputs.is_empty()) {
                 let verdict = self.live.cluster.apply(resource, &object, true).await;
@@ -117,7 +119,7 @@ impl Planner<'_> {
             (is_adoption || fields::was_prepared(&live)) && !is_bare_namespace(self.subject.id, &declared.value);
         let preparation = verdict::preparation(&object, &live, takes_over);
 
-        let (after, replaces) = match self.foresee(resource, &object, &live, preparation.as_ref()).await {
+        let (mut after, replaces) = match self.foresee(resource, &object, &live, preparation.as_ref()).await {
             Ok(after) => (after, None),
             Err(error) if verdict::is_about_immutability(&error) => {
                 self.plan_recreation(resource, &mut object, &live, &error, &mut change).await?;
@@ -128,6 +130,9 @@ impl Planner<'_> {
                 (overlaid(live.clone(), &object), None)
             }
         };
+        if let Some(seconds) = change.entry.time_to_live.filter(|_| !live.at(outgoing::TIME_TO_LIVE).is_null()) {
+            after.set(outgoing::TIME_TO_LIVE, seconds.into());
+        }
         change.verb = match claim {
             _ if replaces.is_some() => Some(Verb::Recreate),
             Claim::From(giver) => {

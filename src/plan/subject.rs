@@ -68,6 +68,8 @@ pub struct Surroundings {
     pub coming: BTreeMap<Foundation, ServiceId>,
     /// Those of its objects that an autoscaler in Git scales, whichever service declares that.
     pub autoscaled: BTreeSet<ObjectId>,
+    /// Those of its Jobs that have run and removed themselves under any service, each with the hash of what ran.
+    pub spent_jobs: BTreeMap<ObjectId, String>,
     /// What nothing may be taken from.
     pub suspended: Vec<Scope>,
     /// Why its changes must wait for `dependsOn`.

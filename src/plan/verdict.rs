@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Change, Foundation, Planner, fields, holds};
+use super::{Change, Foundation, Planner, TIME_TO_LIVE, fields, holds};
 use crate::cluster::{ApiError, Resource};
 use crate::object::Object;
 use crate::problem::{Problem, Result, list};
@@ -34,6 +34,10 @@ pub fn preparation(object: &Value, live: &Value, takes_over: bool) -> Option<Val
         if !matches!(kind, "" | "RollingUpdate") && !live["spec"][strategy]["rollingUpdate"].is_null() {
             patch["spec"][strategy] = json!({"type": kind, "rollingUpdate": null});
         }
+    }
+    // It comes back, as Git now has it, once the Job is seen to have succeeded.
+    if live.group_kind().pair() == ("batch", "Job") && !live.at(TIME_TO_LIVE).is_null() {
+        patch.set(TIME_TO_LIVE, Value::Null);
     }
     (patch != json!({})).then(|| overlaid(patch, &json!({"metadata": {"resourceVersion": live.resource_version()}})))
 }

@@ -53,6 +53,8 @@ pub struct ClusterRecord {
     pub kubeconfig_secret: Option<String>,
     /// The UID of its kube-system Namespace.
     pub uid: String,
+    /// How often the service has changed clusters, so that confirming one move confirms no later one.
+    pub moves: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -96,6 +98,9 @@ pub struct Status {
     pub failed_hook: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub holds: Vec<Hold>,
+    /// Some steps of a mass prune that stood when this service added objects, which must not make it look small.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mass_prune: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
 }
@@ -175,9 +180,6 @@ pub struct InventoryEntry {
     /// Whether that Job has succeeded, so that its absence is no drift.
     #[serde(default, skip_serializing_if = "is_false")]
     pub spent: bool,
-    /// Whether it left Git in a prune that was held for its size.
-    #[serde(default, skip_serializing_if = "is_false")]
-    pub in_mass_prune: bool,
     /// Absent until an apply has succeeded, as are the two hashes.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub uid: String,

@@ -53,7 +53,7 @@ impl Syncer<'_> {
         for (change, result) in ready.into_iter().zip(results) {
             match (result, &change.work, self.inventory.get_mut(&change.id)) {
                 (Ok(Some(applied)), Work::Apply { sent, .. }, Some(entry)) => {
-                    entry.spent &= entry.uid == applied.uid();
+                    entry.spent = false;
                     (entry.uid, entry.sent, entry.live) =
                         (applied.uid().to_owned(), sent.clone(), self.live.lens.hash(&applied));
                     if change.verb.is_some() && self.subject.is_repair() {

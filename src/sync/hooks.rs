@@ -99,7 +99,9 @@ impl Syncer<'_> {
         object.set_metadata("annotations", RUN, run);
         match previous {
             // What runs may rely on a password that the hook made, so that is neither made anew nor ever absent.
-            Some(previous) if !action.object.generated.is_empty() && !id.kind.is_workload() => {
+            Some(previous)
+                if id.kind.is_secret() || (!action.object.generated.is_empty() && !id.kind.is_workload()) =>
+            {
                 plan::keep_generated(&mut object, &action.object, &previous, false);
             }
             Some(previous) if self.discard(resource, &id, &previous).await? => {

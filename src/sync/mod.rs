@@ -161,6 +161,9 @@ impl<'a> Syncer<'a> {
             status.actions.retain(|_, inputs| *inputs == wanted.inputs);
             status.upgraded = wanted.is_upgrade;
         }
+        if let Some(hold) = self.subject.surroundings.holds.mass_prune.as_ref().filter(|_| has_new) {
+            status.mass_prune.clone_from(&hold.sample);
+        }
         if has_new { self.save().await } else { Ok(()) }
     }
 

@@ -114,6 +114,12 @@ fn pointing_a_stage_at_another_cluster_is_held() {
         world.has(&second.at("configmap/web")) && !world.has("configmap/web") && !world.has("namespace/PROJECT-dev")
     );
     world.assert_nothing_to_do();
+
+    world.write("stages/dev/stage.yaml", "");
+    world.confirm(&world.sync().hold("now points at"));
+    world.sync();
+    world.write("stages/dev/stage.yaml", "cluster: {kubeconfigSecret: PROJECT}");
+    assert_ne!(world.sync().hold("now points at"), hold, "a later move could use the first one's confirmation");
 }
 
 #[test]

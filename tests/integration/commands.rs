@@ -68,13 +68,8 @@ fn doctor_says_what_is_missing_and_how_to_mend_it() {
         .says("warn  kustomize")
         .says("helm.sh");
 
-    world.kubectl("create serviceaccount viewer").ok();
-    world.kubectl("create clusterrolebinding PROJECT --clusterrole view --serviceaccount PROJECT-dev:viewer").ok();
-    let token = world.kubectl("create token viewer").ok().stdout;
-    fs::copy(&world.kubeconfig, world.home().join("viewer")).unwrap();
-    world.kubeconfig = world.home().join("viewer").display().to_string();
-    world.kubectl(&format!("config set-credentials viewer --token {token}")).ok();
-    world.run("kubectl config set-context --current --user viewer").ok();
+    world.kubectl("create clusterrolebinding PROJECT --clusterrole view --serviceaccount PROJECT-dev:user").ok();
+    world.become_user();
     world
         .towpath("doctor")
         .fails()

@@ -262,6 +262,15 @@ fn a_mass_prune_stays_held_after_its_replacements_have_been_made() {
     world.service("web", &many(25).iter().map(|object| object.replace("many", "renamed")).collect::<Vec<_>>());
     let hold = world.sync().says("25 created").hold("would delete 25");
     assert_eq!(world.sync().says("no changes").hold("would delete 25"), hold);
+
+    // Nor does it help to sync the replacements by themselves.
+    let world = World::new();
+    world.service("old", &many(25));
+    world.sync();
+    world.remove_service("old");
+    world.service("new", &many(30).iter().map(|object| object.replace("many", "renamed")).collect::<Vec<_>>());
+    world.towpath("sync --service new").ok().says("30 created");
+    world.sync().says("no changes").hold("would delete 25");
 }
 
 #[test]

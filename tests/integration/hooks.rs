@@ -232,3 +232,16 @@ fn argo_cds_sync_hooks_run_in_their_wave_and_what_it_skips_is_left_alone() {
     assert_eq!(sequence(&world.sync()), ["before", "early", "web"]);
     assert_eq!(world.value("skipped"), "1");
 }
+
+#[test]
+fn a_hooks_secret_is_never_deleted_to_be_made_again() {
+    let world = World::new();
+    let hook = annotated(secret("db", "password: kept"), "helm.sh/hook: 'pre-install,pre-upgrade'")
+        + "  labels: {v: '{{ .Values.v }}'}\n";
+    world.chart("web", "v: valid", &[hook, config_map("web", "1")]);
+    world.sync();
+    let uid = world.uid("secret/db");
+    world.write("stages/dev/web/values.yaml", "v: not+valid");
+    world.towpath("sync").fails();
+    assert_eq!(world.uid("secret/db"), uid);
+}

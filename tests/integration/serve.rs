@@ -166,3 +166,25 @@ fn a_suspension_has_a_scope_a_reason_and_an_end() {
     world.towpath("suspend --project PROJECT --stage dev --reason brief --until 3s").ok();
     eventually("it ends by itself", || world.value("web") == "2");
 }
+
+#[test]
+fn with_rights_in_its_own_namespaces_only_it_still_repairs_drift() {
+    let mut world = World::new();
+    world.service("web", &[config_map("web", "1")]);
+    world.sync();
+    let user = "--serviceaccount PROJECT-dev:user";
+    for namespace in ["PROJECT-dev", "towpath-system"] {
+        world.kubectl(&format!("-n {namespace} create rolebinding PROJECT --clusterrole cluster-admin {user}")).ok();
+    }
+    world.kubectl("create clusterrole PROJECT --verb get --resource namespaces").ok();
+    world.kubectl(&format!("create clusterrolebinding PROJECT --clusterrole PROJECT {user}")).ok();
+    world.become_user();
+    world.kubectl("get configmaps -A").fails();
+    let _server = world.serve(".");
+    for value in ["2", "3"] {
+        world.service("web", &[config_map("web", value)]);
+        eventually("an edit arrives", || world.value("web") == value);
+        world.kubectl("delete configmap web").ok();
+        eventually("drift is repaired", || world.has("configmap/web"));
+    }
+}

@@ -271,6 +271,20 @@ fn a_job_that_removes_itself_is_not_run_again_and_its_failure_is_not_forgotten()
     eventually("the Job is gone", || world.get("job/good").is_null());
     world.assert_nothing_to_do();
     world.towpath("sync --wait").fails().says("no changes, 1 service failed").says("dev/bad");
+
+    world.remove_service("bad");
+    world.remove_service("good");
+    world.service("renamed", &[expiring("good", "true")]);
+    world.sync().omits("created");
+    world.assert_nothing_to_do();
+
+    for seconds in [Some(300), Some(900), None] {
+        let setting = seconds.map(|seconds| format!("ttlSecondsAfterFinished: {seconds}, ")).unwrap_or_default();
+        world.service("kept", &[job("kept", "true").replace("backoffLimit", &format!("{setting}backoffLimit"))]);
+        world.towpath("plan --exit-code").exits(3).says("ttlSecondsAfterFinished");
+        world.towpath("sync --wait").ok();
+        assert_eq!(world.get("job/kept")["spec"]["ttlSecondsAfterFinished"], json!(seconds));
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The holds that stop a whole service, and what a record must remember for a hold to last.
+//! The holds that stop a whole service.
 
 use super::{Duty, Step};
 use crate::cluster::{Record, Records};
@@ -6,26 +6,15 @@ use crate::engine::index::relocation_subject;
 use crate::engine::unit::Declaration;
 use crate::plan::Live;
 use crate::problem::{Problem, Result};
-use crate::resources::{ClusterRecord, Hold, Status};
+use crate::resources::{Hold, Status};
 
 impl Step {
-    pub(super) fn mark_mass_prune(&mut self, declaration: &Declaration) {
-        if self.surroundings.holds.mass_prune.is_some() {
-            self.done
-                .record
-                .status
-                .inventory
-                .iter_mut()
-                .for_each(|entry| entry.in_mass_prune = declaration.drops(entry));
-        }
-    }
-
     /// Makes the record one about this cluster, unless its objects are on another and nobody has confirmed the move.
     pub(super) async fn settle_cluster(&mut self, live: &Live) -> Result<Option<Hold>> {
-        let (id, around, record) = (self.id(), &self.surroundings, &mut self.done.record);
+        let (around, record) = (&self.surroundings, &mut self.done.record);
         let mut hold = None;
         if !record.status.inventory.is_empty() && record.spec.cluster.uid != live.cluster.uid {
-            let subject = relocation_subject(&id, &record.spec.cluster.uid, &live.cluster.uid);
+            let subject = relocation_subject(record, &live.cluster.uid);
             let undecided = || Problem::new("its cluster has just changed").hint("try again");
             hold = around.unconfirmed(around.holds.relocation.as_ref().ok_or_else(undecided)?.over(&subject));
             if matches!(self.duty, Duty::Sync) {
@@ -38,9 +27,10 @@ impl Step {
                 self.done.departed = Some(departed);
             }
             record.status = Status::default();
+            record.spec.cluster.moves += 1;
         }
-        let kubeconfig_secret = self.cluster.secret().map(str::to_owned);
-        record.spec.cluster = ClusterRecord { kubeconfig_secret, uid: live.cluster.uid.clone() };
+        record.spec.cluster.kubeconfig_secret = self.cluster.secret().map(str::to_owned);
+        record.spec.cluster.uid.clone_from(&live.cluster.uid);
         Ok(hold)
     }
 

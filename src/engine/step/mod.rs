@@ -126,7 +126,6 @@ impl Step {
             Records(&self.context.home).save(&mut self.done.record).await?;
             self.done.is_unsaved = false;
         }
-        self.mark_mass_prune(&declaration);
         let hold = self.settle_cluster(live).await?.or_else(|| self.downgrade_hold(&declaration));
         self.done.plan.holds.extend(hold.clone());
         match (&hold, &self.surroundings.gate) {

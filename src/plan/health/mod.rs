@@ -17,7 +17,7 @@ pub struct Health {
     pub message: String,
     /// Waiting will not help.
     pub is_final: bool,
-    /// The cause lies with Pods, which no watch reports on.
+    /// No watch would report a change: the cause lies with Pods, or a kind cannot be watched.
     pub needs_polling: bool,
 }
 

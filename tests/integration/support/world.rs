@@ -215,6 +215,16 @@ impl World {
         self.get(&format!("configmap/{name}"))["data"]["value"].clone()
     }
 
+    /// From here on, commands run as a new service account of `dev` that has the roles bound to `PROJECT-dev:user`.
+    pub fn become_user(&mut self) {
+        self.kubectl("create serviceaccount user").ok();
+        let (token, copy) = (self.kubectl("create token user").ok().stdout, self.home().join("kubeconfig"));
+        fs::copy(&self.kubeconfig, &copy).unwrap();
+        self.kubeconfig = copy.display().to_string();
+        self.run(&format!("kubectl config set-credentials user --token {token}")).ok();
+        self.run("kubectl config set-context --current --user user").ok();
+    }
+
     pub fn record(&self, name: &str) -> Value {
         self.get(&format!("stagedservice/PROJECT.{name} -n towpath-system"))
     }
