@@ -173,6 +173,9 @@ spec:
                     adopted:
                       description: Whether it was there before Towpath.
                       type: boolean
+                    generated:
+                      description: Whether it is a Secret with a value that a chart generated, which Git could not bring back.
+                      type: boolean
                     live:
                       description: A keyed hash of the live fields that Towpath owns.
                       type: string

@@ -1,6 +1,7 @@
 //! Finds out what a service consists of, rendering it only if its key has changed.
 
 use std::cmp::Ordering;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
@@ -10,7 +11,7 @@ use super::{Context, Revision};
 use crate::cluster::{Lookup, Record};
 use crate::config::{Inputs, Placement, Source, Version};
 use crate::git::Descent;
-use crate::object::Object;
+use crate::object::{Object, ObjectId};
 use crate::plan::{self, Foundation, Live, Wanted};
 use crate::problem::{Problem, Result, blocking};
 use crate::render::{Environment, Rendered, Scopes};
@@ -96,7 +97,9 @@ impl Declare {
         let rendered = render(&self.context, &self.live, inputs, wanted.is_upgrade).await?;
         match &inputs.source {
             Source::Helm(chart)
-                if self.record.status.inventory.is_empty() && self.is_installed(&chart.release, &rendered).await? =>
+                if !wanted.is_upgrade
+                    && self.record.status.inputs.is_empty()
+                    && self.is_installed(&chart.release, &rendered).await? =>
             {
                 wanted.is_upgrade = true;
                 Ok(Arc::new(render(&self.context, &self.live, inputs, true).await?))
@@ -108,8 +111,11 @@ impl Declare {
     /// Whether this release already runs, by Helm or Flux (which name it) or by a tool that only renders.
     async fn is_installed(&self, release: &str, rendered: &Rendered) -> Result<bool> {
         let catalog = self.live.cluster.catalog();
+        // What an unfinished install has made proves nothing.
+        let enlisted: HashSet<ObjectId> = self.record.status.inventory.iter().map(|entry| entry.id()).collect();
         let telling = rendered.objects.iter().map(|object| &object.value).filter(|object| {
-            !plan::is_foundation(&object.group_kind())
+            !enlisted.contains(&object.id())
+                && !plan::is_foundation(&object.group_kind())
                 && !plan::holds::is_marked_to_stay(object)
                 && !object.group_kind().is_volume_claim()
         });

@@ -57,7 +57,7 @@ pub struct Rewind {
 
 impl Declaration {
     pub fn drops(&self, entry: &InventoryEntry) -> bool {
-        !self.ids.contains(&entry.id()) && (self.wanted.is_none() || !entry.lasts_as_long_as_its_service())
+        !self.ids.contains(&entry.id())
     }
 
     pub fn set_rendered(&mut self, rendered: Arc<Rendered>) {

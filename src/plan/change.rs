@@ -85,6 +85,11 @@ impl Change {
         Self { note: Some(note.into()), ..self }
     }
 
+    /// Calls a delete off for as long as `other` stays.
+    pub(super) fn stay_for(&mut self, other: &ObjectId) {
+        (self.verb, self.work, self.note) = (None, Work::Linger, Some(format!("{} stays while {other} does", self.id)));
+    }
+
     pub fn is_removal(&self) -> bool {
         matches!(
             self.work,

@@ -198,7 +198,16 @@ impl Live {
         let mut table = lock(&table);
         let is_news = version > table.seen_up_to && table.objects.get(&key).is_none_or(|(_, known)| *known < version);
         if let Some(facts) = facts.filter(|_| is_news && table.is_current) {
-            table.objects.insert(key, (facts, version));
+            let owner = facts.owner.clone();
+            // The watch will find nothing new in it, so this is the only chance to tell the one that has lost it.
+            let giver = table
+                .objects
+                .insert(key, (facts, version))
+                .map(|(before, _)| before.owner)
+                .filter(|before| *before != owner);
+            if let Some((notify, giver)) = self.observer.as_ref().zip(giver) {
+                notify(Notice::Changed(giver));
+            }
         }
     }
 

@@ -131,12 +131,7 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
         }
     }
     let is_dropped = |entry: &&InventoryEntry| {
-        let may_go = match subject.wanted {
-            Some(_) if planner.is_repair => entry.role == Role::Leftover,
-            Some(_) => !entry.lasts_as_long_as_its_service(),
-            None => true,
-        };
-        may_go && !planner.declared.contains(&entry.id())
+        (!planner.is_repair || entry.role == Role::Leftover) && !planner.declared.contains(&entry.id())
     };
     let dropped: Vec<_> = status.inventory.iter().filter(is_dropped).map(|entry| planner.plan_removal(entry)).collect();
     outcomes.extend(stream::iter(dropped).buffered(OBJECTS_AT_ONCE).collect::<Vec<_>>().await);
@@ -147,6 +142,7 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
         }
     }
     plan.changes.sort_by_cached_key(Change::order);
+    prune::shield_keys(&mut plan.changes);
     prune::shield_containers(&mut plan.changes, &live.cluster.catalog());
     plan.holds = holds::merged(plan.changes.iter().flat_map(|change| &change.holds));
     match planner.secrets(&plan).await {

@@ -49,6 +49,7 @@ impl Planner<'_> {
 
     async fn compare(&self, declared: &Declared, mut change: Change) -> Result<Change> {
         let (id, lens) = (change.id.clone(), &self.live.lens);
+        change.entry.generated |= id.kind.is_secret() && !declared.generated.is_empty();
         let mut catalog = self.live.cluster.catalog();
         let is_coming = self.is_coming(&Foundation::Kind(id.kind.clone()));
         if catalog.exactly(declared.value.api_version(), &id.kind).is_none() && !is_coming {
@@ -113,7 +114,9 @@ impl Planner<'_> {
             outgoing::leave(&mut object, &live, "/spec/replicas");
         }
         let is_adoption = owner.is_none() && change.entry.uid != live.uid();
-        change.entry.adopted |= !fields::was_written_by_towpath(&live);
+        // Where an earlier record is lost or another's, nothing says any more who made it.
+        change.entry.adopted |=
+            !fields::was_written_by_towpath(&live) || (owner.is_some() && !self.inventory.contains_key(&id));
         // Git says nothing of a stage's Namespace but its name, so the labels that others gave it stay.
         let takes_over =
             (is_adoption || fields::was_prepared(&live)) && !is_bare_namespace(self.subject.id, &declared.value);

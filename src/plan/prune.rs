@@ -25,8 +25,8 @@ impl Planner<'_> {
         let linger =
             |change: Change, why: String| Ok(Change { work: Work::Linger, ..change }.noting(format!("{id} {why}")));
         let Some((resource, live)) = self.find_own(&change.entry).await? else { return Ok(change) };
-        // As with Helm, what a hook made outlives its service, which may only have been renamed.
-        if change.entry.lasts_as_long_as_its_service() && !around.is_stage_removed {
+        // As with Helm, what a hook made stays: a chart may render it only on an install.
+        if change.entry.is_made_by_a_hook() && !around.is_stage_removed {
             return Ok(Change { verb: Some(Verb::Release), work: Work::Release { resource }, ..change }
                 .noting("a hook made it"));
         }
@@ -142,6 +142,20 @@ impl Planner<'_> {
     }
 }
 
+/// A held volume is of no use without the password to its data, so what Git could not bring back waits with it.
+pub fn shield_keys(changes: &mut [Change]) {
+    let is_delete = |change: &Change| matches!(change.work, Work::Delete { .. }) && change.verb.is_some();
+    let mut held = changes.iter().filter(|change| is_delete(change) && !change.holds.is_empty());
+    let Some(claim) = held.find(|change| change.id.kind.is_volume_claim()).map(|change| change.id.clone()) else {
+        return;
+    };
+    for change in changes.iter_mut().filter(|change| is_delete(change) && change.holds.is_empty()) {
+        if change.entry.generated || change.entry.is_made_by_a_hook() {
+            change.stay_for(&claim);
+        }
+    }
+}
+
 /// A Namespace or a definition goes only if everything that the service has in it goes too.
 pub fn shield_containers(changes: &mut [Change], catalog: &Catalog) {
     let stays = |change: &&Change| {
@@ -158,9 +172,8 @@ pub fn shield_containers(changes: &mut [Change], catalog: &Catalog) {
         }
         if let Some(inside) = changes.iter().filter(stays).find(|change| catalog.takes_along(&container.id, &change.id))
         {
-            let note = format!("{} stays while {} does", container.id, inside.id);
-            let container = &mut changes[index];
-            (container.verb, container.work, container.note) = (None, Work::Linger, Some(note));
+            let inside = inside.id.clone();
+            changes[index].stay_for(&inside);
         }
     }
 }

@@ -174,6 +174,9 @@ pub struct InventoryEntry {
     /// Whether it was there before Towpath.
     #[serde(default, skip_serializing_if = "is_false")]
     pub adopted: bool,
+    /// Whether it is a Secret with a value that a chart generated, which Git could not bring back.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub generated: bool,
     /// For a Job: the `ttlSecondsAfterFinished` that it gets once it has succeeded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time_to_live: Option<i64>,
@@ -192,8 +195,8 @@ pub struct InventoryEntry {
 }
 
 impl InventoryEntry {
-    /// Charts make a password once, by a hook that only an install renders. As in Helm, an upgrade leaves it.
-    pub fn lasts_as_long_as_its_service(&self) -> bool {
+    /// Whether it is what a hook left for others to use, such as a password, and not just its Job.
+    pub fn is_made_by_a_hook(&self) -> bool {
         self.role == Role::Hook && !self.id().kind.is_workload()
     }
 

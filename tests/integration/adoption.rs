@@ -115,3 +115,19 @@ fn an_old_key_that_conflicts_with_one_from_git_goes_on_the_first_sync() {
     assert_eq!(world.get("service/web")["spec"]["ports"].as_array().unwrap().len(), 1);
     world.assert_nothing_to_do();
 }
+
+#[test]
+fn a_first_attempt_in_the_wrong_namespace_does_not_turn_an_adoption_into_an_install() {
+    let world = World::new();
+    let hook = annotated(config_map("installed", "1"), "helm.sh/hook: pre-install");
+    world.chart("web", "name: web", &[config_map("web", "1"), config_map("'{{ .Values.name }}-extra'", "1"), hook]);
+    world.run("helm install web .keptn/services/web/helm -n PROJECT-dev --create-namespace").ok();
+    let uid = world.uid("configmap/installed");
+    world.write("services/web/metadata.yaml", "namespace: PROJECT-typo");
+    world.write("services/web/values.yaml", "name: NOT_VALID");
+    world.towpath("sync").fails();
+    world.remove("services/web/metadata.yaml");
+    world.remove("services/web/values.yaml");
+    world.sync().omits("started");
+    assert_eq!(world.uid("configmap/installed"), uid);
+}

@@ -174,6 +174,8 @@ fn a_namespace_that_was_there_before_its_stage_is_held() {
     world.service("web", &[config_map("web", "1")]);
     world.sync();
     assert_eq!(world.get("namespace/PROJECT-dev")["metadata"]["labels"]["team"], "a");
+    world.towpath("forget --project PROJECT --stage dev").ok();
+    world.sync();
     world.stages(&["other"]);
     world.remove("stages/dev");
     world.sync().hold("deleting Namespace");
@@ -334,4 +336,28 @@ fn undoing_the_change_calls_any_hold_off_and_costs_nothing() {
         world.assert_nothing_to_do();
         assert_eq!(uids(), before);
     }
+}
+
+#[test]
+fn a_generated_password_waits_with_the_held_claim_that_it_unlocks() {
+    let world = World::new();
+    let hook = annotated(config_map("installed", "1"), "helm.sh/hook: pre-install");
+    world.chart("db", "", &[volume_claim("disk", "none"), secret("db", "password: '{{ randAlphaNum 20 }}'"), hook]);
+    world.commit();
+    world.sync();
+    let uids = || [world.uid("secret/db"), world.uid("configmap/installed")];
+    let before = uids();
+    let remove_stage = || {
+        world.stages(&["other"]);
+        world.remove("stages");
+        world.sync().hold("deleting PersistentVolumeClaim")
+    };
+    remove_stage();
+    world.git("reset -q --hard");
+    world.sync();
+    assert_eq!(uids(), before);
+
+    world.confirm(&remove_stage());
+    world.sync();
+    assert!(!world.has("secret/db") && !world.has("namespace/PROJECT-dev"));
 }

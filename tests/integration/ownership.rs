@@ -177,3 +177,14 @@ fn nothing_is_taken_from_a_suspended_service() {
     world.towpath("sync").fails().says("dev/old, which is suspended");
     assert_eq!(world.value("web"), "1");
 }
+
+#[test]
+fn under_a_server_a_pinned_giver_takes_its_object_back_each_time() {
+    let (world, uid) = two_pinned_services();
+    let _server = world.serve(".");
+    for (version, value) in [("2", "of the receiver"), ("1", "of the giver")].repeat(4) {
+        world.pin("dev", "receiver", version);
+        eventually("it has changed hands", || world.value("moving") == value);
+    }
+    assert_eq!(world.uid("configmap/moving"), uid);
+}
