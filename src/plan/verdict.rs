@@ -51,6 +51,8 @@ impl Planner<'_> {
         live: &Value,
         preparation: Option<&Value>,
     ) -> Result<Value, ApiError> {
+        // A controller's status update in between must not fail a dry run, which changes nothing.
+        let object = &without_precondition(object.clone());
         let applied = self.live.cluster.apply(resource, object, true).await;
         let Some(preparation) = preparation else { return applied };
         // A dry run cannot build on another, so the preparation is played here, and the server judges the result.
@@ -58,6 +60,12 @@ impl Planner<'_> {
             if !preparation.at("/metadata/managedFields").is_null() {
                 fields::drop_predecessors_fields(&mut state);
             }
+            // A custom kind cannot be replaced without one.
+            let state = if live.group_kind().is_built_in() && !live.group_kind().is_definition() {
+                without_precondition(state)
+            } else {
+                state
+            };
             preparation.get("spec").map_or(state.clone(), |spec| overlaid(state, &json!({"spec": spec})))
         };
         match applied {
@@ -134,6 +142,11 @@ impl Planner<'_> {
     fn refusal(&self, object: &Value, error: &ApiError) -> Problem {
         error.about_object(object, &Redactor::of([object]))
     }
+}
+
+fn without_precondition(mut object: Value) -> Value {
+    object.remove("/metadata/resourceVersion");
+    object
 }
 
 /// A stand-in for the server's answer: maps merged, all else replaced.
