@@ -33,6 +33,10 @@ impl GroupKind {
         self.pair() == ("", "Secret")
     }
 
+    pub fn is_job(&self) -> bool {
+        self.pair() == ("batch", "Job")
+    }
+
     pub fn is_volume_claim(&self) -> bool {
         self.pair() == ("", "PersistentVolumeClaim")
     }

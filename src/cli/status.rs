@@ -95,12 +95,7 @@ fn print(project: &ProjectStatus) {
         .map(|service| format!("{}: {}", paint(style(service), place(service)), paint(PLAIN, &service.message)))
         .collect();
     reasons.extend(project.suspensions.iter().map(|suspension| paint(YELLOW, suspension)));
-    let holds: BTreeMap<_, _> = project
-        .services
-        .iter()
-        .flat_map(|service| &service.holds)
-        .map(|hold| (hold.id.clone(), hold.reason.clone()))
-        .collect();
+    let holds = status::holds_by_id(&project.services);
     if !reasons.is_empty() || !holds.is_empty() {
         output::line("");
     }

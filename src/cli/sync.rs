@@ -114,12 +114,7 @@ impl Sync {
     }
 
     fn print(&self, report: &Report, verbs: impl Iterator<Item = Verb>, took: Duration) {
-        let holds: BTreeMap<_, _> = report
-            .services
-            .iter()
-            .flat_map(|service| &service.holds)
-            .map(|hold| (hold.id.clone(), hold.reason.clone()))
-            .collect();
+        let holds = engine::status::holds_by_id(&report.services);
         plan::print_holds(&holds);
         let mut totals: BTreeMap<Verb, usize> = BTreeMap::new();
         verbs.for_each(|verb| *totals.entry(verb).or_default() += 1);

@@ -329,8 +329,7 @@ impl Cluster {
 
     /// The same, but a Job stays until its Pods have gone, so that it never overlaps the one that replaces it.
     pub async fn delete_with_pods(&self, resource: &Resource, id: &ObjectId, uid: &str) -> Answer<bool> {
-        self.delete_in(if id.kind.pair() == ("batch", "Job") { "Foreground" } else { "Background" }, resource, id, uid)
-            .await
+        self.delete_in(if id.kind.is_job() { "Foreground" } else { "Background" }, resource, id, uid).await
     }
 
     async fn delete_in(&self, propagation: &str, resource: &Resource, id: &ObjectId, uid: &str) -> Answer<bool> {

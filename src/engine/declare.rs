@@ -8,7 +8,7 @@ use futures::future::try_join_all;
 
 use super::unit::{Declaration, Rewind};
 use super::{Context, Revision};
-use crate::cluster::{Lookup, Record};
+use crate::cluster::Record;
 use crate::config::{Inputs, Placement, Source, Version};
 use crate::git::Descent;
 use crate::object::{Object, ObjectId};
@@ -110,7 +110,6 @@ impl Declare {
 
     /// Whether this release already runs, by Helm or Flux (which name it) or by a tool that only renders.
     async fn is_installed(&self, release: &str, rendered: &Rendered) -> Result<bool> {
-        let catalog = self.live.cluster.catalog();
         // What an unfinished install has made proves nothing.
         let enlisted: HashSet<ObjectId> = self.record.status.inventory.iter().map(|entry| entry.id()).collect();
         let telling = rendered.objects.iter().map(|object| &object.value).filter(|object| {
@@ -119,12 +118,7 @@ impl Declare {
                 && !plan::holds::is_marked_to_stay(object)
                 && !object.group_kind().is_volume_claim()
         });
-        let lookups = telling.map(|object| async {
-            match catalog.find(object.api_version(), &object.group_kind()) {
-                Lookup::Served(resource) => self.live.get(resource, &object.id()).await,
-                _ => Ok(None),
-            }
-        });
+        let lookups = telling.map(|object| self.live.counterpart(object));
         let found = try_join_all(lookups.collect::<Vec<_>>()).await?;
         let names_it = |live: &serde_json::Value| {
             [live.annotation("meta.helm.sh/release-name"), live.label("app.kubernetes.io/instance")]

@@ -76,6 +76,11 @@ impl ServiceStatus {
     }
 }
 
+/// Each hold once, with its reason, however many services it spans.
+pub fn holds_by_id(services: &[ServiceStatus]) -> BTreeMap<String, String> {
+    services.iter().flat_map(|service| &service.holds).map(|hold| (hold.id.clone(), hold.reason.clone())).collect()
+}
+
 /// The records of one project, or of all.
 pub async fn records_by_project(home: &Cluster, project: Option<&str>) -> Result<BTreeMap<String, Vec<Record>>> {
     let mut projects: BTreeMap<String, Vec<Record>> = BTreeMap::new();

@@ -6,7 +6,6 @@ use futures::future::try_join_all;
 use serde_json::Value;
 
 use super::Live;
-use crate::cluster::Lookup;
 use crate::object::Object;
 use crate::problem::Result;
 use crate::render::{Declared, Rendered};
@@ -54,14 +53,8 @@ fn decoded(text: &str) -> Option<String> {
 
 /// One password may be in several objects. Those still to be made get the one that those made earlier have.
 pub async fn share_generated(live: &Live, rendered: &mut Rendered) -> Result<()> {
-    let catalog = live.cluster.catalog();
     let generating: Vec<&Declared> = rendered.all().filter(|declared| !declared.generated.is_empty()).collect();
-    let lookups = generating.iter().map(|declared| async {
-        match catalog.find(declared.value.api_version(), &declared.value.group_kind()) {
-            Lookup::Served(resource) => live.get(resource, &declared.value.id()).await,
-            _ => Ok(None),
-        }
-    });
+    let lookups = generating.iter().map(|declared| live.counterpart(&declared.value));
     let found = try_join_all(lookups.collect::<Vec<_>>()).await?;
 
     let mut replacements: Vec<(String, String)> = Vec::new();

@@ -191,6 +191,14 @@ impl Live {
         self.cluster.get(resource, id).await.map_err(|error| error.while_trying(format_args!("read {id}")))
     }
 
+    /// What is live of a declared object, at any version. `None` also where its kind is not served.
+    pub async fn counterpart(&self, declared: &Value) -> Result<Option<Value>> {
+        match self.cluster.catalog().find(declared.api_version(), &declared.group_kind()) {
+            Lookup::Served(resource) => self.get(resource, &declared.id()).await,
+            _ => Ok(None),
+        }
+    }
+
     /// Takes note of an object as the server just returned it, and makes sure that its kind is watched.
     pub async fn note(&self, resource: &Resource, object: &Value) {
         let table = self.table(resource, object.text("/metadata/namespace")).await;

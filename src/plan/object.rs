@@ -17,9 +17,7 @@ impl Planner<'_> {
         let id = object.id();
         InventoryEntry {
             api_version: object.api_version().to_owned(),
-            time_to_live: object
-                .number(outgoing::TIME_TO_LIVE)
-                .filter(|_| role.is_object() && id.kind.pair() == ("batch", "Job")),
+            time_to_live: object.number(outgoing::TIME_TO_LIVE).filter(|_| role.is_object() && id.kind.is_job()),
             role,
             kind: id.kind.kind.clone(),
             namespace: id.namespace.clone(),

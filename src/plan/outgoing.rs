@@ -22,7 +22,7 @@ pub fn labelled(declared: &Value, project: &str, owner: &ServiceId) -> Value {
     if kind.pair() == ("rbac.authorization.k8s.io", "ClusterRole") && object["aggregationRule"].is_object() {
         object.remove("/rules");
     }
-    if kind.pair() == ("batch", "Job") {
+    if kind.is_job() {
         // It is given back once the Job's success is on record.
         object.remove(TIME_TO_LIVE);
     }

@@ -36,7 +36,7 @@ pub fn preparation(object: &Value, live: &Value, takes_over: bool) -> Option<Val
         }
     }
     // It comes back, as Git now has it, once the Job is seen to have succeeded.
-    if live.group_kind().pair() == ("batch", "Job") && !live.at(TIME_TO_LIVE).is_null() {
+    if live.group_kind().is_job() && !live.at(TIME_TO_LIVE).is_null() {
         patch.set(TIME_TO_LIVE, Value::Null);
     }
     (patch != json!({})).then(|| overlaid(patch, &json!({"metadata": {"resourceVersion": live.resource_version()}})))
