@@ -3,6 +3,7 @@
 mod config_file;
 mod data_folder;
 mod host;
+mod memory;
 mod probes;
 mod project;
 mod replicas;
@@ -22,6 +23,7 @@ use futures::future::OptionFuture;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
 use self::host::Host;
@@ -108,5 +110,6 @@ async fn listen_on(listen: &str, routes: Router) -> Result<(), Vec<Problem>> {
     let listener = TcpListener::bind(listen).await.map_err(cannot_listen)?;
     tracing::info!(address = %listener.local_addr().map_err(cannot_listen)?, "listening");
     let listener = axum::serve::ListenerExt::tap_io(listener, |stream| _ = stream.set_nodelay(true));
+    let _giving_back = AbortOnDropHandle::new(tokio::spawn(memory::keep_giving_back()));
     Ok(axum::serve(listener, routes).await.map_err(cannot_listen)?)
 }
