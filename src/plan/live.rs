@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use futures::future::join_all;
 use serde_json::Value;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::fields;
 use super::health::{self, Health};
+use super::vacancies::Vacancies;
 use crate::cluster::{Cluster, Lookup, Query, Resource, Seen};
 use crate::config::HealthRule;
 use crate::digest::HashKey;
@@ -30,7 +32,12 @@ pub enum Notice {
     Interrupted,
 }
 
-pub type Observer = Arc<dyn Fn(Notice) + Send + Sync>;
+#[derive(Clone)]
+pub struct Observer {
+    pub notify: Arc<dyn Fn(Notice) + Send + Sync>,
+    /// Watches start once this is true, and catch up from their lists.
+    pub is_watching: watch::Receiver<bool>,
+}
 
 /// What turns an object into facts.
 #[derive(Clone)]
@@ -49,6 +56,7 @@ pub struct Live {
     selector: String,
     /// By kind and namespace, which is empty unless the kind may not be listed across the cluster.
     kinds: Mutex<HashMap<(Resource, String), Arc<Kind>>>,
+    pub(super) vacancies: Vacancies,
 }
 
 #[derive(Default)]
@@ -141,7 +149,7 @@ impl Table {
 impl Live {
     pub fn new(cluster: Arc<Cluster>, lens: Lens, observer: Option<Observer>) -> Self {
         let selector = format!("{PROJECT_LABEL}={}", lens.project);
-        Self { cluster, lens, observer, selector, kinds: Mutex::default() }
+        Self { cluster, lens, observer, selector, kinds: Mutex::default(), vacancies: Vacancies::default() }
     }
 
     /// What lacks one of the values for this label then counts as absent, until it is asked for by name.
@@ -161,16 +169,26 @@ impl Live {
         let kind = lock(&self.kinds).entry((resource.clone(), namespace.to_owned())).or_default().clone();
         let start = || async {
             let query = Query::within(namespace).labelled(&self.selector);
-            let (table, lens, observer) = (kind.table.clone(), self.lens.clone(), self.observer.clone());
-            let mut take_in = move |seen| lock(&table).take_in(seen, &lens, observer.as_deref().unwrap_or(&|_| ()));
+            let (table, lens) = (kind.table.clone(), self.lens.clone());
+            let notify = self.observer.as_ref().map(|observer| observer.notify.clone());
+            let mut take_in = move |seen| lock(&table).take_in(seen, &lens, notify.as_deref().unwrap_or(&|_| ()));
             let listed = self.cluster.list_seen(resource, &query, &mut take_in).await;
             let is_forbidden = listed.as_ref().is_err_and(|error| error.is(403));
             let (cluster, resource) = (self.cluster.clone(), resource.clone());
-            let follow = async move { cluster.follow(&resource, &query, listed.ok(), take_in).await };
-            let is_watched = self.observer.is_some() && !is_forbidden;
-            Watch { is_forbidden, _task: is_watched.then(|| AbortOnDropHandle::new(tokio::spawn(follow))) }
+            let follow = |Observer { mut is_watching, .. }| async move {
+                if is_watching.wait_for(|is_watching| *is_watching).await.is_ok() {
+                    cluster.follow(&resource, &query, listed.ok(), take_in).await;
+                }
+            };
+            let task = self.observer.clone().filter(|_| !is_forbidden).map(follow);
+            Watch { is_forbidden, _task: task.map(|task| AbortOnDropHandle::new(tokio::spawn(task))) }
         };
         (kind.table.clone(), kind.watch.get_or_init(start).await.is_forbidden)
+    }
+
+    /// All at once, where the first to need each would list one after another.
+    pub async fn list_ahead(&self, resources: Vec<Resource>) {
+        join_all(resources.iter().map(|resource| self.table_within(resource, ""))).await;
     }
 
     /// Stops watching what the cluster no longer serves.
@@ -217,8 +235,8 @@ impl Live {
                 .insert(key, (facts, version))
                 .map(|(before, _)| before.owner)
                 .filter(|before| *before != owner);
-            if let Some((notify, giver)) = self.observer.as_ref().zip(giver) {
-                notify(Notice::Changed(giver));
+            if let Some((observer, giver)) = self.observer.as_ref().zip(giver) {
+                (observer.notify)(Notice::Changed(giver));
             }
         }
     }

@@ -18,6 +18,7 @@ mod shields;
 mod subject;
 mod targets;
 mod totals;
+mod vacancies;
 mod verdict;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -34,6 +35,7 @@ pub use outgoing::{TIME_TO_LIVE, labelled};
 pub use ownership::is_bare_namespace;
 pub use subject::{Foundation, Rival, SharedHolds, Subject, Surroundings, Wanted};
 pub use totals::Totals;
+pub use vacancies::was_not_vacant;
 
 use crate::cluster::Resource;
 use crate::events::Verb;

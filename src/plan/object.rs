@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::ownership::{Ownership, is_bare_namespace};
 use super::verdict::{self, overlaid};
-use super::{Change, Foundation, Planner, Work, diff, fields, generated, outgoing, targets};
+use super::{Change, Foundation, Planner, Work, diff, fields, generated, outgoing, targets, vacancies};
 use crate::cluster::{Lookup, Resource};
 use crate::events::Verb;
 use crate::object::{GroupKind, Object, ObjectId};
@@ -20,6 +20,8 @@ struct Sending<'a> {
     sent: String,
     /// Whether Git asks for what was sent last time, so that any difference is drift.
     is_as_sent: bool,
+    /// Whether only a list, which may be stale, says that it does not exist.
+    is_presumed_absent: bool,
 }
 
 impl Planner<'_> {
@@ -80,7 +82,8 @@ impl Planner<'_> {
                 return Ok(change);
             }
         }
-        let live = self.live.get(resource, &id).await?;
+        let is_presumed_absent = self.is_first_sending(&id) && self.live.vacancies.has(cluster, resource, &id).await;
+        let live = if is_presumed_absent { None } else { self.live.get(resource, &id).await? };
         let ownership = self.ownership(&declared.value, live.as_ref().and_then(fields::owner))?;
         if matches!(ownership, Ownership::Cede) {
             return Ok(Change { work: Work::Cede, ..change });
@@ -90,7 +93,7 @@ impl Planner<'_> {
             return Ok(Change { work: Work::Rest, ..change });
         }
 
-        let sending = Sending { declared, resource, sent, is_as_sent };
+        let sending = Sending { declared, resource, sent, is_as_sent, is_presumed_absent };
         match live {
             None => self.plan_creation(sending, change).await,
             Some(live) if live.is_terminating() => {
@@ -101,15 +104,26 @@ impl Planner<'_> {
         }
     }
 
+    /// Never true twice, since an identity is put on record before it is applied.
+    fn is_first_sending(&self, id: &ObjectId) -> bool {
+        !self.subject.is_preview
+            && self.subject.record.status.inputs.is_empty()
+            && !self.inventory.contains_key(id)
+            && self.rivals(id).is_empty()
+    }
+
     async fn plan_creation(&self, sending: Sending<'_>, mut change: Change) -> Result<Change> {
-        let Sending { declared, resource, sent, .. } = sending;
+        let Sending { declared, resource, sent, is_presumed_absent, .. } = sending;
         let id = &change.id;
         self.refuse_second_state(id)?;
         targets::refuse_move(id, self.inventory.keys().filter(|other| !self.declared.contains(other)))?;
         if self.subject.surroundings.spent_jobs.get(id) == Some(&sent) {
             return Ok(Change { entry: InventoryEntry { sent, spent: true, ..change.entry.clone() }, ..change });
         }
-        let object = outgoing::labelled(&declared.value, &self.live.lens.project, self.subject.id);
+        let mut object = outgoing::labelled(&declared.value, &self.live.lens.project, self.subject.id);
+        if is_presumed_absent {
+            vacancies::only_if_vacant(&mut object);
+        }
         // For a new service the apply itself is the check, since nothing that runs can be left half changed.
         if self.subject.is_preview || (!self.is_repair && !self.subject.record.status.inputs.is_empty()) {
             let verdict = self.live.cluster.apply(resource, &object, true).await;
@@ -126,7 +140,7 @@ impl Planner<'_> {
         ownership: Ownership,
         mut change: Change,
     ) -> Result<Change> {
-        let Sending { declared, resource, sent, is_as_sent } = sending;
+        let Sending { declared, resource, sent, is_as_sent, .. } = sending;
         let (id, has_owner) = (change.id.clone(), fields::owner(&live).is_some());
         let mut object = outgoing::labelled(&declared.value, &self.live.lens.project, self.subject.id);
         generated::keep_generated(&mut object, declared, &live, !is_as_sent && has_owner);

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{Flow, Outcome, Syncer, worst};
 use crate::cluster::{ApiError, Resource};
 use crate::object::{Object, ObjectId, defined_kind};
-use crate::plan::{Change, Work};
+use crate::plan::{Change, Work, was_not_vacant};
 use crate::problem::Problem;
 use crate::redact::Redactor;
 
@@ -99,7 +99,7 @@ impl Syncer<'_> {
         Ok(Some(applied))
     }
 
-    pub(super) async fn send(&self, resource: &Resource, object: &Value) -> Result<Value, Problem> {
+    pub(super) async fn send(&self, resource: &Resource, object: &Value) -> Result<Value, Outcome> {
         let cluster = &self.live.cluster;
         let namespace = object.namespace();
         let mut applied = cluster.apply(resource, object, false).await;
@@ -111,7 +111,10 @@ impl Syncer<'_> {
                 .map_err(|error| error.while_trying(format_args!("create Namespace {namespace}")))?;
             applied = cluster.apply(resource, object, false).await;
         }
-        let applied = applied.map_err(|error| self.refusal(object, &error))?;
+        let applied = applied.map_err(|error| match was_not_vacant(object, &error) {
+            true => Outcome::Replan,
+            false => self.refusal(object, &error).into(),
+        })?;
         self.live.note(resource, &applied).await;
         Ok(applied)
     }

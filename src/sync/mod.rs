@@ -24,7 +24,7 @@ use crate::resources::{InventoryEntry, Role};
 pub enum Outcome {
     /// With a note on anything left for another service.
     Synced(Option<String>),
-    /// The cluster's kinds have changed, so the rest needs a new plan.
+    /// The cluster has new kinds, or an object that was thought absent, so the rest needs a new plan.
     Replan,
     /// For the cluster.
     Waiting(String),

@@ -188,3 +188,22 @@ fn under_a_server_a_pinned_giver_takes_its_object_back_each_time() {
     }
     assert_eq!(world.uid("configmap/moving"), uid);
 }
+
+#[test]
+fn a_name_that_is_taken_during_a_large_first_sync_is_not_taken_for_new() {
+    let world = World::new();
+    world.sync();
+    world.kubectl_with("create", &[config_map("gate", "old") + "  finalizers: [example.com/wait]\n"]);
+    world.kubectl("delete configmap gate --wait=false").ok();
+    let names = (0..40).map(|number| format!("many-{number}")).chain(["gate".to_owned()]);
+    world.service("first", &names.map(|name| config_map(&name, "1")).collect::<Vec<_>>());
+    world.service("second", &[config_map("taken", "of Git")]);
+    world.write("services/second/metadata.yaml", "dependsOn: [first]\n");
+
+    let sync = Background::start(&world, "towpath sync --timeout 100s");
+    sync.await_log("waiting for the old ConfigMap");
+    world.kubectl_with("create", &[config_map("taken", "by hand")]);
+    world.kubectl(r#"patch configmap gate --type merge -p {"metadata":{"finalizers":null}}"#).ok();
+    sync.await_log("dev/second: adopted ConfigMap");
+    assert_eq!(world.value("taken"), "of Git");
+}

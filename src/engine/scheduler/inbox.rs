@@ -7,6 +7,7 @@ use std::time::Duration;
 use chrono::Utc;
 use tokio::time::Instant;
 
+use super::tasks::Finished;
 use super::{Alarm, Mode, Scheduler};
 use crate::cluster::{Cluster, Ledger};
 use crate::config::ClusterRef;
@@ -14,7 +15,7 @@ use crate::engine::foresight::Foresight;
 use crate::engine::targets::Target;
 use crate::engine::unit::{Unit, UnitId};
 use crate::engine::{Focus, Revision};
-use crate::object::{SERVICE_LABEL, STAGE_LABEL, ServiceId};
+use crate::object::{GroupKind, SERVICE_LABEL, STAGE_LABEL, ServiceId};
 use crate::plan::{Lens, Live, Notice, Observer};
 use crate::problem::Result;
 
@@ -174,7 +175,8 @@ impl Scheduler {
             return;
         }
         let (sender, noticed) = (self.sender.clone(), name.clone());
-        let observer: Observer = Arc::new(move |notice| _ = sender.send(Message::Notice(noticed.clone(), notice)));
+        let notify = Arc::new(move |notice| _ = sender.send(Message::Notice(noticed.clone(), notice)));
+        let observer = Observer { notify, is_watching: self.is_watching.subscribe() };
         let lens = Lens { project: self.revision.project.name.clone(), key: self.key.clone(), rules };
         target.catalog = cluster.as_ref().map(|cluster| cluster.catalog()).unwrap_or_default();
         let live = cluster.map(|cluster| Live::new(cluster, lens, (self.mode != Mode::Plan).then_some(observer)));
@@ -184,6 +186,31 @@ impl Scheduler {
         self.alarms.insert((self.patience_ends, Alarm::PatienceEnds));
         self.units_on(name).iter().for_each(|id| self.outdate(id));
         self.unpark();
+        self.list_ahead(name);
+    }
+
+    /// While the services are being declared.
+    fn list_ahead(&mut self, name: &ClusterRef) {
+        let Some(live) = self.targets.get(name).and_then(Target::reached).cloned() else { return };
+        let units = self.units.iter().filter(|(id, unit)| unit.cluster == *name && self.is_in_scope(&id.service));
+        let entries = units.flat_map(|(_, unit)| unit.inventory()).filter(|entry| entry.role.is_object());
+        let kinds: BTreeSet<_> = entries.map(|entry| (&entry.api_version, &entry.kind)).collect();
+        let catalog = live.cluster.catalog();
+        let served =
+            kinds.into_iter().filter_map(|(version, kind)| catalog.exactly(version, &GroupKind::new(version, kind)));
+        let resources = served.cloned().collect();
+        self.tasks.spawn(async move {
+            live.list_ahead(resources).await;
+            Finished::Chore
+        });
+    }
+
+    /// From here on, a one-off sync follows the cluster as a server does.
+    pub(super) fn start_watching(&mut self) {
+        if !self.is_watching.send_replace(true) {
+            self.dirty
+                .extend(self.units.iter().filter(|(_, unit)| unit.health.needs_polling).map(|(id, _)| id.clone()));
+        }
     }
 
     pub(super) fn units_on(&self, cluster: &ClusterRef) -> Vec<UnitId> {

@@ -10,7 +10,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -51,6 +51,8 @@ pub struct Scheduler {
     index: Option<Index>,
     /// Outside the scope, but depended on from within it.
     observed: BTreeSet<ServiceId>,
+    /// False for as long as a one-off sync waits for nothing, which spares it each later change of health.
+    is_watching: watch::Sender<bool>,
 
     /// To be looked at.
     dirty: BTreeSet<UnitId>,
@@ -105,6 +107,7 @@ impl Scheduler {
             targets: HashMap::new(),
             index: None,
             observed: BTreeSet::new(),
+            is_watching: watch::Sender::new(mode != Mode::Sync { awaits_health: false }),
             dirty: BTreeSet::new(),
             parked: BTreeSet::new(),
             unrested: BTreeSet::new(),

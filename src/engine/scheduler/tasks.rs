@@ -302,14 +302,19 @@ impl Scheduler {
             self.dirty.insert(id.clone());
         }
         unit.outcome = Some(outcome);
-        self.alarms.extend(next_alarms(&id, unit));
-
         let is_at_rest = unit.is_at_rest();
+        let is_followed = *self.is_watching.borrow() || !is_at_rest || is_infrastructure;
+        if is_followed {
+            self.alarms.extend(next_alarms(&id, unit));
+        }
         if let Some(Ok(declared)) = &mut unit.declaration {
             declared.rendered.take_if(|_| is_at_rest);
             if !std::mem::take(&mut declared.foundations).is_empty() {
                 self.dirty.append(&mut self.parked);
             }
+        }
+        if is_followed {
+            self.start_watching();
         }
         if is_infrastructure && has_changed {
             self.spread_news(&id.service);

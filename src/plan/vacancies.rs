@@ -1,0 +1,66 @@
+//! Which names are free, from one list, so that a sync of many new services need not ask about each object.
+//!
+//! The list goes stale, so an object that is sent on its word carries a condition that no existing object meets.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tokio::sync::OnceCell;
+
+use crate::cluster::{ApiError, Cluster, Query, Resource};
+use crate::object::{Object, ObjectId};
+use crate::problem::lock;
+
+/// For fewer, a list of a full namespace could cost more than it saves.
+const QUESTIONS_BEFORE_A_LIST: usize = 32;
+const PAUSE_THAT_ENDS_A_BURST: Duration = Duration::from_secs(5);
+/// A store's first write already has a later one. An apply that creates an object does not check it.
+const VERSION_OF_NO_OBJECT: &str = "1";
+
+/// By kind and namespace.
+#[derive(Default)]
+pub struct Vacancies(Mutex<HashMap<(Resource, String), Burst>>);
+
+struct Burst {
+    questions: usize,
+    last_asked: Instant,
+    /// `None` if the list failed.
+    taken: Arc<OnceCell<Option<HashSet<String>>>>,
+}
+
+impl Vacancies {
+    /// False also where it is not known.
+    pub async fn has(&self, cluster: &Cluster, resource: &Resource, id: &ObjectId) -> bool {
+        let taken = {
+            let (mut bursts, now) = (lock(&self.0), Instant::now());
+            let fresh = || Burst { questions: 0, last_asked: now, taken: Arc::default() };
+            let burst = bursts.entry((resource.clone(), id.namespace.clone())).or_insert_with(fresh);
+            if now - burst.last_asked > PAUSE_THAT_ENDS_A_BURST {
+                *burst = fresh();
+            }
+            (burst.questions, burst.last_asked) = (burst.questions + 1, now);
+            if burst.questions <= QUESTIONS_BEFORE_A_LIST {
+                return false;
+            }
+            burst.taken.clone()
+        };
+        let list = || async {
+            let (query, mut names) = (Query { metadata_only: true, ..Query::within(&id.namespace) }, HashSet::new());
+            cluster.list_each(resource, &query, |object| _ = names.insert(object.name().to_owned())).await.ok()?;
+            Some(names)
+        };
+        taken.get_or_init(list).await.as_ref().is_some_and(|taken| !taken.contains(&id.name))
+    }
+}
+
+/// Makes an apply that can only create.
+pub fn only_if_vacant(object: &mut Value) {
+    object.set("/metadata/resourceVersion", VERSION_OF_NO_OBJECT.into());
+}
+
+/// Whether such an apply was refused for its condition: the name was taken meanwhile, or the server takes no such apply.
+pub fn was_not_vacant(object: &Value, error: &ApiError) -> bool {
+    object.resource_version() == VERSION_OF_NO_OBJECT && (error.is(409) || error.message.contains("resourceVersion"))
+}
