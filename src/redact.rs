@@ -55,6 +55,14 @@ impl Redactor {
         replace_all(text, &self.spellings)
     }
 
+    /// For a text that was cut short, perhaps within a secret. It loses as much of its end as one could fill.
+    pub fn cut_text(&self, text: &str) -> String {
+        // What is left of a character that was cut has become one of three bytes.
+        let longest = self.spellings.iter().map(|spelling| spelling.len() + 2).max().unwrap_or(0);
+        let masked = self.text(text);
+        format!("{}...", &masked[..masked.floor_char_boundary(masked.len().saturating_sub(longest))])
+    }
+
     /// For what a server said about `object`: there, even its shortest values are hidden.
     pub fn text_about(&self, object: &Value, text: &str) -> String {
         let short = secret_values(object).into_iter().filter(|value| value.trim().len() < SHORTEST_RECOGNISABLE);

@@ -136,15 +136,20 @@ impl Commands {
         Err(Errors(errors))
     }
 
-    /// Adds what it reads to the log, masked, and returns the start of that.
+    /// Adds what it reads to the log, masked, and returns the start of that. An overlong line loses its end.
     async fn pass_on(&self, pipe: Option<impl AsyncRead + Unpin>) -> String {
         let (Some(pipe), mut kept, mut line) = (pipe, String::new(), Vec::new()) else { return String::new() };
-        let mut reader = BufReader::new(pipe);
+        let (mut reader, mut is_cut) = (BufReader::new(pipe), false);
         while (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut line).await.is_ok_and(|length| length > 0) {
-            let text = self.redactor.text(String::from_utf8_lossy(&line).trim_end());
-            lock(&self.log).add(&text);
-            if kept.len() < MOST_ERRORS * LONGEST_ERROR * 2 {
-                kept.extend([&text, "\n"]);
+            let starts_a_line = !is_cut;
+            is_cut = line.len() as u64 == LONGEST_LINE && !line.ends_with(b"\n");
+            if starts_a_line {
+                let raw = String::from_utf8_lossy(&line);
+                let text = if is_cut { self.redactor.cut_text(&raw) } else { self.redactor.text(raw.trim_end()) };
+                lock(&self.log).add(&text);
+                if kept.len() < MOST_ERRORS * LONGEST_ERROR * 2 {
+                    kept.extend([&text, "\n"]);
+                }
             }
             line.clear();
         }
@@ -171,4 +176,30 @@ pub fn lock_id(errors: &[String]) -> Option<String> {
     about_the_lock
         .flat_map(|(_, info)| info.lines())
         .find_map(|line| Some(line.trim().strip_prefix("ID:")?.trim().to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn no_part_of_a_secret_is_logged_wherever_a_long_line_is_cut() {
+        let (secret, mut redactor) = ("SÉCRÈT-WÖRD", Redactor::default());
+        redactor.learn(secret);
+        for before_cut in 0..=secret.len() + 4 {
+            let commands = Commands {
+                program: String::new(),
+                folder: PathBuf::new(),
+                environment: BTreeMap::new(),
+                redactor: redactor.clone(),
+                log: Arc::default(),
+                deadline: Instant::now(),
+                stop: CancellationToken::new(),
+            };
+            let printed = format!("{}{secret} and more\nnext\n", "x".repeat(LONGEST_LINE as usize - before_cut));
+            let kept = commands.pass_on(Some(printed.as_bytes())).await;
+            assert_eq!(kept.trim_start_matches('x'), "...\nnext\n");
+            assert_eq!(lock(&commands.log).text, kept);
+        }
+    }
 }
