@@ -11,11 +11,12 @@ use super::states::{self, State};
 use crate::cluster::Records;
 use crate::config::{self, Project};
 use crate::digest::Digest;
-use crate::git::Descent;
+use crate::git::{Descent, Snapshot};
 use crate::object::{STAGE_LABEL, ServiceId};
 use crate::problem::{Problem, Result, blocking};
 
 pub struct Aftermath {
+    /// Empty if the forge names none.
     commit: String,
     /// Each service's `identity` when it was first seen after the merge.
     expected: BTreeMap<ServiceId, Option<Option<Digest>>>,
@@ -27,20 +28,25 @@ fn identity(project: &Project, id: &ServiceId) -> Option<Option<Digest>> {
     project.placements.get(id).map(|placement| placement.digest())
 }
 
+/// Fails until the head has the merge.
+fn touched_by(snapshot: &Snapshot, commit: &str) -> Result<Vec<ServiceId>> {
+    if snapshot.descent(snapshot.head.as_ref().map_or("", |head| &head.id), commit) != Descent::Descends {
+        let problem = Problem::new(format!("the merge {commit:.10} is not in a commit that loads yet"));
+        return Err(problem.hint("if this lasts, run `towpath validate` on the branch").transient());
+    }
+    let after = snapshot.at_commit(commit)?;
+    let Some(parent) = after.lineage().get(1).and_then(|parent| after.commit(parent)) else { return Ok(Vec::new()) };
+    let before = after.at_commit(&parent)?;
+    let proposal = Proposal::new("", &before, config::load(before.clone()).ok().map(Arc::new), &after)?;
+    Ok(proposal.sides.into_iter().flat_map(|sides| sides.touched).collect())
+}
+
 impl Aftermath {
     /// `touched` is as of the last plan, which may be of an earlier commit than the one that was merged.
     pub async fn new(project: Arc<Project>, commit: String, mut touched: BTreeSet<ServiceId>) -> Result<Self> {
         blocking(move || {
-            let head = project.snapshot.head.as_ref().map_or("", |head| &head.id);
-            if project.snapshot.descent(head, &commit) != Descent::Descends {
-                let problem = Problem::new(format!("the merge {commit:.10} is not in a commit that loads yet"));
-                return Err(problem.hint("if this lasts, run `towpath validate` on the branch").transient());
-            }
-            let after = project.snapshot.at_commit(&commit)?;
-            if let Some(parent) = after.lineage().get(1).and_then(|parent| after.commit(parent)) {
-                let before = after.at_commit(&parent)?;
-                let proposal = Proposal::new("", &before, config::load(before.clone()).ok().map(Arc::new), &after)?;
-                touched.extend(proposal.sides.into_iter().flat_map(|sides| sides.touched));
+            if !commit.is_empty() {
+                touched.extend(touched_by(&project.snapshot, &commit)?);
             }
             let expected = touched.into_iter().map(|id| (id.clone(), identity(&project, &id))).collect();
             Ok(Self { commit, expected, states: BTreeMap::new() })
@@ -84,6 +90,30 @@ impl Aftermath {
         }
         let lines = states::lines(&self.states, |stage| project.stage_rank(stage), LONGEST_NEWS - 200);
         let body = if lines.is_empty() { "It changed no stage.\n".to_owned() } else { lines };
-        Ok(format!("### Merged as {}\n\n{body}", code(format!("{:.10}", self.commit))))
+        Ok(match self.commit.as_str() {
+            "" => format!("### Merged\n\n{body}"),
+            commit => format!("### Merged as {}\n\n{body}", code(format!("{commit:.10}"))),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::git::{Edits, Entry, Origin};
+
+    #[tokio::test]
+    async fn only_a_merge_commit_that_the_forge_names_is_waited_for() {
+        let shipyard = "apiVersion: spec.keptn.sh/0.2.3\nmetadata: {name: p}\nspec: {stages: [{name: dev}]}";
+        let (folder, mut edits) = (tempfile::tempdir().unwrap(), Edits::default());
+        edits.put(".keptn/shipyard.yaml", Entry::file(shipyard));
+        let empty = Origin::new(folder.path().to_str().unwrap(), None, folder.path()).snapshot().unwrap();
+        let project = Arc::new(config::load(empty.edited(&edits).unwrap()).unwrap());
+        let planned = BTreeSet::from([ServiceId::new("dev", "web")]);
+
+        let named = Aftermath::new(project.clone(), "a".repeat(40), planned.clone()).await;
+        assert!(named.is_err_and(|problem| problem.is_transient));
+        let unnamed = Aftermath::new(project, String::new(), planned.clone()).await.unwrap();
+        assert!(unnamed.expected.keys().eq(&planned));
     }
 }
