@@ -66,9 +66,10 @@ impl Source {
     /// For a start with a head that does not load: puts that commit in force until one does.
     pub(super) async fn fall_back_to(&self, commit: &str) -> Result<(), Vec<Problem>> {
         let project = load(&self.origin.at(commit)).await?;
-        if self.name.as_ref() == Some(&project.name) {
-            self.publisher.send_modify(|latest| _ = latest.project.get_or_insert(project));
+        if let Some(problem) = misnamed(&project, self.name.as_deref()) {
+            return Err(problem.into());
         }
+        self.publisher.send_modify(|latest| _ = latest.project.get_or_insert(project));
         Ok(())
     }
 
@@ -94,6 +95,12 @@ pub async fn load(origin: &Origin) -> Result<Arc<Project>, Vec<Problem>> {
 pub async fn load_for_checking(origin: &Origin) -> Result<Arc<Project>, Vec<Problem>> {
     let origin = origin.clone();
     blocking(move || config::load_for_checking(origin.snapshot()?).map(Arc::new)).await?
+}
+
+fn misnamed(project: &Project, expected: Option<&str>) -> Option<Problem> {
+    let name = expected.filter(|name| *name != project.name)?;
+    let problem = Problem::new(format!("the repository's project is {}, and this server expects {name}", project.name));
+    Some(problem.hint(format!("set `name: {name}` in project.yaml")))
 }
 
 /// `None` if the repository is known to be as it was.
@@ -152,13 +159,7 @@ async fn follow(
             continue;
         }
         let (project, problems) = match read {
-            Ok(Some(project)) if let Some(name) = name.as_ref().filter(|name| **name != project.name) => {
-                let problem = Problem::new(format!(
-                    "the repository's project is {}, and this server expects {name}",
-                    project.name
-                ));
-                (None, problem.hint(format!("set `name: {name}` in project.yaml")).into())
-            }
+            Ok(Some(project)) if let Some(problem) = misnamed(&project, name.as_deref()) => (None, problem.into()),
             Ok(project) => (project.filter(|now| !previous.is_some_and(|before| now.is_same_as(&before))), Vec::new()),
             Err(problems) => (None, problems.into_iter().filter(Problem::is_error).collect()),
         };
@@ -260,5 +261,30 @@ impl FolderWatch {
             Ok(Err(error)) => tracing::warn!("cannot watch the folder, so it is only read on the interval: {error}"),
             Err(problem) => tracing::warn!("{problem}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::git::{Author, Draft, Edits, Entry, Snapshot};
+
+    #[tokio::test]
+    async fn falling_back_to_a_commit_of_another_project_fails() {
+        let folder = tempfile::tempdir().unwrap();
+        let repository = git2::Repository::init_bare(folder.path().join("git")).unwrap();
+        let nobody = git2::Signature::now("a", "a@example.com").unwrap();
+        let tree = repository.treebuilder(None).unwrap().write().unwrap();
+        repository.commit(Some("HEAD"), &nobody, &nobody, "", &repository.find_tree(tree).unwrap(), &[]).unwrap();
+        let shipyard = "apiVersion: spec.keptn.sh/0.2.3\nmetadata: {name: shop}\nspec: {stages: [{name: dev}]}";
+        let mut edits = Edits::default();
+        edits.put(".keptn/shipyard.yaml", Entry::file(shipyard));
+        let draft = |_: &Snapshot| Ok((Draft { edits: edits.clone(), ..Draft::default() }, ()));
+        let origin = Origin::new(repository.path().to_str().unwrap(), None, folder.path());
+        let commit = origin.write(&Author::named("a"), draft).unwrap().head.unwrap();
+
+        let source = Source::follow(origin, Some("store".to_owned()), Duration::from_secs(60));
+        let problems = source.fall_back_to(&commit).await.unwrap_err();
+        assert!(problems[0].message.contains("expects store") && source.project().is_none(), "{problems:?}");
     }
 }
