@@ -69,11 +69,11 @@ pub use task_files::task_file_problems;
 pub use units::parse_duration;
 pub use unread::unread_files;
 pub use version::Version;
-pub use view::{View, is_document, is_within, join};
+pub use view::{View, is_document, join};
 pub use window::Window;
 pub use workflow::{Workflow, WorkflowFile};
 
-use crate::git::{CONFIG_FOLDER, Snapshot};
+use crate::git::{CONFIG_FOLDER, Snapshot, is_within};
 use crate::object::ServiceId;
 use crate::problem::{Problem, Result, suggest};
 

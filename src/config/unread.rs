@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::folders::{SOURCE_FOLDERS, service_folder, stage_folder, staged_folder, yaml_stem};
-use super::view::{View, is_document, is_within};
+use super::view::{View, is_document};
 use super::{Placement, Project, names};
-use crate::git::CONFIG_FOLDER;
+use crate::git::{CONFIG_FOLDER, is_within};
 use crate::object::ServiceId;
 use crate::problem::{Problem, nearest, suggest};
 

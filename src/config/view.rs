@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 
 use super::SourceFile;
-use crate::git::{Entry, Folder, Found, Snapshot, Weight};
+use crate::git::{Entry, Folder, Found, Snapshot, Weight, is_within};
 use crate::problem::{Location, Problem, Result};
 use crate::yaml::{File, Node, UnknownKeys};
 
@@ -217,10 +217,6 @@ impl<'a> View<'a> {
 
 pub fn is_document(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(_, ending)| matches!(&*ending.to_lowercase(), "yaml" | "yml" | "json"))
-}
-
-pub fn is_within(path: &str, folder: &str) -> bool {
-    folder.is_empty() || path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 pub fn child(folder: &str, name: &str) -> String {

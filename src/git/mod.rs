@@ -36,7 +36,7 @@ pub use options::{authority, start_library};
 pub use signatures::Signers;
 pub use snapshot::{CONFIG_FOLDER, Snapshot};
 pub use trail::Trail;
-pub use tree::{Blob, Entry, Folder, Found, Weight};
+pub use tree::{Blob, Entry, Folder, Found, Weight, is_within};
 pub use write::{Author, Draft};
 
 use self::access::Trust;

@@ -1,7 +1,7 @@
 //! What some work has read of a head, so that it need not be done again for a head that has the same there.
 
 use super::Snapshot;
-use super::tree::Found;
+use super::tree::{Found, is_within};
 use crate::problem::Result;
 
 #[derive(Default)]
@@ -12,13 +12,10 @@ pub struct Trail {
 
 impl Trail {
     pub(super) fn note(&mut self, path: &str, found: &Result<Option<Found>>) {
-        let is_below = |(known, _): &(String, _)| {
-            path.strip_prefix(known.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        };
         match found {
             Err(_) => self.has_failed = true,
             // A folder stands for all that is in it. Those noted last are the likeliest.
-            Ok(_) if self.lookups.iter().rev().any(is_below) => {}
+            Ok(_) if self.lookups.iter().rev().any(|(known, _)| is_within(path, known)) => {}
             Ok(found) => self.lookups.push((path.to_owned(), found.clone())),
         }
     }

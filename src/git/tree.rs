@@ -103,6 +103,10 @@ impl Entry {
     }
 }
 
+pub fn is_within(path: &str, folder: &str) -> bool {
+    folder.is_empty() || path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
 /// The entry at a path, or the one on the way that is no folder, with the `rest` of the path.
 #[derive(Clone, PartialEq)]
 pub struct Found {

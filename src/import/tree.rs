@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::config::{SourceFile, is_within};
-use crate::git::{Entry, Files};
+use crate::config::SourceFile;
+use crate::git::{Entry, Files, is_within};
 use crate::problem::{Problem, Result};
 use crate::yaml::Node;
 

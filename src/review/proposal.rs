@@ -7,7 +7,7 @@ use super::{Base, Review, Unreached};
 use crate::cluster::Scope;
 use crate::config::{self, Project, Version};
 use crate::digest::{Digest, Hasher};
-use crate::git::{CONFIG_FOLDER, Edits, Merge, Snapshot};
+use crate::git::{CONFIG_FOLDER, Edits, Merge, Snapshot, is_within};
 use crate::object::ServiceId;
 use crate::problem::{Location, Problem, Result};
 
@@ -126,7 +126,7 @@ impl Sides {
             let stem =
                 path.rsplit('/').next().and_then(|name| name.strip_suffix(".yaml").or(name.strip_suffix(".yml")));
             let is_source = path.split('/').any(|name| config::SOURCE_FOLDERS.contains(&name));
-            config::is_within(path, CONFIG_FOLDER) && !is_source && stem.is_some_and(|stem| RULES.contains(&stem))
+            is_within(path, CONFIG_FOLDER) && !is_source && stem.is_some_and(|stem| RULES.contains(&stem))
         };
         review.rules = self.paths.iter().filter(is_rule).cloned().collect();
 

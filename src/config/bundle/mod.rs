@@ -11,7 +11,8 @@ pub use images::full_image_name;
 pub use scripts::starts_like_a_script;
 
 use super::SourceFile;
-use super::view::{child, is_within, parent};
+use super::view::{child, parent};
+use crate::git::is_within;
 
 pub const REQUIRED_TARGETS: [&str; 7] = ["chart", "configure", "install", "wait", "upgrade", "uninstall", "clobber"];
 const SHARED_FOLDERS: [&str; 3] = ["one-offs", "include", "example-values"];

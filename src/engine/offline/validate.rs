@@ -50,8 +50,9 @@ pub async fn validate_head(
         let at_head = heads(&whole, &whole.services, &narrowed);
         let mut problems = objective_problems(&whole, &at_head, &narrowed);
         let folder = narrowed.service.as_deref().map(config::service_folder).unwrap_or_default();
-        let is_its_own =
-            |problem: &Problem| problem.location.as_ref().is_some_and(|place| config::is_within(&place.file, &folder));
+        let is_its_own = |problem: &Problem| {
+            problem.location.as_ref().is_some_and(|place| crate::git::is_within(&place.file, &folder))
+        };
         problems.extend(config::task_file_problems(&whole).into_iter().filter(is_its_own));
         (at_head, problems)
     })
