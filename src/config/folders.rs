@@ -17,6 +17,10 @@ pub fn service_folder(service: &str) -> String {
     format!("{CONFIG_FOLDER}/services/{service}")
 }
 
+pub fn stages_folder() -> String {
+    format!("{CONFIG_FOLDER}/stages")
+}
+
 pub fn stage_folder(stage: &str) -> String {
     format!("{CONFIG_FOLDER}/stages/{stage}")
 }

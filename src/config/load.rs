@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::folders::stage_folder;
+use super::folders::{services_folder, stage_file, stage_folder, stages_folder};
 use super::placement;
 use super::stage::{self, check_prometheus};
 use super::view::{Settings, View, child};
 use super::{Placement, Previews, Project, ProjectFile, Shipyard, Stage, dependencies, infrastructure, names};
 use crate::git::{CONFIG_FOLDER, Snapshot};
-use crate::problem::{Location, Problem, Result, nearest, suggest};
+use crate::problem::{Location, Problem, Result, nearest};
 
 /// Fails only where nothing about the project can be trusted. Smaller problems are kept with their placements.
 pub fn load(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
@@ -49,8 +49,8 @@ pub(super) fn load_with(
     );
     warnings.extend(misspelt_stages_folder(&view)?);
 
-    let services: BTreeSet<String> = view.subfolders(&format!("{CONFIG_FOLDER}/services"))?.into_iter().collect();
-    let mut stray_stages: BTreeSet<String> = view.subfolders(&format!("{CONFIG_FOLDER}/stages"))?.into_iter().collect();
+    let services: BTreeSet<String> = view.subfolders(&services_folder())?.into_iter().collect();
+    let mut stray_stages: BTreeSet<String> = view.subfolders(&stages_folder())?.into_iter().collect();
     let (mut stages, mut placements) = (Vec::<Stage>::new(), BTreeMap::new());
     for declared in &shipyard.spec.stages {
         stray_stages.remove(&declared.name);
@@ -63,7 +63,7 @@ pub(super) fn load_with(
         {
             let problem = Problem::warning(format!("this cluster's ConfigMap cap-values is stage {}'s", keeper.name));
             let hint = "have the scripts read this stage's own from CAP_DOMAIN and the like";
-            warnings.push(problem.in_file(&format!("{}/stage.yaml", stage_folder(&stage.name))).hint(hint));
+            warnings.push(problem.in_file(&stage_file(&stage.name)).hint(hint));
         }
         let mut folders = view.subfolders(&stage_folder(&stage.name)).unwrap_or_default();
         folders.retain(|folder| services.contains(folder) || !names::STAGE_FOLDERS.contains(&folder.as_str()));
@@ -84,10 +84,7 @@ pub(super) fn load_with(
     super::targets::depend_on_stages(&mut placements);
 
     for stray in &stray_stages {
-        let hint = suggest(stray, stages.iter().map(|stage| stage.name.as_str()), "stages");
-        warnings.push(
-            Problem::warning(format!("the shipyard has no stage `{stray}`")).in_file(&stage_folder(stray)).hint(hint),
-        );
+        warnings.push(stage::warn_of_unknown(stray, &stages).in_file(&stage_folder(stray)));
     }
     if services.is_empty() && placements.keys().all(|id| id.is_stage() && !id.stage.is_empty()) {
         let hint = format!("add one under {CONFIG_FOLDER}/services/, and give it a version in a stage");
@@ -121,21 +118,17 @@ fn empty_pin(view: &View, stage: &Stage, service: &str) -> Option<Problem> {
 }
 
 fn check_notifications(settings: &Settings<ProjectFile>, stages: &[Stage]) -> Vec<Problem> {
-    let (mut problems, known) = (Vec::new(), || stages.iter().map(|stage| stage.name.as_str()));
+    let mut problems = Vec::new();
     for (index, notification) in settings.value.notifications.iter().enumerate() {
-        let mut report = |problem: Problem| problems.push(problem.at(settings.locate_item("notifications", index)));
         if !names::is_secret_name(&notification.secret) {
             // The line is not shown, since it may well hold the URL.
             let place = Location { source: None, ..settings.locate_item("notifications", index) };
             let problem = Problem::new("`secret` is not the name of a Secret").at(place);
             return vec![problem.hint("put the URL into a Secret in towpath-system, and name that here")];
         }
-        for stage in notification.stages.iter().flatten().filter(|stage| !known().any(|name| name == *stage)) {
-            report(Problem::warning(format!("the shipyard has no stage `{stage}`")).hint(suggest(
-                stage,
-                known(),
-                "stages",
-            )));
+        for name in notification.stages.iter().flatten().filter(|name| stages.iter().all(|stage| stage.name != **name))
+        {
+            problems.push(stage::warn_of_unknown(name, stages).at(settings.locate_item("notifications", index)));
         }
     }
     problems

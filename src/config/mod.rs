@@ -43,7 +43,7 @@ use std::sync::Arc;
 pub use bundle::{Bundle, REQUIRED_TARGETS, full_image_name, starts_like_a_script};
 pub use chart::{Chart, RemoteChart, chart_name};
 pub use criterion::Criterion;
-pub use folders::{SOURCE_FOLDERS, base_folder, service_folder, stage_folder, staged_folder, yaml_stem};
+pub use folders::{SOURCE_FOLDERS, base_folder, service_folder, stage_folder, staged_folder, stages_folder, yaml_stem};
 pub use infrastructure::{Pools, TerraformService, check_durations};
 pub use inputs::{Candidate, Inputs, Patch, Source, SourceFile};
 pub use kustomization::Kustomization;

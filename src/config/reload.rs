@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::folders::{base_folder, service_folder, stage_folder};
+use super::folders::{base_folder, service_folder, stage_file, stage_folder, staged_folder};
 use super::placement::{self, Placement};
 use super::view::child;
 use super::{Project, Source, Stage, View, load};
@@ -30,8 +30,7 @@ impl Reloader {
             let still_holds = |(placement, trail): &(Placement, Trail)| {
                 before.is_some_and(|(_, before)| has_same_tag(placement, before, snapshot)) && trail.holds_in(snapshot)
             };
-            let (placement, trail) =
-                earlier.remove(&id).filter(still_holds).or_else(|| place(snapshot, stage, service))?;
+            let (placement, trail) = earlier.remove(&id).filter(still_holds).or_else(|| place(snapshot, stage, &id))?;
             if follows_from_its_trail(&placement) {
                 placed.insert(id, (placement.clone(), trail));
             }
@@ -42,15 +41,14 @@ impl Reloader {
     }
 }
 
-fn place(snapshot: &Snapshot, stage: &Stage, service: &str) -> Option<(Placement, Trail)> {
-    let in_stage = |name: &str| child(&stage_folder(&stage.name), name);
+fn place(snapshot: &Snapshot, stage: &Stage, id: &ServiceId) -> Option<(Placement, Trail)> {
+    let (stage_yml, staged) = (child(&stage_folder(&stage.name), "stage.yml"), staged_folder(id));
     // The stage was made of its file. Each folder saves noting the many lookups within it.
-    let read_first =
-        [in_stage("stage.yaml"), in_stage("stage.yml"), base_folder(), in_stage(service), service_folder(service)];
+    let read_first = [stage_file(&stage.name), stage_yml, base_folder(), staged, service_folder(&id.service)];
     let (placement, trail) = snapshot.traced(|snapshot| {
         let view = View::new(snapshot, None);
         read_first.iter().for_each(|path| _ = view.resolve(path));
-        placement::pinned(snapshot, stage, service)
+        placement::pinned(snapshot, stage, &id.service)
     });
     Some((placement?, trail))
 }

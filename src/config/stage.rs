@@ -10,7 +10,7 @@ use super::units::is_quantity;
 use super::view::View;
 use super::{StageFile, Window, names};
 use crate::git::Snapshot;
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result, Severity, suggest};
 use crate::resources::{RunTarget, Selector};
 
 /// What a ResourceQuota counts, besides huge pages and names with a `/`.
@@ -188,6 +188,10 @@ impl Stage {
 pub fn unknown(name: &str, stages: &[Stage]) -> Problem {
     let hint = suggest(name, stages.iter().map(|stage| stage.name.as_str()), "stages");
     Problem::new(format!("the shipyard has no stage `{name}`")).hint(hint)
+}
+
+pub fn warn_of_unknown(name: &str, stages: &[Stage]) -> Problem {
+    Problem { severity: Severity::Warning, ..unknown(name, stages) }
 }
 
 /// Each problem with its key.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::folders::{SOURCE_FOLDERS, service_folder, stage_folder, staged_folder, yaml_stem};
+use super::stage::warn_of_unknown;
 use super::view::{View, is_document};
 use super::{Placement, Project, names};
 use crate::git::{CONFIG_FOLDER, is_within};
@@ -52,9 +53,7 @@ pub fn unread_files(project: &Project, at_head: &[Placement]) -> Vec<Problem> {
         for (index, stage) in
             settings.value.stages.iter().flatten().enumerate().filter(|(_, name)| project.stage(name).is_none())
         {
-            let problem = Problem::warning(format!("the shipyard has no stage `{stage}`"))
-                .at(settings.locate_item("stages", index));
-            problems.push(problem.hint(suggest_stage(project, stage)));
+            problems.push(warn_of_unknown(stage, &project.stages).at(settings.locate_item("stages", index)));
         }
     }
     let skipped: BTreeSet<String> = skipped.into_iter().collect();
@@ -91,15 +90,12 @@ fn stem(name: &str) -> &str {
     yaml_stem(name).unwrap_or(name)
 }
 
-fn suggest_stage(project: &Project, name: &str) -> String {
-    suggest(name, project.stages.iter().map(|stage| stage.name.as_str()), "stages")
-}
-
 /// `None` for a file that has its use after all.
 fn why_unread(project: &Project, path: &[&str], any_failed: bool) -> Option<String> {
     let (settings, name, is_shared): (&[&str], &str, bool) = match path {
         ["services", _, "stages", stage, _, ..] if project.stage(stage).is_none() => {
-            return Some(format!("the shipyard has no stage `{stage}`: {}", suggest_stage(project, stage)));
+            let Problem { message, hint, .. } = warn_of_unknown(stage, &project.stages);
+            return Some(format!("{message}: {}", hint.unwrap_or_default()));
         }
         ["services", _, "stages", _, "targets", ..] | ["stages", _, _, "targets", ..] => return None,
         ["services", _, "stages", _, name, ..] => (&[], name, false),

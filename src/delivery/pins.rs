@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::stopped;
 use crate::cluster::Cluster;
-use crate::config::{Pin, Project, View, stage_folder};
+use crate::config::{Pin, Project, View, stage_folder, stages_folder};
 use crate::engine::Source;
 use crate::git::{Author, CONFIG_FOLDER, Draft, Snapshot};
 use crate::object::ServiceId;
@@ -119,7 +119,7 @@ fn draft<'a>(base: &Snapshot, batch: &'a [Waiter]) -> (Draft, Vec<Result<Fate>>)
         Ok(Fate::Drafted)
     };
     let fates = batch.iter().map(&mut add).collect();
-    draft.made_from.push(format!("{CONFIG_FOLDER}/stages"));
+    draft.made_from.push(stages_folder());
     draft.message = message(&made);
     (draft, fates)
 }

@@ -17,7 +17,7 @@ pub fn refuse_filtered_secrets(file: &File, secrets: &BTreeMap<String, Secret>) 
     let found = filtered.iter().find(|(path, _)| secrets.values().any(|secret| secret.path == *path));
     found.map_or(Ok(()), |(path, line)| {
         Err(Problem::new(format!("`{}` is secret, so a definition cannot put it through a filter", path.join(".")))
-            .at(file.place(*line, 1))
+            .at(file.line(*line))
             .hint(HINT))
     })
 }

@@ -82,7 +82,7 @@ impl<'a> Templates<'a> {
             let mentions = Mentions::of(file.text());
             if mentions.longest_tag.0 > LONGEST_TAG {
                 let problem =
-                    Problem::new("this tag is over the limit of 32 KiB").at(file.place(mentions.longest_tag.1, 1));
+                    Problem::new("this tag is over the limit of 32 KiB").at(file.line(mentions.longest_tag.1));
                 return Err(problem.hint("close it, or move its data into a parameter"));
             }
             if ["include", "import", "extends"].iter().any(|tag| mentions.names.contains(*tag)) {
