@@ -41,8 +41,8 @@ fn exit_code(child: &mut Child) -> Option<i32> {
     child.wait().unwrap().code()
 }
 
-fn send_to(child: &Child, name: &str) {
-    run(Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]), "").ok();
+fn send_to(process: u32, name: &str) {
+    run(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]), "").ok();
 }
 
 fn read(world: &World, file: &str) -> String {
@@ -77,14 +77,12 @@ fn signals_get_past_a_shell_and_orphans_are_reaped() {
         eventually("there is an orphan", || read(&world, "orphan").ends_with('\n'));
         let status = format!("/proc/{}/status", read(&world, "orphan").trim());
         eventually("it is adopted", || read(&world, &status).contains(&format!("PPid:\t{}\n", child.id())));
-        let send =
-            |signal: &str, id: &str| run(Command::new("sh").args(["-c", &format!("kill -{signal} {id}")]), "").ok();
-        send("KILL", &read(&world, "orphan"));
+        send_to(read(&world, "orphan").trim().parse().unwrap(), "KILL");
         eventually("it is reaped", || read(&world, &status).is_empty());
 
-        send("HUP", &child.id().to_string());
+        send_to(child.id(), "HUP");
         eventually("the daemon reloads", || read(&world, "log") == "reloaded\n");
-        send(signal, &child.id().to_string());
+        send_to(child.id(), signal);
         assert_eq!((exit_code(&mut child), read(&world, "log")), (Some(code), "reloaded\n".into()));
     }
 }
@@ -96,7 +94,7 @@ fn an_interrupted_command_fails_even_if_its_step_ends_well() {
     fs::write(world.home().join("step.sh"), step).unwrap();
     let mut child = start(&world, "  pre: [{name: steps, command: 'sh step.sh && echo second >log'}]\n  daemon: run");
     eventually("the first step runs", || read(&world, "log") == "first\n");
-    send_to(&child, "TERM");
+    send_to(child.id(), "TERM");
     assert_eq!((exit_code(&mut child), read(&world, "log")), (Some(143), "first\n".into()));
     assert!(read(&world, "said").contains("steps failed with exit code 143"));
 }
@@ -108,9 +106,9 @@ fn a_request_to_reload_spares_the_rest_of_a_pipe() {
     fs::write(world.home().join("daemon.sh"), script).unwrap();
     let mut child = start(&world, "  daemon: sh daemon.sh | cat >log");
     eventually("the daemon is up", || read(&world, "log") == "up\n");
-    send_to(&child, "HUP");
+    send_to(child.id(), "HUP");
     eventually("the daemon reloads", || read(&world, "log") == "up\nreloaded\n");
-    send_to(&child, "TERM");
+    send_to(child.id(), "TERM");
     exit_code(&mut child);
 }
 
