@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{rewire, values};
 use crate::config::{self, Project, SourceFile, View, check_label, first_problem, service_folder, stage_folder};
 use crate::git::{Author, CONFIG_FOLDER, Draft, Edits, Entry, Files, Origin, Snapshot, below};
-use crate::problem::{Problem, Result, Severity, list, nearest};
+use crate::problem::{Problem, Result, Severity, list, nearest, suggest};
 use crate::yaml::Editor;
 
 const PINS_NOTHING: &str = "# Delivery writes the version that this stage runs here.\n";
@@ -256,10 +256,9 @@ fn refuse_typos(before: Option<&Project>, after: &Project, added: &[String], rem
             before.stage(stage).is_some() && !before.shipyard.first_stages("delivery").contains(stage)
         })
     };
-    let unknown_key = after.warnings.iter().find(|warning| {
-        warning.message.starts_with("unknown key")
-            && warning.hint.as_ref().is_some_and(|hint| hint.contains("`triggeredOn`"))
-    });
+    // Each misspelling of a key gets the hint that the key itself would.
+    let hint = Some(suggest("triggeredOn", ["triggeredOn"], "keys"));
+    let unknown_key = after.warnings.iter().find(|warning| warning.hint == hint);
     if let Some((stage, key)) = after.shipyard.first_stages("delivery").into_iter().find(was_triggered).zip(unknown_key)
     {
         return Err(Problem {

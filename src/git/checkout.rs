@@ -7,7 +7,7 @@ use std::path::Path;
 use git2::build::CheckoutBuilder;
 use git2::{AttrCheckFlags, AttrValue, IndexEntry, IndexTime, Oid, Repository};
 
-use super::snapshot::checked_out;
+use super::snapshot::{checked_out, unknown_revision};
 use super::{Address, Blob, Edits, Entry, Files, Origin, Snapshot, working_tree};
 use crate::problem::{Problem, Result};
 
@@ -129,7 +129,9 @@ impl Upstream {
         };
         match (own.and_then(|name| name.strip_prefix("refs/heads/")), remote) {
             (Some(name), Ok(remote)) if !is_default(&remote) => Err(side_branch(name)),
-            (Some(name), Err(problem)) if problem.message.contains("has no branch") => Err(side_branch(name)),
+            (Some(name), Err(problem)) if problem == unknown_revision(&format!("refs/heads/{name}")) => {
+                Err(side_branch(name))
+            }
             (_, remote) => remote,
         }
     }
