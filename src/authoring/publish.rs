@@ -228,7 +228,7 @@ impl Publication {
             }
             let unborn =
                 || Problem::new(format!("{target} has no commit to build on")).hint("commit its .keptn folder first");
-            let committed = content.at(base, Some(&base.head.as_ref().ok_or_else(unborn)?.id))?;
+            let committed = content.at(base, Some(base.head_id().ok_or_else(unborn)?))?;
             if let Some(Brought { fork: Some(fork), .. }) = brought {
                 self.refuse_to_undo(&content, fork, base, &committed)?;
             }

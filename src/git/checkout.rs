@@ -67,7 +67,7 @@ impl Snapshot {
 
     /// The newest commit of a clone's `lineage` that this branch has too.
     pub fn fork_point(&self, lineage: &[String]) -> Option<String> {
-        let head = &self.head.as_ref()?.id;
+        let head = self.head_id()?;
         lineage.iter().filter_map(|id| self.commit(id)).find(|id| !self.descent(head, id).is_known_not_to_descend())
     }
 

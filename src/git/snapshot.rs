@@ -145,6 +145,10 @@ impl Snapshot {
         Ok(self)
     }
 
+    pub fn head_id(&self) -> Option<&str> {
+        self.head.as_ref().map(|head| head.id.as_str())
+    }
+
     /// With `.keptn` as the head's commit has it, whatever is on disk.
     pub fn as_committed(&self) -> Result<Self> {
         let config = self.head.as_ref().map(|head| self.read_commit(&head.id, CONFIG_FOLDER)).transpose()?.flatten();

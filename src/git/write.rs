@@ -90,7 +90,7 @@ impl Origin {
             let base = self.unchecked_snapshot()?;
             // Its own signature would vouch for whatever lies beneath. A signer can mend that, so it is worth waiting.
             base.check_head().map_err(Problem::transient)?;
-            let before = base.head.as_ref().map(|head| head.id.clone());
+            let before = base.head_id().map(str::to_owned);
             // Servers word a lost race in many ways. What tells it from a refusal is that the branch has moved.
             if let Some((_, problem)) = unexplained.take().filter(|(head, _)| *head == before && attempt > 3) {
                 return Err(problem);
@@ -113,7 +113,7 @@ impl Origin {
     }
 
     fn land(&self, base: &Snapshot, draft: &Draft, author: &Author) -> Result<Option<String>> {
-        let head = base.head.as_ref().map(|head| head.id.clone());
+        let head = base.head_id().map(str::to_owned);
         if draft.edits.is_empty() {
             return Ok(head);
         }

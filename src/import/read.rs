@@ -93,7 +93,7 @@ fn stage_branch(origin: &Origin, base: &Snapshot, stage: &str) -> Result<(Tree, 
     }
     let read = |name: String| origin.at(&name).snapshot();
     let tracking = origin.folder().and_then(|_| read(format!("refs/remotes/origin/{stage}")).ok());
-    let id = |snapshot: &Snapshot| snapshot.head.as_ref().map_or_else(String::new, |head| head.id.clone());
+    let id = |snapshot: &Snapshot| snapshot.head_id().unwrap_or("").to_owned();
     let snapshot = match (read(format!("refs/heads/{stage}")), tracking) {
         // Keptn pushes each deployment, so what runs is what the remote has.
         (Ok(own), Some(remote)) if own.descent(&id(&own), &id(&remote)) != Descent::Descends => {

@@ -30,7 +30,7 @@ fn identity(project: &Project, id: &ServiceId) -> Option<Option<Digest>> {
 
 /// Fails until the head has the merge.
 fn touched_by(snapshot: &Snapshot, commit: &str) -> Result<Vec<ServiceId>> {
-    if snapshot.descent(snapshot.head.as_ref().map_or("", |head| &head.id), commit) != Descent::Descends {
+    if snapshot.descent(snapshot.head_id().unwrap_or(""), commit) != Descent::Descends {
         let problem = Problem::new(format!("the merge {commit:.10} is not in a commit that loads yet"));
         return Err(problem.hint("if this lasts, run `towpath validate` on the branch").transient());
     }

@@ -100,7 +100,7 @@ impl Review {
     /// A plan against what is live, with no base.
     pub fn of_plan(project: &Project, mut services: Vec<ServicePlan>) -> Self {
         services.retain(ServicePlan::is_worth_showing);
-        let commit = project.snapshot.head.as_ref().map(|head| head.id.clone());
+        let commit = project.snapshot.head_id().map(str::to_owned);
         Self { project: project.name.clone(), commit, services, ..Self::default() }
     }
 

@@ -40,7 +40,7 @@ pub struct Sides {
 impl Proposal {
     /// `loaded` is the project of `base`, if that loads. This blocks.
     pub fn new(name: &str, base: &Snapshot, loaded: Option<Arc<Project>>, head: &Snapshot) -> Result<Self> {
-        let commit_of = |snapshot: &Snapshot| snapshot.head.as_ref().map(|head| head.id.clone());
+        let commit_of = |snapshot: &Snapshot| snapshot.head_id().map(str::to_owned);
         let sides = match base.merge(head)? {
             Merge::Conflicts(paths) => Err(Obstacle::Conflicts(paths)),
             Merge::Clean { snapshot, paths } => match (config::load(snapshot), &loaded) {
@@ -65,7 +65,7 @@ impl Proposal {
 
     /// As if nothing had been there before.
     pub fn from_nothing(project: Arc<Project>) -> Self {
-        let head = project.snapshot.head.as_ref().map(|head| head.id.clone());
+        let head = project.snapshot.head_id().map(str::to_owned);
         Self { project: project.name.clone(), head, base: None, sides: Ok(Sides::new(None, project, Vec::new())) }
     }
 

@@ -22,7 +22,7 @@ impl Desk {
 
     pub(super) fn note_hand_pins(&mut self) {
         let project = self.rules.project.clone();
-        let head = project.snapshot.head.as_ref().map(|head| head.id.clone());
+        let head = project.snapshot.head_id().map(str::to_owned);
         let Some(head) = head.filter(|head| self.head.as_ref() != Some(head)) else { return };
         self.unsaved.head = Some(head.clone());
         let found =

@@ -22,7 +22,7 @@ impl Rules for ProjectRules {
     }
 
     fn head(&self) -> &str {
-        self.project.snapshot.head.as_ref().map_or("", |head| &head.id)
+        self.project.snapshot.head_id().unwrap_or("")
     }
 
     fn freeze(&self, stage: &str, now: Time) -> Option<(Time, String)> {

@@ -23,7 +23,7 @@ pub struct Scene {
 
 impl Scene {
     pub fn head(&self) -> Option<String> {
-        self.project.snapshot.head.as_ref().map(|head| head.id.clone())
+        self.project.snapshot.head_id().map(str::to_owned)
     }
 }
 

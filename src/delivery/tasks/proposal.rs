@@ -97,7 +97,7 @@ impl Job {
             latest.mark_unchanged();
             let is_listed = listing.borrow_and_update().as_ref().is_some_and(|open| open.contains_key(&own.number));
             let (project, id) = (self.project()?, self.run.lane());
-            let head = project.snapshot.head.as_ref().map(|head| head.id.clone());
+            let head = project.snapshot.head_id().map(str::to_owned);
             let pinned = blocking(move || Pin::read(&project.snapshot, &id))
                 .await?
                 .map_or(own.from.clone(), |pin| pin.summary());
@@ -148,7 +148,7 @@ impl Job {
         let commit = commit.to_owned();
         blocking(move || {
             let snapshot = &project.as_ref()?.snapshot;
-            let head = snapshot.head.as_ref()?.id.clone();
+            let head = snapshot.head_id()?.to_owned();
             if commit.is_empty() {
                 Some(head)
             } else {

@@ -74,7 +74,7 @@ async fn fetch(
     let (origin, pulls, branch) = (shared.source.origin.clone(), shared.pulls.clone(), shared.branch.clone());
     let (reference, head, base) = (pulls.forge.head_ref(pull.number), pull.head.clone(), base.clone());
     blocking(move || {
-        let is_at_head = |copy: &Snapshot| copy.head.as_ref().is_some_and(|commit| commit.id == head);
+        let is_at_head = |copy: &Snapshot| copy.head_id() == Some(head.as_str());
         let copy = copy.filter(is_at_head).map_or_else(|| origin.fetch_aside(&base.snapshot, &reference), Ok)?;
         if !is_at_head(&copy) {
             // The listing may be from before a push.
