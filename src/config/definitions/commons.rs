@@ -77,8 +77,11 @@ impl Commons {
         for service in services {
             let at = |is_at_head| placement::component(&self.snapshot, stage, &service, is_at_head);
             let pinned = if circle == Circle::AtHead { None } else { at(false) };
-            let head = at(true).and_then(Result::ok);
-            table.marked_at_head.extend(head.iter().flat_map(|head| &head.parameters.marked_secret).cloned());
+            let pinned_head = pinned.iter().flatten().find(|component| component.is_at_head);
+            let head = if pinned_head.is_some() { None } else { at(true).and_then(Result::ok) };
+            if let Some(head) = pinned_head.or(head.as_ref()) {
+                table.marked_at_head.extend(head.parameters.marked_secret.iter().cloned());
+            }
             match pinned {
                 Some(Ok(component)) => _ = table.components.insert(service, component),
                 Some(Err(problems)) => table.unreadable.push((service, problems)),
@@ -90,7 +93,8 @@ impl Commons {
                 }
             }
         }
-        table.shared = Shared::among(&table.components.values().collect::<Vec<_>>(), &table.marked_at_head);
+        let all: Vec<&Component> = table.components.values().collect();
+        table.shared = Shared::among(&all, &table.marked_at_head, &BTreeMap::new());
         for component in table.components.values() {
             let Ok(definitions) = expand::all(&Templates::new(component, &table.shared), &mut Vec::new()) else {
                 table.broken.push(component.service.clone());
@@ -103,7 +107,7 @@ impl Commons {
                 table.definitions.entry(definition.name.clone()).or_insert(definition);
             }
         }
-        table.shared.locate(&table.components.values().collect::<Vec<_>>(), &table.definitions);
+        table.shared.locate(&all, &table.definitions);
         table
     }
 }
@@ -132,8 +136,6 @@ impl Table {
         let mut all: BTreeMap<&String, &Component> = self.components.iter().collect();
         all.insert(&own.service, own);
         let all: Vec<&Component> = all.into_values().collect();
-        let mut shared = Shared::among(&all, &self.marked_at_head);
-        shared.locate(&all, &self.definitions);
-        Ok(Cow::Owned(shared))
+        Ok(Cow::Owned(Shared::among(&all, &self.marked_at_head, &self.definitions)))
     }
 }

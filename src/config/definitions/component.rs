@@ -14,6 +14,7 @@ pub struct Component {
     pub namespace: String,
     /// Of the images that name none.
     pub tag: String,
+    pub is_at_head: bool,
     pub origin: String,
     pub definitions: Vec<SourceFile>,
     /// By their names within `files/`.
@@ -47,6 +48,7 @@ impl Component {
             service: id.service.clone(),
             namespace: namespace.to_owned(),
             tag: if version.name == Version::HEAD { "latest".to_owned() } else { version.name.replace('+', "_") },
+            is_at_head: version.commit.is_none(),
             parameters: OwnParameters::read(view, view.yaml_file(&folder, "defaults")?, &layers)?,
             files: definitions.iter().chain(named).cloned().map(SourceFile::normalised).collect(),
             origin,

@@ -171,7 +171,11 @@ pub struct Shared {
 
 impl Shared {
     /// The service whose defaults define a parameter has the last word on it.
-    pub fn among(components: &[&Component], also_secret: &BTreeSet<Path>) -> Self {
+    pub fn among(
+        components: &[&Component],
+        also_secret: &BTreeSet<Path>,
+        known: &BTreeMap<String, Definition>,
+    ) -> Self {
         let mut shared = Self { values: json!({}), marked_secret: also_secret.clone(), ..Self::default() };
         components.first().iter().for_each(|any| override_with(&mut shared.values, &any.parameters.common));
         let stated = components.iter().map(|component| (component, &component.parameters.stated));
@@ -187,7 +191,7 @@ impl Shared {
             shared.misread.extend(component.parameters.misread.iter().cloned());
             shared.exports.extend(component.exports.clone());
         }
-        shared.locate(components, &BTreeMap::new());
+        shared.locate(components, known);
         shared
     }
 
