@@ -5,15 +5,26 @@ use serde_json::{Value, json};
 use super::view::View;
 use super::{SourceFile, encrypted};
 use crate::problem::{Problem, Result};
-use crate::yaml::Duplicates;
+use crate::yaml::{Duplicates, File, Node};
 
 /// The values, and the files that they came from.
 pub fn layered(view: &View, layers: &[String]) -> Result<(Value, Vec<String>), Vec<Problem>> {
+    layered_with(view, layers, |_, _| {})
+}
+
+/// Also shows `inspect` each file, with its documents as they were typed.
+pub fn layered_with(
+    view: &View,
+    layers: &[String],
+    mut inspect: impl FnMut(&File, &[Node]),
+) -> Result<(Value, Vec<String>), Vec<Problem>> {
     let (mut values, mut files) = (json!({}), Vec::new());
     let mut add = |folder: &String| -> Result<()> {
         let Some(source) = view.yaml_file(folder, "values")? else { return Ok(()) };
         let file = source.text()?;
-        for document in file.documents(Duplicates::Refuse)? {
+        let documents = file.documents(Duplicates::Refuse)?;
+        inspect(&file, &documents);
+        for document in documents {
             if !document.is_map() {
                 let problem =
                     Problem::new("values must be a map").hint("write `key: value`, with a space after the colon");

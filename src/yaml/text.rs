@@ -33,7 +33,7 @@ pub fn normalise(bytes: &[u8]) -> Result<Cow<'_, str>, u32> {
     Ok(text)
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct File {
     pub path: Arc<str>,
     text: Arc<str>,

@@ -3,25 +3,22 @@
 use serde_json::Value;
 
 use super::parameters::Path;
-use crate::config::SourceFile;
 use crate::problem::Problem;
-use crate::yaml::{Content, Duplicates, Node};
+use crate::yaml::{Content, File, Node};
 
 #[derive(Clone, PartialEq)]
 pub struct Misread {
     pub path: Path,
     /// What it became.
     pub value: Value,
-    source: SourceFile,
+    file: File,
     line: u32,
 }
 
 impl Misread {
     /// The parameters under one of `sections` count as if they were at the top.
-    pub fn all_in(source: &SourceFile, sections: &[&str]) -> Vec<Self> {
-        let Ok(file) = source.text() else { return Vec::new() };
+    pub fn all_in(file: &File, documents: &[Node], sections: &[&str]) -> Vec<Self> {
         let (lines, mut found) = (file.text().lines().collect::<Vec<_>>(), Vec::new());
-        let documents = file.documents(Duplicates::LastWins).unwrap_or_default();
         let mut pending: Vec<(Path, &Node)> = documents.iter().map(|root| (Path::new(), root)).collect();
         while let Some((above, map)) = pending.pop() {
             for (key, value) in map.entries() {
@@ -33,7 +30,7 @@ impl Misread {
                 if value.is_map() {
                     pending.push((path, value));
                 } else if has_changed_number(value) || has_tag(key, &lines) {
-                    found.push(Self { path, value: value.to_json(), source: source.clone(), line: key.line });
+                    found.push(Self { path, value: value.to_json(), file: file.clone(), line: key.line });
                 }
             }
         }
@@ -42,14 +39,9 @@ impl Misread {
 
     pub fn problem(&self) -> Problem {
         let name = self.path.join(".");
-        let problem = Problem::new(format!(
-            "`{name}` is secret, and YAML reads its value as a number or a tag, which changes it"
-        ))
-        .hint("put the value in quotes");
-        match self.source.text() {
-            Ok(file) => problem.at(file.line(self.line)),
-            Err(_) => problem.in_file(&self.source.path),
-        }
+        Problem::new(format!("`{name}` is secret, and YAML reads its value as a number or a tag, which changes it"))
+            .at(self.file.line(self.line))
+            .hint("put the value in quotes")
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::misread::Misread;
 use super::{Component, Definition};
-use crate::config::values::{encrypted_among, layered, merge};
+use crate::config::values::{encrypted_among, layered_with, merge};
 use crate::config::{SourceFile, View, encrypted, references, to_label};
 use crate::object::{Object, each_string};
 use crate::problem::{Problem, Result, nearest, suggest};
@@ -39,13 +39,14 @@ impl OwnParameters {
     pub fn read(view: &View, defaults: Option<SourceFile>, layers: &[String; 5]) -> Result<Self, Vec<Problem>> {
         let mut own = Self { common: json!({}), ..Self::default() };
         own.encrypted.extend(defaults.clone().filter(encrypted::holds_ciphertext));
-        own.misread.extend(defaults.iter().flat_map(|file| Misread::all_in(file, &SECTIONS)));
-        let sections = defaults.map(|file| read_defaults(&file)).transpose()?.unwrap_or_default();
+        let sections = defaults.map(|file| read_defaults(&file, &mut own.misread)).transpose()?.unwrap_or_default();
         let defaults = own.with_secrets(sections.get("configs").cloned(), sections.get("secret_configs").cloned());
         let (mut shape, mut overrides) = (defaults.clone(), json!({}));
         let [base, _, _, stage, _] = layers;
         for layer in layers {
-            let (mut values, files) = layered(view, std::slice::from_ref(layer))?;
+            let (mut values, files) = layered_with(view, std::slice::from_ref(layer), |file, documents| {
+                own.misread.extend(Misread::all_in(file, documents, &["secret_configs"]));
+            })?;
             let secrets = values.remove("/secret_configs");
             let values = own.with_secrets(Some(values), secrets);
             merge(if layer == base || layer == stage { &mut own.common } else { &mut shape }, values.clone());
@@ -53,8 +54,6 @@ impl OwnParameters {
             own.files.extend(files);
         }
         own.encrypted.extend(encrypted_among(view, &own.files));
-        let sources = own.files.iter().filter_map(|path| view.file(path).ok().flatten());
-        own.misread.extend(sources.flat_map(|file| Misread::all_in(&file, &["secret_configs"])));
         own.all = defaults.clone();
         override_with(&mut own.all, &overrides);
         (own.owned, own.stated) = (restricted(&own.all, &defaults), restricted(&own.all, &shape));
@@ -86,7 +85,7 @@ impl OwnParameters {
     }
 }
 
-fn read_defaults(source: &SourceFile) -> Result<Value> {
+fn read_defaults(source: &SourceFile, misread: &mut Vec<Misread>) -> Result<Value> {
     let file = source.text()?;
     let Some(root) = file.lenient_document(&mut Vec::new())? else { return Ok(Value::Null) };
     let is_other = |name: &str| matches!(name, "versions" | "sources" | "url" | "sops");
@@ -106,6 +105,7 @@ fn read_defaults(source: &SourceFile) -> Result<Value> {
             return Err(misfit(value));
         }
     }
+    misread.extend(Misread::all_in(&file, std::slice::from_ref(&root), &SECTIONS));
     let mut sections = root.to_json();
     encrypted::strip_metadata(&mut sections);
     Ok(sections)
