@@ -10,12 +10,18 @@ use crate::problem::Result;
 
 pub const LINK_MODE: i32 = 0o120000;
 pub const EXECUTABLE_MODE: i32 = 0o100755;
+/// Listing a tree costs more than parsing it, and most are asked for only a name or two.
+const PARSES_BEFORE_LISTING: usize = 4;
+const MOST_LISTINGS: usize = 4;
 
 pub struct Objects {
     pub repository: Repository,
     loaded: HashMap<Oid, Entry>,
     /// Steps already taken. Parsing `services/` costs as much as the project is large, and each service reads many paths.
     children: Steps,
+    /// libgit2 keeps no large tree, so one that many services read would be parsed anew for each name.
+    listings: HashMap<Oid, HashMap<Vec<u8>, Item>>,
+    parses: HashMap<Oid, usize>,
     legacy: Legacy,
 }
 
@@ -31,7 +37,14 @@ pub struct Legacy {
 
 impl Objects {
     pub fn new(repository: Repository, legacy: Legacy) -> Self {
-        Self { repository, loaded: HashMap::new(), children: HashMap::new(), legacy }
+        Self {
+            repository,
+            loaded: HashMap::new(),
+            children: HashMap::new(),
+            listings: HashMap::new(),
+            parses: HashMap::new(),
+            legacy,
+        }
     }
 
     pub fn legacy(&self) -> Legacy {
@@ -61,13 +74,31 @@ impl Objects {
         }
         let child = match (self.legacy.children.remove(&key), name) {
             (Some(known), _) => known,
-            (None, Some(name)) => self.repository.find_tree(parent)?.get_name(name).as_ref().map(Item::of),
+            (None, Some(name)) => self.named_in(parent, name)?,
             (None, None) => {
                 Some(Item { id: self.repository.find_commit(parent)?.tree_id(), kind: Some(ObjectType::Tree), mode: 0 })
             }
         };
         self.children.insert(key, child);
         Ok(child)
+    }
+
+    fn named_in(&mut self, id: Oid, name: &str) -> Result<Option<Item>> {
+        if let Some(listing) = self.listings.get(&id) {
+            return Ok(listing.get(name.as_bytes()).copied());
+        }
+        let tree = self.repository.find_tree(id)?;
+        let parses = self.parses.entry(id).or_default();
+        *parses += 1;
+        if *parses == PARSES_BEFORE_LISTING {
+            *parses = 0;
+            if self.listings.len() == MOST_LISTINGS {
+                self.listings.clear();
+            }
+            self.listings
+                .insert(id, tree.iter().map(|child| (child.name_bytes().to_vec(), Item::of(&child))).collect());
+        }
+        Ok(tree.get_name(name).as_ref().map(Item::of))
     }
 
     fn load(&mut self, item: Item, depth: usize, total: &mut Weight) -> Result<Entry> {
@@ -141,5 +172,29 @@ struct Item {
 impl Item {
     fn of(entry: &TreeEntry) -> Self {
         Self { id: entry.id(), kind: entry.kind(), mode: entry.filemode() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tree_that_is_asked_for_many_names_is_listed_and_answers_alike() {
+        let folder = tempfile::tempdir().unwrap();
+        let repository = Repository::init_bare(folder.path()).unwrap();
+        let blob = repository.blob(b"").unwrap();
+        let mut builder = repository.treebuilder(None).unwrap();
+        for number in (0..20).step_by(2) {
+            builder.insert(format!("file-{number}"), blob, EXECUTABLE_MODE).unwrap();
+        }
+        let tree = builder.write().unwrap();
+
+        let mut objects = Objects::new(Repository::open_bare(folder.path()).unwrap(), Legacy::default());
+        for number in 0..20 {
+            let found = objects.named_in(tree, &format!("file-{number}")).unwrap();
+            assert_eq!(found.map(|item| item.id), (number % 2 == 0).then_some(blob));
+        }
+        assert!(objects.listings.contains_key(&tree));
     }
 }
