@@ -6,7 +6,7 @@ use super::folders::{base_folder, service_folder, stage_file, stage_folder, stag
 use super::placement::{self, Placement};
 use super::view::child;
 use super::{Project, Source, Stage, View, load};
-use crate::git::{Snapshot, Trail};
+use crate::git::{Snapshot, Tracer, Trail};
 use crate::object::ServiceId;
 use crate::problem::{Problem, Result};
 
@@ -23,14 +23,15 @@ impl Reloader {
     /// Gives what `load` would.
     pub fn load(&mut self, snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
         let Self { last, placed: mut earlier } = std::mem::take(self);
-        let mut placed = Placed::with_capacity(earlier.len());
+        let (mut placed, mut tracer) = (Placed::with_capacity(earlier.len()), snapshot.tracer());
         let project = load::load_with(snapshot, |snapshot, stage, service| {
             let id = ServiceId::new(&stage.name, service);
             let before = last.as_ref().filter(|(name, _)| *name == stage.project && stage.problems.is_empty());
             let still_holds = |(placement, trail): &(Placement, Trail)| {
                 before.is_some_and(|(_, before)| has_same_tag(placement, before, snapshot)) && trail.holds_in(snapshot)
             };
-            let (placement, trail) = earlier.remove(&id).filter(still_holds).or_else(|| place(snapshot, stage, &id))?;
+            let (placement, trail) =
+                earlier.remove(&id).filter(still_holds).or_else(|| place(&mut tracer, stage, &id))?;
             if follows_from_its_trail(&placement) {
                 placed.insert(id, (placement.clone(), trail));
             }
@@ -41,11 +42,11 @@ impl Reloader {
     }
 }
 
-fn place(snapshot: &Snapshot, stage: &Stage, id: &ServiceId) -> Option<(Placement, Trail)> {
+fn place(tracer: &mut Tracer, stage: &Stage, id: &ServiceId) -> Option<(Placement, Trail)> {
     let (stage_yml, staged) = (child(&stage_folder(&stage.name), "stage.yml"), staged_folder(id));
     // The stage was made of its file. Each folder saves noting the many lookups within it.
     let read_first = [stage_file(&stage.name), stage_yml, base_folder(), staged, service_folder(&id.service)];
-    let (placement, trail) = snapshot.traced(|snapshot| {
+    let (placement, trail) = tracer.trace(|snapshot| {
         let view = View::new(snapshot, None);
         read_first.iter().for_each(|path| _ = view.resolve(path));
         placement::pinned(snapshot, stage, &id.service)

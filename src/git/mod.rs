@@ -35,7 +35,7 @@ pub use options::{authority, start_library};
 #[cfg(test)]
 pub use signatures::Signers;
 pub use snapshot::{CONFIG_FOLDER, Snapshot};
-pub use trail::Trail;
+pub use trail::{Tracer, Trail};
 pub use tree::{Blob, Entry, Folder, Found, Weight, is_within};
 pub use write::{Author, Draft};
 

@@ -9,7 +9,7 @@ use git2::{ErrorCode, Oid, Repository};
 use super::history::{Commit, Descent};
 use super::objects::{Legacy, Objects};
 use super::tree::{Entry, Found};
-use super::{Edits, Trail, working_tree};
+use super::{Edits, Tracer, Trail, working_tree};
 use crate::problem::{Problem, Result, lock};
 
 pub const CONFIG_FOLDER: &str = ".keptn";
@@ -27,7 +27,7 @@ pub struct Snapshot {
     config: Option<Entry>,
     /// Changes that the head is seen with, though they are in no commit.
     edits: Edits,
-    /// Where lookups at the head are noted, during `traced`.
+    /// Where lookups at the head are noted, for a `Tracer`.
     trail: Option<Arc<Mutex<Trail>>>,
 }
 
@@ -172,11 +172,9 @@ impl Snapshot {
         found
     }
 
-    /// Returns also what `work` has looked up at the head.
-    pub fn traced<T>(&self, work: impl FnOnce(&Self) -> T) -> (T, Trail) {
+    pub fn tracer(&self) -> Tracer {
         let trail = Arc::new(Mutex::default());
-        let result = work(&Self { trail: Some(trail.clone()), ..self.clone() });
-        (result, std::mem::take(&mut lock(&trail)))
+        Tracer { snapshot: Self { trail: Some(trail.clone()), ..self.clone() }, trail }
     }
 
     fn find_at_head(&self, path: &str) -> Result<Option<Found>> {

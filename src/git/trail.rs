@@ -1,8 +1,24 @@
 //! What some work has read of a head, so that it need not be done again for a head that has the same there.
 
+use std::sync::{Arc, Mutex};
+
 use super::Snapshot;
 use super::tree::{Found, is_within};
-use crate::problem::Result;
+use crate::problem::{Result, lock};
+
+/// A copy of a snapshot that notes its lookups, for one piece of work after another.
+pub struct Tracer {
+    pub(super) snapshot: Snapshot,
+    pub(super) trail: Arc<Mutex<Trail>>,
+}
+
+impl Tracer {
+    /// Returns also what `work` has looked up at the head.
+    pub fn trace<T>(&mut self, work: impl FnOnce(&Snapshot) -> T) -> (T, Trail) {
+        let result = work(&self.snapshot);
+        (result, std::mem::take(&mut *lock(&self.trail)))
+    }
+}
 
 #[derive(Default)]
 pub struct Trail {
