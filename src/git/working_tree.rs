@@ -1,5 +1,6 @@
 //! Reads and writes a folder on disk, never following a link: `config` resolves those inside the repository.
 
+use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -31,7 +32,6 @@ pub fn find(root: &Path, path: &str) -> Result<Option<Found>> {
 
 fn read(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
     let entry = match fs::symlink_metadata(path) {
-        Ok(metadata) if metadata.is_dir() && depth > 0 && is_submodule(path) => Entry::submodule(),
         Ok(metadata) if metadata.is_dir() => return read_folder(path, depth, total),
         Ok(metadata) if metadata.is_symlink() => {
             fs::read_link(path).map_or_else(unreadable, |target| Entry::Link(target.to_string_lossy().into_owned()))
@@ -51,14 +51,20 @@ fn read_folder(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
     if let Some(entry) = Entry::too_deep(depth) {
         return Ok(entry);
     }
-    let names = fs::read_dir(path).and_then(|children| children.map(|child| Ok(child?.file_name())).collect());
-    let names: Vec<_> = match names {
-        Ok(names) => names,
+    // The listing tells which are folders and whether this is a submodule, which saves two system calls for each.
+    let describe = |child: fs::DirEntry| (child.file_name(), child.file_type().is_ok_and(|kind| kind.is_dir()));
+    let children = fs::read_dir(path).and_then(|children| children.map(|child| child.map(describe)).collect());
+    let children: Vec<(OsString, bool)> = match children {
+        Ok(children) => children,
         Err(error) => return Ok(unreadable(error)),
     };
+    if depth > 0 && children.iter().any(|(name, _)| name == ".git") {
+        return Ok(Entry::submodule());
+    }
     let mut folder = Folder::default();
-    for name in names.into_iter().filter(|name| name != ".git") {
-        let entry = read(&path.join(&name), depth + 1, total)?;
+    for (name, is_folder) in children.into_iter().filter(|(name, _)| name != ".git") {
+        let place = path.join(&name);
+        let entry = if is_folder { read_folder(&place, depth + 1, total)? } else { read(&place, depth + 1, total)? };
         // Git keeps no empty folder, and a working tree must read as its commit would.
         if !matches!(&entry, Entry::Folder(child) if child.entries.is_empty()) {
             folder.add(name.to_string_lossy().into_owned(), entry)?;
