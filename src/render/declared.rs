@@ -11,20 +11,20 @@ use crate::yaml::{Content, Duplicates, File, Node};
 #[derive(Clone)]
 pub struct Declared {
     pub value: Value,
-    pub origin: Origin,
+    pub origin: Provenance,
     /// Pointers to the values that a chart makes anew in each render.
     pub generated: Vec<String>,
 }
 
 #[derive(Clone)]
-pub enum Origin {
+pub enum Provenance {
     Line(File, u32),
     /// A program made it from this file or folder.
     Path(String),
 }
 
 impl Declared {
-    pub fn new(value: Value, origin: Origin) -> Self {
+    pub fn new(value: Value, origin: Provenance) -> Self {
         Self { value, origin, generated: Vec::new() }
     }
 
@@ -41,7 +41,7 @@ impl Declared {
     }
 }
 
-impl Origin {
+impl Provenance {
     pub fn location(&self) -> Location {
         match self {
             Self::Line(file, line) => file.line(*line),
@@ -67,7 +67,7 @@ pub async fn read_files(files: Vec<SourceFile>) -> Result<Vec<Declared>, Vec<Pro
         for source in files {
             let read = source.text().map_err(Vec::from).and_then(|file| {
                 let documents = file.documents(Duplicates::Refuse)?;
-                from_documents(&documents, |node| Origin::Line(file.clone(), node.line))
+                from_documents(&documents, |node| Provenance::Line(file.clone(), node.line))
             });
             match read {
                 Ok(found) => objects.extend(found),
@@ -85,10 +85,10 @@ pub fn from_output(output: &[u8], origin: impl Fn(u32) -> String) -> Result<Vec<
         let line = problem.location.as_ref().and_then(|location| location.line);
         problem.about("in what it renders").at(Location::file(origin(line.unwrap_or(1))))
     })?;
-    from_documents(&documents, |node| Origin::Path(origin(node.line)))
+    from_documents(&documents, |node| Provenance::Path(origin(node.line)))
 }
 
-fn from_documents(documents: &[Node], origin: impl Fn(&Node) -> Origin) -> Result<Vec<Declared>, Vec<Problem>> {
+fn from_documents(documents: &[Node], origin: impl Fn(&Node) -> Provenance) -> Result<Vec<Declared>, Vec<Problem>> {
     let (mut objects, mut problems) = (Vec::new(), Vec::new());
     let mut pending: Vec<(&Node, Option<&Node>)> = documents.iter().rev().map(|node| (node, None)).collect();
     while let Some((node, list)) = pending.pop() {

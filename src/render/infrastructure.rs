@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::Environment;
-use super::declared::{self, Declared, Origin};
+use super::declared::{self, Declared, Provenance};
 use super::sops::Reading;
 use crate::config::{Module, Pools, TerraformService};
 use crate::object::Object;
@@ -31,7 +31,7 @@ async fn pack(
             format!("{DECRYPTED_FILES}{number:03}.tfvars{}", if file.path.ends_with(".json") { ".json" } else { "" });
         variables.insert(name, String::from_utf8_lossy(&reading.file(file).normalised().blob.bytes).into_owned());
     }
-    let (name, mut module, origin) = (name.to_owned(), module.clone(), Origin::Path(module.path.clone()));
+    let (name, mut module, origin) = (name.to_owned(), module.clone(), Provenance::Path(module.path.clone()));
     module.files.retain(|file| decrypted.iter().all(|other| other.path != file.path));
     let (packed, secrets) =
         blocking(move || packing::to_secrets(&format!("{name}-module"), &module.files, &variables)).await??;
@@ -54,7 +54,7 @@ pub async fn of_service(service: &TerraformService, environment: &Environment) -
     };
     objects.push(Declared::new(
         custom("TerraformState", &service.name, compact(&spec)),
-        Origin::Path(service.module.path.clone()),
+        Provenance::Path(service.module.path.clone()),
     ));
     Ok(objects)
 }
@@ -83,5 +83,5 @@ pub fn of_claim(secret: &str, selector: &Selector, settings_file: &str) -> Vec<D
         compact(&json!({"secret": secret, "clusterLabels": selector})),
     );
     claim.set_metadata("annotations", "towpath.dev/recreate", "true");
-    vec![Declared::new(claim, Origin::Path(settings_file.to_owned()))]
+    vec![Declared::new(claim, Provenance::Path(settings_file.to_owned()))]
 }

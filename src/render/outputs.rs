@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::Environment;
-use super::declared::{Declared, Origin};
+use super::declared::{Declared, Provenance};
 use crate::config::{OutputUses, references};
 use crate::object::Object;
 use crate::problem::{Problem, Result, suggest};
@@ -68,7 +68,7 @@ impl Environment {
         let secret = |(name, service): (&String, &String)| {
             let mut secret = self.outputs.get(service).cloned().unwrap_or_default().to_secret("", name);
             secret.remove("/metadata/annotations");
-            Declared::new(secret, Origin::Path(format!("the outputs of {service}")))
+            Declared::new(secret, Provenance::Path(format!("the outputs of {service}")))
         };
         uses.secrets.iter().map(secret).collect()
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::declared::{Declared, Origin};
+use super::declared::{Declared, Provenance};
 
 /// A resource, with the request and the limit of a container that states none.
 const DEFAULTS: [(&str, &str, &str); 3] =
@@ -27,7 +27,7 @@ pub fn objects(
         let metadata = json!({"name": "cap-values", "namespace": "kube-system"});
         objects.push(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": cap_values}));
     }
-    objects.into_iter().map(|object| Declared::new(object, Origin::Path(settings_file.to_owned()))).collect()
+    objects.into_iter().map(|object| Declared::new(object, Provenance::Path(settings_file.to_owned()))).collect()
 }
 
 /// A quota rejects a Pod that leaves out what it counts. Limits get defaults only where it counts them, since a

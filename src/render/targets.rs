@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::declared::Origin;
+use super::declared::Provenance;
 use super::infrastructure::custom;
 use super::{Declared, Environment};
 use crate::config::{SourceFile, TargetService};
@@ -115,7 +115,7 @@ pub async fn objects(service: &TargetService, environment: &Environment) -> Resu
     }
     let main = if environment.is_upgrade { "upgrade" } else { "install" };
     objects.push(run(&service.name, &prepared(service, &[main, "wait"]), 2, None)?);
-    Ok(objects.into_iter().map(|object| Declared::new(object, Origin::Path(service.origin.clone()))).collect())
+    Ok(objects.into_iter().map(|object| Declared::new(object, Provenance::Path(service.origin.clone()))).collect())
 }
 
 fn parts(StepFiles { files, .. }: &StepFiles, chart_name: &str) -> String {

@@ -12,7 +12,7 @@ use roles::Prepared;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::declared::Origin;
+use super::declared::Provenance;
 use super::{Declared, Environment};
 use crate::config::definitions::{Definition, DefinitionService, Linked, VolumeType};
 use crate::digest::random_hex;
@@ -48,8 +48,8 @@ impl Maker<'_> {
         let mut objects = Vec::new();
         for linked in &self.service.definitions {
             let source = linked.definition.source.clone();
-            let origin =
-                source.map_or(Origin::Path(self.service.origin.clone()), |(file, line)| Origin::Line(file, line));
+            let origin = source
+                .map_or(Provenance::Path(self.service.origin.clone()), |(file, line)| Provenance::Line(file, line));
             let made = self.of_definition(linked, files).map_err(|problem| problem.or_at(|| origin.location()))?;
             objects.extend(made.into_iter().map(|object| Declared::new(without_blanks(object), origin.clone())));
         }
@@ -111,7 +111,7 @@ impl Maker<'_> {
         }
         Ok((!keys.is_empty()).then(|| Declared {
             generated: keys.iter().map(|key| format!("/data/{}", escape_segment(key))).collect(),
-            ..Declared::new(secret, Origin::Path(self.service.origin.clone()))
+            ..Declared::new(secret, Provenance::Path(self.service.origin.clone()))
         }))
     }
 }

@@ -18,7 +18,7 @@ use reading::Plain;
 pub use reading::{Reading, UNKNOWN_KIND};
 pub use sealed::Sealed;
 
-use super::declared::Origin;
+use super::declared::Provenance;
 use super::{Environment, Rendered, Renderer};
 use crate::config::{Inputs, SourceFile};
 use crate::digest::{Digest, Hasher};
@@ -89,10 +89,10 @@ impl Renderer {
             return Err(problem.in_file(&object.location().file).hint(hint).into());
         }
         for object in rendered.all_mut() {
-            if let Origin::Line(file, _) = &object.origin
+            if let Provenance::Line(file, _) = &object.origin
                 && files.iter().any(|opened| *opened.sealed.path == *file.path)
             {
-                object.origin = Origin::Path(file.path.to_string());
+                object.origin = Provenance::Path(file.path.to_string());
             }
         }
         if has_secrets {
