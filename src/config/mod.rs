@@ -40,7 +40,7 @@ pub mod workflow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-pub use bundle::{Bundle, REQUIRED_TARGETS, full_image_name, starts_like_a_script};
+pub use bundle::{REQUIRED_TARGETS, TargetBundle, full_image_name, starts_like_a_script};
 pub use chart::{Chart, RemoteChart, chart_name};
 pub use criterion::Criterion;
 pub use folders::{SOURCE_FOLDERS, base_folder, service_folder, stage_folder, staged_folder, stages_folder, yaml_stem};

@@ -9,7 +9,7 @@ use super::settings::TargetSettings;
 use super::view::{Settings, child};
 use super::workflow::check_size;
 use super::{
-    Bundle, Chart, Placement, ServiceFile, Source, SourceFile, Stage, StagedServiceFile, View, chart_name,
+    Chart, Placement, ServiceFile, Source, SourceFile, Stage, StagedServiceFile, TargetBundle, View, chart_name,
     check_chart_name, names, parse_duration, values,
 };
 use crate::digest::{Digest, Hasher};
@@ -20,7 +20,7 @@ use crate::resources::{RunTarget, variable_name};
 pub struct TargetService {
     /// The start of its objects' names, which share one namespace with those of all projects.
     pub name: String,
-    pub bundle: Bundle,
+    pub bundle: TargetBundle,
     pub chart_name: String,
     /// The chart that the repository supplies, if any, named from its own root.
     pub chart: Vec<SourceFile>,
@@ -43,7 +43,7 @@ impl TargetService {
         (settings, pin): (&Settings<ServiceFile>, &Settings<StagedServiceFile>),
         origin: &str,
     ) -> Result<Self, Vec<Problem>> {
-        let (own, layers, mut bundle) = (service_folder(&id.service), layers(id), Bundle::default());
+        let (own, layers, mut bundle) = (service_folder(&id.service), layers(id), TargetBundle::default());
         let [_, _, own_for_stage, _, staged] = &layers;
         for folder in [origin.to_owned(), child(own_for_stage, "targets"), child(staged, "targets")] {
             bundle.add(&folder, view.files_within(&folder)?);

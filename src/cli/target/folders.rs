@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::cli::output;
-use crate::config::{Bundle, SourceFile, starts_like_a_script};
+use crate::config::{SourceFile, TargetBundle, starts_like_a_script};
 use crate::git::{Blob, CONFIG_FOLDER};
 use crate::packing;
 use crate::problem::{Problem, Result};
@@ -60,8 +60,8 @@ fn read_archive(path: &Path) -> Result<Vec<SourceFile>> {
     Ok(files)
 }
 
-pub fn read_bundle(places: &[PathBuf]) -> Result<Bundle> {
-    let mut bundle = Bundle::default();
+pub fn read_bundle(places: &[PathBuf]) -> Result<TargetBundle> {
+    let mut bundle = TargetBundle::default();
     for place in places {
         let files = if place.is_file() {
             read_archive(place)
@@ -136,7 +136,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn prepare(
-        bundle: &Bundle,
+        bundle: &TargetBundle,
         chart_name: &str,
         values: &[String],
         needs_chart: bool,

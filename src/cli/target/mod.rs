@@ -13,7 +13,7 @@ use self::scripts::Scripts;
 use super::args::Global;
 use super::output::{BOLD, PLAIN, paint};
 use super::{Exit, Outcome, output};
-use crate::config::{Bundle, REQUIRED_TARGETS, chart_name, check_chart_name};
+use crate::config::{REQUIRED_TARGETS, TargetBundle, chart_name, check_chart_name};
 use crate::problem::{Problem, blocking};
 
 pub use folders::{holds_a_bundle, read_bundle};
@@ -93,7 +93,7 @@ impl Target {
     }
 }
 
-fn list(global: &Global, bundle: &Bundle) {
+fn list(global: &Global, bundle: &TargetBundle) {
     let paths =
         |name: &str| bundle.listed_scripts(name).into_iter().map(|(_, file)| file.path.clone()).collect::<Vec<_>>();
     let targets: Vec<(String, Vec<String>)> =

@@ -2,7 +2,7 @@
 
 use super::images::{full_image_name, is_qualified};
 use super::scripts::{starts_like_a_script, why_it_cannot_run};
-use super::{Bundle, REQUIRED_TARGETS, SHARED_FOLDERS, lines};
+use super::{REQUIRED_TARGETS, SHARED_FOLDERS, TargetBundle, lines};
 use crate::config::SourceFile;
 use crate::config::view::{child, parent};
 use crate::problem::{Location, Problem, suggest};
@@ -12,7 +12,7 @@ const SET_FLAGS: [&str; 5] = ["--set", "--set-string", "--set-json", "--set-file
 /// Of one kind, or in one file.
 const MOST_PROBLEMS: usize = 20;
 
-impl Bundle {
+impl TargetBundle {
     /// `chart` is the one that is supplied, if any.
     pub fn problems(&self, chart: &[SourceFile]) -> Vec<Problem> {
         let mut problems = self.strays();

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::Bundle;
+use super::TargetBundle;
 use crate::config::view::child;
 use crate::config::{SourceFile, yaml_stem};
 use crate::problem::{Problem, Result, list, suggest};
 
 const EXAMPLE_KINDS: [&str; 2] = ["overlapped", "subset"];
 
-impl Bundle {
+impl TargetBundle {
     /// Each with its kind and its name.
     pub fn examples(&self) -> Vec<(&'static str, &str, &SourceFile)> {
         let of_kind = |kind: &'static str| {

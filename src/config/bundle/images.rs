@@ -1,10 +1,10 @@
 //! A bundle's `imagelist.txt`, and the full names that it asks for.
 
-use super::{Bundle, lines};
+use super::{TargetBundle, lines};
 use crate::config::SourceFile;
 use crate::config::view::child;
 
-impl Bundle {
+impl TargetBundle {
     /// The specification's own example keeps it in the chart.
     pub(super) fn image_list<'a>(&'a self, chart: &'a [SourceFile]) -> Option<&'a SourceFile> {
         let of_chart = || self.files.get(&child(self.chart.as_ref()?, "imagelist.txt"));

@@ -19,7 +19,7 @@ const SHARED_FOLDERS: [&str; 3] = ["one-offs", "include", "example-values"];
 
 /// Its files are named from the root of the first folder, which is the bundle itself or a chart that holds it.
 #[derive(Clone, Default)]
-pub struct Bundle {
+pub struct TargetBundle {
     /// Each with its own `path` as the user knows it.
     pub files: BTreeMap<String, SourceFile>,
     /// The folder of `spec_ver`.
@@ -65,7 +65,7 @@ fn root_of(files: &[SourceFile]) -> String {
         .to_owned()
 }
 
-impl Bundle {
+impl TargetBundle {
     /// Lays files, named from the folder or archive `origin`, over those that it has.
     pub fn add(&mut self, origin: &str, files: Vec<SourceFile>) {
         let (root, is_first) = (root_of(&files), self.files.is_empty());

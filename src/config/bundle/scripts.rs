@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{Bundle, REQUIRED_TARGETS};
+use super::{REQUIRED_TARGETS, TargetBundle};
 use crate::config::SourceFile;
 use crate::config::view::{child, parent};
 use crate::problem::{Problem, Result, suggest};
 
-impl Bundle {
+impl TargetBundle {
     /// In byte order, each by its name in `files`. An empty file is how a downstream folder turns a script off.
     fn candidates(&self, folder: &str) -> Vec<(String, &SourceFile)> {
         let is_litter = |name: &str| ["~", ".bak", ".orig"].iter().any(|ending| name.ends_with(ending));
