@@ -30,8 +30,8 @@ impl Trail {
     pub(super) fn note(&mut self, path: &str, found: &Result<Option<Found>>) {
         match found {
             Err(_) => self.has_failed = true,
-            // A folder stands for all that is in it. Those noted last are the likeliest.
-            Ok(_) if self.lookups.iter().rev().any(|(known, _)| is_within(path, known)) => {}
+            // A folder stands for all that is in it, but the root is read apart from `.keptn`. The last are likeliest.
+            Ok(_) if self.lookups.iter().rev().any(|(known, _)| !known.is_empty() && is_within(path, known)) => {}
             Ok(found) => self.lookups.push((path.to_owned(), found.clone())),
         }
     }
