@@ -3,14 +3,15 @@
 use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::infrastructure::objects_of;
+use super::infrastructure::held_state;
 use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
 use crate::cluster::{Records, Resource, Scope, Suspension};
 use crate::engine::control;
 use crate::engine::status::HoldSummary;
 use crate::history::{Event, EventKind};
-use crate::object::{Object, STAGE_LABEL};
+use crate::object::Object;
 use crate::problem::Problem;
 use crate::resources::CONFIRM_ANNOTATION;
 
@@ -22,6 +23,11 @@ fn event(kind: EventKind, message: String, scope: &Scope, caller: &Caller) -> Ev
 /// These have events of their own.
 fn route(path: &'static str, permission: Permission) -> Route {
     Route { is_action: false, ..Route::new(Method::POST, path, permission) }
+}
+
+/// What confirming a TerraformState's hold lets go ahead.
+pub fn saved_plan_of(state: &Value) -> String {
+    format!("the saved plan of {}, which {}", state.id(), state.text("/status/hold/reason"))
 }
 
 /// Let a held step go ahead, or a saved Terraform plan.
@@ -48,14 +54,12 @@ impl Operation for ConfirmHold {
         let reason = match control::confirm(&home, project, id, holds).await? {
             Some(reason) => reason,
             None => {
-                let states = objects_of(&home, Resource::terraform_states(), project).await?;
-                let state = states.iter().find(|state| state.at("/status/hold/id") == id).ok_or_else(|| {
+                let state = held_state(&home, project, id, (&caller, Permission::Approve)).await?.ok_or_else(|| {
                     let problem = Problem::new(format!("there is no hold {id:.100}"));
                     Refusal::new(404, problem.hint("an id changes with what it would destroy, so look again"))
                 })?;
-                caller.require(Permission::Approve, state.label(STAGE_LABEL))?;
-                home.objects(Resource::terraform_states()).annotate(state, CONFIRM_ANNOTATION, Some(id)).await?;
-                format!("the saved plan of {}, which {}", state.id(), state.text("/status/hold/reason"))
+                home.objects(Resource::terraform_states()).annotate(&state, CONFIRM_ANNOTATION, Some(id)).await?;
+                saved_plan_of(&state)
             }
         };
         let message = format!("{} confirmed {id}: {reason}", caller.name);

@@ -15,10 +15,23 @@ use crate::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL};
 use crate::problem::{Problem, Result};
 use crate::resources::{Phase, TerraformStatus};
 
-pub(super) async fn objects_of(home: &Cluster, resource: Resource, project: &str) -> Result<Vec<Value>> {
+async fn objects_of(home: &Cluster, resource: Resource, project: &str) -> Result<Vec<Value>> {
     let mut objects = home.objects(resource).list(&Query::default()).await?;
     objects.retain(|object| object.label(PROJECT_LABEL).map_or(home.tenant().is_none(), |owner| owner == project));
     Ok(objects)
+}
+
+/// The state whose saved plan has this hold. The caller needs the permission in its stage.
+pub(super) async fn held_state(
+    home: &Cluster,
+    project: &str,
+    hold: &str,
+    (caller, permission): (&Caller, Permission),
+) -> Answer<Option<Value>> {
+    let mut states = objects_of(home, Resource::terraform_states(), project).await?;
+    states.retain(|state| state.at("/status/hold/id") == hold);
+    states.iter().try_for_each(|state| caller.require(permission, state.label(STAGE_LABEL)))?;
+    Ok(states.into_iter().next())
 }
 
 /// Show the pools, claims and Terraform states of a project. A trusted one also has those that belong to none.

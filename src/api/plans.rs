@@ -8,9 +8,9 @@ use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::infrastructure::objects_of;
+use super::infrastructure::held_state;
 use super::{Answer, Api, Caller, Operation, Permission, Route};
-use crate::cluster::{Resource, Scope};
+use crate::cluster::Scope;
 use crate::config::{Pin, Project, Version};
 use crate::delivery::Desk;
 use crate::engine::compare::{self, ServiceDifference};
@@ -18,7 +18,7 @@ use crate::engine::status::HoldSummary;
 use crate::engine::{Context, Focus, Planner};
 use crate::git::Edits;
 use crate::history::Run;
-use crate::object::{Object, STAGE_LABEL, ServiceId};
+use crate::object::ServiceId;
 use crate::plan::{Change, ServicePlan};
 use crate::problem::{Problem, blocking, list};
 use crate::review::{Proposal, Review, Reviewer, Trust};
@@ -156,10 +156,7 @@ impl Operation for GetPlan {
             // An empty plan would say that the hold is gone.
             caller.require_in(Permission::View, held.iter().map(|id| id.stage.as_str()))?;
             if held.is_empty() && caller.require(Permission::View, None).is_err() {
-                let states = objects_of(&home, Resource::terraform_states(), &project.name).await?;
-                for state in states.iter().filter(|state| state.text("/status/hold/id") == hold.as_str()) {
-                    caller.require(Permission::View, state.label(STAGE_LABEL))?;
-                }
+                held_state(&home, &project.name, &hold, (&caller, Permission::View)).await?;
             }
             focus.only = Some(held);
         }

@@ -7,7 +7,7 @@ use super::args::{Global, Narrow, Repository, Through};
 use super::output::{self, PLAIN, paint};
 use super::runner::Runner;
 use super::{Exit, Outcome};
-use crate::api::holds::ConfirmHold;
+use crate::api::holds::{ConfirmHold, saved_plan_of};
 use crate::cluster::{Cluster, Holder, Lease, Scope};
 use crate::controllers;
 use crate::engine::status::records_by_project;
@@ -47,10 +47,7 @@ impl Confirm {
         // Someone who may not see TerraformStates can still confirm other holds.
         let saved_plan = controllers::confirm(&home, &self.id).await;
         if let Ok(Some(state)) = &saved_plan {
-            let (project, reason) = (
-                state.label(PROJECT_LABEL),
-                format!("the saved plan of {}, which {}", state.id(), state.text("/status/hold/reason")),
-            );
+            let (project, reason) = (state.label(PROJECT_LABEL), saved_plan_of(state));
             let is_served = Lease::of_controllers(&home, Holder::Command(String::new())).is_held_by_a_server().await?;
             return Ok(self.say(global, project, &reason, is_served));
         }
