@@ -31,8 +31,6 @@ const TELLING: [&str; 11] =
 /// A project as this server has it.
 #[derive(Clone)]
 pub struct Hosted {
-    /// As the operator gave it. Otherwise the repository tells.
-    pub name: Option<String>,
     pub api: Arc<Api>,
     pub readiness: watch::Receiver<Readiness>,
     pub webhook_secret: Option<String>,
@@ -40,7 +38,8 @@ pub struct Hosted {
 
 impl Hosted {
     pub fn name(&self) -> Option<String> {
-        self.name.clone().or_else(|| Some(self.api.delivery.settings.source.project()?.name.clone()))
+        let source = &self.api.delivery.settings.source;
+        source.name.clone().or_else(|| Some(source.project()?.name.clone()))
     }
 
     /// A holder that is frozen takes requests and never answers.
@@ -116,12 +115,12 @@ impl Hub {
         operation: O,
         Identity { caller, is_forwarded }: Identity,
     ) -> Answer<O::Output> {
-        let has_loaded = self.projects.borrow().iter().all(|hosted| hosted.name().is_some());
-        if !has_loaded {
-            let unnamed = self.projects.borrow().iter().find(|hosted| hosted.name().is_none()).cloned();
-            if let Some(hosted) = unnamed.filter(|_| self.projects.borrow().len() == 1) {
-                hosted.api.delivery.settings.source.refresh().await;
-            }
+        let unnamed = match self.projects.borrow().as_slice() {
+            [only] if only.name().is_none() => Some(only.api.clone()),
+            _ => None,
+        };
+        if let Some(api) = unnamed {
+            api.delivery.settings.source.refresh().await;
         }
         if let Some(output) = operation.answer_for_server(self, &caller) {
             return Ok(output);

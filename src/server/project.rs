@@ -163,7 +163,7 @@ impl Running {
         let task = AbortOnDropHandle::new(tokio::spawn(async move {
             serve.await.unwrap_or_else(|problem| _ = fatal.send(problem))
         }));
-        let hosted = Hosted { name: settings.name, api, readiness, webhook_secret: settings.webhook_secret };
+        let hosted = Hosted { api, readiness, webhook_secret: settings.webhook_secret };
         Ok(Self { hosted, fingerprint: settings.fingerprint, is_its_turn, stop, task })
     }
 
