@@ -43,10 +43,9 @@ impl Hosted {
     }
 
     /// A holder that is frozen takes requests and never answers.
-    async fn change_of_holder(&self) -> Refusal {
+    async fn change_of_holder(&self, before: &Readiness) -> Refusal {
         let mut readiness = self.readiness.clone();
-        let before = readiness.borrow_and_update().clone();
-        let _ = readiness.wait_for(|now| *now != before).await;
+        let _ = readiness.wait_for(|now| now != before).await;
         let problem = Problem::new("the replica that held the project gave no answer, and has been replaced");
         problem.hint("see in `towpath history --events` whether it was done, or else try again").transient().into()
     }
@@ -136,13 +135,14 @@ impl Hub {
             }
             stage => caller.require(route.permission, stage)?,
         }
-        if let Some(server) = self.holder_of(&hosted).filter(|_| !is_forwarded) {
+        let readiness = hosted.readiness.borrow().clone();
+        if let Some(server) = self.holder_of(&readiness).filter(|_| !is_forwarded) {
             fields.get_mut("project").into_iter().for_each(|name| *name = json!(hosted.name()));
             let token = Some(self.identities.sign(&Claim::Forwarded(caller.clone()), FORWARDING));
             let remote = Remote { http: self.http.clone(), server, token, user: String::new() };
             let answer = tokio::select! {
                 answer = remote.call::<O>(fields.clone()) => answer,
-                refusal = hosted.change_of_holder() => Err(refusal),
+                refusal = hosted.change_of_holder(&readiness) => Err(refusal),
             };
             match answer {
                 // Much can be read from the repository and the database while the holder is being replaced.
@@ -168,8 +168,8 @@ impl Hub {
         Ok(output)
     }
 
-    fn holder_of(&self, hosted: &Hosted) -> Option<Url> {
-        match &*hosted.readiness.borrow() {
+    fn holder_of(&self, readiness: &Readiness) -> Option<Url> {
+        match readiness {
             Readiness::StandingBy { holder: Holder::Server(identity), .. } => {
                 self.peers.borrow().get(identity).cloned()
             }
