@@ -15,7 +15,6 @@ use super::oidc::Provider;
 use super::remote::Remote;
 use super::{Answer, Api, Caller, Operation, Permission, Refusal};
 use crate::cluster::Holder;
-use crate::delivery::Desk;
 use crate::delivery::workflows::as_variable;
 use crate::engine::Readiness;
 use crate::history::{Event, EventKind};
@@ -154,16 +153,7 @@ impl Hub {
         drop(fields);
         let output = operation.run(&hosted.api, caller).await?;
         if let Some(event) = action {
-            let record = |desk: &mut Desk| {
-                desk.record(event);
-                Ok(())
-            };
-            hosted
-                .api
-                .delivery
-                .ask(record)
-                .await
-                .unwrap_or_else(|problem| tracing::warn!("an action is not in the history: {problem}"));
+            hosted.api.record(event).await;
         }
         Ok(output)
     }

@@ -31,8 +31,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Project;
-use crate::delivery::Delivery;
-use crate::history::History;
+use crate::delivery::{Delivery, Desk};
+use crate::engine::Context;
+use crate::history::{Event, History};
 use crate::problem::Problem;
 use crate::render::Renderer;
 use crate::sources::AllowedSource;
@@ -200,6 +201,29 @@ impl Api {
         let project = self.only_project().await?;
         let unknown = Problem::new(format!("this server has no project `{name:.100}`")).hint("check its name");
         (project.name == name).then_some(project).ok_or_else(|| Refusal::new(404, unknown))
+    }
+
+    /// The project, and the means to reach its clusters.
+    async fn reach(&self, project: &str) -> Answer<(Arc<Project>, Context)> {
+        Ok((self.project(project).await?, self.delivery.keeper().await?.context.clone()))
+    }
+
+    /// For what is done already, so that a failure to record it is not the caller's.
+    async fn record(&self, event: Event) {
+        let record = |desk: &mut Desk| {
+            desk.record(event);
+            Ok(())
+        };
+        self.delivery
+            .ask(record)
+            .await
+            .unwrap_or_else(|problem| tracing::warn!("an action is not in the history: {problem}"));
+    }
+
+    /// For a change that is in Git already, and stands whether or not this server is delivering.
+    async fn announce(&self, event: Event) {
+        self.delivery.settings.source.refresh().await;
+        self.record(event).await;
     }
 
     pub async fn history(&self, project: &str) -> Answer<History> {

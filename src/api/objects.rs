@@ -1,26 +1,17 @@
 //! What a service consists of on its cluster.
 
-use std::sync::Arc;
-
 use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
 use crate::cluster::{Record, Records};
-use crate::config::{ClusterRef, Project};
+use crate::config::ClusterRef;
+use crate::engine::connect;
 use crate::engine::tree::{self, LiveObject};
-use crate::engine::{Context, connect};
 use crate::object::ServiceId;
 use crate::problem::Problem;
 use crate::resources::StagedServiceSpec;
-
-impl Api {
-    /// The project, and the means to reach its clusters.
-    pub(super) async fn reach(&self, project: &str) -> Answer<(Arc<Project>, Context)> {
-        Ok((self.project(project).await?, self.delivery.keeper().await?.context.clone()))
-    }
-}
 
 /// Show a service's live objects in a stage as a tree down to Pods, with their health and their events.
 #[derive(Serialize, Deserialize, JsonSchema)]

@@ -251,23 +251,6 @@ impl Operation for Publish {
     }
 }
 
-impl Api {
-    /// For a change that is in Git already, and stands whether or not this server is delivering.
-    async fn announce(&self, event: Event) {
-        self.delivery.settings.source.refresh().await;
-        self.record(event).await;
-    }
-
-    /// For what is done already, so that a failure to record it is not the caller's.
-    pub(super) async fn record(&self, event: Event) {
-        let record = |desk: &mut crate::delivery::Desk| {
-            desk.record(event);
-            Ok(())
-        };
-        let _ = self.delivery.ask(record).await;
-    }
-}
-
 /// List a service's versions, the highest SemVer first.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct ListVersions {
