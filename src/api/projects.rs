@@ -7,12 +7,12 @@ use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, shipyard};
 use crate::authoring::{Bundle, LARGEST_ZIP, Publication, Published, StageChange, Updated};
-use crate::config::{Pin, Project, Version, View};
-use crate::git::{Author, CONFIG_FOLDER};
+use crate::config::{Pin, Project, Version};
+use crate::git::Author;
 use crate::history::{Event, EventKind};
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result, blocking};
 use crate::sources::AllowedSource;
 
 const MOST_COMMITS: usize = 200;
@@ -85,8 +85,6 @@ impl Operation for GetProject {
 }
 
 fn view(project: &Project) -> Result<ProjectView> {
-    let shipyard =
-        View::new(&project.snapshot, None).yaml_file(CONFIG_FOLDER, "shipyard")?.map(|file| file.normalised().blob);
     let pins =
         project.placements.values().filter(|placement| !placement.id.is_stage() && !placement.id.is_claim()).map(
             |placement| {
@@ -104,7 +102,7 @@ fn view(project: &Project) -> Result<ProjectView> {
     Ok(ProjectView {
         name: project.name.clone(),
         commit: project.snapshot.head.as_ref().map(|head| head.id.clone()),
-        shipyard: shipyard.map(|blob| String::from_utf8_lossy(&blob.bytes).into_owned()).unwrap_or_default(),
+        shipyard: shipyard::text_of(&project.snapshot)?,
         stages: project.stages.iter().map(|stage| stage.name.clone()).collect(),
         services: project.services.clone(),
         pins: pins.collect(),
@@ -120,7 +118,7 @@ pub struct UpdateProject {
     pub shipyard: String,
 }
 
-pub(super) fn from_base64(text: &str) -> Option<Vec<u8>> {
+fn from_base64(text: &str) -> Option<Vec<u8>> {
     base64::engine::general_purpose::STANDARD.decode(text.split_whitespace().collect::<String>()).ok()
 }
 
@@ -138,9 +136,7 @@ impl Operation for UpdateProject {
         let (origin, author) = (api.delivery.settings.source.origin.clone(), Author::named(&caller.name));
         let updated = blocking(move || change.commit(&origin, &author)).await??;
         if updated.changed {
-            let message =
-                format!("{} updated the shipyard, whose stages are now {}", caller.name, list(&updated.stages, 20));
-            api.announce(Event::new(EventKind::ShipyardUpdated, message)).await;
+            api.announce(shipyard::update_event(&caller, &updated)).await;
         }
         Ok(updated)
     }

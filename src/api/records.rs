@@ -10,8 +10,19 @@ use crate::history::{Event, Run, RunFilter};
 use crate::problem::Problem;
 
 pub const LONGEST_PAGE: u32 = 500;
-const USUAL_PAGE: u32 = 50;
+pub(super) const USUAL_PAGE: u32 = 50;
 pub const STREAM_PATH: &str = "/api/v1/projects/{project}/events/stream";
+
+/// `next_by` is the field that asks for another page.
+pub(super) fn page_length(limit: Option<u32>, next_by: &str) -> Answer<u32> {
+    match limit.unwrap_or(USUAL_PAGE) {
+        length @ 1..=LONGEST_PAGE => Ok(length),
+        _ => {
+            let problem = Problem::new(format!("a page holds 1 to {LONGEST_PAGE}"));
+            Err(problem.hint(format!("ask for the rest with `{next_by}`")).into())
+        }
+    }
+}
 
 /// Fetches one more than the page holds, to know whether another follows.
 pub(super) async fn page<T>(
@@ -19,12 +30,7 @@ pub(super) async fn page<T>(
     fetch: impl AsyncFnOnce(u32) -> crate::problem::Result<Vec<T>>,
     number: fn(&T) -> i64,
 ) -> Answer<(Vec<T>, Option<i64>)> {
-    let limit = limit.unwrap_or(USUAL_PAGE);
-    if !(1..=LONGEST_PAGE).contains(&limit) {
-        return Err(Problem::new(format!("a page holds 1 to {LONGEST_PAGE}"))
-            .hint("ask for the rest with `before`")
-            .into());
-    }
+    let limit = page_length(limit, "before")?;
     let mut items = fetch(limit + 1).await?;
     let has_more = items.len() > limit as usize;
     items.truncate(limit as usize);

@@ -17,9 +17,14 @@ use crate::history::{Event, EventKind};
 use crate::problem::{Problem, Result, blocking, list};
 use crate::review::markdown::text::code;
 
-fn text_of(snapshot: &Snapshot) -> Result<String> {
+pub(super) fn text_of(snapshot: &Snapshot) -> Result<String> {
     let file = View::new(snapshot, None).yaml_file(CONFIG_FOLDER, "shipyard")?;
     Ok(file.map(|file| String::from_utf8_lossy(&file.normalised().blob.bytes).into_owned()).unwrap_or_default())
+}
+
+pub(super) fn update_event(caller: &Caller, updated: &Updated) -> Event {
+    let message = format!("{} updated the shipyard, whose stages are now {}", caller.name, list(&updated.stages, 20));
+    Event::new(EventKind::ShipyardUpdated, message)
 }
 
 fn revision_of(text: &str) -> String {
@@ -197,9 +202,7 @@ impl SaveShipyard {
         api.delivery.settings.source.refresh().await;
         let (changed, outcome) = (written.has_changed, written.verdict.ok_or_else(overtaken)?);
         if changed {
-            let message =
-                format!("{} updated the shipyard, whose stages are now {}", caller.name, list(&outcome.stages, 20));
-            api.record(Event::new(EventKind::ShipyardUpdated, message)).await;
+            api.record(update_event(&caller, &outcome)).await;
         }
         let outcome = Updated { commit: written.head.filter(|_| changed), changed, ..outcome };
         Ok(SavedShipyard { outcome, pull_request: None })

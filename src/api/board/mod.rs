@@ -12,14 +12,13 @@ use serde::{Deserialize, Serialize};
 pub use attention::Attention;
 pub use cells::{Cell, Mark};
 
-use super::records::LONGEST_PAGE;
+use super::records::{USUAL_PAGE, page_length};
 use super::{Answer, Api, Caller, Operation, Permission, Route};
 use crate::cluster::Suspension;
 use crate::history::RunFilter;
 use crate::problem::{Problem, blocking};
 use cells::{Facts, Grid};
 
-const USUAL_PAGE: u32 = 50;
 const MOST_OPEN_RUNS: u32 = 5000;
 /// Failed runs and repairs are sought among this many of the newest.
 const RECENT: u32 = 200;
@@ -92,10 +91,7 @@ impl Operation for GetBoard {
 
     async fn run(self, api: &Api, _: Caller) -> Answer<Board> {
         let (project, history) = (api.project(&self.project).await?, api.history(&self.project).await?);
-        if !(1..=LONGEST_PAGE).contains(&self.limit.unwrap_or(USUAL_PAGE)) {
-            let problem = Problem::new(format!("a page holds 1 to {LONGEST_PAGE}"));
-            return Err(problem.hint("ask for the rest with `page`").into());
-        }
+        page_length(self.limit, "page")?;
         let any = RunFilter { service: self.service.clone(), ..RunFilter::default() };
         let open = RunFilter { only_open: true, ..any.clone() };
         let past = async {
