@@ -1,6 +1,6 @@
 //! The history: runs and events, a page at a time.
 
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, stream};
 use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -136,8 +136,12 @@ impl Operation for ListEvents {
 }
 
 impl Api {
-    /// The events after the one with this number, or else from now on. It ends if the database fails.
-    pub async fn follow_events(&self, project: &str, after: Option<i64>) -> Answer<impl Stream<Item = Event> + use<>> {
+    /// Pages of the events after the one with this number, or else from now on. It ends if the database fails.
+    pub async fn follow_events(
+        &self,
+        project: &str,
+        after: Option<i64>,
+    ) -> Answer<impl Stream<Item = Vec<Event>> + use<>> {
         let (history, news) = (self.history(project).await?, self.delivery.news.subscribe());
         let after = match after {
             Some(after) => after,
@@ -147,7 +151,7 @@ impl Api {
             loop {
                 let events = history.events_after(after, LONGEST_PAGE).await.ok()?;
                 match events.last().map(|event| event.number) {
-                    Some(last) => return Some((stream::iter(events), (history, news, last))),
+                    Some(last) => return Some((events, (history, news, last))),
                     // Another replica may be the one that stores them.
                     None => tokio::time::timeout(std::time::Duration::from_secs(1), news.changed())
                         .await
@@ -156,6 +160,6 @@ impl Api {
                 }
             }
         });
-        Ok(pages.flatten())
+        Ok(pages)
     }
 }

@@ -106,15 +106,15 @@ async fn stream_events(
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
     let after = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
-    let events = hub.find(&project, identity.caller)?.0.api.follow_events(&project, after).await?;
-    // A token that is revoked, or has lost its role, must not go on hearing.
+    let pages = hub.find(&project, identity.caller)?.0.api.follow_events(&project, after).await?;
+    // A token that is revoked, or has lost its role, must not go on hearing. A page is read before this is asked.
     let may_hear = move |_: &_| {
         let (hub, headers, project) = (hub.clone(), headers.clone(), project.clone());
         async move {
             matches!(identity_of(&hub, &headers).await, Ok(Some(identity)) if hub.find(&project, identity.caller.clone()).is_ok())
         }
     };
-    let events = events.take_while(may_hear).map(|event| {
+    let events = pages.take_while(may_hear).flat_map(futures::stream::iter).map(|event| {
         let data = serde_json::to_string(&event).unwrap_or_default();
         Ok::<_, Infallible>(sse::Event::default().id(event.number.to_string()).data(data))
     });
