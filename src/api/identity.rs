@@ -13,7 +13,7 @@ use super::{Caller, Grant};
 use crate::config::check_label;
 use crate::digest::{Digest, random_hex};
 use crate::history::{Database, History, Role, StoredToken, Time};
-use crate::problem::{Result, lock};
+use crate::problem::{Problem, Result, lock};
 use crate::signing::{Signer, are_equal};
 
 const NAMED: &str = "towpath.";
@@ -114,7 +114,9 @@ impl Identities {
         if [project, name].iter().any(|label| check_label(label, "").is_err()) {
             return Ok(None);
         }
-        let stored = History::new(&self.database, project).token(name).await?;
+        // The cause is not for someone who is not known yet.
+        let unchecked = |_| Problem::new("the token cannot be checked now").hint("try again").transient();
+        let stored = History::new(&self.database, project).token(name).await.map_err(unchecked)?;
         let valid = stored.filter(|stored| {
             are_equal(&stored.hash, &hash_of(token)) && stored.view.expires.is_none_or(|end| Utc::now() < end)
         });

@@ -85,6 +85,10 @@ impl Route {
         Self { checks_stages: true, ..self }
     }
 
+    pub fn is_upload(&self) -> bool {
+        self.largest_body > USUAL_BODY
+    }
+
     pub fn path_fields(&self) -> impl Iterator<Item = &'static str> + use<> {
         self.path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'))
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::records::STREAM_PATH;
-use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, USUAL_BODY, Visitor, each_operation};
+use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, Visitor, each_operation};
 use crate::history::Event;
 use crate::object::Object;
 
@@ -112,7 +112,7 @@ impl Visitor for Writer {
         });
         if route.method != Method::GET {
             operation["requestBody"] = json!({"required": true, "content": {"application/json": {"schema": input}}});
-            if route.largest_body > USUAL_BODY {
+            if route.is_upload() {
                 operation["requestBody"]["content"]["multipart/form-data"] =
                     json!({"schema": input, "encoding": {"config": {"contentType": "application/zip"}}});
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::RequestExt;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Multipart, RawPathParams, Request};
-use axum::http::{Method, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode};
 use base64::Engine;
 use serde_json::{Map, Value};
 
@@ -27,8 +27,18 @@ fn malformed(cause: impl std::fmt::Display) -> Refusal {
     )
 }
 
-fn too_large(limit: usize) -> Refusal {
+pub fn too_large(limit: usize) -> Refusal {
     Refusal::new(413, Problem::new(format!("the body is over the limit of {} MiB", limit >> 20)).hint("send less"))
+}
+
+pub fn too_slow() -> Refusal {
+    Refusal::new(408, Problem::new("the body came too slowly").hint("send it again"))
+}
+
+/// Spares reading a body that says it is too large.
+pub fn check_length(headers: &HeaderMap, limit: usize) -> Answer<()> {
+    let length = headers.get("content-length").and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
+    if length.is_some_and(|length| length > limit as u64) { Err(too_large(limit)) } else { Ok(()) }
 }
 
 pub async fn read<O: Operation>(mut request: Request) -> Answer<O> {
@@ -41,12 +51,9 @@ pub async fn read<O: Operation>(mut request: Request) -> Answer<O> {
         pairs.extend(in_path);
         return serde_urlencoded::from_str(&serde_urlencoded::to_string(pairs).map_err(malformed)?).map_err(malformed);
     }
-    let length = request.headers().get("content-length").and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
-    if length.is_some_and(|length| length > route.largest_body as u64) {
-        return Err(too_large(route.largest_body));
-    }
-    let slow = |_| Refusal::new(408, Problem::new("the body came too slowly").hint("send it again"));
-    let mut fields = tokio::time::timeout(BODY_DEADLINE, body(request, route.largest_body)).await.map_err(slow)??;
+    check_length(request.headers(), route.largest_body)?;
+    let mut fields =
+        tokio::time::timeout(BODY_DEADLINE, body(request, route.largest_body)).await.map_err(|_| too_slow())??;
     fields.extend(in_path.map(|(name, value)| (name, value.into())));
     serde_json::from_value(fields.into()).map_err(malformed)
 }

@@ -21,7 +21,6 @@ use crate::problem::Problem;
 
 /// Requests whose bodies may be large take turns, which bounds the memory that they hold.
 const UPLOADS_AT_ONCE: usize = 4;
-const LARGE_BODY: usize = 2 << 20;
 
 pub fn api(hub: Arc<Hub>) -> Router {
     let mut routes = Routes(Router::new().route(STREAM_PATH, get(stream_events)));
@@ -53,9 +52,7 @@ async fn authenticate(State(hub): State<Arc<Hub>>, mut request: Request, next: N
             )
                 .into_response()
         }
-        Err(_) => {
-            Refusal::from(Problem::new("the token cannot be checked now").hint("try again").transient()).into_response()
-        }
+        Err(problem) => Refusal::from(problem).into_response(),
     }
 }
 
@@ -77,11 +74,7 @@ struct Routes(Router<Arc<Hub>>);
 impl Visitor for Routes {
     fn visit<O: Operation>(&mut self) {
         let route = O::route();
-        let turns = Arc::new(Semaphore::new(if route.largest_body > LARGE_BODY {
-            UPLOADS_AT_ONCE
-        } else {
-            Semaphore::MAX_PERMITS
-        }));
+        let turns = Arc::new(Semaphore::new(if route.is_upload() { UPLOADS_AT_ONCE } else { Semaphore::MAX_PERMITS }));
         let success = StatusCode::from_u16(route.success).unwrap_or_default();
         let handle =
             async move |State(hub): State<Arc<Hub>>, Extension(identity): Extension<Identity>, request: Request| {

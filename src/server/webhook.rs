@@ -9,6 +9,7 @@ use axum::http::StatusCode;
 use axum::routing::post;
 use futures::StreamExt;
 
+use super::requests::{check_length, too_large, too_slow};
 use crate::api::identity::Identity;
 use crate::api::projects::Refresh;
 use crate::api::{Caller, Hub, Refusal};
@@ -38,27 +39,20 @@ async fn receive(State(hub): State<Arc<Hub>>, project: String, request: Request)
         let problem = Problem::new("the webhook is not signed with this server's secret");
         Refusal::new(401, problem.hint("give it the value of TOWPATH_WEBHOOK_SECRET, and JSON as its content type"))
     };
-    let too_large =
-        || Refusal::new(413, Problem::new(format!("the body is over the limit of {} MiB", LARGEST_BODY >> 20)));
     let mut proof = Proof::offered(request.headers(), secret).ok_or_else(unproven)?;
-    let announced =
-        request.headers().get("content-length").and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
-    if announced.is_some_and(|length| length > LARGEST_BODY as u64) {
-        return Err(too_large());
-    }
+    check_length(request.headers(), LARGEST_BODY)?;
     let (mut chunks, mut length) = (request.into_body().into_data_stream(), 0);
     let read = async {
         while let Some(Ok(chunk)) = chunks.next().await {
             length += chunk.len();
             if length > LARGEST_BODY {
-                return Err(too_large());
+                return Err(too_large(LARGEST_BODY));
             }
             proof.add(&chunk);
         }
         Ok(())
     };
-    let slow = |_| Refusal::new(408, Problem::new("the body came too slowly").hint("send it again"));
-    tokio::time::timeout(BODY_DEADLINE, read).await.map_err(slow)??;
+    tokio::time::timeout(BODY_DEADLINE, read).await.map_err(|_| too_slow())??;
     if !proof.holds() {
         return Err(unproven());
     }

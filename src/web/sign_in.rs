@@ -38,10 +38,10 @@ pub async fn show(State(console): State<Arc<Console>>, request: Request) -> Resp
 pub async fn submit(State(console): State<Arc<Console>>, headers: HeaderMap, request: Request) -> Response {
     let fields = Fields::read(request, LARGEST_FORM).await.unwrap_or_default();
     let (token, name) = (fields.text("token"), format!("{:.100}", fields.text("name")));
-    match console.identify(&token, &name).await {
+    match console.hub.identities.identify(&token, &name).await {
         Ok(Some(_)) => console.arrive(&token, &name, fields.get("next"), &headers),
         Ok(None) => console.form(401, &fields).await,
-        Err(refusal) => templates::refuse(refusal).await,
+        Err(problem) => templates::refuse(problem.into()).await,
     }
 }
 

@@ -83,13 +83,6 @@ pub struct Visit {
     pub fields: Fields,
 }
 
-impl Console {
-    pub(super) async fn identify(&self, token: &str, user: &str) -> Answer<Option<Identity>> {
-        let unchecked = |_| Problem::new("the token cannot be checked now").hint("try again").transient();
-        Ok(self.hub.identities.identify(token, user).await.map_err(unchecked)?)
-    }
-}
-
 impl FromRequest<Arc<Console>> for Visit {
     type Rejection = Response;
 
@@ -97,12 +90,12 @@ impl FromRequest<Arc<Console>> for Visit {
         let address = request.uri().path_and_query().map(ToString::to_string).unwrap_or_default();
         let session = console.sessions.find(request.headers());
         let identity = match &session {
-            Some(session) => console.identify(&session.token, &session.user).await,
+            Some(session) => console.hub.identities.identify(&session.token, &session.user).await,
             None => Ok(None),
         };
         let identity = match identity {
             Ok(identity) => identity,
-            Err(refusal) => return Err(templates::refuse(refusal).await),
+            Err(problem) => return Err(templates::refuse(problem.into()).await),
         };
         let Some((identity, session)) = identity.zip(session) else {
             let next = url::form_urlencoded::Serializer::new(String::new()).append_pair("next", &address).finish();
