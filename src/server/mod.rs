@@ -57,13 +57,12 @@ pub async fn run(options: Options, shared: Shared, stop: CancellationToken) -> R
     let hub =
         Arc::new(Hub::new(Identities::new(admin_token, shared.database.clone()), blocking(outbound::client).await??));
     let (is_config_ok, (turns, others_turns)) = (Arc::new(AtomicBool::new(true)), watch::channel(BTreeSet::new()));
+    let console = Console::new(hub.clone())?;
     let routes = routes::api(hub.clone())
         .merge(probes::routes(hub.clone(), is_config_ok.clone()))
-        .merge(webhook::routes(hub.clone()));
-    let console = Console::new(hub.clone())?;
-    let routes = routes.merge(console.routes());
-    let arrive = move |pass: &str, next: &str, headers: &_| console.arrive(pass, "", Some(next), headers);
-    let routes = routes.merge(sign_on::routes(hub.clone(), Box::new(arrive)));
+        .merge(webhook::routes(hub.clone()))
+        .merge(console.routes())
+        .merge(sign_on::routes(hub.clone(), console));
     let (terraform, identity) = (shared.terraform.clone(), shared.identity.clone());
     let controllers =
         tokio::spawn(controllers::serve(terraform.clone(), shared.workflows.clone(), identity.clone(), stop.clone()));

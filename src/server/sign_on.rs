@@ -16,6 +16,7 @@ use crate::api::oidc::{Destination, Provider, challenge_of};
 use crate::api::{Answer, Hub, Refusal};
 use crate::object::Object;
 use crate::problem::Problem;
+use crate::web::{Console, cookies};
 
 const COOKIE: &str = "towpath_sign_on";
 const TIME_TO_SIGN_IN: Duration = Duration::from_secs(600);
@@ -23,20 +24,17 @@ const CODE_LASTS: Duration = Duration::from_secs(60);
 /// A change of a person's groups takes this long at most.
 const PASS_LASTS: Duration = Duration::from_secs(12 * 3600);
 
-/// Takes a browser to a page of the console, signed in by a pass.
-pub type Arrive = Box<dyn Fn(&str, &str, &HeaderMap) -> Response + Send + Sync>;
-
 struct SignOn {
     hub: Arc<Hub>,
-    arrive: Arrive,
+    console: Arc<Console>,
 }
 
-pub fn routes(hub: Arc<Hub>, arrive: Arrive) -> Router {
+pub fn routes(hub: Arc<Hub>, console: Arc<Console>) -> Router {
     let routes = Router::new()
         .route("/oidc/start", get(start))
         .route("/oidc/callback", get(callback))
         .route("/oidc/token", post(token));
-    routes.layer(DefaultBodyLimit::max(16 << 10)).with_state(Arc::new(SignOn { hub, arrive }))
+    routes.layer(DefaultBodyLimit::max(16 << 10)).with_state(Arc::new(SignOn { hub, console }))
 }
 
 fn query(uri: &Uri) -> BTreeMap<String, String> {
@@ -78,10 +76,7 @@ async fn start(State(sign_on): State<Arc<SignOn>>, uri: Uri) -> Answer<Response>
 
 async fn callback(State(sign_on): State<Arc<SignOn>>, uri: Uri, headers: HeaderMap) -> Answer<Response> {
     let (query, hub) = (query(&uri), &sign_on.hub);
-    let cookies =
-        headers.get_all("cookie").iter().filter_map(|line| line.to_str().ok()).flat_map(|line| line.split(';'));
-    let own =
-        cookies.filter_map(|pair| hub.identities.verify(pair.trim().strip_prefix(COOKIE)?.strip_prefix('=')?)).next();
+    let own = cookies(&headers, COOKIE).into_iter().find_map(|sealed| hub.identities.verify(sealed));
     let pending = match own {
         Some(Claim::Pending(pending)) if query.get("state") == Some(&pending.state) => pending,
         _ => return Err(refused("it was begun in another browser, or too long ago")),
@@ -93,7 +88,8 @@ async fn callback(State(sign_on): State<Arc<SignOn>>, uri: Uri, headers: HeaderM
     tracing::info!(person = hub.identities.caller_for(person.clone()).name, "signed in");
     Ok(match pending.destination {
         Destination::Page(next) => {
-            (sign_on.arrive)(&hub.identities.sign(&Claim::SignedIn(person), PASS_LASTS), &next, &headers)
+            let pass = hub.identities.sign(&Claim::SignedIn(person), PASS_LASTS);
+            sign_on.console.arrive(&pass, "", Some(&next), &headers)
         }
         Destination::CommandLine { port, challenge } => Redirect::to(&format!(
             "http://127.0.0.1:{port}/?code={}",

@@ -22,6 +22,8 @@ use pages::{actions, board, history, infrastructure, run, service, shipyard};
 use session::Sessions;
 use visit::Visit;
 
+pub use session::cookies;
+
 pub struct Console {
     hub: Arc<Hub>,
     sessions: Sessions,

@@ -45,6 +45,12 @@ fn cookie(value: &str, lifetime: TimeDelta, headers: &HeaderMap) -> String {
     format!("{COOKIE}={value}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax{secure}", lifetime.num_seconds())
 }
 
+/// The values of that name. It reads bytes, since another program's cookie on this host need not be ASCII.
+pub fn cookies<'a>(headers: &'a HeaderMap, name: &str) -> Vec<&'a str> {
+    let pairs = headers.get_all("cookie").iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
+    pairs.filter_map(|pair| str::from_utf8(pair).ok()?.trim().strip_prefix(name)?.strip_prefix('=')).collect()
+}
+
 impl Sessions {
     pub fn new(secret: &str) -> Result<Self> {
         let key = Hasher::default().part(COOKIE).part(secret).finish();
@@ -68,9 +74,9 @@ impl Sessions {
     }
 
     pub fn find(&self, headers: &HeaderMap) -> Option<Session> {
-        let lines = headers.get_all("cookie").iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
-        let own = lines.filter_map(|pair| str::from_utf8(pair).ok()?.trim().strip_prefix(COOKIE)?.strip_prefix('='));
-        own.filter_map(|sealed| self.open(sealed))
+        cookies(headers, COOKIE)
+            .into_iter()
+            .filter_map(|sealed| self.open(sealed))
             .find(|session| session.expires > Utc::now() && !lock(&self.ended).contains_key(&session.csrf))
     }
 
@@ -95,7 +101,8 @@ mod tests {
     use super::*;
 
     fn carrying(sealed: &str) -> HeaderMap {
-        HeaderMap::from_iter([(http::header::COOKIE, format!("other=1; {COOKIE}={sealed}").parse().unwrap())])
+        let line = http::HeaderValue::from_bytes(format!("other=é; {COOKIE}={sealed}").as_bytes()).unwrap();
+        HeaderMap::from_iter([(http::header::COOKIE, line)])
     }
 
     #[test]
