@@ -17,6 +17,10 @@ pub enum Permission {
 }
 
 impl Permission {
+    pub fn role_name(self) -> &'static str {
+        self.least_role().1
+    }
+
     fn least_role(self) -> (Role, &'static str) {
         match self {
             Self::View => (Role::Viewer, "viewer"),
@@ -65,7 +69,7 @@ impl Caller {
     fn refusal(&self, permission: Permission, place: &str) -> Refusal {
         let problem = Problem::new(format!(
             "this needs the role {} in {place}, which {} lacks",
-            permission.least_role().1,
+            permission.role_name(),
             self.name
         ));
         Refusal::new(403, problem.hint("ask an admin of the project for it; `towpath whoami` shows what you have"))

@@ -11,6 +11,7 @@ use serde_json::json;
 use url::form_urlencoded;
 
 use super::assets;
+use super::pages::actions::role_for;
 use crate::api::Refusal;
 use crate::history::Time;
 use crate::problem::{self, blocking};
@@ -52,6 +53,7 @@ fn environment() -> Environment<'static> {
     environment.set_undefined_behavior(UndefinedBehavior::Chainable);
     environment.add_global("assets", assets::revision());
     environment.add_function("link", link);
+    environment.add_function("role_for", role_for);
     environment
         .add_filter("ago", |time: String| read_time(&time).map(|time| ago(time, Utc::now())).unwrap_or_default());
     environment.add_filter("until", until);

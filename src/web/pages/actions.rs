@@ -10,7 +10,8 @@ use crate::api::holds::{ConfirmHold, Resume, Suspend};
 use crate::api::infrastructure::GetInfrastructure;
 use crate::api::plans::{GetPlan, PreviewMove};
 use crate::api::records::GetRun;
-use crate::api::{Answer, Permission};
+use crate::api::shipyard::SaveShipyard;
+use crate::api::{Answer, Operation, Permission};
 use crate::delivery::Control;
 use crate::history::{Run, RunState};
 use crate::web::guard;
@@ -29,6 +30,21 @@ enum Action {
     Confirm,
     Suspend,
     Resume,
+}
+
+/// The role that an action's operation needs. The one name that is no `Action` is `shipyard`.
+pub fn role_for(name: String) -> String {
+    let route = match serde_json::from_value::<Action>(Value::String(name)) {
+        Ok(Action::Approve | Action::Reject) => Decide::route(),
+        Ok(Action::Abort | Action::Pause | Action::Continue) => ControlRuns::route(),
+        Ok(Action::Deploy) => Deploy::route(),
+        Ok(Action::Rollback) => RollBack::route(),
+        Ok(Action::Confirm) => ConfirmHold::route(),
+        Ok(Action::Suspend) => Suspend::route(),
+        Ok(Action::Resume) => Resume::route(),
+        Err(_) => SaveShipyard::route(),
+    };
+    route.permission.role_name().to_owned()
 }
 
 fn action(visit: &Visit) -> Answer<Action> {
