@@ -1,7 +1,7 @@
 //! One request by someone who is signed in, and the only way from a page to the API.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::RequestExt;
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::session::Session;
 use super::{Console, guard, templates};
+use crate::api::hub::Hosted;
 use crate::api::identity::Identity;
 use crate::api::outline::{GetOutline, Outline};
 use crate::api::{Answer, Caller, Operation, Permission, Refusal};
@@ -81,6 +82,8 @@ pub struct Visit {
     address: String,
     /// With the names in the route's path.
     pub fields: Fields,
+    /// Found at its first use, since a project may learn its name only during the page's first call.
+    found: OnceLock<Option<(Hosted, Caller)>>,
 }
 
 impl FromRequest<Arc<Console>> for Visit {
@@ -112,7 +115,9 @@ impl FromRequest<Arc<Console>> for Visit {
             Ok(fields) if is_form && !are_equal(&fields.text("csrf"), &session.csrf) => {
                 Err(templates::refuse(guard::forgery()).await)
             }
-            Ok(fields) => Ok(Self { console: console.clone(), identity, session, address, fields }),
+            Ok(fields) => {
+                Ok(Self { console: console.clone(), identity, session, address, fields, found: OnceLock::new() })
+            }
             Err(refusal) => Err(templates::refuse(refusal).await),
         }
     }
@@ -147,14 +152,14 @@ impl Visit {
         self.fields.text("project")
     }
 
-    /// With only the grants for this project.
-    fn caller(&self) -> Option<Caller> {
-        self.console.hub.find(&self.project(), self.identity.caller.clone()).ok().map(|(_, caller)| caller)
+    /// The project, and the caller with only the grants for it.
+    fn found(&self) -> Option<&(Hosted, Caller)> {
+        self.found.get_or_init(|| self.console.hub.find(&self.project(), self.identity.caller.clone()).ok()).as_ref()
     }
 
     /// Only for choosing what to offer. The operation checks for itself.
     pub fn may(&self, permission: Permission, stage: &str) -> bool {
-        self.caller().is_some_and(|caller| caller.require(permission, Some(stage)).is_ok())
+        self.found().is_some_and(|(_, caller)| caller.require(permission, Some(stage)).is_ok())
     }
 
     pub async fn outline(&self) -> Answer<Outline> {
@@ -177,7 +182,7 @@ impl Visit {
         {
             (data["project"], data["outline"]) = (self.project().into(), json!(outline));
         }
-        data["roles"] = json!(self.caller().as_ref().map(roles));
+        data["roles"] = json!(self.found().map(|(_, caller)| roles(caller)));
         (data["user"], data["csrf"]) = (json!(self.identity.caller.name), json!(self.session.csrf));
         (data["here"], data["fields"]) = (json!(self.address), json!(self.fields));
         templates::respond(code, template, data).await
