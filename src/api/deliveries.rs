@@ -47,15 +47,11 @@ impl Api {
             started => Ok(started?.into()),
         }
     }
-}
 
-impl Api {
     /// For a stage that asks for a separate approver.
-    pub(super) async fn refuse_own_version(&self, caller: &Caller, id: &ServiceId, version: &str) -> Answer<()> {
+    pub async fn refuse_own_version(&self, caller: &Caller, id: &ServiceId, version: &str) -> Answer<()> {
         let project = self.only_project().await?;
-        if project.stage(&id.stage).is_some_and(|stage| !stage.separate_approver && stage.problems.is_empty())
-            || project.stage(&id.stage).is_none()
-        {
+        if project.stage(&id.stage).is_none_or(|stage| !stage.separate_approver && stage.problems.is_empty()) {
             return Ok(());
         }
         let (tag, service, version) =
@@ -186,11 +182,11 @@ impl Operation for Decide {
         api.project(&self.project).await?;
         let (result, message) =
             (if self.approved { Verdict::Pass } else { Verdict::Fail }, reason_or(self.reason, "")?);
+        let id = ServiceId::new(&self.stage, &self.service);
         if self.approved {
-            api.refuse_own_version(&caller, &ServiceId::new(&self.stage, &self.service), &self.version).await?;
+            api.refuse_own_version(&caller, &id, &self.version).await?;
         }
         let answer = move || delivery::Answer::Finished { result, message: message.clone(), data: Map::new() };
-        let id = ServiceId::new(&self.stage, &self.service);
         Ok(Affected {
             runs: api.delivery.ask(move |desk| desk.decide(&id, &self.version, &caller.name, answer)).await?,
         })

@@ -18,6 +18,7 @@ use crate::api::hub::Hosted;
 use crate::api::identity::Identity;
 use crate::api::outline::{GetOutline, Outline};
 use crate::api::{Answer, Caller, Operation, Permission, Refusal};
+use crate::object::ServiceId;
 use crate::problem::Problem;
 use crate::signing::are_equal;
 
@@ -135,7 +136,7 @@ fn roles(caller: &Caller) -> Value {
 }
 
 impl Visit {
-    /// Pages read and change nothing but through this, so they have the API's permissions.
+    /// Pages get their data and make their changes only through this, so they have the API's permissions.
     pub async fn call<O: Operation>(&self, operation: O) -> Answer<O::Output> {
         self.console.hub.call(operation, self.identity.clone()).await
     }
@@ -160,6 +161,13 @@ impl Visit {
     /// Only for choosing what to offer. The operation checks for itself.
     pub fn may(&self, permission: Permission, stage: &str) -> bool {
         self.found().is_some_and(|(_, caller)| caller.require(permission, Some(stage)).is_ok())
+    }
+
+    /// Why a stage that asks for a separate approver would refuse the visitor. Like `may`, it decides nothing.
+    pub async fn objection(&self, id: &ServiceId, version: &str) -> Option<String> {
+        let (hosted, caller) = self.found()?;
+        let refusal = hosted.api.refuse_own_version(caller, id, version).await.err()?;
+        (refusal.code == 403).then_some(refusal.message)
     }
 
     pub async fn outline(&self) -> Answer<Outline> {

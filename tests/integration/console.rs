@@ -98,6 +98,22 @@ fn each_action_on_a_delivery_says_what_it_will_change_and_then_does_it() {
 }
 
 #[test]
+fn an_approval_that_would_be_refused_is_not_offered() {
+    let mut site = Site::new(&["dev: deployment", "production: approval, deployment"]);
+    site.write("stages/production/stage.yaml", "separateApprover: true\n");
+    site.push();
+    site.start();
+    site.tag("1.0.0");
+    let run = site.await_run("production delivery 1.0.0", "waitingForApproval");
+    let (run, browser) = (run["id"].as_str().unwrap(), Browser::sign_in(&site));
+    for path in ["", "services/web", &format!("runs/{run}")] {
+        browser.open(path).says("an approver who is known by name").omits("actions/approve");
+    }
+    browser.open(&format!("actions/approve?run={run}")).says("known by name").omits(">Approve</button>");
+    limited_to(&site, "approver", "production")("").says("actions&#x2f;approve").omits("needs an approver");
+}
+
+#[test]
 fn a_suspension_and_a_hold_show_their_plans_with_secrets_masked() {
     let mut site = Site::new(&["dev: deployment", "production: approval, deployment"]);
     let objects = |password: &str| [config_map("web", password), secret("login", &format!("password: {password}"))];

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{no_such_page, service_named};
+use super::{no_such_page, objections_on, service_named};
 use crate::api::board::{Board, GetBoard};
 use crate::api::objects::GetObjects;
 use crate::api::plans::{CompareStages, GetPlan};
@@ -51,8 +51,10 @@ pub async fn show(visit: &Visit) -> Answer<Page> {
         }
         _ => return Err(no_such_page()),
     };
-    let data =
+    let objections = objections_on(visit, &board).await;
+    let mut data =
         json!({"service": service, "board": board, "placed": placed, "tab": tab, "stage": stage, "content": content});
+    data["objections"] = json!(objections);
     Ok(Page::new("service.html", data))
 }
 
