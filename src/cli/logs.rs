@@ -69,6 +69,10 @@ impl Logs {
     }
 
     async fn of_terraform(&self, global: &Global, home: &Cluster, state: &Value) -> Outcome {
+        if self.artifacts.is_some() {
+            let problem = Problem::new(format!("{} has no artifacts, which only script targets leave", state.id()));
+            return Err(problem.hint("leave out --artifacts to see its log, or name a WorkflowRun").into());
+        }
         let never = || Problem::new(format!("{} has had no run", state.id())).hint("its status says why");
         let (mut run, mut printed) = (controllers::shown_run(home, state).await?.ok_or_else(never)?, 0usize);
         loop {

@@ -39,6 +39,7 @@ fn a_terraform_service_is_planned_applied_read_held_and_destroyed() {
     assert_eq!(yard.secret_text("access", "password"), yard.fill("hunter2-PROJECT"));
     assert!(!yard.get("terraformstate/db").to_string().contains("hunter2"));
     yard.towpath("logs db --project PROJECT").ok().says("create local_file.thing").omits("hunter2");
+    yard.towpath("logs db --project PROJECT --artifacts ../kept.tgz").fails().says("leave out --artifacts");
     yard.assert_nothing_to_do();
 
     set("name: second\nnote: two\n");
