@@ -105,7 +105,7 @@ enum Command {
     #[command(subcommand)]
     Workflow(workflow::Workflow),
     Logs(logs::Logs),
-    Target(target::Target),
+    Target(target::RunTargets),
     Images(images::Images),
     Unlock(unlock::Unlock),
     Backup(backup::Backup),

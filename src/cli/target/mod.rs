@@ -23,7 +23,7 @@ pub use folders::{holds_a_bundle, read_bundle};
 #[command(
     after_help = "Examples:\n  towpath target configure install wait --from shop-1.2.0.tgz --from ./ours --values ha\n  towpath target --list --from ./targets"
 )]
-pub struct Target {
+pub struct RunTargets {
     /// The targets or one-offs to run, in this order
     #[arg(value_name = "NAME", required_unless_present_any = ["list", "check"])]
     names: Vec<String>,
@@ -45,7 +45,7 @@ pub struct Target {
     check: bool,
 }
 
-impl Target {
+impl RunTargets {
     pub async fn run(self, global: &Global) -> Outcome {
         let from = self.from.clone();
         let bundle = blocking(move || read_bundle(&from)).await??;
