@@ -2,10 +2,11 @@ use clap::Args;
 
 use super::args::{Global, Paging, Server};
 use super::output::{self, BOLD, DIM, PLAIN, paint};
-use super::table::{self, Row, clipped, print_page};
+use super::table::{self, Row, print_page};
 use super::{Exit, Outcome, runs};
 use crate::api::records::{GetRun, ListEvents, ListRuns};
 use crate::history::{Event, Run, Task, TaskState, format_time};
+use crate::review::markdown::text::clipped;
 
 /// Show what ran where, when, by whom and why, newest first; or one run, with its tasks
 #[derive(Args)]

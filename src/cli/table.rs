@@ -10,11 +10,6 @@ pub fn header(titles: &[&str]) -> Row {
     titles.iter().map(|title| (BOLD, (*title).to_owned())).collect()
 }
 
-/// At most `longest` characters, with the mark that says that it was cut.
-pub fn clipped(text: &str, longest: usize) -> String {
-    if text.chars().count() > longest { format!("{text:.0$}…", longest - 1) } else { text.to_owned() }
-}
-
 /// The first row sets the number of columns.
 pub fn lines(rows: &[Row]) -> Vec<String> {
     let width = |column: usize| {

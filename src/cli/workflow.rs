@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::args::{Global, Narrow, Paging, Repository, Server};
 use super::output::{DIM, PLAIN, paint};
 use super::runner::Runner;
-use super::table::{Row, clipped, print_page};
+use super::table::{Row, print_page};
 use super::{Exit, Outcome, logs, output};
 use crate::api::projects::GetProject;
 use crate::api::workflows::{CancelWorkflow, ListWorkflows, StartWorkflow};
@@ -22,6 +22,7 @@ use crate::history::{WorkflowRecord, format_time};
 use crate::object::{Object, ServiceId};
 use crate::problem::{Problem, Result, blocking, list};
 use crate::resources::ATTENDED_ANNOTATION;
+use crate::review::markdown::text::clipped;
 
 /// Run, list and cancel workflows
 #[derive(Subcommand)]
