@@ -7,8 +7,10 @@ use crate::api::Operation;
 use crate::api::projects::ListProjects;
 use crate::api::remote::Remote;
 use crate::outbound;
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result};
 use crate::redact;
+use crate::threads::blocking;
+use crate::wording::list;
 
 pub struct Client {
     remote: Remote,

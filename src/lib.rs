@@ -6,6 +6,7 @@
 
 mod api;
 mod authoring;
+mod backoff;
 mod backup;
 mod cli;
 mod client;
@@ -43,7 +44,9 @@ mod start;
 mod sync;
 mod tenant;
 mod terraform;
+mod threads;
 mod web;
+mod wording;
 mod workers;
 mod yaml;
 

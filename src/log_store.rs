@@ -9,7 +9,8 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 
-use crate::problem::{Problem, Result, blocking, root_cause};
+use crate::problem::{Problem, Result, root_cause};
+use crate::threads::blocking;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 const LARGEST_OBJECT: u64 = 16 << 20;

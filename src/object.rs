@@ -163,6 +163,12 @@ pub trait Object {
         self.at(pointer).as_str().unwrap_or("")
     }
 
+    /// A string as it is, and anything else as JSON.
+    fn to_text(&self) -> String {
+        let value = self.at("");
+        value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    }
+
     fn number(&self, pointer: &str) -> Option<i64> {
         self.at(pointer).as_i64()
     }

@@ -1,7 +1,6 @@
 //! The one error type: what is wrong, where, and what to do next.
 
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -135,68 +134,10 @@ impl From<Problem> for Vec<Problem> {
     }
 }
 
-/// A hint for a name that is not among `known`: the nearest one, or else the choices.
-pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>, what: &str) -> String {
-    let known: Vec<&str> = known.into_iter().collect();
-    match nearest(name, known.iter().copied()) {
-        Some(near) => format!("did you mean `{near}`?"),
-        None if known.is_empty() => format!("there are no {what}"),
-        None => format!("the {what} are: {}", list(&known, 12)),
-    }
-}
-
-pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    // The distance is quadratic, and no real name is this long.
-    if name.len() > 256 {
-        return None;
-    }
-    let name = name.to_lowercase();
-    let distances = known.into_iter().map(|known| (strsim::osa_distance(&name, &known.to_lowercase()), known));
-    distances.filter(|(distance, known)| *distance <= known.len().div_ceil(3)).min().map(|(_, known)| known)
-}
-
-/// `a, b and 3 more`.
-pub fn list(items: &[impl fmt::Display], most: usize) -> String {
-    let shown = items.iter().take(most).map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    match items.len().saturating_sub(most) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
-}
-
-/// `1 object`, `2 objects`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
 /// The innermost cause of a library's error, which is the one that says something.
 pub fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
     error.to_string()
-}
-
-/// For what stays usable after a panic, such as a cache.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Runs blocking work off the async runtime.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| Problem::new(format!("a background task ended: {error}")).hint("please report this"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn suggests_a_near_name_or_else_lists_the_choices() {
-        assert_eq!(suggest("clsuter", ["namespace", "cluster"], "keys"), "did you mean `cluster`?");
-        assert_eq!(suggest("colour", ["namespace", "quota"], "keys"), "the keys are: namespace, quota");
-        assert_eq!(suggest("carts", [], "services"), "there are no services");
-    }
 }

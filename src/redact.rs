@@ -102,7 +102,7 @@ fn values_by_kind(object: &Value) -> Vec<String> {
     }
     let mut values = Vec::new();
     for (_, value) in object.entries("/data").chain(object.entries("/stringData")) {
-        values.push(value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+        values.push(value.to_text());
     }
     values.extend(object.entries("/data").filter_map(|(_, value)| decoded_text(value.as_str()?)));
     values

@@ -10,7 +10,8 @@ use crate::delivery;
 use crate::delivery::{Control, Desk, Order};
 use crate::history::{Run, RunFilter, Verdict};
 use crate::object::ServiceId;
-use crate::problem::{Problem, blocking};
+use crate::problem::Problem;
+use crate::threads::blocking;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Started {

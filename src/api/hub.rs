@@ -19,7 +19,8 @@ use crate::delivery::workflows::as_variable;
 use crate::engine::Readiness;
 use crate::history::{Event, EventKind};
 use crate::metrics;
-use crate::problem::{Problem, suggest};
+use crate::problem::Problem;
+use crate::wording::suggest;
 
 /// Long enough for clocks that differ.
 const FORWARDING: Duration = Duration::from_secs(120);

@@ -13,8 +13,9 @@ use super::{Caller, Grant};
 use crate::config::check_label;
 use crate::digest::{Digest, random_hex};
 use crate::history::{Database, History, Role, StoredToken, Time};
-use crate::problem::{Problem, Result, lock};
+use crate::problem::{Problem, Result};
 use crate::signing::{Signer, are_equal};
+use crate::threads::lock;
 
 const NAMED: &str = "towpath.";
 const PASS: &str = "pass.";

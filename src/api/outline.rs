@@ -9,7 +9,8 @@ use crate::config::{Project, Promotion, Sequence, Stage, Trigger};
 use crate::forge::repository_page;
 use crate::git::CommitDetails;
 use crate::history::Time;
-use crate::problem::{Problem, blocking};
+use crate::problem::Problem;
+use crate::threads::blocking;
 
 /// Show a project's stages, and what triggers each of their sequences.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -94,7 +95,7 @@ impl Operation for GetOutline {
     async fn run(self, api: &Api, _: Caller) -> Answer<Outline> {
         let (project, source) = (api.project(&self.project).await?, &api.delivery.settings.source);
         Ok(Outline {
-            commit: project.snapshot.head.as_ref().map(|head| head.id.clone()),
+            commit: project.snapshot.head_id().map(str::to_owned),
             repository: source.origin.url().and_then(repository_page),
             problems: source.latest.borrow().problems.clone(),
             stages: stages_of(&project),

@@ -20,9 +20,11 @@ use crate::git::Edits;
 use crate::history::Run;
 use crate::object::ServiceId;
 use crate::plan::{Change, ServicePlan};
-use crate::problem::{Problem, blocking, list};
+use crate::problem::Problem;
 use crate::review::{Proposal, Review, Reviewer, Trust};
 use crate::terraform::ResourceChange;
+use crate::threads::blocking;
+use crate::wording::list;
 
 const MOST_SERVICES: usize = 100;
 /// A plan can wait for Terraform.

@@ -12,8 +12,9 @@ use crate::authoring::{Bundle, LARGEST_ZIP, Publication, Published, StageChange,
 use crate::config::{Pin, Project, Version};
 use crate::git::Author;
 use crate::history::{Event, EventKind};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::sources::AllowedSource;
+use crate::threads::blocking;
 
 const MOST_COMMITS: usize = 200;
 
@@ -101,7 +102,7 @@ fn view(project: &Project) -> Result<ProjectView> {
         );
     Ok(ProjectView {
         name: project.name.clone(),
-        commit: project.snapshot.head.as_ref().map(|head| head.id.clone()),
+        commit: project.snapshot.head_id().map(str::to_owned),
         shipyard: shipyard::text_of(&project.snapshot)?,
         stages: project.stages.iter().map(|stage| stage.name.clone()).collect(),
         services: project.services.clone(),

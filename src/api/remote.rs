@@ -7,6 +7,7 @@ use serde_json::Value;
 use url::Url;
 
 use super::{Answer, Operation, Refusal, Route, USER_HEADER};
+use crate::object::Object;
 use crate::outbound;
 use crate::problem::{Problem, root_cause};
 use crate::redact;
@@ -52,10 +53,11 @@ impl Remote {
         let (mut fields, mut url) =
             (if let Value::Object(fields) = fields { fields } else { Default::default() }, self.server.clone());
         fields.retain(|_, value| !value.is_null());
-        let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         if let Ok(mut segments) = url.path_segments_mut() {
             let filled = |segment: &str| match segment.strip_prefix('{') {
-                Some(name) => fields.remove(name.trim_end_matches('}')).map(text).unwrap_or_default(),
+                Some(name) => {
+                    fields.remove(name.trim_end_matches('}')).map(|value| value.to_text()).unwrap_or_default()
+                }
                 None => segment.to_owned(),
             };
             segments.pop_if_empty().extend(route.path.split('/').skip(1).map(filled));
@@ -63,7 +65,7 @@ impl Remote {
         let mut request = match self.http.request(route.method.clone(), url) {
             request if route.method == Method::GET => request
                 .timeout(READING_DEADLINE)
-                .query(&fields.into_iter().map(|(name, value)| (name, text(value))).collect::<Vec<_>>()),
+                .query(&fields.into_iter().map(|(name, value)| (name, value.to_text())).collect::<Vec<_>>()),
             request => request.timeout(DEADLINE).json(&fields),
         };
         if let Ok(user) = HeaderValue::from_bytes(self.user.as_bytes()) {

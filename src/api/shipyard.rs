@@ -14,8 +14,10 @@ use crate::config::{self, Project, View};
 use crate::digest::Digest;
 use crate::git::{Author, CONFIG_FOLDER, Draft, Snapshot};
 use crate::history::{Event, EventKind};
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result};
 use crate::review::markdown::text::code;
+use crate::threads::blocking;
+use crate::wording::list;
 
 pub(super) fn text_of(snapshot: &Snapshot) -> Result<String> {
     let file = View::new(snapshot, None).yaml_file(CONFIG_FOLDER, "shipyard")?;

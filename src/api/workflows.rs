@@ -16,7 +16,8 @@ use crate::delivery::workflows::{Launch, by_hand};
 use crate::engine::Context;
 use crate::history::{WorkflowFilter, WorkflowRecord};
 use crate::object::ServiceId;
-use crate::problem::{Problem, blocking};
+use crate::problem::Problem;
+use crate::threads::blocking;
 
 const MOST_OPEN: i64 = 1000;
 

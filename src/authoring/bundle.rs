@@ -5,7 +5,8 @@ use std::io::Read;
 use super::LARGEST_ZIP;
 use crate::config::{SOURCE_FOLDERS, service_folder, yaml_stem};
 use crate::git::{CONFIG_FOLDER, Entry, Files, Origin, Snapshot, below};
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
+use crate::wording::list;
 
 #[derive(Clone)]
 pub struct Bundle {

@@ -5,7 +5,8 @@ use crate::config::{
     SOURCE_FOLDERS, ServiceFile, base_folder, first_problem, service_folder, unknown_service, yaml_stem,
 };
 use crate::git::{CONFIG_FOLDER, Edits, Entry, Files, Snapshot, below};
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
+use crate::wording::list;
 
 #[derive(Clone)]
 pub struct Content {

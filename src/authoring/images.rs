@@ -9,8 +9,9 @@ use crate::config::is_document;
 use crate::engine::offline::Render;
 use crate::git::{Blob, Entry, Files};
 use crate::object::{Object, each_string};
-use crate::problem::{Problem, Result, Severity, list, suggest};
+use crate::problem::{Problem, Result, Severity};
 use crate::render::Rendered;
+use crate::wording::{list, suggest};
 use crate::yaml::{Editor, Step};
 
 #[derive(Clone)]

@@ -11,8 +11,10 @@ use crate::cluster::Scope;
 use crate::config::{self, Project, Version, check_service};
 use crate::engine::offline;
 use crate::git::{Author, Draft, Edits, Origin, Snapshot, Upstream};
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result};
 use crate::render::Renderer;
+use crate::threads::blocking;
+use crate::wording::list;
 
 /// A line in a tag's message that tells a server to leave the version where it is.
 pub const NO_DELIVERY: &str = "Towpath-Deliver: no";

@@ -9,7 +9,8 @@ use serde_json::json;
 use super::{rewire, values};
 use crate::config::{self, Project, SourceFile, View, check_label, first_problem, service_folder, stage_folder};
 use crate::git::{Author, CONFIG_FOLDER, Draft, Edits, Entry, Files, Origin, Snapshot, below};
-use crate::problem::{Problem, Result, Severity, list, nearest, suggest};
+use crate::problem::{Problem, Result, Severity};
+use crate::wording::{list, nearest, suggest};
 use crate::yaml::Editor;
 
 const PINS_NOTHING: &str = "# Delivery writes the version that this stage runs here.\n";

@@ -15,7 +15,8 @@ use crate::digest::Digest;
 use crate::engine::{self, Context};
 use crate::events::Listener;
 use crate::git::{Author, CONFIG_FOLDER, Origin};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
+use crate::threads::blocking;
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]

@@ -12,8 +12,10 @@ use super::args::Global;
 use super::{Exit, Outcome, output, secret_file};
 use crate::backup::{self, Contents, Header, Holdings, Restored, Writer};
 use crate::history::{Database, Restoring, format_time};
-use crate::problem::{Problem, Result, blocking, count};
+use crate::problem::{Problem, Result};
 use crate::server::DataFolder;
+use crate::threads::blocking;
+use crate::wording::count;
 
 /// Save the history, Towpath's records and Terraform's state to a file, which holds secrets
 #[derive(Args)]

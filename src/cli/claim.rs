@@ -12,9 +12,10 @@ use super::{Exit, Outcome};
 use crate::cluster::{Cluster, Resource};
 use crate::digest::random_hex;
 use crate::object::Object;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::resources::{API_VERSION, Selector, compact};
 use crate::terraform::Outputs;
+use crate::threads::blocking;
 
 const ASK_EVERY: Duration = Duration::from_millis(50);
 const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);

@@ -5,7 +5,7 @@ use super::args::{Global, Narrow, Repository};
 use super::output::{self, BOLD, CYAN, paint};
 use super::{Outcome, environment, render};
 use crate::engine::compare::{self, ServiceDifference};
-use crate::problem::count;
+use crate::wording::count;
 
 /// Show the versions and objects that differ between two stages, with no cluster
 #[derive(Args)]

@@ -6,7 +6,7 @@ use super::table::{self, Row, print_page};
 use super::{Exit, Outcome, runs};
 use crate::api::records::{GetRun, ListEvents, ListRuns};
 use crate::history::{Event, Run, Task, TaskState, format_time};
-use crate::review::markdown::text::clipped;
+use crate::wording::clipped;
 
 /// Show what ran where, when, by whom and why, newest first; or one run, with its tasks
 #[derive(Args)]

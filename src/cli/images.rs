@@ -7,8 +7,8 @@ use super::runner::RUNNER_IMAGE;
 use super::{Outcome, environment, output};
 use crate::engine;
 use crate::engine::offline;
-use crate::problem::blocking;
 use crate::render::Renderer;
+use crate::threads::blocking;
 
 /// List every image that the stages need, one on each line, as imagelist.txt has them
 #[derive(Args)]

@@ -8,7 +8,7 @@ use super::{Exit, Outcome, environment, table};
 use crate::config;
 use crate::git::CONFIG_FOLDER;
 use crate::import::{self, Leftover, Options, Report};
-use crate::problem::{count, list};
+use crate::wording::{count, list};
 
 /// Convert another tool's repository, with no cluster
 #[derive(Subcommand)]

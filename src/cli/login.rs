@@ -20,7 +20,8 @@ use crate::client::Client;
 use crate::digest::random_hex;
 use crate::object::Object;
 use crate::outbound;
-use crate::problem::{Problem, blocking};
+use crate::problem::Problem;
+use crate::threads::blocking;
 
 const TIME_TO_SIGN_IN: Duration = Duration::from_secs(600);
 

@@ -16,9 +16,10 @@ use crate::cluster::{Cluster, Query, Resource};
 use crate::controllers;
 use crate::controllers::workflow::logs::{LogPage, LogPart, Reader};
 use crate::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL};
-use crate::problem::{Problem, Result, list, suggest};
+use crate::problem::{Problem, Result};
 use crate::resources::{RUN_ID_LABEL, RunPhase, WorkflowStatus, is_on_request};
 use crate::terraform::Run;
+use crate::wording::{list, suggest};
 
 const POLL_EVERY: Duration = Duration::from_millis(300);
 

@@ -86,7 +86,7 @@ pub fn problems_by_service<'a>(problems: impl Iterator<Item = (ServiceId, &'a Pr
         affected.entry(problem).or_default().push(id);
     }
     for problem in order {
-        self::problem(&problem.clone().about(crate::problem::list(&affected[problem], 3)));
+        self::problem(&problem.clone().about(crate::wording::list(&affected[problem], 3)));
     }
 }
 

@@ -7,7 +7,8 @@ use crate::api::projects;
 use crate::authoring::{Bundle, Image, Publication, Published, Setting, source_path};
 use crate::config::{View, service_folder};
 use crate::git::{Author, CONFIG_FOLDER, Origin};
-use crate::problem::{Problem, blocking};
+use crate::problem::Problem;
+use crate::threads::blocking;
 
 /// Make a version of a service: check it, commit its folder, tag it and push
 #[derive(Args)]

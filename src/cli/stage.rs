@@ -11,7 +11,9 @@ use super::{Exit, Outcome, output};
 use crate::api::projects::UpdateProject;
 use crate::authoring::{Place, StageChange, Updated};
 use crate::git::{Author, Origin};
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result};
+use crate::threads::blocking;
+use crate::wording::list;
 
 const LARGEST_SHIPYARD: u64 = 16 << 20;
 

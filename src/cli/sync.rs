@@ -14,8 +14,9 @@ use super::{Exit, Outcome, plan};
 use crate::engine::{self, Report, SyncOptions};
 use crate::events::{Event, Verb};
 use crate::object::{ObjectId, ServiceId};
-use crate::problem::{count, lock};
 use crate::resources::{HealthState, SyncState};
+use crate::threads::lock;
+use crate::wording::count;
 
 /// Make the cluster equal to the repository, once
 #[derive(Args)]
@@ -118,7 +119,7 @@ impl Sync {
             };
             output::json(&json!({
                 "project": project.name,
-                "commit": project.snapshot.head.as_ref().map(|head| &head.id),
+                "commit": project.snapshot.head_id(),
                 "succeeded": report.problems.is_empty(),
                 "changes": changes.iter().map(change).collect::<Vec<_>>(),
                 "services": report.services,

@@ -7,7 +7,9 @@ use super::args::{Global, Narrow, Repository};
 use super::target::{holds_a_bundle, read_bundle};
 use super::{Exit, Outcome, environment, output};
 use crate::engine;
-use crate::problem::{Problem, blocking, count};
+use crate::problem::Problem;
+use crate::threads::blocking;
+use crate::wording::count;
 
 /// Check the repository and render every service, with no cluster; or check a bundle of script targets
 #[derive(Args)]

@@ -20,9 +20,11 @@ use crate::controllers::workflow::logs::Reader;
 use crate::delivery::workflows::{Launch, by_hand};
 use crate::history::{WorkflowRecord, format_time};
 use crate::object::{Object, ServiceId};
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result};
 use crate::resources::ATTENDED_ANNOTATION;
-use crate::review::markdown::text::clipped;
+use crate::threads::blocking;
+use crate::wording::clipped;
+use crate::wording::list;
 
 /// Run, list and cancel workflows
 #[derive(Subcommand)]

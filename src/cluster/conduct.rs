@@ -10,8 +10,9 @@ use tokio::time::Instant;
 
 use super::{ApiError, Cluster, Lease, Resource, read_kubeconfig};
 use crate::object::{Object, ObjectId};
-use crate::problem::{Problem, Result, lock};
+use crate::problem::{Problem, Result};
 use crate::tenant::{POD_SECURITY_LABEL, Tenant};
+use crate::threads::lock;
 
 const BINDING: &str = "towpath-project";
 /// Someone may have made the namespace anew, or removed the binding.

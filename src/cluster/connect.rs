@@ -9,9 +9,10 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use super::{ApiError, Cluster, Resource};
 use crate::object::{Object, ObjectId};
-use crate::problem::{Problem, Result, blocking, root_cause};
+use crate::problem::{Problem, Result, root_cause};
 use crate::redact;
 use crate::resources::SYSTEM_NAMESPACE;
+use crate::threads::blocking;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(15);
 

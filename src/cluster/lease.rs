@@ -9,9 +9,10 @@ use tokio::time::Instant;
 use super::conduct::Tenure;
 use super::{Cluster, Resource};
 use crate::object::{Object, ObjectId};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::process;
 use crate::resources::SYSTEM_NAMESPACE;
+use crate::threads::blocking;
 
 const DURATION: Duration = Duration::from_secs(15);
 /// A holder that cannot renew stops this long after its last renewal, well before anyone else may start.

@@ -24,4 +24,4 @@ pub use ledger::{Confirmation, Ledger, PreviewTerm, Scope, Suspension};
 pub use objects::Objects;
 pub use records::{Record, Records};
 pub use resource::{Query, Resource};
-pub use watch::{Backoff, Seen};
+pub use watch::Seen;

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::problem::lock;
+use crate::threads::lock;
 
 const MOST_AT_ONCE: usize = 32;
 

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::api::{DEADLINE, asked_delay};
 use super::{ApiError, Cluster, Query, Resource};
+use crate::backoff::Backoff;
 use crate::object::Object;
 use crate::problem::root_cause;
 
@@ -23,34 +24,6 @@ pub enum Seen {
     Present(Value),
     Gone(Value),
     Interrupted,
-}
-
-/// Delays that double up to a limit.
-#[derive(Clone)]
-pub struct Backoff {
-    first: Duration,
-    longest: Duration,
-    failures: u32,
-}
-
-impl Backoff {
-    pub const fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest, failures: 0 }
-    }
-
-    pub fn next_delay(&mut self) -> Duration {
-        self.failures += 1;
-        self.delay(self.failures - 1)
-    }
-
-    /// For a caller that keeps the count itself.
-    pub fn delay(&self, earlier_failures: u32) -> Duration {
-        self.first.saturating_mul(1 << earlier_failures.min(20)).min(self.longest)
-    }
-
-    pub fn reset(&mut self) {
-        self.failures = 0;
-    }
 }
 
 impl Cluster {

@@ -8,7 +8,8 @@ use super::view::{Settings, View, child, is_document, join};
 use super::{ServiceFile, SourceFile, Version};
 use crate::digest::Hasher;
 use crate::object::Object;
-use crate::problem::{Location, Problem, Result, list};
+use crate::problem::{Location, Problem, Result};
+use crate::wording::list;
 use crate::yaml::{Duplicates, Node};
 
 const DEEPEST_DEPENDENCY: usize = 8;

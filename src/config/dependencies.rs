@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Placement, Stage};
 use crate::object::ServiceId;
-use crate::problem::{Problem, suggest};
+use crate::problem::Problem;
+use crate::wording::suggest;
 
 pub fn check(placements: &mut BTreeMap<ServiceId, Placement>, stages: &[Stage], services: &BTreeSet<String>) {
     let mut found = Vec::new();

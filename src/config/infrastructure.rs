@@ -14,8 +14,9 @@ use super::{
 };
 use crate::git::CONFIG_FOLDER;
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
 use crate::resources::{ClusterClassSpec, ModuleSpec, SYSTEM_NAMESPACE, Selector, class_spec_fields};
+use crate::wording::suggest;
 use crate::yaml::{Duplicates, Node};
 
 pub struct TerraformService {

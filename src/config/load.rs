@@ -9,7 +9,8 @@ use super::stage::{self, check_prometheus};
 use super::view::{Settings, View, child};
 use super::{Placement, Previews, Project, ProjectFile, Shipyard, Stage, dependencies, infrastructure, names};
 use crate::git::{CONFIG_FOLDER, Snapshot};
-use crate::problem::{Location, Problem, Result, nearest};
+use crate::problem::{Location, Problem, Result};
+use crate::wording::nearest;
 
 /// Fails only where nothing about the project can be trusted. Smaller problems are kept with their placements.
 pub fn load(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {

@@ -75,7 +75,8 @@ pub use workflow::{Workflow, WorkflowFile};
 
 use crate::git::{CONFIG_FOLDER, Snapshot, is_within};
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
+use crate::wording::suggest;
 
 pub struct Project {
     pub name: String,

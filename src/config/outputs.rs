@@ -6,7 +6,8 @@ use std::ops::Range;
 use serde_json::Value;
 
 use crate::object::{ServiceId, each_string};
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
+use crate::wording::suggest;
 
 const OPENING: &str = "${outputs.";
 

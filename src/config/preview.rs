@@ -16,7 +16,8 @@ use super::{
 use crate::digest::Hasher;
 use crate::git::{CONFIG_FOLDER, Snapshot};
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
+use crate::wording::suggest;
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(72 * 3600);
 

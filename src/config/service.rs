@@ -4,7 +4,8 @@ use super::ServiceFile;
 use super::folders::{service_folder, services_folder};
 use super::view::{Settings, View, join};
 use crate::git::Snapshot;
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
+use crate::wording::suggest;
 
 impl<'a> View<'a> {
     /// The head, with the service's folder as `commit` has it.

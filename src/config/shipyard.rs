@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{names, parse_duration};
-use crate::problem::{Problem, Severity, suggest};
+use crate::problem::{Problem, Severity};
+use crate::wording::suggest;
 use crate::yaml::{File, Node, UnknownKeys};
 
 /// .keptn/shipyard.yaml: the stages, and the sequences that run in each.

@@ -10,7 +10,8 @@ use super::view::{View, child};
 use super::{Criterion, SourceFile};
 use crate::git::Snapshot;
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, Severity, suggest};
+use crate::problem::{Problem, Result, Severity};
+use crate::wording::suggest;
 use crate::yaml::{File, Node, UnknownKeys};
 
 /// The indicators that need no query, since Keptn had one for each.

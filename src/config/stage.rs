@@ -10,8 +10,9 @@ use super::units::is_quantity;
 use super::view::View;
 use super::{StageFile, Window, names};
 use crate::git::Snapshot;
-use crate::problem::{Problem, Result, Severity, suggest};
+use crate::problem::{Problem, Result, Severity};
 use crate::resources::{RunTarget, Selector};
+use crate::wording::suggest;
 
 /// What a ResourceQuota counts, besides huge pages and names with a `/`.
 const QUOTAS: [&str; 19] = [

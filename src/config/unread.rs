@@ -8,7 +8,8 @@ use super::view::{View, is_document};
 use super::{Placement, Project, names};
 use crate::git::{CONFIG_FOLDER, is_within};
 use crate::object::ServiceId;
-use crate::problem::{Problem, nearest, suggest};
+use crate::problem::Problem;
+use crate::wording::{nearest, suggest};
 
 /// Names that belong to delivery's files, which a repository may carry.
 const RESERVED: [&str; 7] = ["slo", "remediation", "prometheus", "macros", "workflows", "cluster-classes", "schemas"];

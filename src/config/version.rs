@@ -9,7 +9,8 @@ use super::StagedServiceFile;
 use super::folders::service_folder;
 use super::view::{Settings, View};
 use crate::git::{Descent, Snapshot};
-use crate::problem::{Problem, Result, list, nearest};
+use crate::problem::{Problem, Result};
+use crate::wording::{list, nearest};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Version {

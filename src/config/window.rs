@@ -3,7 +3,8 @@
 use chrono::{DateTime, Datelike, Days, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, TimeZone, Utc, Weekday};
 use chrono_tz::Tz;
 
-use crate::problem::{Problem, Result, nearest};
+use crate::problem::{Problem, Result};
+use crate::wording::nearest;
 
 #[derive(Clone, Debug)]
 pub struct Window {

@@ -12,8 +12,9 @@ use super::{SourceFile, View, names, parse_duration};
 use crate::digest::Digest;
 use crate::git::{CONFIG_FOLDER, Snapshot};
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
 use crate::resources::{ExecutorKind, Selector, Step, WorkflowRunSpec};
+use crate::wording::suggest;
 use crate::yaml::UnknownKeys;
 
 const MOST_STEPS: usize = 50;

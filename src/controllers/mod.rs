@@ -24,7 +24,8 @@ pub use overview::{Overview, PoolStatus, overview};
 pub use pool::{CLAIM_ANNOTATION, CLASS_ANNOTATION, is_member};
 pub use state::{REQUESTS, as_restored, confirm, shown_run, unlock};
 
-use crate::cluster::{Attempt, Backoff, Cluster, Holder, Lease, Query, Resource, Scope, Seen, hash_key, install_all};
+use crate::backoff::Backoff;
+use crate::cluster::{Attempt, Cluster, Holder, Lease, Query, Resource, Scope, Seen, hash_key, install_all};
 use crate::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL, ServiceId};
 use crate::problem::Result;
 use crate::terraform::{Settings, VAULT_NAMESPACE, Vault};

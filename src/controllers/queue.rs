@@ -11,7 +11,8 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::{Controllers, LOOKS_AT_ONCE, Name, Next, name_of, pool};
-use crate::cluster::{Backoff, Query, Resource, Seen};
+use crate::backoff::Backoff;
+use crate::cluster::{Query, Resource, Seen};
 use crate::problem::Result;
 use crate::terraform::{Run, VAULT_NAMESPACE};
 

@@ -9,9 +9,9 @@ use tokio::time::Instant;
 
 use super::{Name, name_of};
 use crate::object::Object;
-use crate::problem::lock;
 use crate::resources::ModuleSpec;
 use crate::terraform::Outputs;
+use crate::threads::lock;
 
 struct Reading<T> {
     /// The object's UID and generation.

@@ -21,7 +21,8 @@ use crate::history::{Event, History, Run};
 use crate::metrics::{self, Count};
 use crate::notifications::Notifier;
 use crate::outbound;
-use crate::problem::{Result, blocking};
+use crate::problem::Result;
+use crate::threads::blocking;
 
 const WAITING_REQUESTS: usize = 256;
 /// The wall clock may jump, so a distant alarm is approached in steps.

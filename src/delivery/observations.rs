@@ -10,7 +10,8 @@ use tokio::time::Instant;
 use crate::events::Event as Observation;
 use crate::history::{Event, EventKind};
 use crate::object::{ObjectId, ServiceId};
-use crate::problem::{list, lock};
+use crate::threads::lock;
+use crate::wording::list;
 
 /// One repair is several objects, and one hold can span many services.
 const GATHERING: Duration = Duration::from_millis(300);

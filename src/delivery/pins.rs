@@ -14,7 +14,9 @@ use crate::config::{Pin, Project, View, stage_folder, stages_folder};
 use crate::engine::Source;
 use crate::git::{Author, CONFIG_FOLDER, Draft, Snapshot};
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, blocking, count};
+use crate::problem::{Problem, Result};
+use crate::threads::blocking;
+use crate::wording::count;
 
 /// A commit waits for more moves until none has come for this long, and no longer than `LONGEST_GATHERING`.
 const QUIET: Duration = Duration::from_millis(40);

@@ -7,8 +7,9 @@ use super::once::check_names;
 use super::status::records_by_project;
 use crate::cluster::{Cluster, Confirmation, Ledger, Record, Records, Scope, Suspension};
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
 use crate::resources::Hold;
+use crate::wording::list;
 
 /// The named project or else the only one, with its records.
 pub async fn choose_project(home: &Cluster, name: Option<&str>, scope: &Scope) -> Result<(String, Vec<Record>)> {

@@ -15,9 +15,10 @@ use crate::digest::Hasher;
 use crate::git::Descent;
 use crate::object::{Object, ObjectId};
 use crate::plan::{self, Foundation, Live, Wanted};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::render::{Environment, KnownOutputs, Rendered, Scopes};
 use crate::resources::Role;
+use crate::threads::blocking;
 
 pub struct Declare {
     pub context: Context,

@@ -8,8 +8,9 @@ use tokio::sync::OnceCell;
 use super::{Context, connect, outputs};
 use crate::cluster::{Cluster, stored_hash_key};
 use crate::config::{ClusterRef, Inputs, Project, Source};
-use crate::problem::{Result, lock};
+use crate::problem::Result;
 use crate::render::Environment;
+use crate::threads::lock;
 
 type Connection = Arc<OnceCell<Result<Arc<Cluster>>>>;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::cluster::Backoff;
+use crate::backoff::Backoff;
 use crate::object::ObjectId;
 
 /// So many repairs, each soon after the last, make a fight.

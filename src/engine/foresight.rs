@@ -14,7 +14,8 @@ use crate::config::{Placement, Project};
 use crate::digest::Digest;
 use crate::object::{Object, ObjectId, ServiceId};
 use crate::plan::Live;
-use crate::problem::{Result, blocking};
+use crate::problem::Result;
+use crate::threads::blocking;
 
 type Ids = Arc<BTreeSet<ObjectId>>;
 

@@ -9,8 +9,8 @@ use crate::config::Project;
 use crate::object::ObjectId;
 use crate::plan::SharedHolds;
 use crate::plan::holds::{self, Shared};
-use crate::problem::{count, list};
 use crate::resources::{ClusterRecord, Role};
+use crate::wording::{count, list};
 
 const MASS_PRUNE: &str = "mass prune";
 

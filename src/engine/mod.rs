@@ -42,8 +42,9 @@ use crate::cluster::{Cluster, Ledger, install, install_all};
 use crate::config::Project;
 use crate::events::Listener;
 use crate::git::{Commit, Descent};
-use crate::problem::{Result, blocking};
+use crate::problem::Result;
 use crate::render::Renderer;
+use crate::threads::blocking;
 
 /// What every run needs.
 #[derive(Clone)]
@@ -86,7 +87,7 @@ impl Revision {
     }
 
     fn head(&self) -> &str {
-        self.project.snapshot.head.as_ref().map_or("", |head| &head.id)
+        self.project.snapshot.head_id().unwrap_or("")
     }
 
     fn is_rewound(&self) -> bool {

@@ -16,9 +16,10 @@ use crate::controllers::{Share, workflow};
 use crate::digest::{HashKey, random_hex};
 use crate::object::ServiceId;
 use crate::plan::ServicePlan;
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
 use crate::resources::SyncState;
 use crate::sync::Outcome;
+use crate::wording::suggest;
 
 pub struct SyncOptions {
     pub scope: Scope,

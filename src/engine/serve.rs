@@ -16,7 +16,8 @@ use tracing::Instrument;
 use super::scheduler::{Message, Mode, Scheduler};
 use super::source::{Latest, Source};
 use super::{Context, Revision, announcements, install_for};
-use crate::cluster::{Attempt, Backoff, Cluster, Holder, HomeOptions, Lease, Ledger, Records, Scope, Seen, hash_key};
+use crate::backoff::Backoff;
+use crate::cluster::{Attempt, Cluster, Holder, HomeOptions, Lease, Ledger, Records, Scope, Seen, hash_key};
 use crate::config::{Project, first_problem};
 use crate::controllers::workflow;
 use crate::events::Listener;
@@ -97,7 +98,7 @@ async fn log_repository(mut latest: watch::Receiver<Latest>) {
         let Latest { project, problems } = latest.borrow_and_update().clone();
         problems.iter().for_each(|problem| tracing::error!("{problem}"));
         if let Some(project) = project.filter(|_| problems.is_empty()) {
-            let commit = project.snapshot.head.as_ref().map_or("none", |head| &head.id);
+            let commit = project.snapshot.head_id().unwrap_or("none");
             tracing::info!(project = %project.name, commit = %format!("{commit:.10}"), "read the repository");
             let before = std::mem::replace(&mut warned, project.warnings.iter().cloned().collect());
             warned.difference(&before).for_each(|warning| tracing::warn!("{warning}"));

@@ -12,10 +12,11 @@ use tokio::time::{Instant, timeout};
 
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::cluster::Backoff;
+use crate::backoff::Backoff;
 use crate::config::{self, Project, Reloader};
 use crate::git::Origin;
-use crate::problem::{Problem, blocking, lock};
+use crate::problem::Problem;
+use crate::threads::{blocking, lock};
 
 /// A folder is read only after this much quiet, since a save or a checkout is many writes.
 const QUIET: Duration = Duration::from_millis(100);

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use crate::events::Standing;
 use crate::object::ServiceId;
-use crate::problem::lock;
+use crate::threads::lock;
 
 #[derive(Default)]
 pub struct Standings(Mutex<HashMap<ServiceId, watch::Sender<Option<Standing>>>>);

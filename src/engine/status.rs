@@ -16,8 +16,9 @@ use crate::digest::HashKey;
 use crate::git::Commit;
 use crate::object::ServiceId;
 use crate::plan::{Lens, Live};
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
 use crate::resources::{HealthState, Role, SyncState};
+use crate::wording::suggest;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -9,7 +9,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Context;
 use super::unit::UnitId;
-use crate::cluster::{Access, Backoff, Catalog, Cluster, Resource, read_kubeconfig};
+use crate::backoff::Backoff;
+use crate::cluster::{Access, Catalog, Cluster, Resource, read_kubeconfig};
 use crate::config::ClusterRef;
 use crate::plan::Live;
 use crate::problem::{Problem, Reason, Result};

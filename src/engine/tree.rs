@@ -12,9 +12,10 @@ use crate::config::HealthRule;
 use crate::object::Object;
 use crate::plan::{Health, assess, explain};
 use crate::pod::selector_of;
-use crate::problem::{Problem, Result, count};
+use crate::problem::{Problem, Result};
 use crate::redact::Redactor;
 use crate::resources::{HealthState, InventoryEntry, Role};
+use crate::wording::count;
 
 pub const MOST_OBJECTS: usize = 300;
 const READS_AT_ONCE: usize = 16;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::fights::Fights;
-use crate::cluster::{Backoff, Record};
+use crate::backoff::Backoff;
+use crate::cluster::Record;
 use crate::config::{ClusterRef, Placement};
 use crate::object::{Object, ObjectId, ServiceId};
 use crate::plan::{Foundation, Health, ServicePlan, Surroundings, Wanted, scale_target};

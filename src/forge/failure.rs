@@ -43,7 +43,6 @@ pub fn explanation(body: &Value) -> String {
     let parts = [&body["message"], &body["error"]]
         .into_iter()
         .chain(body.items("/errors").iter().map(|error| error.get("message").unwrap_or(error)));
-    let texts =
-        parts.filter(|part| !part.is_null()).map(|part| part.as_str().map_or_else(|| part.to_string(), str::to_owned));
+    let texts = parts.filter(|part| !part.is_null()).map(|part| part.to_text());
     texts.collect::<Vec<_>>().join(": ")
 }

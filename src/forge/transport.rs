@@ -15,7 +15,8 @@ use super::dialect::{Call, escaped_path};
 use super::failure::{Failure, explanation};
 use super::{Credentials, Kind, Settings};
 use crate::object::Object;
-use crate::problem::{Result, blocking, lock, root_cause};
+use crate::problem::{Result, root_cause};
+use crate::threads::{blocking, lock};
 use crate::{git, outbound};
 
 const DEADLINE: Duration = Duration::from_secs(30);

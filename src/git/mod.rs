@@ -1,6 +1,6 @@
 //! Reads a config repository as snapshots, each a folder or a commit with its tags, and writes commits and tags to it.
 //!
-//! Everything here blocks, so callers on the async runtime go through `problem::blocking`.
+//! Everything here blocks, so callers on the async runtime go through `threads::blocking`.
 
 mod access;
 mod aside;

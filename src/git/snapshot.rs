@@ -10,7 +10,8 @@ use super::history::{Commit, Descent};
 use super::objects::{Legacy, Objects};
 use super::tree::{Entry, Found};
 use super::{Edits, Tracer, Trail, working_tree};
-use crate::problem::{Problem, Result, lock};
+use crate::problem::{Problem, Result};
+use crate::threads::lock;
 
 pub const CONFIG_FOLDER: &str = ".keptn";
 

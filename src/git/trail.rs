@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use super::Snapshot;
 use super::tree::{Found, is_within};
-use crate::problem::{Result, lock};
+use crate::problem::Result;
+use crate::threads::lock;
 
 /// A copy of a snapshot that notes its lookups, for one piece of work after another.
 pub struct Tracer {

@@ -10,7 +10,8 @@ use super::proof::Renders;
 use super::values::image_keys;
 use crate::config::{service_folder, staged_folder};
 use crate::object::{Object, ServiceId};
-use crate::problem::{Problem, list};
+use crate::problem::Problem;
+use crate::wording::list;
 
 pub fn of(keptn: &Keptn, layout: &Layout, renders: &Renders) -> Vec<Problem> {
     let mut warnings = keptn.warnings.clone();

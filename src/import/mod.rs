@@ -22,8 +22,9 @@ use self::keptn::Keptn;
 use self::layout::Layout;
 pub use self::leftovers::Leftover;
 use crate::git::{CONFIG_FOLDER, Origin, Snapshot};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::render::Renderer;
+use crate::threads::blocking;
 
 pub struct Options {
     pub project: Option<String>,

@@ -13,8 +13,10 @@ use crate::config::{self, Project, Version, staged_folder};
 use crate::engine::offline;
 use crate::git::{Edits, Entry, Snapshot, below, is_within};
 use crate::object::{Object, ServiceId, escape_segment};
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result};
 use crate::render::{Declared, Renderer};
+use crate::threads::blocking;
+use crate::wording::list;
 use crate::yaml;
 
 pub type Renders = BTreeMap<ServiceId, Vec<Declared>>;

@@ -7,7 +7,8 @@ use chrono::{TimeDelta, Utc};
 use tokio::sync::watch;
 
 use super::message;
-use crate::cluster::{Backoff, Cluster, read_secret};
+use crate::backoff::Backoff;
+use crate::cluster::{Cluster, read_secret};
 use crate::config::{NotificationFormat, NotificationSettings};
 use crate::digest::Hasher;
 use crate::history::{Event, History};

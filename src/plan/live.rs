@@ -15,8 +15,9 @@ use crate::cluster::{Cluster, Lookup, Query, Resource, Seen};
 use crate::config::HealthRule;
 use crate::digest::HashKey;
 use crate::object::{Object, ObjectId, PROJECT_LABEL, ServiceId};
-use crate::problem::{Result, lock};
+use crate::problem::Result;
 use crate::resources::{HealthState, InventoryEntry};
+use crate::threads::lock;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Facts {

@@ -8,9 +8,10 @@ use super::{Change, Foundation, Planner, Work, diff, fields, generated, outgoing
 use crate::cluster::{Lookup, Resource};
 use crate::events::Verb;
 use crate::object::{GroupKind, Object, ObjectId};
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
 use crate::render::{Action, Declared, Phase};
 use crate::resources::{InventoryEntry, Role};
+use crate::wording::list;
 
 /// A declared object that may have to be applied.
 struct Sending<'a> {

@@ -7,9 +7,10 @@ use crate::cluster::{ApiError, Lookup, Resource};
 use crate::config::ClusterRef;
 use crate::events::Verb;
 use crate::object::{Object, ObjectId, ServiceId};
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
 use crate::render::wave_of;
 use crate::resources::{Hold, InventoryEntry};
+use crate::wording::list;
 
 impl Planner<'_> {
     pub(super) async fn plan_removal(&self, entry: &InventoryEntry) -> Result<Change> {

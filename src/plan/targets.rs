@@ -7,9 +7,10 @@ use serde_json::Value;
 use super::holds;
 use crate::cluster::{Cluster, Query, Resource};
 use crate::object::{Object, ObjectId, PROJECT_LABEL};
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
 use crate::render::targets::PARTS_ANNOTATION;
 use crate::resources::{Hold, RunPhase, RunTarget, TARGETS_ANNOTATION, WorkflowStatus, is_on_request};
+use crate::wording::list;
 
 /// For an action. `last` is the run before it, if that is known.
 pub fn why_they_run(run: &Value, last: Option<&Value>) -> Option<String> {

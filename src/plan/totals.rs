@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::ServicePlan;
 use crate::events::Verb;
-use crate::problem::count;
 use crate::terraform::Action;
+use crate::wording::count;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 
 use crate::cluster::{ApiError, Cluster, Query, Resource};
 use crate::object::{Object, ObjectId};
-use crate::problem::lock;
+use crate::threads::lock;
 
 /// For fewer, a list of a full namespace could cost more than it saves.
 const QUESTIONS_BEFORE_A_LIST: usize = 32;

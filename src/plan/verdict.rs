@@ -5,9 +5,10 @@ use serde_json::{Value, json};
 use super::{Change, Foundation, Planner, TIME_TO_LIVE, fields, holds};
 use crate::cluster::{ApiError, Resource};
 use crate::object::Object;
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
 use crate::redact::Redactor;
 use crate::resources::SYSTEM_NAMESPACE;
+use crate::wording::list;
 
 /// How the API server says that a field cannot change.
 const IMMUTABLE: [&str; 6] = [

@@ -13,9 +13,10 @@ use crate::config::RemoteChart;
 use crate::digest::Hasher;
 use crate::git::Blob;
 use crate::object::Object;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::process::Program;
 use crate::redact::{self, Redactor};
+use crate::threads::blocking;
 
 const PULL_DEADLINE: Duration = Duration::from_secs(120);
 

@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::Declared;
 use crate::object::{Object, escape_segment};
-use crate::problem::{Problem, list};
+use crate::problem::Problem;
+use crate::wording::list;
 
 /// Marks the generated values in `objects`, and warns of each object that has some.
 pub fn mark(objects: &mut [Declared], again: &[Declared]) -> Vec<Problem> {

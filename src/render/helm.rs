@@ -9,10 +9,11 @@ use super::{
 use crate::cluster::Access;
 use crate::config::{Chart, Inputs, SourceFile};
 use crate::object::each_string;
-use crate::problem::{Location, Problem, Result, blocking};
+use crate::problem::{Location, Problem, Result};
 use crate::process::Program;
 use crate::redact::Redactor;
 use crate::tenant::Tenant;
+use crate::threads::blocking;
 use crate::yaml::File;
 
 const PACKED: &str = "chart.tgz";

@@ -10,9 +10,10 @@ use super::sops::Reading;
 use crate::config::{Module, Pools, TerraformService};
 use crate::object::Object;
 use crate::packing;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::resources::{API_VERSION, ModuleSpec, PackedModule, Selector, compact};
 use crate::terraform::{DECRYPTED_FILES, SENSITIVE_FILE, VALUES_FILE};
+use crate::threads::blocking;
 
 pub fn custom(kind: &str, name: &str, spec: Value) -> Value {
     json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec})

@@ -35,8 +35,9 @@ use tokio::sync::{Mutex, OnceCell, Semaphore};
 
 use crate::config::Inputs;
 use crate::digest::Digest;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::tenant::Tenant;
+use crate::threads::blocking;
 
 pub use candidate::is_candidate;
 pub use declared::{Declared, wave_of};

@@ -9,8 +9,9 @@ use super::Environment;
 use super::declared::{Declared, Provenance};
 use crate::config::{OutputUses, references};
 use crate::object::Object;
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
 use crate::terraform::Outputs;
+use crate::wording::suggest;
 
 /// By the name that the service uses for the dependency.
 pub type KnownOutputs = BTreeMap<String, Outputs>;

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use super::{Declared, Rendered, Renderer, declared, kustomize, off_runtime};
 use crate::config::{Patch, SourceFile};
 use crate::object::{Object, ObjectId};
-use crate::problem::{Location, Problem, Result, suggest};
+use crate::problem::{Location, Problem, Result};
 use crate::redact::Redactor;
+use crate::wording::suggest;
 use crate::yaml::{self, Duplicates};
 
 /// One document of a patch file, as an entry of a kustomization's `patches`.

@@ -10,7 +10,8 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use crate::config::SourceFile;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
+use crate::threads::blocking;
 
 const PREFIX: &str = "towpath-render-";
 

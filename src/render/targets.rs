@@ -8,10 +8,11 @@ use super::{Declared, Environment};
 use crate::config::{SourceFile, TargetService};
 use crate::digest::{Digest, Hasher};
 use crate::object::{Object, each_string};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::resources::{
     PackedModule, START_ANNOTATION, SYSTEM_NAMESPACE, Step, StepSecret, TARGETS_ANNOTATION, WorkflowRunSpec,
 };
+use crate::threads::blocking;
 use crate::{packing, yaml};
 
 const RUNNER: &str = include_str!("targets.sh");

@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::declared::{WAVES, pointers};
 use super::hooks::is_hook;
 use crate::object::{LAST_APPLIED, Object, ObjectId, escape_segment};
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
+use crate::wording::suggest;
 
 /// With the keys that lead to it.
 type Mistake = (Vec<&'static str>, Problem);

@@ -13,7 +13,8 @@ use crate::config::{self, Project};
 use crate::digest::Digest;
 use crate::git::{Descent, Snapshot};
 use crate::object::{STAGE_LABEL, ServiceId};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
+use crate::threads::blocking;
 
 pub struct Aftermath {
     /// Empty if the forge names none.

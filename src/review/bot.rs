@@ -10,12 +10,14 @@ use tokio::task::JoinSet;
 
 use super::follower::Follower;
 use super::previews::Previews;
-use crate::cluster::{Backoff, Scope};
+use crate::backoff::Backoff;
+use crate::cluster::Scope;
 use crate::config::Project;
 use crate::engine::{Context, Source, Standings};
 use crate::forge::OpenPulls;
 use crate::history::{Database, History};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
+use crate::threads::blocking;
 
 /// So that the cluster's own reconciling keeps most of the machine.
 const PLANS_AT_ONCE: usize = 3;

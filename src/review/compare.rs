@@ -15,10 +15,11 @@ use crate::events::Verb;
 use crate::object::{Object, ServiceId};
 use crate::plan::offline::{Comparison, expected_hold, find_moves};
 use crate::plan::{ServicePlan, holds};
-use crate::problem::{Problem, count};
+use crate::problem::Problem;
 use crate::redact::MASK;
 use crate::render::{Environment, Rendered, Renderer};
 use crate::resources::is_on_request;
+use crate::wording::count;
 
 const SERVICES_AT_ONCE: usize = 32;
 const PACKED: &str = "/spec/packedModule";

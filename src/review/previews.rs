@@ -9,10 +9,12 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::cluster::{Backoff, Ledger, PreviewTerm};
+use crate::backoff::Backoff;
+use crate::cluster::{Ledger, PreviewTerm};
 use crate::config::{self, Project, preview_stage};
 use crate::engine::{self, Context, Standings};
-use crate::problem::{Result, lock};
+use crate::problem::Result;
+use crate::threads::lock;
 
 /// The wall clock may jump, so a distant end is approached in steps.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::markdown::text::{clipped, code};
+use super::markdown::text::code;
 use crate::config::Placement;
 use crate::engine::Standings;
 use crate::object::ServiceId;
-use crate::problem::list;
 use crate::resources::{HealthState, SyncState};
+use crate::wording::clipped;
+use crate::wording::list;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {

@@ -15,7 +15,8 @@ use super::config_file;
 use super::config_file::Config;
 use super::project::{ProjectSettings, Running, Shared};
 use crate::api::Hub;
-use crate::problem::{Problem, Result, blocking, lock};
+use crate::problem::{Problem, Result};
+use crate::threads::{blocking, lock};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// The key of the project that the command line names, which no project in the file can have.

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::problem::blocking;
+use crate::threads::blocking;
 
 const EVERY: Duration = Duration::from_secs(20);
 

@@ -33,8 +33,9 @@ use crate::api::identity::Identities;
 use crate::controllers;
 use crate::controllers::workflow;
 use crate::outbound;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::terraform;
+use crate::threads::blocking;
 use crate::web::Console;
 
 pub use config_file::{ServerFile, parse_interval};

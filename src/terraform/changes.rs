@@ -8,9 +8,9 @@ use serde_json::Value;
 
 use crate::digest::Hasher;
 use crate::object::{Object, each_string};
-use crate::problem::list;
 use crate::redact::Redactor;
 use crate::resources::Hold;
+use crate::wording::list;
 
 const LONGEST_VALUE: usize = 200;
 const MOST_DETAILS: usize = 40;

@@ -14,9 +14,10 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::Log;
-use crate::problem::{Problem, lock};
+use crate::problem::Problem;
 use crate::process::how_to_get;
 use crate::redact::Redactor;
+use crate::threads::lock;
 
 /// For an interrupted run to finish what it is doing, write its state and release its lock.
 pub const GRACE: Duration = Duration::from_secs(120);

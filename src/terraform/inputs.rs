@@ -12,9 +12,10 @@ use crate::digest::{Digest, Hasher};
 use crate::git::{Login, Origin};
 use crate::object::Object;
 use crate::packing;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::redact::{self, Redactor};
 use crate::resources::ModuleSpec;
+use crate::threads::blocking;
 
 /// The layered values. Unlike other variables, they are not masked.
 pub const VALUES_FILE: &str = "values.tfvars.json";

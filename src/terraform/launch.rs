@@ -18,8 +18,9 @@ use super::{Report, Run, Settings, VAULT_NAMESPACE};
 use crate::cluster::{Cluster, Resource};
 use crate::object::Object;
 use crate::pod::{is_pull_failure, unscheduled};
-use crate::problem::{Problem, Result, blocking, lock};
+use crate::problem::{Problem, Result};
 use crate::process;
+use crate::threads::{blocking, lock};
 
 const LONGEST_PROCESS_START: Duration = Duration::from_secs(60);
 const LONGEST_POD_START: Duration = Duration::from_secs(600);

@@ -25,7 +25,7 @@ pub struct Output {
 
 impl Output {
     pub fn text(&self) -> String {
-        self.value.as_str().map_or_else(|| self.value.to_string(), str::to_owned)
+        self.value.to_text()
     }
 }
 

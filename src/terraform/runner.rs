@@ -13,10 +13,12 @@ use tokio_util::sync::CancellationToken;
 use super::run::Heartbeat;
 use super::steps::{Progress, Work};
 use super::{Report, Run, Vault};
-use crate::cluster::{Backoff, Cluster, HomeOptions};
+use crate::backoff::Backoff;
+use crate::cluster::{Cluster, HomeOptions};
 use crate::object::Object;
-use crate::problem::{Problem, Result, blocking, lock};
+use crate::problem::{Problem, Result};
 use crate::process::this_process;
+use crate::threads::{blocking, lock};
 
 const LOG_EVERY: Duration = Duration::from_millis(500);
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(20);

@@ -20,9 +20,10 @@ use crate::config::{Module, SourceFile};
 use crate::git::Blob;
 use crate::object::Object;
 use crate::packing;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::redact::Redactor;
 use crate::resources::{ABANDON_ANNOTATION, compact};
+use crate::threads::blocking;
 
 const PLAN_FILE: &str = "towpath.tfplan";
 const LOCK_FILE: &str = ".terraform.lock.hcl";

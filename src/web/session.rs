@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::guard::header;
 use crate::digest::{Hasher, random_hex};
 use crate::history::Time;
-use crate::problem::{Problem, Result, lock};
+use crate::problem::{Problem, Result};
+use crate::threads::lock;
 
 const COOKIE: &str = "towpath_session";
 const LIFETIME: TimeDelta = TimeDelta::hours(12);

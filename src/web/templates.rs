@@ -14,7 +14,8 @@ use super::assets;
 use super::pages::actions::role_for;
 use crate::api::Refusal;
 use crate::history::Time;
-use crate::problem::{self, blocking};
+use crate::threads::blocking;
+use crate::wording::count;
 
 macro_rules! templates {
     ($($name:literal),*) => {
@@ -58,7 +59,7 @@ fn environment() -> Environment<'static> {
         .add_filter("ago", |time: String| read_time(&time).map(|time| ago(time, Utc::now())).unwrap_or_default());
     environment.add_filter("until", until);
     environment.add_filter("clock", clock);
-    environment.add_filter("count", |number: usize, noun: String| problem::count(number, &noun));
+    environment.add_filter("count", |number: usize, noun: String| count(number, &noun));
     environment.add_filter("figure", figure);
     environment.add_filter("clip", clip);
     environment.add_filter("plain", plain);

@@ -6,7 +6,8 @@ use std::fmt::Display;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
 use super::{Content, File, Node};
-use crate::problem::{Problem, Severity, suggest};
+use crate::problem::{Problem, Severity};
+use crate::wording::suggest;
 
 #[derive(Clone, Copy)]
 pub enum UnknownKeys {

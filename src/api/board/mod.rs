@@ -16,7 +16,8 @@ use super::records::{USUAL_PAGE, page_length};
 use super::{Answer, Api, Caller, Operation, Permission, Route};
 use crate::cluster::Suspension;
 use crate::history::RunFilter;
-use crate::problem::{Problem, blocking};
+use crate::problem::Problem;
+use crate::threads::blocking;
 use cells::{Facts, Grid};
 
 const MOST_OPEN_RUNS: u32 = 5000;

@@ -15,8 +15,10 @@ use crate::config;
 use crate::engine;
 use crate::forge::{Forge, LONGEST_TEXT, Pull};
 use crate::git::Origin;
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result};
 use crate::review::{Proposal, Review, Reviewer, Thread, Trust, markdown};
+use crate::threads::blocking;
+use crate::wording::list;
 
 /// Show what a sync would change, or what merging a branch would, and change nothing
 #[derive(Args)]

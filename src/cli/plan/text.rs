@@ -7,9 +7,9 @@ use anstyle::Style;
 use crate::cli::output::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 use crate::events::Verb;
 use crate::plan::{ServicePlan, Totals};
-use crate::problem::list;
 use crate::review::{Review, Unreached};
 use crate::terraform::Action;
+use crate::wording::list;
 
 pub fn print_changes(review: &Review) {
     let print_stages = |services: &[ServicePlan]| {

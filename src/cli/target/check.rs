@@ -11,7 +11,9 @@ use super::scripts::Scripts;
 use crate::cli::args::Global;
 use crate::cli::{Exit, Outcome, output};
 use crate::digest::Digest;
-use crate::problem::{Problem, Result, blocking, count, list};
+use crate::problem::{Problem, Result};
+use crate::threads::blocking;
+use crate::wording::{count, list};
 
 type Contents = BTreeMap<String, Digest>;
 

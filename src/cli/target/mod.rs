@@ -14,7 +14,8 @@ use super::args::Global;
 use super::output::{BOLD, PLAIN, paint};
 use super::{Exit, Outcome, output};
 use crate::config::{REQUIRED_TARGETS, TargetBundle, chart_name, check_chart_name};
-use crate::problem::{Problem, blocking};
+use crate::problem::Problem;
+use crate::threads::blocking;
 
 pub use folders::{holds_a_bundle, read_bundle};
 

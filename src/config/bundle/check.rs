@@ -5,7 +5,8 @@ use super::scripts::{starts_like_a_script, why_it_cannot_run};
 use super::{REQUIRED_TARGETS, SHARED_FOLDERS, TargetBundle, lines};
 use crate::config::SourceFile;
 use crate::config::view::{child, parent};
-use crate::problem::{Location, Problem, suggest};
+use crate::problem::{Location, Problem};
+use crate::wording::suggest;
 
 const SPECIFICATION: &str = "0.1";
 const SET_FLAGS: [&str; 5] = ["--set", "--set-string", "--set-json", "--set-file", "--set-literal"];

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::TargetBundle;
 use crate::config::view::child;
 use crate::config::{SourceFile, yaml_stem};
-use crate::problem::{Problem, Result, list, suggest};
+use crate::problem::{Problem, Result};
+use crate::wording::{list, suggest};
 
 const EXAMPLE_KINDS: [&str; 2] = ["overlapped", "subset"];
 

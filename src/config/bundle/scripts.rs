@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::{REQUIRED_TARGETS, TargetBundle};
 use crate::config::SourceFile;
 use crate::config::view::{child, parent};
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
+use crate::wording::suggest;
 
 impl TargetBundle {
     /// In byte order, each by its name in `files`. An empty file is how a downstream folder turns a script off.

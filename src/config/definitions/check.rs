@@ -10,8 +10,9 @@ use super::{Command, Container, Definition, Kind, Probe, ProbeType, Secret, Volu
 use crate::config::check_label;
 use crate::config::names::{is_label, is_secret_name};
 use crate::object::Object;
-use crate::problem::{Problem, Result, suggest};
+use crate::problem::{Problem, Result};
 use crate::start::workflow::{CommandLine, placeholders, with_secrets};
+use crate::wording::suggest;
 use crate::yaml::{File, Node, UnknownKeys};
 
 const NEWEST_FORMAT: semver::Version = semver::Version::new(0, 9, 0);
@@ -140,8 +141,7 @@ impl<'a> Checker<'a> {
             }
             for value in mount.data.iter_mut().flat_map(|data| data.values_mut()) {
                 let given = |key: &str| self.secrets.get(key).filter(|secret| secret.keeper.is_none());
-                let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-                match with_secrets(value, |key| given(key).map(|secret| text(&secret.value)).ok_or(())) {
+                match with_secrets(value, |key| given(key).map(|secret| secret.value.to_text()).ok_or(())) {
                     Ok(filled) => *value = filled,
                     Err(()) => self.report(node, "a generated secret cannot be copied here", "put it into a file"),
                 }

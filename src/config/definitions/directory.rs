@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::commons::Table;
 use super::{Command, Container, Definition};
-use crate::problem::{Problem, Result, list, suggest};
+use crate::problem::{Problem, Result};
 use crate::start::workflow::Dependency;
+use crate::wording::{list, suggest};
 
 /// A definition's name, and that of one of its containers or `single` commands.
 type Member<'a> = (&'a str, &'a str);

@@ -1,6 +1,6 @@
 //! Rewrites the single-container forms, and every shorthand, into the form with `containers`.
 
-use crate::problem::nearest;
+use crate::wording::nearest;
 use crate::yaml::{Content, Node};
 
 type Entries = Vec<(Node, Node)>;

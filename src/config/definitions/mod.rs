@@ -26,7 +26,8 @@ use serde_json::{Value, json};
 
 use super::{SourceFile, Stage};
 use crate::digest::Hasher;
-use crate::problem::{Problem, list};
+use crate::problem::Problem;
+use crate::wording::list;
 
 pub struct DefinitionService {
     pub definitions: Vec<Linked>,

@@ -10,9 +10,10 @@ use super::{Component, Definition};
 use crate::config::values::{encrypted_among, layered_with, merge};
 use crate::config::{SourceFile, View, encrypted, references, to_label};
 use crate::object::{Object, each_string};
-use crate::problem::{Problem, Result, nearest, suggest};
+use crate::problem::{Problem, Result};
 use crate::start::address::{Addresses, Ingress};
 use crate::start::workflow::{insert, key};
+use crate::wording::{nearest, suggest};
 
 pub type Path = Vec<String>;
 

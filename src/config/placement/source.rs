@@ -5,7 +5,8 @@ use crate::config::folders::{SOURCE_FOLDERS, service_folder};
 use crate::config::settings::HelmSettings;
 use crate::config::view::{Settings, View, child, join};
 use crate::config::{ServiceFile, chart, kustomization};
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
+use crate::wording::list;
 
 /// How an error names the two sources that are settings.
 const SOURCE_PATH: &str = "source.path";

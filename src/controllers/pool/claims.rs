@@ -13,9 +13,11 @@ use crate::config::parse_duration;
 use crate::controllers::Name;
 use crate::controllers::secrets::{self, owned_by};
 use crate::object::Object;
-use crate::problem::{Problem, Result, list, lock};
+use crate::problem::{Problem, Result};
 use crate::resources::{API_VERSION, ClaimStatus, ClusterClaimSpec, Condition, Reference, compact};
 use crate::terraform::Outputs;
+use crate::threads::lock;
+use crate::wording::list;
 
 pub struct SeenClaim {
     pub object: Value,

@@ -7,13 +7,15 @@ use serde_json::{Value, json};
 
 use super::moves::{Class, Life, Member};
 use super::{Pools, Revision, created_at, time_of};
-use crate::cluster::{Backoff, Resource};
+use crate::backoff::Backoff;
+use crate::cluster::Resource;
 use crate::config::Window;
 use crate::object::Object;
-use crate::problem::{Problem, Result, count};
+use crate::problem::{Problem, Result};
 use crate::resources::{
     API_VERSION, ClassStatus, ClusterClassSpec, Condition, Failures, ModuleSpec, Phase, TerraformStatus, compact,
 };
+use crate::wording::count;
 
 /// Its value is the member's slot.
 pub const MEMBER_LABEL: &str = "towpath.dev/pool-slot";

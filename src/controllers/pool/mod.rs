@@ -21,9 +21,10 @@ use super::{Name, Next, name_of};
 use crate::cluster::{Cluster, Objects, Query, Resource};
 use crate::digest::{HashKey, Hasher};
 use crate::object::Object;
-use crate::problem::{Result, lock};
+use crate::problem::Result;
 use crate::resources::ModuleSpec;
 use crate::terraform::{Inputs, Secrets, Settings};
+use crate::threads::lock;
 
 /// Nothing announces that a schedule's window has opened.
 const LOOK_EVERY: Duration = Duration::from_secs(30);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Backoff;
+use crate::backoff::Backoff;
 use crate::resources::{Condition, Hold, Phase, StateLock, TerraformStatus};
 use crate::terraform::{Archive, Job, Operation, Outputs, Report, Stored};
 

@@ -14,9 +14,10 @@ use super::{Site, container};
 use crate::cluster::{Cluster, Resource};
 use crate::log_store::LogStore;
 use crate::object::ObjectId;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::redact::Redactor;
 use crate::resources::{ARTIFACT_MARK, RunPhase, StepAttempt, WorkflowStatus};
+use crate::threads::blocking;
 
 const HEAD: usize = 1 << 20;
 const TAIL: usize = 64 << 10;

@@ -6,8 +6,8 @@ use chrono::{DateTime, Utc};
 
 use super::executor::Observed;
 use super::pod_state::{DELETED, timed_out};
-use crate::problem::{count, list};
 use crate::resources::{RunPhase, StepAttempt, StepStatus, WorkflowRunSpec, WorkflowStatus};
+use crate::wording::{count, list};
 
 /// An attempt that has ended stays as it was recorded.
 pub fn take_in(status: &mut WorkflowStatus, spec: &WorkflowRunSpec, seen: &Observed, now: DateTime<Utc>) {

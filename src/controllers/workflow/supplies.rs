@@ -11,11 +11,12 @@ use crate::config::workflow::LARGEST_STEP_FILE;
 use crate::config::{SourceFile, workflow};
 use crate::object::{Object, each_string, encoded};
 use crate::packing;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::redact::Redactor;
 use crate::render::targets::MASKS_KEY;
 use crate::resources::{Step, StepSecret, WorkflowStatus, compact, variable_name};
 use crate::terraform::Outputs;
+use crate::threads::blocking;
 
 pub const KUBECONFIG_KEY: &str = "kubeconfig";
 const SUPPLIES_KEY: &str = "supplies";

@@ -4,7 +4,8 @@ use super::Desk;
 use crate::delivery::machine::{Answer, Control};
 use crate::history::{Run, RunState};
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
+use crate::wording::list;
 
 impl Desk {
     /// Answers every approval that waits for this version in this stage.

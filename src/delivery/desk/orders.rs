@@ -9,7 +9,8 @@ use crate::config::{Pin, Sequence, Stage};
 use crate::delivery::machine::Trigger;
 use crate::history::{Cause, Event, EventKind, Run};
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, list, suggest};
+use crate::problem::{Problem, Result};
+use crate::wording::{list, suggest};
 
 /// For one service in one stage.
 const MOST_OPEN_RUNS: usize = 100;

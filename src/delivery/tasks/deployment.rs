@@ -12,8 +12,9 @@ use crate::delivery::deploy_command;
 use crate::delivery::machine::{End, Outcome};
 use crate::history::{Effect, Verdict};
 use crate::object::Object;
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::render::{Rendered, is_candidate};
+use crate::threads::blocking;
 
 impl Job {
     pub(super) async fn deploy(&self) -> Result<Outcome, Stop> {

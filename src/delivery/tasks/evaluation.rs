@@ -8,7 +8,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
 use super::{Job, Stop, stop};
-use crate::cluster::{Backoff, read_secret};
+use crate::backoff::Backoff;
+use crate::cluster::read_secret;
 use crate::config::{Pin, Project, Slo, Version, first_problem, parse_duration};
 use crate::delivery::machine::{End, Outcome, Report};
 use crate::delivery::query::{Facts, query};
@@ -16,7 +17,9 @@ use crate::delivery::score::{Measures, score};
 use crate::delivery::{Prometheus, cloudevents};
 use crate::history::{Evaluation, TaskState, Time, Verdict};
 use crate::object::Object;
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result};
+use crate::threads::blocking;
+use crate::wording::list;
 
 /// The window of an evaluation that has none of its own, and follows no test.
 const DEFAULT_TIMEFRAME: Duration = Duration::from_secs(300);

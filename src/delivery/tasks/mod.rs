@@ -18,7 +18,7 @@ use super::machine::{End, Outcome, Report};
 use super::pins::Pins;
 use super::workflows::Keeper;
 use super::{Delivery, newest_project};
-use crate::cluster::Backoff;
+use crate::backoff::Backoff;
 use crate::config::Project;
 use crate::engine::Context;
 use crate::history::{History, Lane, PullRequest, Run, Task, Verdict};

@@ -10,8 +10,9 @@ use crate::delivery::stopped;
 use crate::engine::Environments;
 use crate::events::{Progress, Standing};
 use crate::history::{Effect, Verdict};
-use crate::problem::{Problem, Result, blocking, lock};
+use crate::problem::{Problem, Result};
 use crate::render::{Environment, Rendered};
+use crate::threads::{blocking, lock};
 
 /// The repository as a task finds it.
 pub struct Scene {

@@ -12,9 +12,11 @@ use crate::delivery::{pins, pull_requests, stopped};
 use crate::forge::{LONGEST_TEXT, OpenPulls, Pull, PullState};
 use crate::git::{Author, Descent, Draft};
 use crate::history::{Evaluation, PullRequest, Run, RunFilter, Target, Verdict};
-use crate::problem::{Problem, Result, blocking, lock};
-use crate::review::markdown::text::{cell, clipped, code};
+use crate::problem::{Problem, Result};
+use crate::review::markdown::text::{cell, code};
 use crate::review::{Proposal, Reviewer, Trust, markdown};
+use crate::threads::{blocking, lock};
+use crate::wording::clipped;
 
 const MOST_OBJECTIVES: usize = 30;
 /// A forge moves the branch a moment before it calls the pull request merged.

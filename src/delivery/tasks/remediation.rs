@@ -8,7 +8,7 @@ use crate::config::{Remediation, first_problem};
 use crate::delivery::machine::{End, Outcome};
 use crate::history::Verdict;
 use crate::object::Object;
-use crate::problem::blocking;
+use crate::threads::blocking;
 
 impl Job {
     pub(super) async fn choose_action(&self) -> Result<Outcome, Stop> {

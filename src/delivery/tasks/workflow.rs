@@ -11,8 +11,9 @@ use crate::delivery::machine::{End, Outcome, Report};
 use crate::delivery::workflows::{Launch, as_variable, has_targets, new_record, property_variables};
 use crate::history::{Run, Task, Verdict, WorkflowRecord};
 use crate::object::Object;
-use crate::problem::{Problem, blocking};
+use crate::problem::Problem;
 use crate::resources::RunPhase;
+use crate::threads::blocking;
 
 /// Where the stage follows the head, so do the service's files.
 pub(super) fn commit_of(project: &Project, run: &Run) -> Option<String> {

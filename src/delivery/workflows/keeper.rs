@@ -10,7 +10,8 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Launch, new_record};
-use crate::cluster::{Backoff, Resource, Seen};
+use crate::backoff::Backoff;
+use crate::cluster::{Resource, Seen};
 use crate::config::first_problem;
 use crate::controllers::workflow;
 use crate::delivery::newest_project;
@@ -19,8 +20,9 @@ use crate::engine::{Context, Source};
 use crate::history::{History, WorkflowFilter, WorkflowRecord};
 use crate::metrics::{self, Count};
 use crate::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL, ServiceId};
-use crate::problem::{Result, blocking};
+use crate::problem::Result;
 use crate::resources::{RUN_ID_LABEL, RunPhase, SYSTEM_NAMESPACE, TARGETS_ANNOTATION, WorkflowStatus};
+use crate::threads::blocking;
 use crate::workers::one_for_each;
 
 /// Held until the run's last status is in the history.

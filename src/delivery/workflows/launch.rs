@@ -9,10 +9,12 @@ use crate::config::{Pin, Placement, Project, SourceFile, Version, Workflow, fact
 use crate::engine::{Context, Environments};
 use crate::history::WorkflowRecord;
 use crate::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL};
-use crate::problem::{Problem, Result, blocking, suggest};
+use crate::problem::{Problem, Result};
 use crate::render::targets::StepFiles;
 use crate::render::{is_candidate, targets};
 use crate::resources::{API_VERSION, RUN_ID_LABEL, SYSTEM_NAMESPACE, WorkflowRunSpec};
+use crate::threads::blocking;
+use crate::wording::suggest;
 
 const ADDRESS: &str = "TOWPATH_SERVICE_URL";
 

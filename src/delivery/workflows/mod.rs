@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::config::{Project, Version};
 use crate::digest::random_hex;
 use crate::history::WorkflowRecord;
-use crate::object::ServiceId;
+use crate::object::{Object, ServiceId};
 use crate::problem::{Problem, Result};
 use crate::resources::variable_name;
 
@@ -27,7 +27,7 @@ pub fn new_record(id: &ServiceId) -> WorkflowRecord {
 
 /// Text stays as it is, and anything else becomes JSON.
 pub fn as_variable(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned).replace('\0', " ")
+    value.to_text().replace('\0', " ")
 }
 
 pub fn property_variables(properties: &Map<String, Value>) -> BTreeMap<String, String> {

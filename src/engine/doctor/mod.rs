@@ -13,9 +13,10 @@ use crate::cluster::{Cluster, Scope};
 use crate::config::{ClusterRef, Project};
 use crate::git::Origin;
 use crate::object::{Object, ObjectId};
-use crate::problem::{Problem, Result, Severity, count};
+use crate::problem::{Problem, Result, Severity};
 use crate::render::{Rendered, Renderer};
 use crate::terraform::Settings;
+use crate::wording::count;
 
 #[derive(Serialize)]
 pub struct Check {

@@ -8,9 +8,10 @@ use serde_json::json;
 use crate::cluster::{Cluster, Lease, Ledger, Lookup, Records, Resource};
 use crate::config::{Project, Source};
 use crate::object::{Object, ObjectId};
-use crate::problem::{Problem, Result, list};
+use crate::problem::{Problem, Result};
 use crate::resources::SYSTEM_NAMESPACE;
 use crate::terraform::{Settings, VAULT_NAMESPACE};
+use crate::wording::list;
 
 const CLUSTER_WIDE: &str = "";
 

@@ -9,8 +9,9 @@ use crate::config::{self, ClusterRef, Placement, Project, Slo, Source};
 use crate::git::CONFIG_FOLDER;
 use crate::object::{Object, ObjectId, ServiceId};
 use crate::plan::is_bare_namespace;
-use crate::problem::{Location, Problem, Result, Severity, blocking};
+use crate::problem::{Location, Problem, Result, Severity};
 use crate::render::{Declared, Environment, Rendered, Renderer};
+use crate::threads::blocking;
 
 const MOST_CONFLICTS: usize = 200;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use chrono::Utc;
 use tokio::time::Instant;
 
-use super::tasks::Finished;
+use super::results::Finished;
 use super::{Alarm, Mode, Scheduler};
 use crate::cluster::{Cluster, Ledger};
 use crate::config::ClusterRef;

@@ -4,6 +4,7 @@
 
 mod inbox;
 mod progress;
+mod results;
 mod tasks;
 
 use std::collections::{BTreeSet, HashMap};
@@ -68,7 +69,7 @@ pub struct Scheduler {
     stepped: usize,
     to_step: usize,
 
-    tasks: JoinSet<tasks::Finished>,
+    tasks: JoinSet<results::Finished>,
     sender: mpsc::UnboundedSender<Message>,
     receiver: mpsc::UnboundedReceiver<Message>,
 }

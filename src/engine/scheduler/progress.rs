@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::tasks::Finished;
+use super::results::Finished;
 use super::{Mode, Scheduler};
 use crate::cluster::Ledger;
 use crate::engine::unit::{Unit, UnitId};

@@ -1,32 +1,22 @@
-//! Starts the task that each dirty service needs, and takes its result.
+//! Starts the task that each dirty service needs.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Alarm, Mode, Scheduler};
-use crate::config::ClusterRef;
+use super::results::Finished;
+use super::{Mode, Scheduler};
 use crate::engine::declare::Declare;
 use crate::engine::index::Index;
 use crate::engine::step::{Done, Duty, Step};
 use crate::engine::surroundings::Neighbourhood;
-use crate::engine::unit::{Declaration, Unit, UnitId};
+use crate::engine::unit::{Unit, UnitId};
 use crate::plan::{Live, Surroundings};
 use crate::problem::Problem;
 use crate::render::Scopes;
-use crate::sync::Outcome;
 
 /// For each cluster. More would only queue for its connections, holding their plans meanwhile.
 const STEPS_AT_ONCE: usize = 32;
-/// A failure that is not known to pass, such as a hook's, is not tried again sooner.
-const SHORTEST_LASTING_RETRY: Duration = Duration::from_secs(15);
-
-pub enum Finished {
-    Declared(UnitId, Box<Result<Declaration, Vec<Problem>>>),
-    Stepped(UnitId, ClusterRef, Box<Done>),
-    Chore,
-}
 
 impl Scheduler {
     pub(super) fn start_tasks(&mut self) {
@@ -96,7 +86,7 @@ impl Scheduler {
         self.outdate(&id);
     }
 
-    fn remove_unit(&mut self, id: &UnitId) -> Option<Unit> {
+    pub(super) fn remove_unit(&mut self, id: &UnitId) -> Option<Unit> {
         self.unrested.remove(id);
         let unit = self.units.remove(id)?;
         self.targets.entry(unit.cluster.clone()).and_modify(|target| _ = target.undeclared.remove(id));
@@ -238,121 +228,4 @@ impl Scheduler {
         };
         neighbourhood.around(id, unit)
     }
-
-    pub(super) fn finish(&mut self, finished: Finished) {
-        match finished {
-            Finished::Declared(id, declaration) => self.finish_declaring(id, *declaration),
-            Finished::Stepped(id, cluster, done) => {
-                if let Some(target) = self.targets.get_mut(&cluster) {
-                    target.busy -= 1;
-                    // Two, since one that leaves the queue may turn out to need no step.
-                    let next = if target.busy == 0 { target.queue.len() } else { 2 };
-                    self.dirty.extend(std::iter::from_fn(|| target.queue.pop_first()).take(next));
-                    if matches!(&done.outcome, Outcome::Failed(problems) if problems.iter().any(|problem| problem.is_transient))
-                    {
-                        target.probe();
-                    }
-                }
-                self.finish_step(id, *done);
-            }
-            Finished::Chore => {}
-        }
-    }
-
-    fn finish_declaring(&mut self, id: UnitId, declaration: Result<Declaration, Vec<Problem>>) {
-        let Some(unit) = self.units.get_mut(&id) else { return };
-        (unit.is_busy, unit.is_being_declared, unit.is_overtaken) = (false, false, false);
-        if !unit.needs_declaring {
-            unit.declaration = Some(declaration);
-            self.index = None;
-            let target = self.targets.get_mut(&unit.cluster);
-            if target.is_none_or(|target| !target.undeclared.remove(&id) || target.undeclared.is_empty()) {
-                self.unpark();
-            }
-        }
-        self.dirty.insert(id);
-    }
-
-    fn finish_step(&mut self, id: UnitId, done: Done) {
-        let Done { record, is_unsaved, outcome, health, plan, repaired, departed, is_removed } = done;
-        if let Some(record) = departed {
-            let departed = UnitId::of(&record);
-            self.units.insert(departed.clone(), Unit::new(record));
-            self.open_targets();
-            self.outdate(&departed);
-            self.outdate(&id);
-        }
-        let Some(unit) = self.units.get_mut(&id) else { return };
-        let (is_first, is_infrastructure) = (unit.outcome.is_none(), unit.is_infrastructure());
-        let has_changed = unit.record.status.inventory != record.status.inventory
-            || (unit.health.outputs_revision != health.outputs_revision && !(is_first && id.service.is_claim()));
-        (unit.is_busy, unit.is_unsaved, unit.health) = (false, is_unsaved, health);
-        if self.mode == Mode::Plan {
-            (unit.plan, unit.outcome) = (Some(plan), Some(outcome));
-            return self.report_progress(is_first);
-        }
-        if is_removed && unit.placement.is_none() {
-            self.remove_unit(&id);
-            return self.report_progress(is_first);
-        }
-        unit.record = if is_removed { Unit::blank_record(&self.revision.project.name, &id.service) } else { record };
-        repaired.into_iter().for_each(|(object, culprit)| unit.fights.note_repair(object, culprit, Instant::now()));
-        unit.needs_declaring |= outcome == Outcome::Replan;
-        if std::mem::take(&mut unit.is_overtaken) || outcome == Outcome::Replan {
-            self.dirty.insert(id.clone());
-        }
-        unit.outcome = Some(outcome);
-        let is_at_rest = unit.is_at_rest();
-        let is_followed = *self.is_watching.borrow() || !is_at_rest || is_infrastructure;
-        if is_followed {
-            self.alarms.extend(next_alarms(&id, unit));
-        }
-        if let Some(Ok(declared)) = &mut unit.declaration {
-            declared.rendered.take_if(|_| is_at_rest);
-            if !std::mem::take(&mut declared.foundations).is_empty() {
-                self.dirty.append(&mut self.parked);
-            }
-        }
-        if is_followed {
-            self.start_watching();
-        }
-        if is_infrastructure && has_changed {
-            self.spread_news(&id.service);
-        }
-        if is_at_rest {
-            self.unrested.remove(&id)
-        } else {
-            self.unrested.insert(id)
-        };
-        self.report_progress(is_first);
-    }
-}
-
-fn next_alarms(id: &UnitId, unit: &mut Unit) -> Vec<(Instant, Alarm)> {
-    let now = Instant::now();
-    let mut alarms = Vec::new();
-    match &unit.outcome {
-        Some(Outcome::Failed(problems)) if unit.may_retry => {
-            let floor = if problems.iter().all(|problem| problem.is_transient) {
-                Duration::ZERO
-            } else {
-                SHORTEST_LASTING_RETRY
-            };
-            (unit.may_retry, unit.failures) = (false, unit.failures + 1);
-            alarms.push((now + floor + unit.retries.next_delay(), Alarm::Retry(id.clone(), unit.failures)));
-        }
-        // A hook that is running again has not succeeded yet.
-        Some(Outcome::Failed(_) | Outcome::Waiting(_)) => {}
-        _ => {
-            (unit.may_retry, unit.failures) = (true, 0);
-            unit.retries.reset();
-        }
-    }
-    if !unit.health.needs_polling && !unit.lacks_outputs() && !matches!(unit.outcome, Some(Outcome::Waiting(_))) {
-        unit.polls.reset();
-    } else if !std::mem::replace(&mut unit.is_look_planned, true) {
-        alarms.push((now + unit.polls.next_delay(), Alarm::Look(id.clone())));
-    }
-    alarms.extend(unit.fights.next_round(now).map(|time| (time, Alarm::Look(id.clone()))));
-    alarms
 }

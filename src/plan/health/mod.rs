@@ -146,8 +146,7 @@ fn autoscaler(object: &Value) -> Health {
 fn by_rule(object: &Value, rule: &HealthRule) -> Health {
     let found = match object.at(&rule.field) {
         Value::Null => return Health::progressing(format!("{} is not set yet", rule.field)),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
+        found => found.to_text(),
     };
     let message = format!("{} is {found}", rule.field);
     match (rule.healthy.contains(&found), rule.degraded.contains(&found)) {

@@ -92,7 +92,7 @@ impl Maker<'_> {
         for mount in prepared.definition.secrets.values().filter(|mount| mount.data.is_some() || mount.r#type.is_some())
         {
             let data = self.environment.fill(&json!(mount.data))?.0;
-            let data = encoded(data.entries("").map(|(key, value)| (key, roles::as_text(value))));
+            let data = encoded(data.entries("").map(|(key, value)| (key, value.to_text())));
             let body = json!({"type": mount.r#type.as_deref().unwrap_or("Opaque"), "data": data});
             secrets.push(object("v1", "Secret", &mount.secret.secret_name, body));
         }

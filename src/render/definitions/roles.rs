@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::Maker;
 use crate::config::definitions::{Command, Container, Definition, Linked, Role};
 use crate::digest::Hasher;
+use crate::object::Object;
 use crate::problem::Result;
 use crate::start::workflow::{self, Dependency, SecretParameter, Workflow};
 
@@ -52,7 +53,7 @@ impl<'a> Prepared<'a> {
         }
         let revisions: Vec<&String> = containers.iter().map(|unit| &unit.workflow.revision).collect();
         let pod_revision = Hasher::default().json(&json!(revisions)).finish().short(16);
-        let secrets = secrets.iter().map(|(key, value)| (key.clone(), as_text(value))).collect();
+        let secrets = secrets.iter().map(|(key, value)| (key.clone(), value.to_text())).collect();
         Ok(Self { definition, containers, singles, pod_revision, secrets })
     }
 
@@ -75,10 +76,6 @@ impl Unit<'_> {
     pub fn mounted_secrets(&self) -> BTreeSet<&String> {
         self.commands.iter().flat_map(|command| &command.secrets).collect()
     }
-}
-
-pub fn as_text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
 fn step(command: &Command, dependencies: &[Dependency]) -> workflow::Command {

@@ -23,7 +23,8 @@ use super::{Environment, Rendered, Renderer};
 use crate::config::{Inputs, SourceFile};
 use crate::digest::{Digest, Hasher};
 use crate::object::Object;
-use crate::problem::{Problem, Result, Severity, blocking, lock};
+use crate::problem::{Problem, Result, Severity};
+use crate::threads::{blocking, lock};
 
 const MOST_REMEMBERED_BYTES: usize = 16 << 20;
 

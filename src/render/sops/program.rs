@@ -4,10 +4,11 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use super::sealed::{Format, Sealed};
-use crate::problem::{Problem, Result, blocking};
+use crate::problem::{Problem, Result};
 use crate::process::Program;
 use crate::redact::MASK;
 use crate::render::{MOST_RENDER_MEMORY, RENDER_DEADLINE};
+use crate::threads::blocking;
 use crate::yaml::normalise;
 
 const NO_KEY: i32 = 128;
@@ -92,7 +93,7 @@ fn no_key(errors: &str, is_for_project: bool) -> Problem {
     let lines = || errors.lines().map(str::trim);
     let wanted: Vec<&str> =
         lines().filter_map(|line| line.strip_suffix(": FAILED")).filter(|key| !key.starts_with("Group ")).collect();
-    let wanted = crate::problem::list(&wanted, 3);
+    let wanted = crate::wording::list(&wanted, 3);
     if is_for_project {
         return Problem::new("it is not encrypted for the project's age key")
             .hint("add that key's recipient to .sops.yaml, and run `sops updatekeys` on the file");

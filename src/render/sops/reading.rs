@@ -67,7 +67,7 @@ impl Reading {
         for (sealed, plain) in sealed.documents.iter().zip(&plain.documents) {
             self.add_values(sealed, plain);
             replace(&mut with_identity(sealed, plain), plain, &mut |_, value| {
-                let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+                let text = value.to_text();
                 self.texts.extend(text.lines().chain([&*text]).filter(|_| !value.is_boolean()).map(str::to_owned));
                 Value::Null
             });

@@ -15,7 +15,7 @@ use super::bot::Shared;
 use super::markdown::text::code;
 use super::previews::Phase;
 use super::{Thread, Trust};
-use crate::cluster::Backoff;
+use crate::backoff::Backoff;
 use crate::config::Project;
 use crate::forge::{Check, Listing, Pull, PullState};
 use crate::git::Snapshot;

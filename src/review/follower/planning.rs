@@ -7,14 +7,16 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Follower;
-use crate::cluster::Backoff;
+use crate::backoff::Backoff;
 use crate::config::Project;
 use crate::forge::{Check, CheckState, Pull};
 use crate::git::Snapshot;
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result, blocking, list};
+use crate::problem::{Problem, Result};
 use crate::review::bot::Shared;
 use crate::review::{Proposal, Review, Reviewer, Thread, Trust};
+use crate::threads::blocking;
+use crate::wording::list;
 
 /// When to plan again after a cluster was away, or after drift, which is usually a base that is still being applied.
 const AGAIN: Backoff = Backoff::new(Duration::from_secs(3), Duration::from_secs(3600));

@@ -6,12 +6,14 @@ use super::Follower;
 use crate::config::{self, Project, preview_stage};
 use crate::forge::Pull;
 use crate::history::format_time;
-use crate::problem::{Problem, Result, blocking, count};
+use crate::problem::{Problem, Result};
 use crate::review::Trust;
 use crate::review::comment::LONGEST_NEWS;
 use crate::review::markdown::text::{code, link};
 use crate::review::previews::Phase;
 use crate::review::states::{self, State};
+use crate::threads::blocking;
+use crate::wording::count;
 
 /// The base's settings for previews, if the pull request has the label that they name.
 fn settings_for<'a>(base: &'a Project, pull: &Pull) -> Option<&'a config::Previews> {

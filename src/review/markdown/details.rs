@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::text::{clipped, code, diff_block, html_code};
+use super::text::{code, diff_block, html_code};
 use crate::plan::ServicePlan;
-use crate::problem::list;
 use crate::review::Review;
+use crate::wording::clipped;
+use crate::wording::list;
 
 /// From whole diffs to their first lines: how many lines, and how long each may be.
 const CUTS: [(usize, usize); 4] = [(usize::MAX, usize::MAX), (300, 400), (60, 200), (15, 200)];

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::text::code;
 use crate::events::Verb;
 use crate::plan::{ServicePlan, Totals};
-use crate::problem::{Problem, count, list};
+use crate::problem::Problem;
 use crate::review::comment::ALLOW;
 use crate::review::{Review, Unreached};
+use crate::wording::{count, list};
 
 /// How many items each list may name.
 #[derive(Clone, Copy)]

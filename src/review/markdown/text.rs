@@ -1,5 +1,7 @@
 //! The only ways that text from a repository, a cluster or a person gets into Markdown.
 
+use crate::wording::clipped;
+
 const LONGEST_SPAN: usize = 600;
 
 /// What could start a new line, or change the direction of the text around it.
@@ -9,13 +11,6 @@ fn is_unsafe(c: char) -> bool {
 
 fn longest_run_of_backticks(text: &str) -> usize {
     text.split(|c| c != '`').map(str::len).max().unwrap_or(0)
-}
-
-pub fn clipped(text: &str, longest: usize) -> String {
-    match text.char_indices().nth(longest) {
-        Some((end, _)) => format!("{}…", &text[..end]),
-        None => text.to_owned(),
-    }
 }
 
 /// On one line, as code. An `@` is disarmed too, for whatever reads the text without rendering it.

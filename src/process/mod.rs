@@ -1,5 +1,7 @@
 //! Runs another program under a deadline and a limit on its output.
 
+mod identity;
+
 use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
@@ -9,6 +11,8 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
+
+pub use identity::{is_running, local, this_process};
 
 use crate::problem::{Problem, Result};
 
@@ -40,7 +44,7 @@ impl Program {
             let folders = std::env::var_os("PATH")?;
             std::env::split_paths(&folders).map(|folder| folder.join(name)).find(|path| path.is_file())
         };
-        let mut command = Command::new(crate::problem::blocking(find).await.ok().flatten().unwrap_or(name.into()));
+        let mut command = Command::new(crate::threads::blocking(find).await.ok().flatten().unwrap_or(name.into()));
         command.env_clear();
         Self::of(name, command, deadline)
     }
@@ -161,33 +165,12 @@ async fn read_errors(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>
     let mut text = Vec::new();
     if let Some(mut pipe) = pipe {
         (&mut pipe).take(MOST_ERROR_TEXT).read_to_end(&mut text).await?;
-        tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await?;
+        if tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await? > 0 {
+            // The start of a secret would not be recognised, and so not masked.
+            text.truncate(text.iter().rposition(|byte| *byte == b'\n').unwrap_or(0));
+        }
     }
     Ok(text)
-}
-
-/// Tells this boot and PID namespace from all others.
-fn machine() -> Option<String> {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(format!("{}/{}", boot.trim(), std::fs::read_link("/proc/self/ns/pid").ok()?.display()))
-}
-
-/// A name by which another process on this machine can tell whether this one still runs.
-pub fn this_process() -> String {
-    format!("{}/{}", machine().unwrap_or_default(), std::process::id())
-}
-
-/// The id in such a name; `None` if it is from another machine.
-pub fn local(process: &str) -> Option<Pid> {
-    let (place, id) = process.rsplit_once('/')?;
-    Pid::from_raw(id.parse().ok().filter(|id| *id > 0)?).filter(|_| machine().is_some_and(|machine| machine == place))
-}
-
-/// A zombie, which has ended but has not been waited for, does not count.
-pub fn is_running(process: Pid) -> bool {
-    let state = std::fs::read_to_string(format!("/proc/{}/stat", process.as_raw_nonzero())).unwrap_or_default();
-    let is_zombie = state.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('Z'));
-    !is_zombie && rustix::process::test_kill_process(process) != Err(rustix::io::Errno::SRCH)
 }
 
 pub fn how_to_get(name: &str) -> String {
@@ -213,6 +196,12 @@ mod tests {
     async fn passes_input_through_and_reports_failures() {
         assert_eq!(shell("cat").input(vec![b'x'; 1 << 20]).run().await.unwrap().len(), 1 << 20);
         assert_eq!(shell("echo broken >&2; exit 3").run().await.unwrap_err().message, "broken");
+    }
+
+    #[tokio::test]
+    async fn keeps_no_part_of_an_error_line_that_passes_the_limit() {
+        let script = "{ echo broken; head -c 65525 /dev/zero | tr '\\0' ' '; echo password; } >&2; exit 1";
+        assert_eq!(shell(script).run().await.unwrap_err().message, "broken");
     }
 
     #[tokio::test]

@@ -1,0 +1,57 @@
+//! Pieces of sentences: suggestions, lists, counts and shortened text.
+
+use std::fmt;
+
+/// A hint for a name that is not among `known`: the nearest one, or else the choices.
+pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>, what: &str) -> String {
+    let known: Vec<&str> = known.into_iter().collect();
+    match nearest(name, known.iter().copied()) {
+        Some(near) => format!("did you mean `{near}`?"),
+        None if known.is_empty() => format!("there are no {what}"),
+        None => format!("the {what} are: {}", list(&known, 12)),
+    }
+}
+
+pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // The distance is quadratic, and no real name is this long.
+    if name.len() > 256 {
+        return None;
+    }
+    let name = name.to_lowercase();
+    let distances = known.into_iter().map(|known| (strsim::osa_distance(&name, &known.to_lowercase()), known));
+    distances.filter(|(distance, known)| *distance <= known.len().div_ceil(3)).min().map(|(_, known)| known)
+}
+
+/// `a, b and 3 more`.
+pub fn list(items: &[impl fmt::Display], most: usize) -> String {
+    let shown = items.iter().take(most).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match items.len().saturating_sub(most) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+/// `1 object`, `2 objects`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The first `longest` characters, and a mark if there were more.
+pub fn clipped(text: &str, longest: usize) -> String {
+    match text.char_indices().nth(longest) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn suggests_a_near_name_or_else_lists_the_choices() {
+        assert_eq!(suggest("clsuter", ["namespace", "cluster"], "keys"), "did you mean `cluster`?");
+        assert_eq!(suggest("colour", ["namespace", "quota"], "keys"), "the keys are: namespace, quota");
+        assert_eq!(suggest("carts", [], "services"), "there are no services");
+    }
+}
