@@ -7,6 +7,7 @@ use sqlx::{Connection, SqliteConnection};
 
 use crate::Result;
 use crate::delivery::Yard;
+use crate::floor::Floor;
 use crate::harness::{Bench, Cost};
 use crate::table::{Table, seconds};
 
@@ -20,18 +21,36 @@ fn compare(table: &mut Table, work: &str, large: Cost, small: Cost) {
     table.add(work, &ours, &format!("a tenth: {}", show(small)), &format!("at most {MOST}×"), time.max(memory) <= MOST);
 }
 
+fn compare_times(table: &mut Table, work: &str, large: f64, small: f64) {
+    let ours = format!("{}: {:.1}×", seconds(large), large / small);
+    table.add(work, &ours, &format!("a tenth: {}", seconds(small)), &format!("at most {MOST}×"), large / small <= MOST);
+}
+
+struct Fleet {
+    first_sync: Cost,
+    plan: Cost,
+    floor: f64,
+}
+
 pub fn services(count: usize, table: &mut Table) -> Result<()> {
-    let measure = |services| -> Result<(Cost, Cost)> {
+    let measure = |services| -> Result<Fleet> {
         eprintln!("bench: {services} services");
-        let bench = Bench::new(services)?;
+        let mut bench = Bench::new(services)?;
         bench.write_repository()?;
-        let first = bench.run("towpath sync --timeout 2h")?;
+        let first_sync = bench.run("towpath sync --timeout 2h")?;
         bench.settle()?;
-        Ok((first, bench.median(5, "towpath plan --exit-code")?))
+        let (plan, floor) = (bench.median(5, "towpath plan --exit-code")?, Floor::copy_from(&bench.api)?);
+        bench.renew_cluster()?;
+        Ok(Fleet { first_sync, plan, floor: floor.time(&bench.api)? })
     };
     let (small, large) = (measure(count)?, measure(10 * count)?);
-    compare(table, &format!("{} services: first `sync`", 10 * count), large.0, small.0);
-    compare(table, &format!("{} services: `plan`", 10 * count), large.1, small.1);
+    for (work, large, small) in
+        [("`plan`", large.plan, small.plan), ("first `sync`", large.first_sync, small.first_sync)]
+    {
+        compare(table, &format!("{} services: {work}", 10 * count), large, small);
+        compare_times(table, "its own processor time", large.processor_seconds, small.processor_seconds);
+    }
+    compare_times(table, "the floor", large.floor, small.floor);
     Ok(())
 }
 
@@ -97,5 +116,5 @@ fn start_and_deliver(bench: &Bench, yard: &Yard, version: usize, searches: &[&st
     for search in searches {
         seconds += bench.run(&format!("towpath history --server {} {search}", bench.address))?.seconds;
     }
-    Ok(Cost { seconds, mebibytes: server.mebibytes("VmHWM")? })
+    Ok(Cost { seconds, mebibytes: server.mebibytes("VmHWM")?, processor_seconds: server.processor_seconds()? })
 }

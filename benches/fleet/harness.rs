@@ -24,6 +24,8 @@ pub struct Cost {
     pub seconds: f64,
     /// The most that was resident.
     pub mebibytes: f64,
+    /// Of the process itself.
+    pub processor_seconds: f64,
 }
 
 impl Bench {
@@ -78,12 +80,13 @@ impl Bench {
     pub fn run(&self, line: &str) -> Result<Cost> {
         let (log, started) = (self.folder.path().join("stderr"), Instant::now());
         let mut child = Server(self.command(line).stdout(Stdio::null()).stderr(File::create(&log)?).spawn()?);
-        let mut mebibytes = 0.0;
+        let (mut mebibytes, mut processor_seconds) = (0.0, 0.0);
         loop {
             mebibytes = child.mebibytes("VmHWM").unwrap_or(mebibytes);
+            processor_seconds = child.processor_seconds().unwrap_or(processor_seconds);
             match child.0.try_wait()? {
                 Some(status) if status.success() => {
-                    return Ok(Cost { seconds: started.elapsed().as_secs_f64(), mebibytes });
+                    return Ok(Cost { seconds: started.elapsed().as_secs_f64(), mebibytes, processor_seconds });
                 }
                 Some(status) => {
                     return Err(format!("`{line}` ended with {status}: {:.2000}", fs::read_to_string(log)?).into());

@@ -7,24 +7,38 @@ use crate::table::{Table, seconds};
 use crate::{NAMESPACE, Result, sorted};
 
 const CHARTS: usize = 200;
+const FIRST_SYNCS: usize = 3;
 
 pub fn beside_kubectl(services: usize, table: &mut Table) -> Result<()> {
     let mut bench = Bench::new(services)?;
     bench.write_repository()?;
-    let first_sync = bench.time(1, "towpath sync --timeout 30m")?;
+    let (sync, apply) =
+        ("towpath sync --timeout 30m", format!("kubectl -n {NAMESPACE} apply --server-side -f all.yaml"));
+    let mut syncs = vec![bench.time(1, sync)?];
     bench.settle()?;
     let plan = bench.time(9, "towpath plan --exit-code")?;
     let writes = bench.api.writes()?;
     let second_sync = bench.time(9, "towpath sync")?;
     let (writes, floor) = (bench.api.writes()? - writes, Floor::copy_from(&bench.api)?);
 
-    bench.renew_cluster()?;
-    let floor = floor.time(&bench.api)?;
-
-    bench.renew_cluster()?;
-    let apply = format!("kubectl -n {NAMESPACE} apply --server-side -f all.yaml");
-    bench.output(&format!("kubectl create namespace {NAMESPACE}"))?;
-    let first_apply = bench.time(1, &apply)?;
+    // The sides take turns, so that a slow spell of the machine is not all one side's.
+    let (mut floors, mut applies) = (Vec::new(), Vec::new());
+    for round in 0..FIRST_SYNCS {
+        if round > 0 {
+            bench.renew_cluster()?;
+            syncs.push(bench.time(1, sync)?);
+        }
+        bench.renew_cluster()?;
+        floors.push(floor.time(&bench.api)?);
+        bench.renew_cluster()?;
+        bench.output(&format!("kubectl create namespace {NAMESPACE}"))?;
+        applies.push(bench.time(1, &apply)?);
+    }
+    eprintln!("bench: first syncs {syncs:.1?}, floors {floors:.1?}, applies {applies:.1?}");
+    let [first_sync, floor, first_apply] = [syncs, floors, applies].map(|mut times| {
+        times.sort_by(f64::total_cmp);
+        times[FIRST_SYNCS / 2]
+    });
     bench.api.await_quiet()?;
     let diff = bench.time(1, &format!("kubectl -n {NAMESPACE} diff --server-side -f all.yaml"))?;
     let second_apply = bench.time(1, &apply)?;
