@@ -41,8 +41,9 @@ impl Client {
             Some(name) => name,
             None => match self.call(&ListProjects {}).await?.projects.as_slice() {
                 [only] => only.clone(),
-                [] => Err(Problem::new("the server has no project that you may see")
-                    .hint("`towpath whoami` shows your roles"))?,
+                [] => Err(Problem::new("the server has no project that you may see").hint(
+                    "`towpath whoami` shows your roles, and the server's log says why a project has not started",
+                ))?,
                 all => Err(Problem::new(format!("the server has these projects: {}", list(all, 8)))
                     .hint("name one with --project"))?,
             },

@@ -8,7 +8,7 @@ use crate::cluster::{Record, Scope};
 use crate::engine::control;
 use crate::resources::Role;
 
-/// Drop the records of a stage or service whose cluster is gone. It deletes no object
+/// Drop the records of a stage or service, as when its cluster is gone. Its objects stay, and are no longer pruned
 #[derive(Args)]
 #[command(after_help = "Example:\n  towpath forget --stage old-region")]
 pub struct Forget {

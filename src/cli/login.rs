@@ -3,7 +3,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use axum::Router;
-use axum::http::Uri;
+use axum::http::{StatusCode, Uri};
 use axum::routing::get;
 use clap::Args;
 use serde_json::{Value, json};
@@ -20,10 +20,11 @@ use crate::client::Client;
 use crate::digest::random_hex;
 use crate::object::Object;
 use crate::outbound;
-use crate::problem::Problem;
+use crate::problem::{Problem, root_cause};
 use crate::threads::blocking;
 
 const TIME_TO_SIGN_IN: Duration = Duration::from_secs(600);
+const DEADLINE: Duration = Duration::from_secs(30);
 
 /// Sign in at the server's OIDC provider, in a browser on this machine
 #[derive(Args)]
@@ -48,6 +49,14 @@ impl Login {
             listener.local_addr().map_err(failed)?.port(),
             challenge_of(&verifier)
         );
+        let http = blocking(outbound::client).await??;
+        let unanswered = |error: reqwest::Error| failed(io::Error::other(root_cause(&error)));
+        // A refusal would show only in the browser, and leave this command waiting.
+        let probe = http.get(&address).timeout(DEADLINE).send().await.map_err(unanswered)?;
+        if probe.status() == StatusCode::NOT_FOUND {
+            let problem = Problem::new(format!("{root} has no OIDC provider"));
+            return Err(problem.hint("set TOWPATH_TOKEN to a token, or have its operator set `oidc`").into());
+        }
         output::aside(format!("Sign in at {}", paint(BOLD, &address)));
         if !self.no_browser {
             let mut opener = tokio::process::Command::new(if cfg!(target_os = "macos") { "open" } else { "xdg-open" });
@@ -55,11 +64,10 @@ impl Login {
         }
         let late = |_| Problem::new("nobody has signed in within ten minutes").hint("run it again");
         let code = tokio::time::timeout(TIME_TO_SIGN_IN, await_code(listener)).await.map_err(late)?.map_err(failed)?;
-        let request =
-            blocking(outbound::client).await??.post(format!("{root}/oidc/token")).timeout(Duration::from_secs(30));
+        let request = http.post(format!("{root}/oidc/token")).timeout(DEADLINE);
         let answer =
             async { request.json(&json!({"code": code, "verifier": verifier})).send().await?.json::<Value>().await };
-        let answer = answer.await.map_err(|error| failed(io::Error::other(error.without_url())))?;
+        let answer = answer.await.map_err(unanswered)?;
         let token =
             answer["token"].as_str().ok_or_else(|| failed(io::Error::other(answer.text("/message"))))?.to_owned();
         let (path, kept) = (self.server.login_file()?, token.clone());

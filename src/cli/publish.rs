@@ -23,7 +23,7 @@ pub struct Publish {
     repository: Repository,
     #[command(flatten)]
     key: SigningKey,
-    /// Take the service's files from this folder, ZIP file or Git URL (URL#REV), which has a .keptn folder
+    /// Take the service's files from this folder, ZIP file or Git URL (URL#REV)
     #[arg(long, value_name = "PLACE")]
     from: Option<String>,
     /// First change this image's tag wherever the service names it; may be repeated

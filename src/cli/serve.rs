@@ -104,6 +104,7 @@ impl Serve {
         let folder = DataFolder::open(&data)?;
         if self.repo.is_none() && self.config.is_none() {
             global.home().await?;
+            tracing::info!("with no REPO only the controllers run; `towpath serve .` reconciles this folder too");
             server::run_controllers(&self.listen, terraform, workflows, folder.identity()?, stop).await?;
             return Ok(Exit::Success);
         }

@@ -97,7 +97,11 @@ fn print(project: &ProjectStatus) {
         .map(|service| format!("{}: {}", paint(style(service), place(service)), paint(PLAIN, &service.message)))
         .collect();
     reasons.extend(project.suspensions.iter().map(|suspension| paint(YELLOW, suspension)));
-    let holds = status::holds_by_id(&project.services);
+    let mut holds = status::holds_by_id(&project.services);
+    let next = if project.is_served { "the server is carrying it out" } else { "`towpath sync` carries it out" };
+    for id in project.confirmed.iter().filter(|id| holds.remove(*id).is_some()) {
+        reasons.push(format!("Hold {id} is confirmed: {next}"));
+    }
     if !reasons.is_empty() || !holds.is_empty() {
         output::line("");
     }

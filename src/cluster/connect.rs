@@ -165,6 +165,6 @@ pub async fn read_secret(home: &Cluster, secret: &str, key: &str) -> Result<Arc<
     let text = bytes.as_deref().and_then(|bytes| crate::yaml::normalise(bytes).ok());
     text.map(Arc::from).ok_or_else(|| {
         Problem::new(format!("there is no {id} with the key `{key}`"))
-            .hint(format!("run `kubectl -n {SYSTEM_NAMESPACE} create secret generic {secret} --from-file={key}=FILE`"))
+            .hint(format!("make that namespace if it is missing, and run `kubectl -n {SYSTEM_NAMESPACE} create secret generic {secret} --from-file={key}=FILE`"))
     })
 }

@@ -170,7 +170,8 @@ impl Shipyard {
                 check_selector(trigger, &mut report);
             }
             let tasks = node.list("sequences").iter().flat_map(|sequence| sequence.list("tasks"));
-            tasks.for_each(|task| check_task(task, &mut report));
+            tasks.clone().for_each(|task| check_task(task, &mut report));
+            check_release(tasks, &mut report);
         }
         shipyard.spec.stages.retain(|stage| seen.remove(&stage.name));
         Some(shipyard)
@@ -199,6 +200,8 @@ fn check_selector(trigger: &Node, report: &mut impl FnMut(Problem, &Node)) {
     }
 }
 
+const STRATEGY_KEYS: [&str; 2] = ["deploymentstrategy", "strategy"];
+
 /// Keptn takes all of these, so they stop nothing but the task.
 fn check_task(task: &Node, report: &mut impl FnMut(Problem, &Node)) {
     let property = |key: &str| task.get("properties")?.get(key);
@@ -221,7 +224,7 @@ fn check_task(task: &Node, report: &mut impl FnMut(Problem, &Node)) {
         );
     }
     let (keys, choices): (&[&str], &[&str]) = match name {
-        Some("deployment") => (&["deploymentstrategy", "strategy"], &["direct", "blue_green_service", "user_managed"]),
+        Some("deployment") => (&STRATEGY_KEYS, &["direct", "blue_green_service", "user_managed"]),
         Some("approval") => (&["pass", "warning"], &["automatic", "manual"]),
         _ => return,
     };
@@ -236,6 +239,19 @@ fn check_task(task: &Node, report: &mut impl FnMut(Problem, &Node)) {
                 node,
             );
         }
+    }
+}
+
+/// Of all the tasks of one stage.
+fn check_release<'a>(mut tasks: impl Iterator<Item = &'a Node> + Clone, report: &mut impl FnMut(Problem, &Node)) {
+    let is_named = |task: &Node, name| task.get("name").and_then(Node::as_typed) == Some(name);
+    let is_blue_green = |task: &&Node| {
+        let strategy = |key: &&str| task.get("properties")?.get(key)?.as_typed();
+        is_named(task, "deployment") && STRATEGY_KEYS.iter().find_map(strategy) == Some("blue_green_service")
+    };
+    if let Some(task) = tasks.clone().find(is_blue_green).filter(|_| !tasks.any(|task| is_named(task, "release"))) {
+        let problem = Problem::warning("no task of this stage releases the candidate, so the old version stays live");
+        report(problem.hint("add a `release` task, or use the strategy `direct`"), task);
     }
 }
 

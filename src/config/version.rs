@@ -157,9 +157,11 @@ fn unknown_version(snapshot: &Snapshot, service: &str, name: &str) -> Problem {
     } else if snapshot.is_shallow {
         format!("this checkout is shallow: fetch the tag with {fetch}")
     } else if known.is_empty() {
-        format!("make it with `git tag {tag}` and push it, fetch it if it exists, or write `HEAD` to follow the branch")
+        format!(
+            "make it with `towpath publish {service} {name}`, fetch it if it exists, or pin `HEAD` to follow the branch"
+        )
     } else {
-        format!("push or fetch that tag, or name a known version: {}", list(&known, 8))
+        format!("publish it, fetch that tag, or name a known version: {}", list(&known, 8))
     };
     Problem::new(format!("unknown version `{name}` of {service}: there is no tag {tag}")).hint(hint)
 }

@@ -31,6 +31,8 @@ pub struct ProjectStatus {
     pub stages: Vec<String>,
     pub suspensions: Vec<Suspension>,
     pub services: Vec<ServiceStatus>,
+    /// The ids of the holds that only wait for the next sync.
+    pub confirmed: Vec<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -173,6 +175,7 @@ async fn of_project(
         stages,
         suspensions,
         services,
+        confirmed: ledger.confirmations().map(|(hold, _)| hold.to_owned()).collect(),
     })
 }
 

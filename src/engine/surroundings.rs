@@ -177,6 +177,7 @@ impl Neighbourhood<'_> {
                 "waiting for {id}, which is {}",
                 unit.record.status.sync.to_string().to_lowercase().replace("failed", "failing")
             )),
+            _ if unit.health.is_good() => Some(format!("waiting for {id} to be synced")),
             _ => Some(format!("waiting for {id} to be healthy")),
         }
     }

@@ -151,7 +151,12 @@ pub fn explain(doing: Doing, url: &str, error: &git2::Error) -> Problem {
     };
     let shown = redact::url(url);
     let verb = if doing == Doing::Push { "push to" } else { "fetch" };
-    let problem = Problem::new(format!("cannot {verb} {shown}: {}", error.message().trim().replace(url, &shown)));
+    // libgit2 blames itself for a method that it lacks when it has only run out of credentials to try.
+    let cause = match error.code() {
+        ErrorCode::Auth if !over_ssh => "the server accepted no credentials",
+        _ => error.message().trim(),
+    };
+    let problem = Problem::new(format!("cannot {verb} {shown}: {}", cause.replace(url, &shown)));
     Problem { is_transient: !is_refusal && error.code() != ErrorCode::Certificate, ..problem.hint(hint) }
 }
 

@@ -130,6 +130,7 @@ impl Planner<'_> {
             let verdict = self.live.cluster.apply(resource, &object, true).await;
             change.note = verdict.err().map(|error| self.weigh(&object, &error)).transpose()?.flatten();
         }
+        change.note = change.note.or_else(|| targets::when_it_runs(&object));
         let work = Work::Apply { resource: resource.clone(), object, sent, preparation: None, replaces: None };
         Ok(Change { verb: Some(Verb::Create), after: Some(declared.value.clone()), work, ..change })
     }

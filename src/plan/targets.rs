@@ -35,6 +35,12 @@ pub fn on_removal(run: &Value) -> Option<String> {
     Some(format!("runs the target {target} first, since the service is removed"))
 }
 
+/// For the same run when it is new, which would otherwise read as about to start.
+pub fn when_it_runs(run: &Value) -> Option<String> {
+    let target = run.annotation(TARGETS_ANNOTATION).filter(|_| is_on_request(run))?;
+    Some(format!("only stored: the target {target} does not run now"))
+}
+
 /// The reason of the hold on it, if it is the one that runs `clobber`.
 pub fn clobbering(run: &Value) -> Option<String> {
     (is_on_request(run) && run.annotation(TARGETS_ANNOTATION) == Some("clobber")).then(|| {

@@ -37,7 +37,12 @@ async fn receive(State(hub): State<Arc<Hub>>, project: String, request: Request)
     })?;
     let unproven = || {
         let problem = Problem::new("the webhook is not signed with this server's secret");
-        Refusal::new(401, problem.hint("give it the value of TOWPATH_WEBHOOK_SECRET, and JSON as its content type"))
+        Refusal::new(
+            401,
+            problem.hint(
+                "give it the secret of TOWPATH_WEBHOOK_SECRET or `webhookSecretFile`, and JSON as its content type",
+            ),
+        )
     };
     let mut proof = Proof::offered(request.headers(), secret).ok_or_else(unproven)?;
     check_length(request.headers(), LARGEST_BODY)?;

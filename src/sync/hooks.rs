@@ -82,7 +82,18 @@ impl Syncer<'_> {
         match plan::explain(&self.live.cluster, &resource, &id, health).await {
             health if health.is_final => {
                 running.uid().clone_into(&mut self.record.status.failed_hook);
-                let hint = if action.delete_on_failure { "mend it and push" } else { "read its log, mend it and push" };
+                let hint = match id.kind.pair() {
+                    _ if action.delete_on_failure => "mend it and push".to_owned(),
+                    ("batch" | "", kind @ ("Job" | "Pod")) => {
+                        format!(
+                            "read `kubectl -n {} logs {}/{}`, mend it and push",
+                            id.namespace,
+                            kind.to_lowercase(),
+                            id.name
+                        )
+                    }
+                    _ => "read its log, mend it and push".to_owned(),
+                };
                 if action.delete_on_failure {
                     self.discard(&resource, &id, &running).await?;
                 }

@@ -65,6 +65,10 @@ fn a_confirmation_covers_that_very_object_and_lapses_with_its_hold() {
     world.service("data", &without);
     assert_eq!(world.sync().hold("PersistentVolumeClaim"), hold);
 
+    world.status().says("To go ahead");
+    world.confirm(&hold);
+    world.status().says(&format!("Hold {hold} is confirmed")).omits("To go ahead");
+
     world.service("data", &with);
     world.kubectl("delete pvc disk").ok();
     world.sync();

@@ -26,7 +26,13 @@ fn all_errors_are_reported_at_once_with_file_line_source_and_hint() {
     let expected = [
         ("project.yaml", 1, "helth: []", "unknown key", "did you mean `health`?"),
         ("stages/dev/cart/metadata.yaml", 1, "version: HEAD", "unknown service `cart`", "did you mean `carts`?"),
-        ("stages/dev/version/metadata.yaml", 1, "version: 1.10", "unknown version `1.10`", "git tag version-1.10"),
+        (
+            "stages/dev/version/metadata.yaml",
+            1,
+            "version: 1.10",
+            "unknown version `1.10`",
+            "towpath publish version 1.10",
+        ),
         ("services/keys/metadata.yaml", 3, "namspace: a", "unknown key", "did you mean `namespace`?"),
         ("services/keys/metadata.yaml", 4, "colour: b", "unknown key", "the keys here are"),
         ("services/one/metadata.yaml", 2, "  - two", "one -> two -> one", "dependsOn"),
@@ -190,4 +196,14 @@ fn input_past_a_limit_is_refused_and_costs_only_its_service() {
         std::fs::File::create(world.path(&format!("{number}.bin"))).unwrap().set_len(16 << 20).unwrap();
     }
     world.towpath("render").fails().says("limit of 256 MiB");
+}
+
+#[test]
+fn a_candidate_that_nothing_releases_is_a_warning() {
+    let world = World::with_no_cluster();
+    let deployment = "dev: deployment {deploymentstrategy: blue_green_service}";
+    world.pipeline(&[deployment]);
+    world.towpath("validate").ok().says("no task of this stage releases the candidate");
+    world.pipeline(&[&format!("{deployment}, release")]);
+    world.towpath("validate").ok().omits("candidate");
 }

@@ -141,9 +141,14 @@ impl<'a> Checker<'a> {
             }
             for value in mount.data.iter_mut().flat_map(|data| data.values_mut()) {
                 let given = |key: &str| self.secrets.get(key).filter(|secret| secret.keeper.is_none());
-                match with_secrets(value, |key| given(key).map(|secret| secret.value.to_text()).ok_or(())) {
+                let text = |key: &str| given(key).map(|secret| secret.value.to_text()).ok_or_else(|| key.to_owned());
+                match with_secrets(value, text) {
                     Ok(filled) => *value = filled,
-                    Err(()) => self.report(node, "a generated secret cannot be copied here", "put it into a file"),
+                    Err(key) => self.report(
+                        node.closest(&["data"]),
+                        format!("a generated secret cannot be copied here: `{key}`"),
+                        "put it into a file",
+                    ),
                 }
             }
         }

@@ -62,7 +62,7 @@ impl Job {
     async fn prometheus(&self, project: &Project) -> Result<Prometheus> {
         let Some(named) = &project.known_stage(&self.run.stage)?.prometheus else {
             let none = Problem::new("it has an slo.yaml, and no Prometheus to measure it");
-            let hint = "set `prometheus.url` in project.yaml or stage.yaml, or start the server with --prometheus-url";
+            let hint = "set `prometheus.url` in project.yaml or stage.yaml, or give the server one: `prometheusUrl` in its config file, else --prometheus-url";
             return self.workshop.delivery.settings.prometheus.clone().ok_or(none.hint(hint));
         };
         self.workshop.context.home.tenant().map_or(Ok(()), |tenant| tenant.check_source(&named.url))?;

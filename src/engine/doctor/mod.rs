@@ -28,7 +28,12 @@ pub struct Check {
 
 impl Check {
     fn new(name: impl Into<String>, result: Result<String>) -> Self {
-        Self { name: name.into(), detail: result.clone().ok(), problem: result.err() }
+        let name = name.into();
+        let result = result.map_err(|problem| {
+            let message = problem.message.trim_start_matches(&format!("{name}: ")).to_owned();
+            Problem { message, ..problem }
+        });
+        Self { name, detail: result.clone().ok(), problem: result.err() }
     }
 }
 
