@@ -123,11 +123,11 @@ impl Bench {
         Ok(())
     }
 
-    /// After a first sync: lets the controllers finish, and records the health that they gave.
-    pub fn settle(&self) -> Result<()> {
+    /// After a first sync: lets the controllers finish, and times the sync that records the health that they gave.
+    pub fn settle(&self) -> Result<f64> {
         self.api.await_quiet()?;
-        self.output("towpath sync --timeout 2h")?;
-        self.api.await_quiet()
+        let time = self.time(1, "towpath sync --timeout 2h")?;
+        self.api.await_quiet().map(|()| time)
     }
 
     pub fn serve_command(&self, repository: &str, flags: &str) -> Command {

@@ -15,7 +15,7 @@ pub fn beside_kubectl(services: usize, table: &mut Table) -> Result<()> {
     let (sync, apply) =
         ("towpath sync --timeout 30m", format!("kubectl -n {NAMESPACE} apply --server-side -f all.yaml"));
     let mut syncs = vec![bench.time(1, sync)?];
-    bench.settle()?;
+    let recording = bench.settle()?;
     let plan = bench.time(9, "towpath plan --exit-code")?;
     let writes = bench.api.writes()?;
     let second_sync = bench.time(9, "towpath sync")?;
@@ -47,6 +47,7 @@ pub fn beside_kubectl(services: usize, table: &mut Table) -> Result<()> {
     let is_met = first_sync <= 1.15 * floor && (first_sync < first_apply || floor >= first_apply);
     let ours = format!("{}, {:.2}× the floor", seconds(first_sync), first_sync / floor);
     table.add("first `sync`", &ours, &beside, "1.15× the floor, and ahead of kubectl if that is", is_met);
+    table.add("the next `sync`, which records their health", &seconds(recording), "", "none set", true);
     table.race("`plan`, nothing changed", plan, ("`kubectl diff`", diff), 25.0);
     table.race("`sync`, nothing changed", second_sync, ("`kubectl apply`", second_apply), 15.0);
     table.add("its writes, Leases aside", &writes.to_string(), "", "none", writes == 0.0);

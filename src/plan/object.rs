@@ -105,10 +105,11 @@ impl Planner<'_> {
         }
     }
 
-    /// Never true twice, since an identity is put on record before it is applied.
+    /// Never true twice, since an identity is put on record before it is applied. No hook may run on a presumption.
     fn is_first_sending(&self, id: &ObjectId) -> bool {
         !self.subject.is_preview
             && self.subject.record.status.inputs.is_empty()
+            && self.subject.wanted.is_some_and(|(_, rendered)| rendered.actions.is_empty())
             && !self.inventory.contains_key(id)
             && self.rivals(id).is_empty()
     }

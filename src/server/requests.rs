@@ -65,8 +65,11 @@ async fn body(request: Request, limit: usize) -> Answer<Map<String, Value>> {
     if !request.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"multipart/")) {
         let bytes =
             Bytes::from_request(request, &()).await.map_err(|error| refusal(error.status(), error.body_text()))?;
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        return serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
+        // For some operations no fields means everything, which a forgotten body must not ask for.
+        if bytes.is_empty() {
+            return Err(malformed("it has no body, and an operation with no fields takes `{}`"));
+        }
+        return serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
             .map_err(|error| malformed(format!("its body is no JSON object with the operation's fields: {error}")));
     }
     let (mut form, mut fields) = (Multipart::from_request(request, &()).await.map_err(malformed)?, Map::new());

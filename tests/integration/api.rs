@@ -47,8 +47,8 @@ fn a_bad_request_is_refused_with_its_cause() {
     let (code, refusal) =
         site.api(&format!("POST {deliveries}"), &json!({"service": "web", "version": "1", "onyl": true}));
     assert!(code == 400 && refusal["message"].as_str().unwrap().contains("unknown field `onyl`"), "{refusal}");
-    let (code, refusal) = site.api(&format!("POST {deliveries}"), &Value::Null);
-    assert!(code == 400 && refusal["message"].as_str().unwrap().contains("missing field `service`"), "{refusal}");
+    let (code, refusal) = site.api("POST /api/v1/projects/PROJECT/resumptions", &Value::Null);
+    assert!(code == 400 && refusal["message"].as_str().unwrap().contains("it has no body"), "{refusal}");
     site.towpath("login --no-browser").fails().says("has no OIDC provider");
     assert_eq!(site.api("GET /api/v1/projects/other/runs", &Value::Null).0, 404);
     assert_eq!(site.api("GET /api/v1/projects/PROJECT/runs?limit=0", &Value::Null).0, 422);

@@ -171,3 +171,30 @@ fn a_dependency_may_live_in_a_namespace_that_its_dependent_declares() {
     let log = world.sync().stderr;
     assert!(log.find("dev/db: created").unwrap() < log.find("dev/web: created ConfigMap").unwrap(), "{log}");
 }
+
+#[test]
+fn a_dependency_that_turns_unhealthy_while_a_chart_renders_holds_it_back() {
+    let mut world = World::new();
+    let ready = |status| format!("status: {{conditions: [{{type: Ready, status: '{status}'}}]}}\n");
+    world.service("db", &[definition("Widget", "Namespaced"), custom("Widget", "db")]);
+    world.chart("web", "", &[config_map("web", "1")]);
+    world.write("services/web/metadata.yaml", "dependsOn: [db]\n");
+    world.sync();
+
+    // This Helm spoils the dependency before it renders.
+    let (folder, helm) = (world.home().join("bin"), world.run("which helm").ok().stdout);
+    let spoil = format!(
+        "KUBECONFIG={} kubectl -n PROJECT-dev patch widgets.PROJECT.example.com db --type merge -p \"{}\" >&2",
+        world.kubeconfig,
+        ready("False")
+    );
+    std::fs::create_dir(&folder).unwrap();
+    let script = format!("#!/bin/sh\nif [ \"$1\" = template ]; then {spoil}; fi\nexec {} \"$@\"\n", helm.trim());
+    std::fs::write(folder.join("helm"), world.fill(&script)).unwrap();
+    world.run(&format!("chmod +x {}/helm", folder.display())).ok();
+    world.set("PATH", format!("{}:{}", folder.display(), setting("PATH")));
+
+    world.chart("web", "", &[config_map("web", "2")]);
+    Background::start(&world, "towpath sync --timeout 100s").await_log("dev/web: waiting for dev/db");
+    assert_eq!(world.value("web"), "1");
+}

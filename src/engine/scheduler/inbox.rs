@@ -205,7 +205,7 @@ impl Scheduler {
         });
     }
 
-    /// From here on, a one-off sync follows the cluster as a server does.
+    /// From here on, a first sync follows the cluster as any other does.
     pub(super) fn start_watching(&mut self) {
         if !self.is_watching.send_replace(true) {
             self.dirty

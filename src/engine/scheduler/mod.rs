@@ -52,7 +52,7 @@ pub struct Scheduler {
     index: Option<Index>,
     /// Outside the scope, but depended on from within it.
     observed: BTreeSet<ServiceId>,
-    /// False for as long as a one-off sync waits for nothing, which spares it each later change of health.
+    /// False while a first sync waits for nothing: all that it judges is what it has just written.
     is_watching: watch::Sender<bool>,
 
     /// To be looked at.
@@ -93,6 +93,9 @@ impl Scheduler {
         mut records: Vec<Record>,
     ) -> Self {
         records.retain(|record| is_own_stage(&revision.project, &ledger, &record.spec.stage));
+        let reads_only_its_own_writes = mode == Mode::Sync { awaits_health: false }
+            && records.iter().all(|record| record.status.inventory.is_empty())
+            && revision.project.placements.values().all(|placement| placement.depends_on.is_empty());
         let (sender, receiver) = mpsc::unbounded_channel();
         let mut scheduler = Self {
             foresight: Arc::new(Foresight::new(revision.project.clone(), None)),
@@ -108,7 +111,7 @@ impl Scheduler {
             targets: HashMap::new(),
             index: None,
             observed: BTreeSet::new(),
-            is_watching: watch::Sender::new(mode != Mode::Sync { awaits_health: false }),
+            is_watching: watch::Sender::new(!reads_only_its_own_writes),
             dirty: BTreeSet::new(),
             parked: BTreeSet::new(),
             unrested: BTreeSet::new(),
