@@ -27,9 +27,6 @@ impl Scheduler {
             Finished::Stepped(id, cluster, done) => {
                 if let Some(target) = self.targets.get_mut(&cluster) {
                     target.busy -= 1;
-                    // Two, since one that leaves the queue may turn out to need no step.
-                    let next = if target.busy == 0 { target.queue.len() } else { 2 };
-                    self.dirty.extend(std::iter::from_fn(|| target.queue.pop_first()).take(next));
                     if matches!(&done.outcome, Outcome::Failed(problems) if problems.iter().any(|problem| problem.is_transient))
                     {
                         target.probe();

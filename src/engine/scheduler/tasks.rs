@@ -34,9 +34,16 @@ impl Scheduler {
     }
 
     fn start_dirty(&mut self) {
-        while let Some(id) = self.dirty.pop_first() {
+        while let Some(id) = self.dirty.pop_first().or_else(|| self.next_queued()) {
             self.start(id);
         }
+    }
+
+    fn next_queued(&mut self) -> Option<UnitId> {
+        self.targets
+            .values_mut()
+            .filter(|target| target.busy < STEPS_AT_ONCE)
+            .find_map(|target| target.queue.pop_first())
     }
 
     /// New kinds can change what a chart renders, and where an object belongs.
