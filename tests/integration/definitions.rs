@@ -258,6 +258,14 @@ fn a_parameter_is_secret_before_the_stage_has_the_version_that_marks_it() {
     world.remove("stages/dev/db");
     assert_eq!(texts(&world)["web"], "***");
     world.towpath("render").ok().omits("correct-horse");
+
+    world.write("services/db/service/files/defaults.yaml", "secret_configs: {db: {password: [");
+    let refused = || world.towpath("render").fails().says("db may mark `db.password` as secret").omits("correct-horse");
+    refused();
+    world.pin("dev", "db", "1.0.0");
+    refused();
+    reader(&world, "web", "{{ colour }}", "configs: {colour: red}");
+    assert_eq!(texts(&world)["web"], "red");
 }
 
 #[test]

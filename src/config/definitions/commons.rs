@@ -8,10 +8,12 @@ use serde_json::Value;
 
 use super::parameters::{Path, Shared};
 use super::templates::Templates;
+use super::unread_head::UnreadHead;
 use super::{Component, Definition, expand};
 use crate::config::folders::services_folder;
 use crate::config::{Stage, View, placement, stage_folder};
 use crate::git::Snapshot;
+use crate::object::ServiceId;
 use crate::problem::{Problem, Result};
 
 pub struct Commons {
@@ -40,6 +42,7 @@ pub struct Table {
     shared: Shared,
     /// What any service marks as secret at the head. A stage may set a value before it has the version that marks it.
     marked_at_head: BTreeSet<Path>,
+    unread_heads: Vec<UnreadHead>,
     absent: Vec<String>,
     /// The services whose parameters cannot be read, each with why.
     unreadable: Vec<(String, Vec<Problem>)>,
@@ -78,7 +81,12 @@ impl Commons {
             let at = |is_at_head| placement::component(&self.snapshot, stage, &service, is_at_head);
             let pinned = if circle == Circle::AtHead { None } else { at(false) };
             let pinned_head = pinned.iter().flatten().find(|component| component.is_at_head);
-            let head = if pinned_head.is_some() { None } else { at(true).and_then(Result::ok) };
+            let head = if pinned_head.is_some() { None } else { at(true) };
+            if let Some(Err(problems)) = &head {
+                let (id, version) = (ServiceId::new(&stage.name, &service), pinned.iter().flatten().next());
+                table.unread_heads.push(UnreadHead::new(&self.snapshot, &id, version, problems));
+            }
+            let head = head.and_then(Result::ok);
             if let Some(head) = pinned_head.or(head.as_ref()) {
                 table.marked_at_head.extend(head.parameters.marked_secret.iter().cloned());
             }
@@ -94,7 +102,7 @@ impl Commons {
             }
         }
         let all: Vec<&Component> = table.components.values().collect();
-        table.shared = Shared::among(&all, &table.marked_at_head, &BTreeMap::new());
+        table.shared = Shared::among(&all, &table.marked_at_head, &table.unread_heads, &BTreeMap::new());
         for component in table.components.values() {
             let Ok(definitions) = expand::all(&Templates::new(component, &table.shared), &mut Vec::new()) else {
                 table.broken.push(component.service.clone());
@@ -136,6 +144,6 @@ impl Table {
         let mut all: BTreeMap<&String, &Component> = self.components.iter().collect();
         all.insert(&own.service, own);
         let all: Vec<&Component> = all.into_values().collect();
-        Ok(Cow::Owned(Shared::among(&all, &self.marked_at_head, &self.definitions)))
+        Ok(Cow::Owned(Shared::among(&all, &self.marked_at_head, &self.unread_heads, &self.definitions)))
     }
 }

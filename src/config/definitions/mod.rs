@@ -13,6 +13,7 @@ mod parameters;
 mod roles;
 mod stand_ins;
 mod templates;
+mod unread_head;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::misread::Misread;
+use super::unread_head::UnreadHead;
 use super::{Component, Definition};
 use crate::config::values::{encrypted_among, layered_with, merge};
 use crate::config::{SourceFile, View, encrypted, references, to_label};
@@ -72,6 +73,11 @@ impl OwnParameters {
     pub fn override_with(&mut self, values: &Value) {
         [&mut self.all, &mut self.stated].into_iter().for_each(|part| override_with(part, values));
         self.owned = restricted(&self.all, &self.owned);
+    }
+
+    /// The parameters that its defaults define.
+    pub(super) fn defined(&self) -> BTreeSet<Path> {
+        leaves(&self.owned).into_iter().map(|(path, _)| path).collect()
     }
 
     /// A parameter that Towpath itself reads, and that no other service has a say in.
@@ -162,6 +168,7 @@ fn text(value: &Value) -> Option<String> {
 pub struct Shared {
     values: Value,
     marked_secret: BTreeSet<Path>,
+    unread_heads: Vec<UnreadHead>,
     misread: Vec<Misread>,
     /// For each generated secret, the service that keeps it, and that one's namespace.
     keepers: BTreeMap<Path, (String, String)>,
@@ -175,9 +182,15 @@ impl Shared {
     pub fn among(
         components: &[&Component],
         also_secret: &BTreeSet<Path>,
+        unread_heads: &[UnreadHead],
         known: &BTreeMap<String, Definition>,
     ) -> Self {
-        let mut shared = Self { values: json!({}), marked_secret: also_secret.clone(), ..Self::default() };
+        let mut shared = Self {
+            values: json!({}),
+            marked_secret: also_secret.clone(),
+            unread_heads: unread_heads.to_vec(),
+            ..Self::default()
+        };
         components.first().iter().for_each(|any| override_with(&mut shared.values, &any.parameters.common));
         let stated = components.iter().map(|component| (component, &component.parameters.stated));
         for (component, values) in stated.chain(components.iter().map(|one| (one, &one.parameters.owned))) {
@@ -221,6 +234,11 @@ impl Secret {
     pub fn is_filled_later(&self) -> bool {
         is_filled_later(&self.value)
     }
+}
+
+/// A switch or an empty value gives nothing away, and a definition has to be able to test it.
+fn says_something(value: &Value) -> bool {
+    text(value).is_some() || !value.items("").is_empty()
 }
 
 /// An output of a dependency, or a value that SOPS has encrypted.
@@ -283,6 +301,9 @@ impl Parameters<'_> {
                 let keeper = (value == GENERATED).then(|| self.keeper_of(&path)).transpose()?;
                 secrets.insert(key("secret", &path.join(".")), Secret { path, value: value.clone(), keeper });
             } else {
+                if says_something(value) {
+                    self.shared.unread_heads.iter().try_for_each(|head| head.refuse_doubtful(&path))?;
+                }
                 insert(&mut values, &path, value.clone());
             }
         }
@@ -293,10 +314,8 @@ impl Parameters<'_> {
         (1..=path.len()).any(|length| self.shared.marked_secret.contains(&path[..length]))
     }
 
-    /// A switch or an empty value gives nothing away, and a definition has to be able to test it.
     fn is_secret(&self, path: &[String], value: &Value) -> bool {
-        let says_something = text(value).is_some() || !value.items("").is_empty();
-        (self.is_marked(path) && says_something) || value == GENERATED || is_filled_later(value)
+        (self.is_marked(path) && says_something(value)) || value == GENERATED || is_filled_later(value)
     }
 
     fn keeper_of(&self, path: &Path) -> Result<String> {
