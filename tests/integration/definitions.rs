@@ -188,6 +188,7 @@ fn publishing_sets_a_parameter_and_an_image_in_a_definition_that_is_not_yaml() {
 fn validate_names_the_file_and_the_line_of_each_mistake() {
     let world = World::with_no_cluster();
     world.define("db", "service: {name: db, daemon: {command: run, dependencies: [app/check]}}", &[]);
+    world.service("queue", &[config_map("queue", "1")]);
     let good = "# {% if false %}
 # These lines are not in the output,
 # and still count.
@@ -219,6 +220,7 @@ files:
         ("[port]", "[prot]", 7, "did you mean `port`?"),
         ("[conf]", "[cnof]", 13, "unknown file key `cnof`"),
         ("[db]", "[bd]", 12, "unknown dependency `bd`"),
+        ("[db]", "[queue]", 12, "add it to `dependsOn` in app's metadata.yaml"),
         ("single, command", &format!("single, {cycle}"), 9, "app/check -> db -> app/check"),
         ("0600", "0689", 18, "`0689` is not a mode"),
         ("conf.j2", "conf.j3", 17, "files/ has no `conf.j3`"),

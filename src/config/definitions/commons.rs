@@ -10,7 +10,7 @@ use super::parameters::{Path, Shared};
 use super::templates::Templates;
 use super::unread_head::UnreadHead;
 use super::{Component, Definition, expand};
-use crate::config::folders::services_folder;
+use crate::config::folders::{service_folder, services_folder};
 use crate::config::{Stage, View, placement, stage_folder};
 use crate::git::Snapshot;
 use crate::object::ServiceId;
@@ -48,6 +48,8 @@ pub struct Table {
     unreadable: Vec<(String, Vec<Problem>)>,
     /// The services whose definitions do not render, so that the names in them are unknown.
     pub broken: Vec<String>,
+    /// The services of other sources, which only `dependsOn` can wait for.
+    pub without_definitions: BTreeSet<String>,
     pub definitions: BTreeMap<String, Definition>,
     /// For the name of a container or a `single` command, the definitions that have one.
     pub members: BTreeMap<String, Vec<String>>,
@@ -82,6 +84,9 @@ impl Commons {
             let pinned = if circle == Circle::AtHead { None } else { at(false) };
             let pinned_head = pinned.iter().flatten().find(|component| component.is_at_head);
             let head = if pinned_head.is_some() { None } else { at(true) };
+            if pinned.is_none() && head.is_none() && matches!(view.folder(&service_folder(&service)), Ok(Some(_))) {
+                table.without_definitions.insert(service.clone());
+            }
             if let Some(Err(problems)) = &head {
                 let (id, version) = (ServiceId::new(&stage.name, &service), pinned.iter().flatten().next());
                 table.unread_heads.push(UnreadHead::new(&self.snapshot, &id, version, problems));

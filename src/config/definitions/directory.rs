@@ -89,6 +89,12 @@ impl<'a> Directory<'a> {
     }
 
     fn hint(&self, from: &Definition, name: &str) -> String {
+        if self.table.without_definitions.contains(name) {
+            return format!(
+                "service {name} has no definitions: remove it here, and add it to `dependsOn` in {}'s metadata.yaml",
+                from.service
+            );
+        }
         let broken: Vec<_> = self.table.broken.iter().filter(|service| **service != from.service).collect();
         let mut known: Vec<&str> =
             self.table.definitions.keys().chain(self.table.members.keys()).map(String::as_str).collect();
