@@ -196,7 +196,10 @@ impl Planner<'_> {
     fn mask(&self, plan: &mut ServicePlan, redactor: &Redactor) {
         for change in &mut plan.changes {
             let (before, after) = (change.before.take(), change.after.take());
-            if self.subject.is_preview && change.verb.is_some() {
+            if self.subject.is_preview
+                && change.verb.is_some()
+                && !targets::is_whole_run(before.as_ref(), after.as_ref())
+            {
                 change.diff = diff::between(before, after, redactor);
             }
             change.note = change.note.take().map(|note| redactor.text(&note));

@@ -32,9 +32,10 @@ impl Comparison<'_> {
             let generated: Vec<&String> = old.iter().chain(&new).flat_map(|object| &object.generated).collect();
             let [old_value, new_value] = [old, new].map(|side| side.map(|object| comparable(object, &generated)));
             let entry = new.or(old).map(|object| entry_of(&object.value)).unwrap_or_default();
+            let is_noise = targets::is_whole_run(old_value.as_ref(), new_value.as_ref());
             Change {
                 verb: Some(verb),
-                diff: diff::between(old_value, new_value, &redactor),
+                diff: if is_noise { String::new() } else { diff::between(old_value, new_value, &redactor) },
                 ..Change::new(entry, Work::None)
             }
         };
@@ -43,7 +44,9 @@ impl Comparison<'_> {
         for object in &self.after.objects {
             let old = before.remove(&object.value.id());
             let found = change(if old.is_some() { Verb::Update } else { Verb::Create }, old, Some(object));
-            changes.extend((!found.diff.is_empty()).then_some(found));
+            if old.is_none() || !found.diff.is_empty() {
+                changes.push(Change { note: targets::when_it_runs(&object.value), ..found });
+            }
         }
         for action in &self.after.actions {
             let old = before.remove(&action.object.value.id());

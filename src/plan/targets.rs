@@ -29,6 +29,13 @@ pub fn why_they_run(run: &Value, last: Option<&Value>) -> Option<String> {
     Some(format!("the targets {targets}, {why}"))
 }
 
+/// Whether a diff would be all of a run of targets. Towpath wrote that, and the change's note says what it does.
+pub fn is_whole_run(before: Option<&Value>, after: Option<&Value>) -> bool {
+    before
+        .xor(after)
+        .is_some_and(|run| run.group_kind().is_workflow_run() && run.annotation(TARGETS_ANNOTATION).is_some())
+}
+
 /// For a run that waits for its service's removal.
 pub fn on_removal(run: &Value) -> Option<String> {
     let target = run.annotation(TARGETS_ANNOTATION).filter(|_| is_on_request(run))?;

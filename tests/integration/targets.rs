@@ -135,7 +135,11 @@ fn a_service_is_installed_upgraded_and_removed_by_its_targets() {
     site.copy_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("example-repo/.keptn/services/banner"), "services/banner");
     site.pin("dev", "banner", "HEAD");
     let text = |site: &Site| site.get("configmap/banner")["data"]["text"].clone();
-    site.towpath("plan").ok().says("the targets configure, install, wait, since no install has succeeded yet");
+    for plan in ["plan", "plan --offline"] {
+        let plan =
+            site.towpath(plan).ok().says("the targets configure, install, wait, since no install has succeeded yet");
+        plan.says("only stored: the target uninstall").omits("kind: WorkflowRun");
+    }
     site.sync();
     assert_eq!(text(&site), "Winter sale: 10% off at shop.example.com");
     site.assert_nothing_to_do();
