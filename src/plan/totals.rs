@@ -16,7 +16,12 @@ pub struct Totals {
     objects: BTreeMap<Verb, usize>,
     resources: BTreeMap<Action, usize>,
     pub holds: usize,
+    /// With the stages' own objects and the pools, so that a script which tests it misses no failure.
     failed_services: usize,
+    #[serde(skip)]
+    failed_stages: usize,
+    #[serde(skip)]
+    failed_pools: usize,
     /// How many services get a new version that changes no object.
     #[serde(skip)]
     versions: usize,
@@ -31,6 +36,11 @@ impl Totals {
             holds.extend(service.holds.iter().map(|hold| (&hold.id, &hold.reason)));
             if service.has_errors() {
                 totals.failed_services += 1;
+                if service.stage.is_empty() {
+                    totals.failed_pools += 1;
+                } else if service.service.is_empty() {
+                    totals.failed_stages += 1;
+                }
                 continue;
             }
             service.visible().for_each(|(verb, _)| *totals.objects.entry(verb).or_default() += 1);
@@ -54,8 +64,32 @@ impl fmt::Display for Totals {
             (self.versions > 0).then(|| format!("{} with the same objects", count(self.versions, "new version"))),
         );
         parts.extend((self.holds > 0).then(|| count(self.holds, "hold")));
-        parts.extend((self.failed_services > 0).then(|| format!("{} failed", count(self.failed_services, "service"))));
+        let services = self.failed_services - self.failed_stages - self.failed_pools;
+        parts.extend((services > 0).then(|| format!("{} failed", count(services, "service"))));
+        parts.extend(
+            (self.failed_stages > 0).then(|| format!("the objects of {} failed", count(self.failed_stages, "stage"))),
+        );
+        parts.extend((self.failed_pools > 0).then(|| "the pools failed".to_owned()));
         parts.extend((parts.is_empty() && self.has_changes).then(|| "only records change".to_owned()));
         f.write_str(&parts.join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::object::ServiceId;
+    use crate::problem::Problem;
+
+    #[test]
+    fn a_stages_own_objects_and_the_pools_are_not_called_services() {
+        let failed = |(stage, service): (&str, &str)| ServicePlan {
+            problems: vec![Problem::new("it is broken")],
+            ..ServicePlan::of(&ServiceId::new(stage, service))
+        };
+        let plans = [("dev", "web"), ("dev", ""), ("", "")].map(failed);
+        let totals = Totals::of(&plans);
+        assert_eq!(totals.to_string(), "1 service failed, the objects of 1 stage failed, the pools failed");
+        assert_eq!(serde_json::json!(totals)["failedServices"], 3);
     }
 }
