@@ -60,7 +60,7 @@ impl Operation for SendEvent {
                 };
                 if let Some(run) = api.delivery.ask(find).await? {
                     caller.require(permission, Some(&run.stage))?;
-                    if task == "approval" {
+                    if task == "approval" && !answer.is_failure() {
                         api.refuse_own_version(&caller, &run.lane(), &run.version).await?;
                     }
                 }

@@ -236,8 +236,18 @@ fn roles_hold_by_project_and_stage_and_every_action_has_its_actor() {
         .says("owner (token): CreateToken name=puppet")
         .omits(&puppet);
     publish(TOKEN, "1.2.0").ok();
-    site.await_run("prod delivery 1.2.0", "waitingForApproval");
+    let waiting = site.await_run("prod delivery 1.2.0", "waitingForApproval");
     site.towpath_as(&approver, "approve web 1.2.0 --stage prod").fails().says("other than the version's publisher");
+    let answer = |result: &str| {
+        let data = json!({"project": site.project, "result": result});
+        let task = &waiting["tasks"][0]["id"];
+        let event = json!({"type": "sh.keptn.event.approval.finished", "triggeredid": task, "data": data});
+        let flags = format!("-H x-token:{approver} -H content-type:application/json --data-binary @-");
+        site.run_with(&format!("curl -sS --max-time 100 {flags} {server}/api/v1/event"), &event.to_string())
+    };
+    answer("warning").says("other than the version's publisher");
+    answer("fail").says("keptnContext");
+    site.await_run("prod delivery 1.2.0", "fail");
     let listen =
         format!("curl -sSNv --max-time 200 -H x-token:{viewer} {server}/api/v1/projects/PROJECT/events/stream");
     let mut stream = Background::start(&site, &listen);

@@ -64,6 +64,12 @@ pub enum Answer {
     Finished { result: Verdict, message: String, data: Map<String, Value> },
 }
 
+impl Answer {
+    pub fn is_failure(&self) -> bool {
+        matches!(self, Self::Finished { result: Verdict::Fail, .. })
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Control {
