@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::bot::Shared;
 use super::comment::LONGEST_NEWS;
@@ -15,6 +16,9 @@ use crate::git::{Descent, Snapshot};
 use crate::object::{STAGE_LABEL, ServiceId};
 use crate::problem::{Problem, Result};
 use crate::threads::blocking;
+
+/// A merge that a forced push has taken away never arrives.
+const LONGEST_WAIT_FOR_MERGE: Duration = Duration::from_secs(3600);
 
 pub struct Aftermath {
     /// Empty if the forge names none.
@@ -40,6 +44,18 @@ fn touched_by(snapshot: &Snapshot, commit: &str) -> Result<Vec<ServiceId>> {
     let before = after.at_commit(&parent)?;
     let proposal = Proposal::new("", &before, config::load(before.clone()).ok().map(Arc::new), &after)?;
     Ok(proposal.sides.into_iter().flat_map(|sides| sides.touched).collect())
+}
+
+/// What to say of a merge that cannot be followed. Until it has been tried for long enough, it is the problem again.
+pub fn give_up(problem: Problem, waited: Duration) -> Result<String> {
+    if waited < LONGEST_WAIT_FOR_MERGE {
+        return Err(problem);
+    }
+    Ok(format!(
+        "### Merged\n\nTowpath gave up following it after an hour: {}. A forced push may have removed the merge, or the \
+         branch does not load. `towpath status` shows what each stage runs.\n",
+        code(problem.message)
+    ))
 }
 
 impl Aftermath {
@@ -102,6 +118,13 @@ impl Aftermath {
 mod tests {
     use super::*;
     use crate::git::{Edits, Entry, Origin};
+
+    #[test]
+    fn a_merge_that_never_arrives_is_given_up_with_its_cause() {
+        let absent = || Problem::new("the merge is absent").transient();
+        assert_eq!(give_up(absent(), Duration::from_secs(60)), Err(absent()));
+        assert!(give_up(absent(), LONGEST_WAIT_FOR_MERGE).unwrap().contains("after an hour: `the merge is absent`"));
+    }
 
     #[tokio::test]
     async fn only_a_merge_commit_that_the_forge_names_is_waited_for() {

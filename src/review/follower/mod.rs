@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::planning::Planned;
-use super::aftermath::Aftermath;
+use super::aftermath::{Aftermath, give_up};
 use super::bot::Shared;
 use super::markdown::text::code;
 use super::previews::Phase;
@@ -42,6 +42,8 @@ pub struct Follower {
     recorded: Option<BTreeSet<ServiceId>>,
     /// The project that its preview was last given, or why there is none.
     preview: Option<Result<Arc<Project>>>,
+    /// When it was first seen merged. The limits count from here, however often a step fails.
+    merged: Option<Instant>,
 }
 
 impl Follower {
@@ -58,6 +60,7 @@ impl Follower {
             posted_check: None,
             recorded: None,
             preview: None,
+            merged: None,
         }
     }
 
@@ -187,16 +190,12 @@ impl Follower {
         let forge = &shared.pulls.forge;
         match pull.map(|pull| (pull.base_branch == shared.branch, pull.state)) {
             Some((true, PullState::Merged { commit, .. })) => {
-                let (touched, started) = (shared.history.services_of_pull(self.number).await?, Instant::now());
-                shared.source.refresh().await;
-                let (mut aftermath, mut glances) = (Aftermath::new(self.base()?, commit, touched).await?, GLANCES);
-                loop {
-                    let news = aftermath.look(&shared, &*self.base()?).await?;
-                    self.thread.post(forge, &news, None).await?;
-                    if aftermath.is_over() || started.elapsed() > LONGEST_AFTERMATH {
-                        break;
+                let merged = *self.merged.get_or_insert_with(Instant::now);
+                if let Err(problem) = self.follow_merge(commit, merged).await {
+                    if merged.elapsed() < LONGEST_AFTERMATH {
+                        return Err(problem);
                     }
-                    tokio::time::sleep(glances.next_delay()).await;
+                    tracing::warn!(pull_request = self.number, "gave up following its merge after a day: {problem}");
                 }
             }
             Some((true, _)) if had_preview => {
@@ -208,5 +207,27 @@ impl Follower {
             _ => {}
         }
         shared.history.follow_pull(self.number, None).await
+    }
+
+    async fn follow_merge(&mut self, commit: String, merged: Instant) -> Result<()> {
+        let shared = self.shared.clone();
+        let (forge, touched) = (&shared.pulls.forge, shared.history.services_of_pull(self.number).await?);
+        shared.source.refresh().await;
+        let (base, mut glances) = (self.base()?, GLANCES);
+        let mut aftermath = match Aftermath::new(base, commit, touched).await {
+            Ok(aftermath) => aftermath,
+            Err(problem) => {
+                let news = give_up(problem, merged.elapsed())?;
+                return self.thread.post(forge, &news, None).await;
+            }
+        };
+        loop {
+            let news = aftermath.look(&shared, &*self.base()?).await?;
+            self.thread.post(forge, &news, None).await?;
+            if aftermath.is_over() || merged.elapsed() > LONGEST_AFTERMATH {
+                return Ok(());
+            }
+            tokio::time::sleep(glances.next_delay()).await;
+        }
     }
 }
