@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::moving::Scene;
 use super::{Job, Stop, stop};
+use crate::backoff::Backoff;
 use crate::cluster::Scope;
 use crate::config::{Pin, Promotion};
 use crate::delivery::machine::{End, Report};
@@ -21,6 +24,8 @@ use crate::wording::clipped;
 const MOST_OBJECTIVES: usize = 30;
 /// A forge moves the branch a moment before it calls the pull request merged.
 const MERGE_GLANCES: usize = 10;
+/// A mirror may lag behind its forge, but a merge that a forced push has taken away never arrives.
+const LONGEST_WAIT_FOR_MERGE: Duration = Duration::from_secs(600);
 
 impl Job {
     pub(super) fn goes_by_pull_request(&self, scene: &Scene) -> Result<bool> {
@@ -115,7 +120,9 @@ impl Job {
                 let (state, branch) =
                     pull.map_or((PullState::Closed, None), |pull| (pull.state, Some(pull.head_branch)));
                 let merged = match &state {
-                    PullState::Merged { commit, by } => Some((self.await_commit(commit).await?, Some(by.clone()))),
+                    PullState::Merged { commit, by } => {
+                        Some((self.await_commit(commit, &own).await?, Some(by.clone())))
+                    }
                     _ if pinned == own.to => head.map(|head| (head, None)),
                     _ => None,
                 };
@@ -144,25 +151,45 @@ impl Job {
         }
     }
 
-    /// Fails until the project that is in force has the merge.
-    async fn await_commit(&self, commit: &str) -> Result<String> {
-        let project = self.workshop.delivery.settings.source.refresh().await.project;
-        let commit = commit.to_owned();
-        blocking(move || {
-            let snapshot = &project.as_ref()?.snapshot;
-            let head = snapshot.head_id()?.to_owned();
-            if commit.is_empty() {
-                Some(head)
-            } else {
-                (snapshot.descent(&head, &commit) == Descent::Descends).then_some(commit)
+    /// Waits until the project that is in force has the merge, or else the pin that the merge brought.
+    async fn await_commit(&self, commit: &str, pull: &PullRequest) -> Result<String> {
+        let (started, mut backoff) =
+            (Instant::now(), Backoff::new(Duration::from_millis(250), Duration::from_secs(15)));
+        loop {
+            let latest = self.workshop.delivery.settings.source.refresh().await;
+            let (project, does_load) = (latest.project, latest.problems.is_empty());
+            let (merge, id, wanted) = (commit.to_owned(), self.run.lane(), pull.to.clone());
+            let found = blocking(move || {
+                let snapshot = &project.as_ref()?.snapshot;
+                let head = snapshot.head_id()?.to_owned();
+                if merge.is_empty() {
+                    Some(head)
+                } else if snapshot.descent(&head, &merge) == Descent::Descends {
+                    Some(merge)
+                } else {
+                    Pin::read(snapshot, &id).is_ok_and(|pin| pin.summary() == wanted).then_some(head)
+                }
+            });
+            if let Some(found) = found.await? {
+                return Ok(found);
             }
-        })
-        .await?
-        .ok_or_else(|| {
-            Problem::new("its pull request is merged, and no commit that loads has that yet")
-                .hint("if this lasts, run `towpath validate` on the branch")
-                .transient()
-        })
+            self.note(reason_to_wait(&pull.url, does_load, started.elapsed())?);
+            tokio::time::sleep(backoff.next_delay()).await;
+        }
+    }
+}
+
+/// For a merged pull request that the project lacks. A head that does not load may have it, so that has no limit.
+fn reason_to_wait(url: &str, does_load: bool, waited: Duration) -> Result<String> {
+    if !does_load {
+        let problem = Problem::new("its pull request is merged, and no commit that loads has that yet");
+        Err(problem.hint("if this lasts, run `towpath validate` on the branch").transient())
+    } else if waited < LONGEST_WAIT_FOR_MERGE {
+        Ok("its pull request is merged, and the branch does not have that yet".to_owned())
+    } else {
+        let problem =
+            Problem::new(format!("{url} is merged, but after 10 minutes the branch has neither that nor its pin"));
+        Err(problem.hint("a forced push may have removed it; if it is still wanted, ask for it again"))
     }
 }
 
@@ -187,4 +214,18 @@ fn evaluation(stage: &str, evaluation: &Evaluation) -> String {
         text += &format!("| {name} | {value} | {criteria} | {} |\n", objective.result.map_or("info", Verdict::as_str));
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merge_is_given_up_only_when_a_head_that_loads_has_long_lacked_it() {
+        let judge =
+            |does_load, waited| reason_to_wait("pull/1", does_load, waited).map_err(|problem| problem.is_transient);
+        assert!(judge(true, Duration::ZERO).is_ok());
+        assert_eq!(judge(false, LONGEST_WAIT_FOR_MERGE), Err(true));
+        assert_eq!(judge(true, LONGEST_WAIT_FOR_MERGE), Err(false));
+    }
 }
