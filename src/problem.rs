@@ -62,6 +62,8 @@ pub struct Problem {
 pub enum Reason {
     /// A stage has not been given the cluster that it claims.
     Unclaimed,
+    /// Two projects of a server could use the same namespace.
+    Overlap,
 }
 
 impl Problem {

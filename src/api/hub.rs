@@ -55,6 +55,8 @@ pub struct Hub {
     pub identities: Identities,
     pub http: reqwest::Client,
     pub projects: watch::Sender<Vec<Hosted>>,
+    /// The projects whose entries are broken, each with what its users may be told.
+    pub broken: watch::Sender<BTreeMap<String, Problem>>,
     pub provider: watch::Sender<Option<Provider>>,
     /// The other replicas, by their identities.
     pub peers: watch::Sender<BTreeMap<String, Url>>,
@@ -62,7 +64,14 @@ pub struct Hub {
 
 impl Hub {
     pub fn new(identities: Identities, http: reqwest::Client) -> Self {
-        Self { identities, http, projects: Default::default(), provider: Default::default(), peers: Default::default() }
+        Self {
+            identities,
+            http,
+            projects: Default::default(),
+            broken: Default::default(),
+            provider: Default::default(),
+            peers: Default::default(),
+        }
     }
 
     pub fn visible_to(&self, caller: &Caller) -> Vec<Hosted> {
@@ -84,6 +93,9 @@ impl Hub {
                 Err(Refusal::new(400, Problem::new("this server has several projects").hint("name one as `project`")))
             }
             None => {
+                if let Some(problem) = self.why_unserved(name, &caller) {
+                    return Err(Refusal::new(404, problem));
+                }
                 let problem =
                     Problem::new(format!("this server has no project `{name:.100}` that {} may see", caller.name));
                 let known: Vec<String> = self.visible_to(&caller).iter().filter_map(Hosted::name).collect();
@@ -93,6 +105,11 @@ impl Hub {
                 ))
             }
         }
+    }
+
+    fn why_unserved(&self, name: &str, caller: &Caller) -> Option<Problem> {
+        let may_see = caller.grants.iter().any(|grant| grant.is_for(name));
+        self.broken.borrow().get(name).filter(|_| may_see).cloned()
     }
 
     /// On a task of its own, a caller that hangs up cannot stop it halfway.

@@ -22,7 +22,7 @@ use crate::digest::Hasher;
 use crate::forge;
 use crate::git::Login;
 use crate::history::Role;
-use crate::problem::{Location, Problem, Result};
+use crate::problem::{Location, Problem, Reason, Result};
 use crate::render::Keys;
 use crate::sources::AllowedSource;
 use crate::tenant::Tenant;
@@ -134,6 +134,8 @@ struct OidcEntry {
 pub struct Config {
     /// A mistake in one project's entry, or in a file that it names, is that project's alone.
     pub projects: BTreeMap<String, Result<ProjectSettings>>,
+    /// The projects as they are written.
+    pub entries: BTreeMap<String, Value>,
     pub bindings: Vec<Binding>,
     pub provider: Option<Provider>,
 }
@@ -290,7 +292,8 @@ fn overlaps(projects: &BTreeMap<String, Result<ProjectSettings>>) -> Vec<(String
             };
             if let Some((own, theirs)) = overlap {
                 let problem = Problem::new(format!("the namespaces `{own}` of {name} overlap `{theirs}` of {other}"))
-                    .hint(format!("give {name} `namespaces` that leave those out"));
+                    .hint(format!("give {name} `namespaces` that leave those out"))
+                    .because(Reason::Overlap);
                 found.extend([name, other].map(|project| (project.clone(), problem.clone())));
             }
         }
@@ -305,7 +308,7 @@ pub fn load(path: &Path, public_url: Option<&Url>) -> Result<Config, Vec<Problem
     let empty =
         || Problem::new("it is empty").in_file(&path.display().to_string()).hint("write `projects: {}` to serve none");
     let root = file.document()?.ok_or_else(empty)?;
-    let Some(ServerFile::<Value> { projects, roles, oidc }) =
+    let Some(ServerFile::<Value> { projects: entries, roles, oidc }) =
         file.read(&root, UnknownKeys::Refuse, &mut problems).filter(|_| problems.is_empty())
     else {
         return Err(problems);
@@ -318,7 +321,7 @@ pub fn load(path: &Path, public_url: Option<&Url>) -> Result<Config, Vec<Problem
         let entry: ProjectEntry = entry.filter(|_| problems.is_empty()).ok_or_else(|| first_problem(problems))?;
         reader().project(name, &entry).map_err(|problem| problem.at(place(&["projects", name])))
     };
-    let mut projects: BTreeMap<_, _> = projects.into_keys().map(|name| (name.clone(), read_project(&name))).collect();
+    let mut projects: BTreeMap<_, _> = entries.keys().map(|name| (name.clone(), read_project(name))).collect();
     for (name, problem) in overlaps(&projects) {
         let problem = problem.at(place(&["projects", &name]));
         projects.insert(name, Err(problem));
@@ -343,5 +346,5 @@ pub fn load(path: &Path, public_url: Option<&Url>) -> Result<Config, Vec<Problem
         .map(|entry| reader().provider(entry, public_url))
         .transpose()
         .map_err(|problem| problem.at(place(&["oidc"])))?;
-    if problems.is_empty() { Ok(Config { projects, bindings, provider }) } else { Err(problems) }
+    if problems.is_empty() { Ok(Config { projects, entries, bindings, provider }) } else { Err(problems) }
 }

@@ -11,9 +11,9 @@ use futures::future::join_all;
 use tokio::sync::{mpsc, watch};
 use url::Url;
 
-use super::config_file;
 use super::config_file::Config;
 use super::project::{ProjectSettings, Running, Shared};
+use super::{config_file, faults};
 use crate::api::Hub;
 use crate::problem::{Problem, Result};
 use crate::threads::{blocking, lock};
@@ -81,20 +81,29 @@ impl Host {
             .extract_if(.., is_outdated)
             .inspect(|(project, _)| tracing::info!(project, "its entry has changed, so it stops"));
         join_all(stopping.map(|(_, project)| project.stop()).collect::<Vec<_>>()).await;
-        let mut problems = Vec::new();
+        let (mut problems, mut broken) = (Vec::new(), BTreeMap::new());
         for (name, settings) in config.projects {
             let is_named = self.running.get(NAMED).is_some_and(|project| project.hosted.name().as_ref() == Some(&name));
-            match settings {
-                _ if is_named => problems
-                    .push(Problem::new(format!("project {name} is also the command line's")).hint("name it once")),
-                Ok(_) if self.running.contains_key(&name) => {}
+            let problem = match settings {
+                _ if is_named => {
+                    Problem::new(format!("project {name} is also the command line's")).hint("name it once")
+                }
+                Ok(_) if self.running.contains_key(&name) => continue,
                 Ok(settings) => match Running::start(&self.shared, settings, fatal.clone()).await {
-                    Ok(project) => _ = self.running.insert(name, project),
-                    Err(problem) => problems.push(problem.about(format_args!("project {name}"))),
+                    Ok(project) => {
+                        self.running.insert(name, project);
+                        continue;
+                    }
+                    Err(problem) => problem.about(format_args!("project {name}")),
                 },
-                Err(problem) => problems.push(problem),
+                Err(problem) => problem,
+            };
+            if let Some(entry) = config.entries.get(&name) {
+                broken.insert(name.clone(), faults::for_users(&name, &problem, entry));
             }
+            problems.push(problem);
         }
+        self.hub.broken.send_replace(broken);
         problems
     }
 

@@ -2,6 +2,7 @@
 
 mod config_file;
 mod data_folder;
+mod faults;
 mod host;
 mod memory;
 mod probes;

@@ -40,6 +40,12 @@ fn projects_come_and_go_with_the_file_and_a_broken_or_silent_one_delays_no_other
     server.await_log("this server expects impostor");
     server.await_log("project typo: unknown key `tokenfile`");
     server.await_log("project near-ops: the namespaces `near-*` of near overlap `near-ops-*`");
+    one.towpath("history --project broken")
+        .fails()
+        .says("<tokenFile>")
+        .says("ask the server's operator")
+        .omits("absent");
+    one.towpath("history --project near-ops").fails().says("overlap another project's").omits("near-*");
     assert!(two.live("dev").is_null() && server.probe("/readyz") == 200);
 
     host.configure(&[two.entry(""), others], "");
@@ -176,7 +182,8 @@ fn roles_hold_by_project_and_stage_and_every_action_has_its_actor() {
         (Site::new(&["dev: deployment", "prod: approval, deployment"]), team(&["dev: deployment"]));
     site.write("stages/prod/stage.yaml", "separateApprover: true\n");
     site.push();
-    let host = Host::new(&[site.entry(""), stranger.entry("")], "").start("");
+    let broken = "  broken: {repository: x, tokenFile: absent}\n".to_owned();
+    let host = Host::new(&[site.entry(""), stranger.entry(""), broken], "").start("");
     [&mut site, &mut stranger].into_iter().for_each(|site| host.adopt(site));
     let make = |site: &Site, flags: &str| site.towpath(&format!("token create {flags}")).ok().stdout.trim().to_owned();
     eventually("it serves", || site.towpath("sequence pause none").stderr.contains("no open run"));
@@ -207,6 +214,7 @@ fn roles_hold_by_project_and_stage_and_every_action_has_its_actor() {
     site.towpath_as(&approver, "rollback web --stage prod").fails().says("needs the role deployer");
     site.towpath_as(&deployer, "token create more --role admin").fails().says("needs the role admin");
     site.towpath_as(&foreign, "history").fails().says("has no project");
+    site.towpath_as(&foreign, "history --project broken").fails().says("has no project");
     let server = format!("http://{}", host.server.as_ref().unwrap().address());
     for path in ["comparison?from=dev&to=prod", "plan?stage=prod", "stages/prod/objects?service=web"] {
         let ask = format!("curl -sS --max-time 100 -H x-token:{deployer} {server}/api/v1/projects/PROJECT/{path}");
