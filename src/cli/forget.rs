@@ -6,6 +6,7 @@ use super::output::{self, BOLD, PLAIN, paint};
 use super::{Exit, Outcome};
 use crate::cluster::{Record, Scope};
 use crate::engine::control;
+use crate::problem::Problem;
 use crate::resources::Role;
 
 /// Drop the records of a stage or service, as when its cluster is gone. Its objects stay, and are no longer pruned
@@ -28,6 +29,13 @@ impl Forget {
         let (home, scope) = (global.home().await?, Scope { stage: Some(self.stage), service: self.service });
         let (project, records) = control::choose_project(&home, self.project.as_deref(), &scope).await?;
         let forgotten = control::forget(&home, records, &scope).await?;
+        if control::is_any_reachable(&home, &forgotten, global.allow_exec_plugins).await {
+            let warning = Problem::warning(format!(
+                "the cluster of stage {} still answers, so what is abandoned there goes on running",
+                scope.stage.as_deref().unwrap_or("")
+            ));
+            output::problem(&warning.hint("delete with kubectl what Git no longer declares"));
+        }
         let abandoned = |record: &Record| {
             record
                 .status

@@ -1,5 +1,9 @@
 //! What people decide: confirming a hold, suspending, resuming and forgetting. None of it needs Git or a server.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
 use chrono::{DateTime, Datelike, SubsecRound, Utc};
 use serde_json::{Value, json};
 
@@ -10,6 +14,9 @@ use crate::object::ServiceId;
 use crate::problem::{Problem, Result};
 use crate::resources::Hold;
 use crate::wording::list;
+
+/// Only a warning depends on it, and a cluster that is gone may never answer.
+const LONGEST_PROBE: Duration = Duration::from_secs(3);
 
 /// The named project or else the only one, with its records.
 pub async fn choose_project(home: &Cluster, name: Option<&str>, scope: &Scope) -> Result<(String, Vec<Record>)> {
@@ -104,6 +111,21 @@ pub async fn forget(home: &Cluster, mut records: Vec<Record>, scope: &Scope) -> 
         Records(home).delete(record).await?;
     }
     Ok(records)
+}
+
+/// Whether a cluster that has objects of these records answers, and is still the same one.
+pub async fn is_any_reachable(home: &Arc<Cluster>, records: &[Record], allow_exec_plugins: bool) -> bool {
+    let occupied =
+        records.iter().filter(|record| !record.status.inventory.is_empty()).map(|record| &record.spec.cluster);
+    let clusters: BTreeSet<(Option<&str>, &str)> =
+        occupied.map(|cluster| (cluster.kubeconfig_secret.as_deref(), cluster.uid.as_str())).collect();
+    for (secret, uid) in clusters {
+        let reached = tokio::time::timeout(LONGEST_PROBE, home.reach(secret, allow_exec_plugins)).await;
+        if matches!(reached, Ok(Ok(cluster)) if cluster.uid == uid) {
+            return true;
+        }
+    }
+    false
 }
 
 #[cfg(test)]

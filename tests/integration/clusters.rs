@@ -139,7 +139,8 @@ fn forget_drops_the_records_of_a_cluster_that_is_gone_and_deletes_nothing() {
         .towpath("forget --project PROJECT --stage far")
         .ok()
         .says(&world.fill("ConfigMap PROJECT-far/web"))
-        .says(&world.fill("Namespace PROJECT-far"));
+        .says(&world.fill("Namespace PROJECT-far"))
+        .omits("still answers");
     world.sync();
     assert!(world.record("far.web").is_null() && world.value(&second.at(FAR)) == "1");
 }

@@ -178,7 +178,7 @@ fn a_namespace_that_was_there_before_its_stage_is_held() {
     world.service("web", &[config_map("web", "1")]);
     world.sync();
     assert_eq!(world.get("namespace/PROJECT-dev")["metadata"]["labels"]["team"], "a");
-    world.towpath("forget --project PROJECT --stage dev").ok();
+    world.towpath("forget --project PROJECT --stage dev").ok().says("still answers");
     world.sync();
     world.stages(&["other"]);
     world.remove("stages/dev");
