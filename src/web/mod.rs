@@ -3,7 +3,9 @@
 mod assets;
 mod chart;
 mod drawing;
+mod filters;
 mod guard;
+mod links;
 mod pages;
 mod session;
 mod sign_in;

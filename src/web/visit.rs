@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::session::Session;
-use super::{Console, guard, templates};
+use super::{Console, guard, links, templates};
 use crate::api::hub::Hosted;
 use crate::api::identity::Identity;
 use crate::api::outline::{GetOutline, Outline};
@@ -176,7 +176,7 @@ impl Visit {
 
     /// The path of a page of this project.
     pub fn path(&self, segments: &[&str]) -> String {
-        templates::path(&self.project(), segments)
+        links::path(&self.project(), segments)
     }
 
     pub async fn answer(&self, page: Answer<Page>) -> Response {

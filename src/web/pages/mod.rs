@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::templates;
+use super::links;
 use super::visit::{Page, Visit};
 use crate::api::board::Board;
 use crate::api::projects::ListProjects;
@@ -52,7 +52,7 @@ async fn objections_to(visit: &Visit, run: &Run) -> Objections {
 
 pub async fn projects(visit: &Visit) -> Answer<Page> {
     Ok(match visit.call(ListProjects {}).await?.projects.as_slice() {
-        [only] => Page::Redirect(templates::path(only, &[])),
+        [only] => Page::Redirect(links::path(only, &[])),
         projects => Page::new("projects.html", json!({"projects": projects})),
     })
 }
