@@ -3,6 +3,7 @@
 mod assets;
 mod chart;
 mod drawing;
+mod fields;
 mod filters;
 mod guard;
 mod links;

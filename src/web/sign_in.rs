@@ -7,7 +7,8 @@ use axum::response::{IntoResponse, Redirect, Response};
 use http::{HeaderMap, StatusCode};
 use serde_json::json;
 
-use super::visit::{Fields, Visit};
+use super::fields::Fields;
+use super::visit::Visit;
 use super::{Console, guard, templates};
 
 /// Anyone may send this form.

@@ -1,68 +1,25 @@
 //! One request by someone who is signed in, and the only way from a page to the API.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use axum::RequestExt;
 use axum::extract::{FromRequest, RawPathParams, Request};
 use axum::response::{IntoResponse, Redirect, Response};
 use http::Method;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::fields::{Fields, malformed};
 use super::session::Session;
 use super::{Console, guard, links, templates};
 use crate::api::hub::Hosted;
 use crate::api::identity::Identity;
 use crate::api::outline::{GetOutline, Outline};
-use crate::api::{Answer, Caller, Operation, Permission, Refusal};
+use crate::api::{Answer, Caller, Operation, Permission};
 use crate::object::ServiceId;
-use crate::problem::Problem;
 use crate::signing::are_equal;
 
 /// A shipyard of 1 MiB, as a form spells it.
 const LARGEST_FORM: usize = 3 << 20;
-const BODY_DEADLINE: Duration = Duration::from_secs(60);
-
-/// Those of the query and of the form. A blank one is absent.
-#[derive(Default, Serialize)]
-pub struct Fields(BTreeMap<String, String>);
-
-fn malformed(cause: impl std::fmt::Display) -> Refusal {
-    let problem = Problem::new(format!("this address or form is malformed: {:.200}", cause.to_string()));
-    Refusal::new(400, problem.hint("start again from the board"))
-}
-
-impl Fields {
-    pub async fn read(request: Request, largest_body: usize) -> Answer<Self> {
-        let query = request.uri().query().unwrap_or("").to_owned();
-        let body = tokio::time::timeout(BODY_DEADLINE, axum::body::to_bytes(request.into_body(), largest_body));
-        let body = body.await.map_err(malformed)?.map_err(malformed)?;
-        let pairs =
-            [query.as_bytes(), &body].into_iter().flat_map(|text| url::form_urlencoded::parse(text).into_owned());
-        Ok(Self(pairs.filter(|(_, value)| !value.trim().is_empty()).collect()))
-    }
-
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str)
-    }
-
-    pub fn optional(&self, name: &str) -> Option<String> {
-        self.get(name).map(|value| value.trim().to_owned())
-    }
-
-    pub fn text(&self, name: &str) -> String {
-        self.optional(name).unwrap_or_default()
-    }
-
-    /// A number, or a variant of an enum.
-    pub fn typed<T: DeserializeOwned>(&self, name: &str) -> Answer<Option<T>> {
-        let read = |text: &str| serde_json::from_str(text).or_else(|_| serde_json::from_value(text.into()));
-        self.get(name).map(read).transpose().map_err(|error| malformed(format!("`{name}`: {error}")))
-    }
-}
 
 pub enum Page {
     Html { code: u16, template: &'static str, data: Value },
@@ -109,7 +66,7 @@ impl FromRequest<Arc<Console>> for Visit {
         let read = async move {
             let path = request.extract_parts::<RawPathParams>().await.map_err(malformed)?;
             let mut fields = Fields::read(request, LARGEST_FORM).await?;
-            fields.0.extend(path.iter().map(|(name, value)| (name.to_owned(), value.to_owned())));
+            fields.add_path(&path);
             Ok(fields)
         };
         match read.await {

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::api::Answer;
 use crate::api::shipyard::{GetShipyard, PreviewShipyard, SaveShipyard, ShipyardChange};
 use crate::web::drawing::Drawing;
-use crate::web::visit::{Fields, Page, Visit};
+use crate::web::fields::Fields;
+use crate::web::visit::{Page, Visit};
 
 async fn editor(visit: &Visit) -> Answer<Value> {
     let (outline, file) = tokio::try_join!(visit.outline(), visit.call(GetShipyard { project: visit.project() }))?;
