@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{no_such_page, objections_to, run};
+use super::{no_such_page, objections, run};
 use crate::api::board::GetBoard;
 use crate::api::deliveries::{ControlRuns, Decide, Deploy, RollBack, Started};
 use crate::api::holds::{ConfirmHold, Resume, Suspend};
@@ -73,7 +73,7 @@ async fn foresee(visit: &Visit) -> Answer<Value> {
                 true => visit.part(moving(run.service.clone(), run.stage.clone(), Some(run.version.clone()))).await,
                 false => Value::Null,
             };
-            let (timeline, objections) = (run::timeline(visit, &run).await?, objections_to(visit, &run).await);
+            let (timeline, objections) = (run::timeline(visit, &run).await?, objections::to_run(visit, &run).await);
             json!({"move": preview, "timeline": timeline, "objections": objections, "run": run})
         }
         Action::Reject | Action::Abort | Action::Pause | Action::Continue => {

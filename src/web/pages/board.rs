@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::objections_on;
+use super::objections;
 use crate::api::Answer;
 use crate::api::board::GetBoard;
 use crate::web::drawing::Drawing;
@@ -18,6 +18,6 @@ pub async fn show(visit: &Visit) -> Answer<Page> {
         ..GetBoard::default()
     };
     let (outline, board) = tokio::try_join!(visit.outline(), visit.call(query))?;
-    let (objections, drawing) = (objections_on(visit, &board).await, Drawing::of(&outline.stages));
+    let (objections, drawing) = (objections::on_board(visit, &board).await, Drawing::of(&outline.stages));
     Ok(Page::new("board.html", json!({"board": board, "drawing": drawing, "objections": objections})))
 }

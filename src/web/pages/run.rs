@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::objections_to;
+use super::objections;
 use crate::api::Answer;
 use crate::api::outline::GetCommit;
 use crate::api::records::{GetRun, LONGEST_PAGE, ListRuns};
@@ -31,7 +31,7 @@ pub async fn show(visit: &Visit) -> Answer<Page> {
     let logs = join_all(workflows.iter().map(|workflow| log(visit, workflow, LAST_LINES))).await;
     let commit = visit.call(GetCommit { project: visit.project(), id: run.commit.clone().unwrap_or_default() }).await;
     let evaluations: Vec<Value> = evaluations_of(&run).map(|own| charted(own, &earlier.runs)).collect();
-    let objections = objections_to(visit, &run).await;
+    let objections = objections::to_run(visit, &run).await;
     let mut data =
         json!({"run": run, "timeline": timeline, "evaluations": evaluations, "logs": logs, "commit": commit.ok()});
     data["objections"] = json!(objections);

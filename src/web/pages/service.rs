@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{no_such_page, objections_on, service_named};
+use super::{no_such_page, objections};
 use crate::api::board::{Board, GetBoard};
 use crate::api::objects::GetObjects;
 use crate::api::plans::{CompareStages, GetPlan};
@@ -17,6 +17,12 @@ use crate::problem::Problem;
 use crate::web::visit::{Page, Visit};
 
 const VERSIONS_A_PAGE: usize = 20;
+/// Stands in an address for a stage's own objects, whose service has no name.
+const STAGE_ITSELF: &str = "-";
+
+fn service_named(name: String) -> String {
+    if name == STAGE_ITSELF { String::new() } else { name }
+}
 
 pub async fn show(visit: &Visit) -> Answer<Page> {
     let (project, service) = (visit.project(), service_named(visit.fields.text("service")));
@@ -51,7 +57,7 @@ pub async fn show(visit: &Visit) -> Answer<Page> {
         }
         _ => return Err(no_such_page()),
     };
-    let objections = objections_on(visit, &board).await;
+    let objections = objections::on_board(visit, &board).await;
     let mut data =
         json!({"service": service, "board": board, "placed": placed, "tab": tab, "stage": stage, "content": content});
     data["objections"] = json!(objections);
