@@ -10,8 +10,9 @@ const WIDTH: usize = 232;
 const HEIGHT: usize = 92;
 const GUTTER: usize = 56;
 const ROW_GAP: usize = 16;
-/// Leaves room for an arrow that comes round to the first column, and for a focus ring.
+/// Leaves room for a focus ring.
 const MARGIN: usize = 4;
+/// How far an arrow that goes round keeps from its stage, and from the arrow before it.
 const DETOUR: usize = 14;
 
 #[derive(Serialize)]
@@ -70,35 +71,59 @@ fn columns(count: usize, edges: &Edges) -> Vec<usize> {
     columns.into_iter().flatten().collect()
 }
 
+/// Each column is centred beside the tallest.
+fn boxes<'a>(stages: &'a [StageOutline], columns: &[usize]) -> Vec<StageBox<'a>> {
+    let rows_in = |column: usize, among: &[usize]| among.iter().filter(|other| **other == column).count();
+    let tallest = columns.iter().map(|column| rows_in(*column, columns)).max().unwrap_or(1);
+    let place = |(index, (stage, column)): (usize, (&'a StageOutline, &usize))| {
+        let half_rows = 2 * rows_in(*column, &columns[..index]) + tallest - rows_in(*column, columns);
+        let (x, y) = (MARGIN + column * (WIDTH + GUTTER), MARGIN + half_rows * (HEIGHT + ROW_GAP) / 2);
+        StageBox { stage, x, y, width: WIDTH, height: HEIGHT }
+    };
+    stages.iter().zip(columns).enumerate().map(place).collect()
+}
+
+/// What the drawing covers so far.
+struct Extent {
+    left: isize,
+    right: usize,
+    bottom: usize,
+}
+
+impl Extent {
+    fn of(boxes: &[StageBox]) -> Self {
+        let right = boxes.iter().map(|found| found.x + WIDTH).max().unwrap_or(0);
+        let bottom = boxes.iter().map(|found| found.y).max().unwrap_or(MARGIN) + HEIGHT;
+        Self { left: 0, right, bottom }
+    }
+
+    /// The path of an arrow, which stops 2 short of `end` to leave room for its tip.
+    fn route(&mut self, start: &StageBox, end: &StageBox) -> String {
+        let (x1, y1, x2, y2) = (start.x + WIDTH, start.y + HEIGHT / 2, end.x, end.y + HEIGHT / 2);
+        if x2 == x1 + GUTTER {
+            let (middle, bend_ends) = (x1 + GUTTER / 2 - 5, x2 - 10);
+            return format!("M{x1} {y1}C{middle} {y1} {middle} {y2} {bend_ends} {y2}h8");
+        }
+        // It goes round below, so that it crosses no stage.
+        let (before, below) = (x2 as isize - 20, self.bottom + DETOUR);
+        *self = Self { left: self.left.min(before - 2), right: self.right.max(x1 + DETOUR), bottom: below };
+        format!("M{x1} {y1}h{DETOUR}V{below}H{before}V{y2}h18")
+    }
+}
+
 impl<'a> Drawing<'a> {
     pub fn of(stages: &'a [StageOutline]) -> Self {
         let edges = edges(stages);
         // With no triggers, one row reads better than one column.
-        let columns = if edges.is_empty() { (0..stages.len()).collect() } else { columns(stages.len(), &edges) };
-        let rows_in = |column: usize, among: &[usize]| among.iter().filter(|other| **other == column).count();
-        let tallest = columns.iter().map(|column| rows_in(*column, &columns)).max().unwrap_or(1);
-        let place = |(index, (stage, column)): (usize, (&'a StageOutline, &usize))| {
-            let half_rows = 2 * rows_in(*column, &columns[..index]) + tallest - rows_in(*column, &columns);
-            let (x, y) = (MARGIN + column * (WIDTH + GUTTER), MARGIN + half_rows * (HEIGHT + ROW_GAP) / 2);
-            StageBox { stage, x, y, width: WIDTH, height: HEIGHT }
-        };
-        let boxes: Vec<StageBox> = stages.iter().zip(&columns).enumerate().map(place).collect();
-        let mut bottom = MARGIN + tallest * (HEIGHT + ROW_GAP) - ROW_GAP;
-        let (mut left, mut right) = (0, boxes.iter().map(|found| found.x + WIDTH).max().unwrap_or(0));
-        let arrow = |((from, to), on_failure): ((usize, usize), bool)| {
-            let (start, end) = (&boxes[from], &boxes[to]);
-            let (x1, y1, x2, y2) = (start.x + WIDTH, start.y + HEIGHT / 2, end.x, end.y + HEIGHT / 2);
-            let path = if columns[to] == columns[from] + 1 {
-                format!("M{x1} {y1}C{middle} {y1} {middle} {y2} {} {y2}h8", x2 - 10, middle = x1 + GUTTER / 2 - 5)
-            } else {
-                // It goes round below, so that it crosses no stage.
-                let before = x2 as isize - 20;
-                (bottom, left, right) = (bottom + DETOUR, left.min(before - 2), right.max(x1 + DETOUR));
-                format!("M{x1} {y1}h{DETOUR}V{bottom}H{before}V{y2}h18")
-            };
-            Arrow { from: &stages[from].name, to: &stages[to].name, on_failure, path }
-        };
-        let arrows = edges.into_iter().map(arrow).collect();
+        let columns: Vec<usize> =
+            if edges.is_empty() { (0..stages.len()).collect() } else { columns(stages.len(), &edges) };
+        let boxes = boxes(stages, &columns);
+        let (mut extent, mut arrows) = (Extent::of(&boxes), Vec::new());
+        for ((from, to), on_failure) in edges {
+            let path = extent.route(&boxes[from], &boxes[to]);
+            arrows.push(Arrow { from: &stages[from].name, to: &stages[to].name, on_failure, path });
+        }
+        let Extent { left, right, bottom } = extent;
         Self { left, width: right + MARGIN + left.unsigned_abs(), height: bottom + MARGIN, boxes, arrows }
     }
 }
