@@ -11,6 +11,8 @@ const BOTTOM: f64 = 112.0;
 
 #[derive(Serialize)]
 pub struct Chart<'a> {
+    left: f64,
+    right: f64,
     points: Vec<Point<'a>>,
     targets: Vec<Level<'a>>,
     /// The least and the greatest of the axis.
@@ -62,6 +64,8 @@ impl<'a> Chart<'a> {
             y: height(*value),
         };
         Self {
+            left: LEFT,
+            right: RIGHT,
             points: measured.iter().enumerate().map(point).collect(),
             targets: targets.iter().copied().map(level).collect(),
             range: [("", least), ("", greatest)].map(level),
