@@ -151,6 +151,12 @@ async function openAction(dialog, address) {
   }
 }
 
+/**
+ * Where the pointer last went down. A selection that is dragged out of a field ends in a click on the dialog.
+ * @type {EventTarget | null}
+ */
+let pressed = null;
+
 /** @param {MouseEvent} event */
 function onClick(event) {
   const [dialog, target] = [document.querySelector("dialog"), event.target];
@@ -159,7 +165,7 @@ function onClick(event) {
   if (action instanceof HTMLAnchorElement) {
     event.preventDefault();
     void openAction(dialog, action.href);
-  } else if (target === dialog || target.closest("dialog [data-close]")) {
+  } else if ((target === dialog && pressed === dialog) || target.closest("dialog [data-close]")) {
     event.preventDefault();
     dialog.close();
   }
@@ -225,6 +231,7 @@ function start() {
   document.querySelectorAll(".log").forEach((log) => (log.scrollTop = log.scrollHeight));
   keepDraft();
   selectFaultyLine();
+  document.addEventListener("pointerdown", ({ target }) => (pressed = target));
   document.addEventListener("click", onClick);
   document.addEventListener("keydown", onKey);
   document.addEventListener("input", ({ target }) => {
