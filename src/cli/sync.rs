@@ -14,6 +14,7 @@ use super::{Exit, Outcome, plan};
 use crate::engine::{self, Report, SyncOptions};
 use crate::events::{Event, Verb};
 use crate::object::{ObjectId, ServiceId};
+use crate::plan::count_failures;
 use crate::resources::{HealthState, SyncState};
 use crate::threads::lock;
 use crate::wording::count;
@@ -147,7 +148,7 @@ impl Sync {
             .count();
         parts.extend((!holds.is_empty()).then(|| count(holds.len(), "hold")));
         parts.extend((suspended > 0).then(|| format!("{} suspended", count(suspended, "service"))));
-        parts.extend((!failed.is_empty()).then(|| format!("{} failed", count(failed.len(), "service"))));
+        parts.extend(count_failures(failed.iter().copied()));
         parts.extend(
             (self.wait && report.services.iter().all(|service| service.health == HealthState::Healthy))
                 .then(|| "all healthy".to_owned()),

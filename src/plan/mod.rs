@@ -34,7 +34,7 @@ pub use live::{Lens, Live, Notice, Observer};
 pub use outgoing::{TIME_TO_LIVE, labelled};
 pub use ownership::is_bare_namespace;
 pub use subject::{Foundation, Rival, SharedHolds, Subject, Surroundings, Wanted};
-pub use totals::Totals;
+pub use totals::{Totals, count_failures};
 pub use vacancies::was_not_vacant;
 
 use crate::cluster::Resource;

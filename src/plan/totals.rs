@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::ServicePlan;
 use crate::events::Verb;
+use crate::object::ServiceId;
 use crate::terraform::Action;
 use crate::wording::count;
 
@@ -19,9 +20,7 @@ pub struct Totals {
     /// With the stages' own objects and the pools, so that a script which tests it misses no failure.
     failed_services: usize,
     #[serde(skip)]
-    failed_stages: usize,
-    #[serde(skip)]
-    failed_pools: usize,
+    failures: Vec<String>,
     /// How many services get a new version that changes no object.
     #[serde(skip)]
     versions: usize,
@@ -31,16 +30,11 @@ pub struct Totals {
 
 impl Totals {
     pub fn of<'a>(services: impl IntoIterator<Item = &'a ServicePlan>) -> Self {
-        let (mut totals, mut holds) = (Self::default(), BTreeSet::new());
+        let (mut totals, mut holds, mut failed) = (Self::default(), BTreeSet::new(), Vec::new());
         for service in services {
             holds.extend(service.holds.iter().map(|hold| (&hold.id, &hold.reason)));
             if service.has_errors() {
-                totals.failed_services += 1;
-                if service.stage.is_empty() {
-                    totals.failed_pools += 1;
-                } else if service.service.is_empty() {
-                    totals.failed_stages += 1;
-                }
+                failed.push(ServiceId::new(&service.stage, &service.service));
                 continue;
             }
             service.visible().for_each(|(verb, _)| *totals.objects.entry(verb).or_default() += 1);
@@ -49,8 +43,21 @@ impl Totals {
             totals.versions += usize::from(is_new && service.visible().next().is_none());
             totals.has_changes |= service.has_changes();
         }
-        Self { holds: holds.len(), ..totals }
+        Self { holds: holds.len(), failed_services: failed.len(), failures: count_failures(&failed), ..totals }
     }
+}
+
+/// `2 services failed`, and the like for what a user would not call a service.
+pub fn count_failures<'a>(failed: impl IntoIterator<Item = &'a ServiceId>) -> Vec<String> {
+    let (pools, staged): (Vec<_>, Vec<_>) = failed.into_iter().partition(|id| id.stage.is_empty());
+    let stages = staged.iter().filter(|id| id.service.is_empty()).count();
+    let services = staged.len() - stages;
+    let parts = [
+        (services > 0).then(|| format!("{} failed", count(services, "service"))),
+        (stages > 0).then(|| format!("the objects of {} failed", count(stages, "stage"))),
+        (!pools.is_empty()).then(|| "the pools failed".to_owned()),
+    ];
+    parts.into_iter().flatten().collect()
 }
 
 /// `2 to update, 1 hold`, or nothing.
@@ -64,12 +71,7 @@ impl fmt::Display for Totals {
             (self.versions > 0).then(|| format!("{} with the same objects", count(self.versions, "new version"))),
         );
         parts.extend((self.holds > 0).then(|| count(self.holds, "hold")));
-        let services = self.failed_services - self.failed_stages - self.failed_pools;
-        parts.extend((services > 0).then(|| format!("{} failed", count(services, "service"))));
-        parts.extend(
-            (self.failed_stages > 0).then(|| format!("the objects of {} failed", count(self.failed_stages, "stage"))),
-        );
-        parts.extend((self.failed_pools > 0).then(|| "the pools failed".to_owned()));
+        parts.extend(self.failures.iter().cloned());
         parts.extend((parts.is_empty() && self.has_changes).then(|| "only records change".to_owned()));
         f.write_str(&parts.join(", "))
     }
@@ -78,7 +80,6 @@ impl fmt::Display for Totals {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::object::ServiceId;
     use crate::problem::Problem;
 
     #[test]
