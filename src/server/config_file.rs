@@ -147,9 +147,20 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn secret(&mut self, path: &Option<PathBuf>) -> Result<Option<String>> {
+    /// The error has the key and not its value, where people sometimes paste the secret itself.
+    fn file_at(&self, key: &str, path: &Path) -> Result<Vec<u8>> {
+        read(path).map_err(|cause| {
+            Problem::new(format!("cannot read the file that `{key}` names: {cause}"))
+                .hint("check its mode and its path; a relative one starts at the config file's folder")
+        })
+    }
+
+    fn secret(&mut self, key: &str, path: &Option<PathBuf>) -> Result<Option<String>> {
         let Some(path) = path.as_ref().map(|path| self.folder.join(path)) else { return Ok(None) };
-        let text = String::from_utf8_lossy(&read(&path)?).trim_start_matches('\u{feff}').trim().replace("\r\n", "\n");
+        let text = String::from_utf8_lossy(&self.file_at(key, &path)?)
+            .trim_start_matches('\u{feff}')
+            .trim()
+            .replace("\r\n", "\n");
         self.hasher.part(&text);
         Some(text)
             .filter(|text| !text.is_empty())
@@ -158,13 +169,14 @@ impl Reader<'_> {
     }
 
     /// Such a file is read again at each use. It is read here only so that a wrong path is told at once.
-    fn key_file(&self, path: &Option<PathBuf>) -> Result<Option<PathBuf>> {
-        path.as_ref().map(|path| self.folder.join(path)).map(|path| read(&path).map(|_| path)).transpose()
+    fn key_file(&self, key: &str, path: &Option<PathBuf>) -> Result<Option<PathBuf>> {
+        path.as_ref().map(|path| self.folder.join(path)).map(|path| self.file_at(key, &path).map(|_| path)).transpose()
     }
 
     fn project(&mut self, name: &str, entry: &ProjectEntry) -> Result<ProjectSettings> {
         check_label(name, "project name")?;
-        let (token, key) = (self.secret(&entry.token_file)?, self.secret(&entry.ssh_key_file)?);
+        let (token, key) =
+            (self.secret("tokenFile", &entry.token_file)?, self.secret("sshKeyFile", &entry.ssh_key_file)?);
         let sources: Vec<AllowedSource> = entry.sources.iter().map(|url| url.parse()).collect::<Result<_>>()?;
         let repository = match entry.repository.as_str() {
             "" => return Err(Problem::new("it names no repository").hint("add `repository`")),
@@ -182,17 +194,17 @@ impl Reader<'_> {
                 .transpose()?,
             forge: entry.forge.as_ref().map(|forge| self.forge(forge, &repository, token.clone())).transpose()?,
             login: key.map(|key| Login::Key(key + "\n")).or(token.map(password)),
-            webhook_secret: self.secret(&entry.webhook_secret_file)?,
+            webhook_secret: self.secret("webhookSecretFile", &entry.webhook_secret_file)?,
             prometheus_url: entry.prometheus_url.clone(),
             tenant: tenant(name, entry, &sources)?.map(Arc::new),
             fingerprint: self.hasher.json(&json!(entry)).finish(),
-            keys: match self.key_file(&entry.age_key_file)? {
+            keys: match self.key_file("ageKeyFile", &entry.age_key_file)? {
                 Some(file) => Keys::AgeFile(file),
                 None if entry.trusted => Keys::Ambient,
                 None => Keys::None,
             },
-            allowed_signers: self.key_file(&entry.allowed_signers_file)?,
-            signing_key: self.key_file(&entry.signing_key_file)?,
+            allowed_signers: self.key_file("allowedSignersFile", &entry.allowed_signers_file)?,
+            signing_key: self.key_file("signingKeyFile", &entry.signing_key_file)?,
             scope: Scope::default(),
             repository,
             sources,
@@ -203,7 +215,7 @@ impl Reader<'_> {
         let unknown =
             |_| Problem::new(format!("`{}` is not a forge", entry.kind)).hint("write github, gitlab, gitea or forgejo");
         let kind = forge::Kind::from_str(&entry.kind, false).map_err(unknown)?;
-        self.secret(&entry.github_app_key_file)?;
+        self.secret("githubAppKeyFile", &entry.github_app_key_file)?;
         let credentials = match (entry.github_app_id.clone().zip(entry.github_app_key_file.as_ref()), token) {
             (Some((id, key_file)), _) => forge::Credentials::GitHubApp { id, key_file: self.folder.join(key_file) },
             (_, Some(token)) => forge::Credentials::Token(token),
@@ -220,7 +232,7 @@ impl Reader<'_> {
         }
         Ok(Provider {
             redirect: format!("{}/oidc/callback", public_url.ok_or_else(no_way_back)?.as_str().trim_end_matches('/')),
-            client_secret: self.secret(&entry.client_secret_file)?,
+            client_secret: self.secret("clientSecretFile", &entry.client_secret_file)?,
             scopes: entry.scopes.unwrap_or_else(|| ["openid", "email", "profile", "groups"].map(str::to_owned).into()),
             groups_claim: entry.groups_claim.unwrap_or_else(|| "groups".to_owned()),
             issuer: entry.issuer,
@@ -260,18 +272,11 @@ fn tenant(name: &str, entry: &ProjectEntry, sources: &[AllowedSource]) -> Result
     }))
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
+fn read(path: &Path) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
-    match read
-        .map_err(|error| error.to_string())
-        .and_then(|length| (length as u64 <= LARGEST_FILE).then_some(bytes).ok_or("it is over 4 MiB".to_owned()))
-    {
-        Ok(bytes) => Ok(bytes),
-        Err(cause) => {
-            Err(Problem::new(format!("cannot read {}: {cause}", path.display())).hint("check its path and its mode"))
-        }
-    }
+    let length = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    let is_small = length.map_err(|error| error.to_string())? as u64 <= LARGEST_FILE;
+    is_small.then_some(bytes).ok_or_else(|| "it is over 4 MiB".to_owned())
 }
 
 pub fn parse_interval(text: &str) -> Result<Duration, String> {
@@ -303,7 +308,9 @@ fn overlaps(projects: &BTreeMap<String, Result<ProjectSettings>>) -> Vec<(String
 
 /// This blocks.
 pub fn load(path: &Path, public_url: Option<&Url>) -> Result<Config, Vec<Problem>> {
-    let (file, mut problems) = (yaml::File::new(&path.display().to_string(), &read(path)?)?, Vec::new());
+    let name = path.display().to_string();
+    let unreadable = |cause| Problem::new(format!("cannot read {name}: {cause}")).hint("check its path and its mode");
+    let (file, mut problems) = (yaml::File::new(&name, &read(path).map_err(unreadable)?)?, Vec::new());
     // An editor that is saving it shows the same.
     let empty =
         || Problem::new("it is empty").in_file(&path.display().to_string()).hint("write `projects: {}` to serve none");

@@ -36,13 +36,13 @@ fn projects_come_and_go_with_the_file_and_a_broken_or_silent_one_delays_no_other
     let server = host.server.as_ref().unwrap();
     host.adopt(&mut one);
     eventually("the first is applied", || one.live("dev") == "0");
-    server.await_log("project broken: cannot read");
+    server.await_log("project broken: cannot read the file that `tokenFile` names");
     server.await_log("this server expects impostor");
     server.await_log("project typo: unknown key `tokenfile`");
     server.await_log("project near-ops: the namespaces `near-*` of near overlap `near-ops-*`");
     one.towpath("history --project broken")
         .fails()
-        .says("<tokenFile>")
+        .says("the file that `tokenFile` names")
         .says("ask the server's operator")
         .omits("absent");
     one.towpath("history --project near-ops").fails().says("overlap another project's").omits("near-*");
