@@ -122,12 +122,17 @@ impl Cluster {
         Ok(current.clone())
     }
 
+    /// Whether the API server hands this group's requests to another server.
+    pub async fn is_aggregated(&self, api_version: &str) -> Result<bool, ApiError> {
+        let services = Resource::known("apiregistration.k8s.io/v1", "APIService", "apiservices", false);
+        let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
+        let service = self.get(&services, &services.id("", &format!("{version}.{group}"))).await?;
+        Ok(service.is_some_and(|service| service.at("/spec/service").is_object()))
+    }
+
     /// Discovery can lag, and leaves out a definition that serves no version, so its silence proves nothing.
     pub async fn defines(&self, api_version: &str, kind: &GroupKind) -> Result<bool, ApiError> {
-        let services = Resource::known("apiregistration.k8s.io/v1", "APIService", "apiservices", false);
-        let version = api_version.rsplit('/').next().unwrap_or(api_version);
-        let service = self.get(&services, &services.id("", &format!("{version}.{}", kind.group))).await?;
-        if service.is_some_and(|service| service.at("/spec/service").is_object()) {
+        if self.is_aggregated(api_version).await? {
             return Ok(true);
         }
         let definitions = Resource::definitions();

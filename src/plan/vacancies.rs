@@ -26,17 +26,18 @@ pub struct Vacancies(Mutex<HashMap<(Resource, String), Burst>>);
 struct Burst {
     questions: usize,
     last_asked: Instant,
-    /// `None` if the list failed.
+    /// `None` if there is no list to go by.
     taken: Arc<OnceCell<Option<HashSet<String>>>>,
 }
 
 impl Vacancies {
     /// False also where it is not known.
     pub async fn has(&self, cluster: &Cluster, resource: &Resource, id: &ObjectId) -> bool {
+        let place = || (resource.clone(), id.namespace.clone());
         let taken = {
             let (mut bursts, now) = (lock(&self.0), Instant::now());
             let fresh = || Burst { questions: 0, last_asked: now, taken: Arc::default() };
-            let burst = bursts.entry((resource.clone(), id.namespace.clone())).or_insert_with(fresh);
+            let burst = bursts.entry(place()).or_insert_with(fresh);
             if now - burst.last_asked > PAUSE_THAT_ENDS_A_BURST {
                 *burst = fresh();
             }
@@ -47,12 +48,23 @@ impl Vacancies {
             burst.taken.clone()
         };
         let list = || async {
-            let (query, mut names) = (Query { metadata_only: true, ..Query::within(&id.namespace) }, HashSet::new());
-            cluster.list_each(resource, &query, |object| _ = names.insert(object.name().to_owned())).await.ok()?;
-            Some(names)
+            let names = names_in(cluster, resource, &id.namespace).await;
+            // Those who waited for a slow list have not paused.
+            lock(&self.0).entry(place()).and_modify(|burst| burst.last_asked = Instant::now());
+            names
         };
         taken.get_or_init(list).await.as_ref().is_some_and(|taken| !taken.contains(&id.name))
     }
+}
+
+async fn names_in(cluster: &Cluster, resource: &Resource, namespace: &str) -> Option<HashSet<String>> {
+    // A server with a store of its own may not heed the condition.
+    if cluster.is_aggregated(&resource.api_version).await.ok()? {
+        return None;
+    }
+    let (query, mut names) = (Query { metadata_only: true, ..Query::within(namespace) }, HashSet::new());
+    cluster.list_each(resource, &query, |object| _ = names.insert(object.name().to_owned())).await.ok()?;
+    Some(names)
 }
 
 /// Makes an apply that can only create.
