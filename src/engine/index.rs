@@ -7,8 +7,8 @@ use super::unit::{Unit, UnitId, has_lost_its_cluster};
 use crate::cluster::Record;
 use crate::config::Project;
 use crate::object::ObjectId;
-use crate::plan::SharedHolds;
 use crate::plan::holds::{self, Shared};
+use crate::plan::{Foundation, SharedHolds};
 use crate::resources::{ClusterRecord, Role};
 use crate::wording::{count, list};
 
@@ -20,8 +20,8 @@ pub type Units = BTreeMap<UnitId, Unit>;
 pub struct Index {
     /// By cluster UID: who declares each object. A service whose declaration is unknown counts with its inventory.
     pub claims: HashMap<String, HashMap<ObjectId, Vec<UnitId>>>,
-    /// Those with a Namespace or a definition to apply.
-    pub founders: Vec<UnitId>,
+    /// Who had each Namespace or definition yet to apply.
+    pub founders: HashMap<Foundation, Vec<UnitId>>,
     pub failed: Vec<UnitId>,
     /// By cluster UID: what a declared autoscaler scales.
     pub autoscaled: HashMap<String, HashSet<ObjectId>>,
@@ -78,7 +78,11 @@ impl Index {
             }
             match &unit.declaration {
                 Some(Err(_)) => index.failed.push(id.clone()),
-                Some(Ok(declared)) if !declared.foundations.is_empty() => index.founders.push(id.clone()),
+                Some(Ok(declared)) if !declared.foundations.is_empty() => {
+                    for foundation in &declared.foundations {
+                        index.founders.entry(foundation.clone()).or_default().push(id.clone());
+                    }
+                }
                 Some(Ok(declared)) if declared.wanted.is_none() => {
                     for dependency in &unit.record.spec.depends_on {
                         index.removed_dependents.entry(dependency.clone()).or_default().push(id.clone());

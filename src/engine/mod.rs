@@ -14,6 +14,7 @@ pub mod offline;
 mod once;
 mod outputs;
 pub mod previews;
+mod queue;
 mod scheduler;
 mod serve;
 mod source;

@@ -115,15 +115,17 @@ impl Neighbourhood<'_> {
             return BTreeMap::new();
         };
         let needs: BTreeSet<Foundation> = declared.ids.iter().flat_map(Foundation::under).collect();
-        let founders = self.index.founders.iter().filter(|id| *id != me && !(self.is_passive)(&id.service));
-        let founders =
-            founders.filter_map(|id| Some((id, self.units.get(id).filter(|unit| (self.is_here)(unit))?.declared()?)));
-        let offers = founders
-            .flat_map(|(id, founder)| founder.foundations.iter().map(move |foundation| (foundation, &id.service)));
-        offers
-            .filter(|(foundation, _)| needs.contains(foundation))
-            .map(|(foundation, id)| (foundation.clone(), id.clone()))
-            .collect()
+        let will_bring = |id: &UnitId, need: &Foundation| {
+            let founder = self.units.get(id).filter(|unit| (self.is_here)(unit)).and_then(Unit::declared);
+            id != me
+                && !(self.is_passive)(&id.service)
+                && founder.is_some_and(|founder| founder.foundations.contains(need))
+        };
+        let with_founder = |need: Foundation| {
+            let founder = self.index.founders.get(&need)?.iter().rfind(|id| will_bring(id, &need))?;
+            Some((need, founder.service.clone()))
+        };
+        needs.into_iter().filter_map(with_founder).collect()
     }
 
     fn gate(&self, me: &UnitId, unit: &Unit) -> Option<String> {

@@ -8,6 +8,7 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Context;
+use super::queue::Queue;
 use super::unit::UnitId;
 use crate::backoff::Backoff;
 use crate::cluster::{Access, Catalog, Cluster, Resource, read_kubeconfig};
@@ -29,7 +30,11 @@ pub struct Target {
     pub undeclared: HashSet<UnitId>,
     pub busy: usize,
     /// Units that wait only for `busy` to drop.
-    pub queue: BTreeSet<UnitId>,
+    pub queue: Queue,
+    /// The units that are not at rest: their next step depends on their surroundings.
+    pub unrested: BTreeSet<UnitId>,
+    /// Since the surroundings of those were last looked at.
+    pub steps_ended: usize,
     probe_now: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
@@ -47,7 +52,9 @@ impl Target {
             catalog: Arc::default(),
             undeclared: HashSet::new(),
             busy: 0,
-            queue: Default::default(),
+            queue: Queue::default(),
+            unrested: BTreeSet::new(),
+            steps_ended: 0,
             probe_now,
             _task: task,
         }
@@ -56,6 +63,12 @@ impl Target {
     /// Starts over with the connection of a target that has just been opened.
     pub fn reconnect(&mut self, fresh: Self) {
         (self.live, self.probe_now, self._task) = (None, fresh.probe_now, fresh._task);
+    }
+
+    pub fn drop_unit(&mut self, id: &UnitId) {
+        self.undeclared.remove(id);
+        self.queue.remove(id);
+        self.unrested.remove(id);
     }
 
     pub fn reached(&self) -> Option<&Arc<Live>> {

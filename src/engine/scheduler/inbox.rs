@@ -41,10 +41,8 @@ impl Scheduler {
             }
             Message::Reached(name, cluster) => self.reach(&name, cluster),
             Message::Notice(_, Notice::Changed(service)) => {
-                let first = UnitId::current(&service);
-                self.dirty.extend(
-                    self.units.range(first..).map(|(id, _)| id).take_while(|id| id.service == service).cloned(),
-                );
+                let ids: Vec<UnitId> = self.units_of(&service).map(|(id, _)| id.clone()).collect();
+                self.dirty.extend(ids);
             }
             Message::Notice(name, Notice::Interrupted) => self.targets.get(&name).into_iter().for_each(Target::probe),
             Message::RecordDeleted(uid) => {
@@ -86,8 +84,7 @@ impl Scheduler {
                 && cluster == unit.cluster
                 && placement.as_ref().zip(unit.placement.as_ref()).is_some_and(|(now, before)| now.is_same_as(before));
             if let Some(target) = self.targets.get_mut(&unit.cluster).filter(|_| !is_same) {
-                target.undeclared.remove(id);
-                target.queue.remove(id);
+                target.drop_unit(id);
             }
             (unit.placement, unit.cluster) = (placement, cluster);
             if !is_same {
@@ -104,7 +101,7 @@ impl Scheduler {
             .values()
             .filter(|placement| self.is_in_scope(&placement.id))
             .flat_map(|placement| placement.dependencies());
-        self.observed = dependencies.filter(|id| !self.is_in_scope(id)).cloned().collect();
+        self.depended_on = dependencies.cloned().collect();
         self.open_targets();
         changed.iter().for_each(|id| self.outdate(id));
         if have_rules_changed {
@@ -126,8 +123,7 @@ impl Scheduler {
     }
 
     pub(super) fn open_targets(&mut self) {
-        let concerned =
-            self.units.iter().filter(|(id, _)| self.is_in_scope(&id.service) || self.observed.contains(&id.service));
+        let concerned = self.units.iter().filter(|(id, _)| self.is_stepped(&id.service));
         let needed: BTreeSet<ClusterRef> = concerned.map(|(_, unit)| unit.cluster.clone()).collect();
         self.targets.retain(|name, target| needed.contains(name) || target.busy > 0);
         for name in needed {
@@ -219,6 +215,7 @@ impl Scheduler {
 
     pub(super) fn unpark(&mut self) {
         self.dirty.append(&mut self.parked);
+        self.parked_behind.clear();
     }
 
     fn read_ledger(&mut self) {

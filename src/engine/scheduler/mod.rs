@@ -50,8 +50,8 @@ pub struct Scheduler {
     targets: HashMap<ClusterRef, Target>,
     /// `None` when a declaration has changed since.
     index: Option<Index>,
-    /// Outside the scope, but depended on from within it.
-    observed: BTreeSet<ServiceId>,
+    /// What the services within the scope depend on. Those that are outside it are only observed.
+    depended_on: BTreeSet<ServiceId>,
     /// False while a first sync waits for nothing: all that it judges is what it has just written.
     is_watching: watch::Sender<bool>,
 
@@ -59,8 +59,8 @@ pub struct Scheduler {
     dirty: BTreeSet<UnitId>,
     /// Looked at, and waiting for a connection, for other declarations or for a foundation.
     parked: BTreeSet<UnitId>,
-    /// Not at rest: their next step depends on their surroundings.
-    unrested: BTreeSet<UnitId>,
+    /// Of those, the ones that wait for a foundation, by the service that brings it.
+    parked_behind: HashMap<ServiceId, Vec<UnitId>>,
     alarms: BTreeSet<(Instant, Alarm)>,
     /// A server stops waiting for slow renders at this time, and goes on without pruning.
     patience_ends: Instant,
@@ -110,11 +110,11 @@ impl Scheduler {
             confirmed: Arc::default(),
             targets: HashMap::new(),
             index: None,
-            observed: BTreeSet::new(),
+            depended_on: BTreeSet::new(),
             is_watching: watch::Sender::new(!reads_only_its_own_writes),
             dirty: BTreeSet::new(),
             parked: BTreeSet::new(),
-            unrested: BTreeSet::new(),
+            parked_behind: HashMap::new(),
             alarms: BTreeSet::new(),
             patience_ends: Instant::now(),
             forgotten: BTreeSet::new(),
@@ -177,6 +177,15 @@ impl Scheduler {
         (scope.covers(id) || is_its_stage)
             && only.as_ref().is_none_or(|only| only.contains(id))
             && is_own_stage(&self.revision.project, &self.ledger, &id.stage)
+    }
+
+    fn is_stepped(&self, id: &ServiceId) -> bool {
+        self.is_in_scope(id) || self.depended_on.contains(id)
+    }
+
+    /// The service itself, and what it has left on other clusters.
+    fn units_of<'a>(&'a self, service: &'a ServiceId) -> impl Iterator<Item = (&'a UnitId, &'a Unit)> {
+        self.units.range(UnitId::current(service)..).take_while(move |(id, _)| id.service == *service)
     }
 
     fn suspension(&self, id: &ServiceId) -> Option<&Suspension> {

@@ -18,11 +18,7 @@ impl Scheduler {
     pub(super) fn report_progress(&mut self, is_first_step: bool) {
         if is_first_step && self.mode != Mode::Serve {
             if self.stepped == 0 {
-                self.to_step = self
-                    .units
-                    .keys()
-                    .filter(|id| self.is_in_scope(&id.service) || self.observed.contains(&id.service))
-                    .count();
+                self.to_step = self.units.keys().filter(|id| self.is_stepped(&id.service)).count();
             }
             self.stepped += 1;
             (self.context.listener)(Event::Progress { done: self.stepped, total: self.to_step.max(self.stepped) });
@@ -41,6 +37,12 @@ impl Scheduler {
                     })
             }
         }
+    }
+
+    /// Otherwise, looking at it again and again could only keep a sync from ending.
+    pub(super) fn is_health_awaited(&self, id: &ServiceId) -> bool {
+        let has_moved = self.units_of(id).any(|(id, _)| id.departed.is_some());
+        self.mode != Mode::Sync { awaits_health: false } || self.depended_on.contains(id) || has_moved
     }
 
     fn is_worth_waiting_for(&self, unit: &Unit, awaits_health: bool) -> bool {
@@ -74,8 +76,7 @@ impl Scheduler {
     pub(super) fn drop_spent_confirmations(&mut self) {
         let is_settled = |(stage, service): &(String, String)| {
             let service = ServiceId::new(stage, service);
-            let mut units = self.units.range(UnitId::current(&service)..).take_while(|(id, _)| id.service == service);
-            self.is_in_scope(&service) && units.all(|(_, unit)| unit.is_at_rest())
+            self.is_in_scope(&service) && self.units_of(&service).all(|(_, unit)| unit.is_at_rest())
         };
         let spent =
             self.ledger.confirmations().filter(|(_, confirmation)| confirmation.services.iter().all(is_settled));

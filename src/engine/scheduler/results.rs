@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::{Alarm, Mode, Scheduler};
 use crate::config::ClusterRef;
 use crate::engine::step::Done;
+use crate::engine::targets::Target;
 use crate::engine::unit::{Declaration, Unit, UnitId};
 use crate::problem::Problem;
 use crate::sync::Outcome;
@@ -26,7 +27,7 @@ impl Scheduler {
             Finished::Declared(id, declaration) => self.finish_declaring(id, *declaration),
             Finished::Stepped(id, cluster, done) => {
                 if let Some(target) = self.targets.get_mut(&cluster) {
-                    target.busy -= 1;
+                    (target.busy, target.steps_ended) = (target.busy - 1, target.steps_ended + 1);
                     if matches!(&done.outcome, Outcome::Failed(problems) if problems.iter().any(|problem| problem.is_transient))
                     {
                         target.probe();
@@ -61,6 +62,7 @@ impl Scheduler {
             self.outdate(&departed);
             self.outdate(&id);
         }
+        let is_health_awaited = self.is_health_awaited(&id.service);
         let Some(unit) = self.units.get_mut(&id) else { return };
         let (is_first, is_infrastructure) = (unit.outcome.is_none(), unit.is_infrastructure());
         let has_changed = unit.record.status.inventory != record.status.inventory
@@ -82,15 +84,19 @@ impl Scheduler {
         }
         unit.outcome = Some(outcome);
         let is_at_rest = unit.is_at_rest();
-        let is_followed = *self.is_watching.borrow() || !is_at_rest || is_infrastructure;
+        let is_followed = is_health_awaited || !is_at_rest || is_infrastructure;
         if is_followed {
             self.alarms.extend(next_alarms(&id, unit));
         }
         if let Some(Ok(declared)) = &mut unit.declaration {
             declared.rendered.take_if(|_| is_at_rest);
             if !std::mem::take(&mut declared.foundations).is_empty() {
-                self.dirty.append(&mut self.parked);
+                let behind = self.parked_behind.remove(&id.service).unwrap_or_default();
+                self.dirty.extend(behind.into_iter().filter(|id| self.parked.remove(id)));
             }
+        }
+        if let Some(Target { unrested, .. }) = self.targets.get_mut(&unit.cluster) {
+            _ = if is_at_rest { unrested.remove(&id) } else { unrested.insert(id.clone()) };
         }
         if is_followed {
             self.start_watching();
@@ -98,11 +104,6 @@ impl Scheduler {
         if is_infrastructure && has_changed {
             self.spread_news(&id.service);
         }
-        if is_at_rest {
-            self.unrested.remove(&id)
-        } else {
-            self.unrested.insert(id)
-        };
         self.report_progress(is_first);
     }
 }

@@ -6,44 +6,63 @@ use tokio::time::Instant;
 
 use super::results::Finished;
 use super::{Mode, Scheduler};
+use crate::config::ClusterRef;
 use crate::engine::declare::Declare;
 use crate::engine::index::Index;
 use crate::engine::step::{Done, Duty, Step};
 use crate::engine::surroundings::Neighbourhood;
 use crate::engine::unit::{Unit, UnitId};
 use crate::plan::{Live, Surroundings};
-use crate::problem::Problem;
+use crate::problem::Result;
 use crate::render::Scopes;
 
 /// For each cluster. More would only queue for its connections, holding their plans meanwhile.
 const STEPS_AT_ONCE: usize = 32;
+const LOOKS_FOR_EACH_STEP: usize = 8;
 
 impl Scheduler {
     pub(super) fn start_tasks(&mut self) {
         self.follow_catalogs();
         self.start_dirty();
         if self.index.is_some() {
-            let is_affected = |id: &&UnitId| {
-                let unit = self.units.get(id).filter(|unit| !unit.is_busy && !self.parked.contains(id));
-                unit.is_some_and(|unit| self.surroundings(id, unit) != unit.surroundings)
-            };
-            let affected: Vec<UnitId> = self.unrested.iter().filter(is_affected).cloned().collect();
-            self.dirty.extend(affected);
+            self.find_affected();
             self.start_dirty();
         }
     }
 
+    /// Marks those whose surroundings have changed. Behind a queue they would wait anyway, so there it is done only so
+    /// often that its cost for each step does not grow with their number.
+    fn find_affected(&mut self) {
+        let mut unrested = Vec::new();
+        for target in self.targets.values_mut() {
+            if target.queue.is_empty() || target.steps_ended * LOOKS_FOR_EACH_STEP >= target.unrested.len() {
+                target.steps_ended = 0;
+                unrested.extend(target.unrested.iter().cloned());
+            }
+        }
+        unrested.retain(|id| {
+            let unit = self.units.get(id).filter(|unit| !unit.is_busy && !self.parked.contains(id));
+            unit.is_some_and(|unit| self.surroundings(id, unit) != unit.surroundings)
+        });
+        self.dirty.extend(unrested);
+    }
+
     fn start_dirty(&mut self) {
-        while let Some(id) = self.dirty.pop_first().or_else(|| self.next_queued()) {
-            self.start(id);
+        loop {
+            while let Some(id) = self.dirty.pop_first() {
+                if let Some((cluster, _)) = self.ready_for_step(&id) {
+                    self.targets.entry(cluster).and_modify(|target| target.queue.push(id));
+                }
+            }
+            let Some(id) = self.next_queued() else { return };
+            if let Some((cluster, live)) = self.ready_for_step(&id) {
+                self.start_step(id, cluster, live);
+            }
         }
     }
 
     fn next_queued(&mut self) -> Option<UnitId> {
-        self.targets
-            .values_mut()
-            .filter(|target| target.busy < STEPS_AT_ONCE)
-            .find_map(|target| target.queue.pop_first())
+        self.targets.values_mut().filter(|target| target.busy < STEPS_AT_ONCE).find_map(|target| target.queue.pop())
     }
 
     /// New kinds can change what a chart renders, and where an object belongs.
@@ -66,37 +85,41 @@ impl Scheduler {
         }
     }
 
-    fn start(&mut self, id: UnitId) {
-        let Some(unit) = self.units.get_mut(&id) else { return };
+    /// Where its step would go, if that is what it needs next. Whatever else it needs is set going.
+    fn ready_for_step(&mut self, id: &UnitId) -> Option<(ClusterRef, Result<Arc<Live>>)> {
+        let unit = self.units.get_mut(id)?;
         if unit.is_busy {
             unit.is_overtaken = true;
-            return;
+            return None;
         }
         if self.forgotten.remove(&unit.record.uid) {
-            return self.forget(id);
+            self.forget(id);
+            return None;
         }
-        let Some(target) = self.targets.get(&unit.cluster) else { return };
-        match target.live.clone() {
-            None => _ = self.parked.insert(id),
-            Some(Ok(live)) if unit.needs_declaring => self.start_declaring(id, live),
-            Some(_) if !self.is_in_scope(&id.service) && !self.observed.contains(&id.service) => {}
-            Some(live) => self.start_step(id, live),
+        let cluster = unit.cluster.clone();
+        let is_patient = self.mode != Mode::Serve || Instant::now() < self.patience_ends;
+        match self.targets.get(&cluster)?.live.clone() {
+            None => _ = self.parked.insert(id.clone()),
+            Some(Ok(live)) if unit.needs_declaring => self.start_declaring(id.clone(), live),
+            Some(_) if !self.is_stepped(&id.service) => {}
+            Some(Ok(live)) if is_patient && self.is_unsettled(&live.cluster.uid) => _ = self.parked.insert(id.clone()),
+            Some(live) => return Some((cluster, live)),
         }
+        None
     }
 
     /// Its record was deleted, so whatever Git still declares is taken up afresh, and the rest is abandoned.
-    fn forget(&mut self, id: UnitId) {
+    fn forget(&mut self, id: &UnitId) {
         self.index = None;
-        let Some(old) = self.remove_unit(&id).filter(|unit| unit.placement.is_some()) else { return };
+        let Some(old) = self.remove_unit(id).filter(|unit| unit.placement.is_some()) else { return };
         let record = Unit::blank_record(&self.revision.project.name, &id.service);
         self.units.insert(id.clone(), Unit { placement: old.placement, cluster: old.cluster, ..Unit::new(record) });
-        self.outdate(&id);
+        self.outdate(id);
     }
 
     pub(super) fn remove_unit(&mut self, id: &UnitId) -> Option<Unit> {
-        self.unrested.remove(id);
         let unit = self.units.remove(id)?;
-        self.targets.entry(unit.cluster.clone()).and_modify(|target| _ = target.undeclared.remove(id));
+        self.targets.entry(unit.cluster.clone()).and_modify(|target| target.drop_unit(id));
         self.unpark();
         Some(unit)
     }
@@ -122,23 +145,14 @@ impl Scheduler {
         })
     }
 
-    fn start_step(&mut self, id: UnitId, live: Result<Arc<Live>, Problem>) {
-        let is_patient = self.mode != Mode::Serve || Instant::now() < self.patience_ends;
-        if is_patient && live.as_ref().is_ok_and(|live| self.is_unsettled(&live.cluster.uid)) {
-            self.parked.insert(id);
-            return;
-        }
-        let Some(cluster) = self.units.get(&id).map(|unit| unit.cluster.clone()) else { return };
-        if let Some(target) = self.targets.get_mut(&cluster).filter(|target| target.busy >= STEPS_AT_ONCE) {
-            target.queue.insert(id);
-            return;
-        }
+    fn start_step(&mut self, id: UnitId, cluster: ClusterRef, live: Result<Arc<Live>>) {
         self.refresh_index();
         let Some(unit) = self.units.get(&id) else { return };
         let surroundings = self.surroundings(&id, unit);
         // Stepping before those that it needs would only record a wait that is over in a moment.
         let is_founder = unit.declared().is_some_and(|declared| !declared.foundations.is_empty());
-        if self.mode != Mode::Plan && !is_founder && !surroundings.coming.is_empty() {
+        if let Some(founder) = surroundings.coming.values().next().filter(|_| self.mode != Mode::Plan && !is_founder) {
+            self.parked_behind.entry(founder.clone()).or_default().push(id.clone());
             self.parked.insert(id);
             return;
         }
