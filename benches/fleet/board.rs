@@ -7,7 +7,7 @@ use crate::table::Table;
 use crate::{Result, sorted};
 
 const STAGES: [&str; 4] = ["dev", "test", "staging", "production"];
-const ROUNDS: usize = 20;
+const ROUNDS: usize = 60;
 
 fn write_repository(bench: &Bench, services: usize) -> Result<()> {
     let stage = |(index, name): (usize, &&str)| {
