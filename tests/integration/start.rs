@@ -24,7 +24,9 @@ fn prepared(world: &World, body: &str) -> Command {
                 .unwrap();
         }
     }
-    let mut command = Command::new(env!("CARGO_BIN_EXE_towpath-start"));
+    // Tests in the background or under `nohup` inherit ignored signals, which no shell can trap.
+    let mut command = Command::new("env");
+    command.args(["--default-signal=INT,HUP", env!("CARGO_BIN_EXE_towpath-start")]);
     command.stderr(fs::File::create(world.home().join("said")).unwrap());
     command.args(["run", "app", ".", "."]).current_dir(world.home()).env("TOWPATH_NODE_NAME", "node-1");
     command.env_remove("KUBERNETES_SERVICE_HOST");
@@ -72,8 +74,7 @@ fn signals_get_past_a_shell_and_orphans_are_reaped() {
         let script = "trap 'echo reloaded >log' HUP; trap 'exit 15' TERM; trap 'exit 2' INT
             (sh -c 'echo $$ >orphan; exec sleep 600' &); while :; do sleep 0.05; done";
         fs::write(world.home().join("daemon.sh"), script).unwrap();
-        // A run in the background inherits an ignored SIGINT, which no shell can trap.
-        let mut child = start(&world, "  daemon: env --default-signal=INT sh daemon.sh; echo went on >log");
+        let mut child = start(&world, "  daemon: sh daemon.sh; echo went on >log");
         eventually("there is an orphan", || read(&world, "orphan").ends_with('\n'));
         let status = format!("/proc/{}/status", read(&world, "orphan").trim());
         eventually("it is adopted", || read(&world, &status).contains(&format!("PPid:\t{}\n", child.id())));
