@@ -9,7 +9,7 @@ use crate::cluster::{Cluster, Query, Resource};
 use crate::object::{Object, ObjectId, PROJECT_LABEL};
 use crate::problem::{Problem, Result};
 use crate::render::targets::PARTS_ANNOTATION;
-use crate::resources::{Hold, RunPhase, RunTarget, TARGETS_ANNOTATION, WorkflowStatus, is_on_request};
+use crate::resources::{Hold, RunPhase, RunTarget, TARGETS_ANNOTATION, WorkflowRunSpec, WorkflowStatus, is_on_request};
 use crate::wording::list;
 
 /// For an action. `last` is the run before it, if that is known.
@@ -26,7 +26,15 @@ pub fn why_they_run(run: &Value, last: Option<&Value>) -> Option<String> {
         Some(last) if WorkflowStatus::of(last).phase == RunPhase::Failed => "since their last run failed".to_owned(),
         Some(_) => "since its settings have changed".to_owned(),
     };
-    Some(format!("the targets {targets}, {why}"))
+    Some(format!("the targets {targets}, {why}{}", means_of(run)))
+}
+
+/// What a service has asked to run its targets with, which a reviewer must see where no diff shows it.
+fn means_of(run: &Value) -> String {
+    let WorkflowRunSpec { steps, service_account_name, .. } = run.part("/spec");
+    let images = steps.iter().filter_map(|step| step.image.as_ref()).map(|image| format!("; in the image {image}"));
+    let secrets = steps.iter().flat_map(|step| &step.secrets).map(|secret| format!("; with Secret {}", secret.name));
+    images.chain(service_account_name.map(|name| format!("; as ServiceAccount {name}"))).chain(secrets).collect()
 }
 
 /// Whether a diff would be all of a run of targets. Towpath wrote that, and the change's note says what it does.

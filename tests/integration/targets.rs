@@ -135,6 +135,12 @@ fn a_service_is_installed_upgraded_and_removed_by_its_targets() {
     site.copy_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("example-repo/.keptn/services/banner"), "services/banner");
     site.pin("dev", "banner", "HEAD");
     let text = |site: &Site| site.get("configmap/banner")["data"]["text"].clone();
+    site.write(
+        "stages/dev/banner/metadata.yaml",
+        "version: HEAD\ntargets: {serviceAccountName: mighty, secrets: [keys]}",
+    );
+    site.towpath("plan --offline").ok().says("succeeded yet; as ServiceAccount mighty; with Secret keys");
+    site.pin("dev", "banner", "HEAD");
     for plan in ["plan", "plan --offline"] {
         let plan =
             site.towpath(plan).ok().says("the targets configure, install, wait, since no install has succeeded yet");
