@@ -38,9 +38,11 @@ impl Settings {
         credentials: Credentials,
     ) -> Result<Self> {
         let remote = remote.and_then(web_address);
-        let unknown =
-            |flag: &str| Problem::new("the repository's URL does not tell its forge").hint(format!("pass {flag}"));
-        let api = api.or_else(|| Some(usual_api(kind, remote.as_ref()?))).ok_or_else(|| unknown("--forge-url"))?;
+        let unknown = |key: &str| {
+            Problem::new("the repository's URL does not tell its forge")
+                .hint(format!("pass --forge-{key}, or set `forge.{key}` in a server's config file"))
+        };
+        let api = api.or_else(|| Some(usual_api(kind, remote.as_ref()?))).ok_or_else(|| unknown("url"))?;
         let api =
             Url::parse(&api).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none());
         let api = api.ok_or_else(|| {
@@ -48,8 +50,7 @@ impl Settings {
                 .hint("write it like https://git.example.com/api/v1")
         })?;
         let repository = repository.or_else(|| Some(path_within(kind, &api, remote.as_ref()?)));
-        let repository =
-            repository.filter(|path| path.contains('/')).ok_or_else(|| unknown("--forge-repository OWNER/NAME"))?;
+        let repository = repository.filter(|path| path.contains('/')).ok_or_else(|| unknown("repository"))?;
         Ok(Self { kind, api: api.as_str().trim_end_matches('/').to_owned(), repository, credentials })
     }
 }

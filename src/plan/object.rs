@@ -235,7 +235,10 @@ impl Planner<'_> {
         let verb = Some(if before.is_some() { Verb::Update } else { Verb::Create });
         let after = Some(overlaid(before.clone().unwrap_or_default(), &declared.value));
         let hint = match versions {
-            [] => "add its CustomResourceDefinition, or name the service that installs it in `dependsOn`".to_owned(),
+            [] => {
+                "add its CustomResourceDefinition, mend the service that has it, or name its installer in `dependsOn`"
+                    .to_owned()
+            }
             _ => format!("use {}", list(&versions.iter().map(|resource| &resource.api_version).collect::<Vec<_>>(), 3)),
         };
         let GroupKind { kind, .. } = &change.id.kind;

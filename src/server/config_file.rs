@@ -177,7 +177,8 @@ impl Reader<'_> {
         check_label(name, "project name")?;
         let (token, key) =
             (self.secret("tokenFile", &entry.token_file)?, self.secret("sshKeyFile", &entry.ssh_key_file)?);
-        let sources: Vec<AllowedSource> = entry.sources.iter().map(|url| url.parse()).collect::<Result<_>>()?;
+        let sources: Vec<AllowedSource> =
+            entry.sources.iter().map(|url| url.parse()).collect::<Result<_>>().map_err(|why| why.about("sources"))?;
         let repository = match entry.repository.as_str() {
             "" => return Err(Problem::new("it names no repository").hint("add `repository`")),
             url if url.contains(':') => url.to_owned(),

@@ -34,7 +34,8 @@ impl File {
         }
         let mismatch = |error: Mismatch| {
             let (line, column) = error.place.unwrap_or((node.line, node.column));
-            let hint = error.hint.unwrap_or_else(|| "compare it with the repository reference".to_owned());
+            let hint =
+                error.hint.unwrap_or_else(|| "compare it with the manual, or the file's schema in schemas/".to_owned());
             problems.push(Problem::new(error.message).at(self.place(line, column)).hint(hint));
         };
         result.map_err(mismatch).ok()
