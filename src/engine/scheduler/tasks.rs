@@ -24,6 +24,10 @@ impl Scheduler {
     pub(super) fn start_tasks(&mut self) {
         self.follow_catalogs();
         self.start_dirty();
+        // A render drops the index, and one outside the scope is followed by no step that would make it anew.
+        if self.tasks.is_empty() && self.targets.values().any(|target| !target.unrested.is_empty()) {
+            self.refresh_index();
+        }
         if self.index.is_some() {
             self.find_affected();
             self.start_dirty();
