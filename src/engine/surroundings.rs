@@ -55,6 +55,7 @@ impl Neighbourhood<'_> {
                 .collect(),
             coming: self.coming(id, unit),
             gate: self.gate(id, unit),
+            has_dependency_to_go: unit.placement.is_none() && self.has_dependency_to_go(unit),
             is_stage_removed: id.departed.is_some() || (!stage.is_empty() && self.project.stage(stage).is_none()),
             is_disposable: self.project.preview_of.is_some(),
             holds: self.index.holds(id, unit),
@@ -165,6 +166,14 @@ impl Neighbourhood<'_> {
                 Some(format!("waiting for {}, which depends on it, to be removed", going.service))
             }
         }
+    }
+
+    fn has_dependency_to_go(&self, unit: &Unit) -> bool {
+        let mut names = unit.record.spec.depends_on.iter().filter_map(|name| name.split_once('/'));
+        names.any(|(stage, service)| {
+            let dependency = self.units.get(&UnitId::current(&ServiceId::new(stage, service)));
+            dependency.is_some_and(|dependency| dependency.placement.is_none())
+        })
     }
 
     /// `None` once the dependency runs what Git asks for, and is healthy.

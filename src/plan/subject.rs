@@ -81,6 +81,8 @@ pub struct Surroundings {
     pub suspended: Vec<Scope>,
     /// Why its changes must wait for `dependsOn`.
     pub gate: Option<String>,
+    /// It is being removed, and so is a service that it depended on.
+    pub has_dependency_to_go: bool,
     /// Its stage left the shipyard together with its folder.
     pub is_stage_removed: bool,
     /// It is in a preview, whose data nobody has to be asked about.

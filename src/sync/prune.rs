@@ -28,11 +28,12 @@ impl Syncer<'_> {
         let mut stops = Vec::new();
         for group in removals.chunk_by(|a, b| a.order() == b.order()) {
             to_delete -= group.iter().filter(|change| matches!(change.work, Work::Delete { .. })).count();
+            let is_more_to_go = to_delete > 0 || self.subject.surroundings.has_dependency_to_go;
             let results = join_all(group.iter().map(|change| self.remove(change))).await;
             for (change, result) in group.iter().zip(results) {
                 match result {
                     // What it needs in order to finish, such as its operator, may be next.
-                    Ok(Left::Terminating) if to_delete > 0 || change.id.kind.is_terraform_state() => {
+                    Ok(Left::Terminating) if is_more_to_go || change.id.kind.is_terraform_state() => {
                         stops.push(Outcome::Waiting(format!("waiting for {} to be deleted", change.id)))
                     }
                     Ok(Left::Gone | Left::Terminating) => _ = self.inventory.remove(&change.id),

@@ -113,6 +113,23 @@ fn objects_go_in_reverse_order_and_dependents_before_their_dependencies() {
 }
 
 #[test]
+fn a_server_too_removes_a_dependency_only_after_its_dependent() {
+    let world = World::new();
+    world.service("app", &[config_map("config", "1")]);
+    world.write("services/app/metadata.yaml", "dependsOn: [a-base]");
+    world.service("a-base", &[config_map("base", "1")]);
+    let server = world.serve(".");
+    eventually("both are synced", || world.record("dev.app")["status"]["sync"] == "Synced");
+    world.kubectl(r#"patch configmap/config -p {"metadata":{"finalizers":["example.com/slow"]}}"#).ok();
+    world.remove_service("app");
+    world.remove_service("a-base");
+    server.await_log("waiting for dev/app, which depends on it, to be removed");
+    assert!(world.has("configmap/base"));
+    world.kubectl(r#"patch configmap/config -p {"metadata":{"finalizers":null}}"#).ok();
+    eventually("the dependency goes", || !world.has("configmap/base"));
+}
+
+#[test]
 fn an_object_whose_definition_is_gone_counts_as_deleted() {
     let world = World::new();
     world.kubectl_with("create", &[definition("Widget", "Namespaced")]);

@@ -43,6 +43,10 @@ impl Scheduler {
         let Some(unit) = self.units.get_mut(&id) else { return };
         (unit.is_busy, unit.is_being_declared, unit.is_overtaken) = (false, false, false);
         if !unit.needs_declaring {
+            // How it fared while Git had it says nothing of its removal, which its dependencies wait for.
+            if unit.placement.is_none() && unit.declared().is_none_or(|declared| declared.wanted.is_some()) {
+                unit.outcome = None;
+            }
             unit.declaration = Some(declaration);
             self.index = None;
             let target = self.targets.get_mut(&unit.cluster);
