@@ -7,7 +7,7 @@ use crate::table::{Table, seconds};
 use crate::{NAMESPACE, Result, sorted};
 
 const CHARTS: usize = 200;
-const FIRST_SYNCS: usize = 5;
+const FIRST_SYNCS: usize = 9;
 
 pub fn beside_kubectl(services: usize, table: &mut Table) -> Result<()> {
     let mut bench = Bench::new(services)?;
