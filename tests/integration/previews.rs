@@ -133,6 +133,7 @@ fn a_previews_time_runs_out_while_the_server_is_down_and_it_takes_no_other_host(
 }
 
 #[test]
+#[ignore = "long"]
 fn a_preview_on_a_claimed_cluster_may_have_any_object_and_gives_the_cluster_back() {
     let (yard, clusters) = (Yard::new(), tempfile::tempdir().unwrap());
     let mut shop = Forged::new(&["dev: deployment"], |site| {

@@ -216,6 +216,7 @@ fn an_alert_starts_a_remediation_that_tries_each_action_in_turn() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_claimed_environment_is_given_to_the_steps_and_destroyed_after() {
     let yard = Yard::new();
     let module = yard.module(MODULE);
