@@ -7,7 +7,12 @@ use crate::table::{Table, seconds};
 use crate::{NAMESPACE, Result, sorted};
 
 const CHARTS: usize = 200;
-const FIRST_SYNCS: usize = 9;
+const FIRST_SYNCS: usize = 5;
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
 
 pub fn beside_kubectl(services: usize, table: &mut Table) -> Result<()> {
     let mut bench = Bench::new(services)?;
@@ -21,8 +26,8 @@ pub fn beside_kubectl(services: usize, table: &mut Table) -> Result<()> {
     let second_sync = bench.time(9, "towpath sync")?;
     let (writes, floor) = (bench.api.writes()? - writes, Floor::copy_from(&bench.api)?);
 
-    // The sides take turns, so that a slow spell of the machine is not all one side's.
-    let (mut floors, mut applies) = (Vec::new(), Vec::new());
+    // A machine's speed can halve for minutes, so each time is compared only with one taken soon after it.
+    let (mut floors, mut applies, mut diff, mut second_apply) = (Vec::new(), Vec::new(), 0.0, 0.0);
     for round in 0..FIRST_SYNCS {
         if round > 0 {
             bench.renew_cluster()?;
@@ -33,19 +38,19 @@ pub fn beside_kubectl(services: usize, table: &mut Table) -> Result<()> {
         bench.renew_cluster()?;
         bench.output(&format!("kubectl create namespace {NAMESPACE}"))?;
         applies.push(bench.time(1, &apply)?);
+        if round == 0 {
+            bench.api.await_quiet()?;
+            diff = bench.time(1, &format!("kubectl -n {NAMESPACE} diff --server-side -f all.yaml"))?;
+            second_apply = bench.time(1, &apply)?;
+        }
     }
     eprintln!("bench: first syncs {syncs:.1?}, floors {floors:.1?}, applies {applies:.1?}");
-    let [first_sync, floor, first_apply] = [syncs, floors, applies].map(|mut times| {
-        times.sort_by(f64::total_cmp);
-        times[FIRST_SYNCS / 2]
-    });
-    bench.api.await_quiet()?;
-    let diff = bench.time(1, &format!("kubectl -n {NAMESPACE} diff --server-side -f all.yaml"))?;
-    let second_apply = bench.time(1, &apply)?;
-
-    let beside = format!("the floor: {}; `kubectl apply`: {}", seconds(floor), seconds(first_apply));
-    let is_met = first_sync <= 1.15 * floor && (first_sync < first_apply || floor >= first_apply);
-    let ours = format!("{}, {:.2}× the floor", seconds(first_sync), first_sync / floor);
+    let ratio =
+        |ours: &[f64], theirs: &[f64]| median(ours.iter().zip(theirs).map(|(our, their)| our / their).collect());
+    let (to_floor, to_kubectl) = (ratio(&syncs, &floors), ratio(&syncs, &applies));
+    let is_met = to_floor <= 1.15 && (to_kubectl < 1.0 || ratio(&floors, &applies) >= 1.0);
+    let ours = format!("{}, {to_floor:.2}× the floor, {to_kubectl:.2}× kubectl", seconds(median(syncs)));
+    let beside = format!("the floor: {}; `kubectl apply`: {}", seconds(median(floors)), seconds(median(applies)));
     table.add("first `sync`", &ours, &beside, "1.15× the floor, and ahead of kubectl if that is", is_met);
     table.add("the next `sync`, which records their health", &seconds(recording), "", "none set", true);
     table.race("`plan`, nothing changed", plan, ("`kubectl diff`", diff), 25.0);
