@@ -83,12 +83,11 @@ impl Index {
                         index.founders.entry(foundation.clone()).or_default().push(id.clone());
                     }
                 }
-                Some(Ok(declared)) if declared.wanted.is_none() => {
-                    for dependency in &unit.record.spec.depends_on {
-                        index.removed_dependents.entry(dependency.clone()).or_default().push(id.clone());
-                    }
-                }
                 _ => {}
+            }
+            // Not by its declaration, which one whose cluster is slow or away does not have yet.
+            for dependency in unit.record.spec.depends_on.iter().filter(|_| unit.placement.is_none()) {
+                index.removed_dependents.entry(dependency.clone()).or_default().push(id.clone());
             }
         }
         index.find_holds(project, units, cluster_of);

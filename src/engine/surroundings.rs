@@ -10,7 +10,6 @@ use crate::config::{ClusterRef, Project};
 use crate::object::{ObjectId, ServiceId};
 use crate::plan::{Foundation, Rival, Surroundings, is_foundation};
 use crate::resources::{Role, SyncState};
-use crate::sync::Outcome;
 
 pub struct Neighbourhood<'a> {
     pub project: &'a Project,
@@ -157,12 +156,9 @@ impl Neighbourhood<'_> {
                 .map(|why| format!("on its new cluster: {why}")),
             None => {
                 let dependents = self.index.removed_dependents.get(&me.service.to_string())?;
-                let is_going = |unit: &Unit| {
-                    matches!(unit.outcome, None | Some(Outcome::Waiting(_) | Outcome::Blocked(_))) || unit.is_busy
-                };
-                let going = dependents
-                    .iter()
-                    .find(|id| self.units.get(id).is_some_and(is_going) && !(self.is_passive)(&id.service))?;
+                let going = dependents.iter().find(|id| {
+                    self.units.get(id).is_some_and(Unit::has_more_to_remove) && !(self.is_passive)(&id.service)
+                })?;
                 Some(format!("waiting for {}, which depends on it, to be removed", going.service))
             }
         }

@@ -180,6 +180,15 @@ impl Unit {
             && self.record.status.has_only_its_own()
     }
 
+    /// For one that Git no longer has. What is held does not count, since a hold blocks only its own step.
+    pub fn has_more_to_remove(&self) -> bool {
+        let awaits_a_render = self.surroundings.is_unsettled || !self.surroundings.doubts.is_empty();
+        self.is_busy
+            || self.needs_declaring
+            || awaits_a_render
+            || !matches!(self.outcome, Some(Outcome::Synced(_) | Outcome::Held))
+    }
+
     /// Whether its objects are on another cluster than the one with this UID.
     pub fn is_away_from(&self, cluster: &str) -> bool {
         !self.inventory().is_empty() && self.record.spec.cluster.uid != cluster

@@ -58,6 +58,23 @@ fn a_cluster_that_never_answers_delays_no_other_stage() {
 }
 
 #[test]
+fn a_dependency_stays_while_its_dependents_cluster_is_away() {
+    let second = Second::take();
+    let world = with_a_far_stage(&second.text());
+    world.service("base", &[config_map("base", "1")]);
+    world.write("stages/far/web/metadata.yaml", "version: HEAD\ndependsOn: [dev/base]");
+    world.sync();
+    store_kubeconfig(&world, "PROJECT", "not a kubeconfig");
+    world.remove("stages/far/web");
+    world.remove_service("base");
+    world.towpath("sync").fails().says("waiting for far/web, which depends on it, to be removed");
+    assert!(world.has("configmap/base"));
+    store_kubeconfig(&world, "PROJECT", &second.text());
+    world.sync();
+    assert!(!world.has("configmap/base") && !world.has(&second.at("configmap/web -n PROJECT-far")));
+}
+
+#[test]
 fn a_rotated_kubeconfig_is_picked_up_and_is_no_move() {
     let second = Second::take();
     let port = second.text().split("127.0.0.1:").nth(1).unwrap().lines().next().unwrap().parse().unwrap();

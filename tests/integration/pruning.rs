@@ -113,6 +113,28 @@ fn objects_go_in_reverse_order_and_dependents_before_their_dependencies() {
 }
 
 #[test]
+fn a_dependency_stays_while_its_dependent_cannot_be_removed() {
+    let world = World::new();
+    world.service("app", &[config_map("stubborn", "1")]);
+    world.write("services/app/metadata.yaml", "dependsOn: [a-base]");
+    world.service("a-base", &[config_map("base", "1")]);
+    world.sync();
+    let policy = admission_policy("DELETE", "oldObject.metadata.name != 'stubborn'", "'refused'");
+    world.kubectl_with("create", &policy);
+    eventually("the policy is in force", || {
+        world.kubectl("delete configmap stubborn --dry-run=server").code != Some(0)
+    });
+
+    world.remove_service("app");
+    world.remove_service("a-base");
+    world.towpath("sync").fails().says("refused").says("waiting for dev/app, which depends on it, to be removed");
+    assert!(world.has("configmap/base"));
+    world.kubectl_with("delete", &policy);
+    eventually("a sync succeeds", || world.towpath("sync").code == Some(0));
+    assert!(!world.has("configmap/stubborn") && !world.has("configmap/base"));
+}
+
+#[test]
 fn a_server_too_removes_a_dependency_only_after_its_dependent() {
     let world = World::new();
     world.service("app", &[config_map("config", "1")]);
