@@ -22,6 +22,8 @@ pub const FIELD_MANAGER: &str = "towpath";
 /// Longer than the 30 s that an admission webhook may take, so that the server's own verdict arrives.
 pub(super) const DEADLINE: Duration = Duration::from_secs(40);
 const PAGE: usize = 500;
+/// A page takes tens of milliseconds to read, in which other tasks and the next request should not stand still.
+const OBJECTS_BETWEEN_PAUSES: usize = 25;
 const JSON: &str = "application/json";
 const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
@@ -164,24 +166,35 @@ impl Cluster {
             #[serde(borrow)]
             items: Option<Vec<&'a RawValue>>,
         }
-        let mut next = String::new();
+        let (limit, media) = (query.only_first.unwrap_or(PAGE), if query.metadata_only { METADATA_ONLY } else { JSON });
+        let fetch = |token: &str| {
+            let path = format!("{}&limit={limit}&continue={}", resource.selection(query), encode(token));
+            async move { self.exchange(Method::GET, &path, media, None, None).await }
+        };
+        let mut answer = fetch("").await?;
         loop {
-            let path = format!("{}&limit={PAGE}&continue={}", resource.selection(query), encode(&next));
-            let answer = self
-                .exchange(Method::GET, &path, if query.metadata_only { METADATA_ONLY } else { JSON }, None, None)
-                .await?;
-            let page: Page = serde_json::from_slice(&answer).map_err(|_| self.silent("not with a list"))?;
-            for item in page.items.into_iter().flatten() {
-                let mut object: Value =
-                    serde_json::from_str(item.get()).map_err(|_| self.silent("not with objects"))?;
-                object.set("/apiVersion", resource.api_version.as_str().into());
-                object.set("/kind", resource.kind.as_str().into());
-                each(object);
+            let Page { metadata, items } =
+                serde_json::from_slice(&answer).map_err(|_| self.silent("not with a list"))?;
+            let hand_over = async {
+                for items in items.unwrap_or_default().chunks(OBJECTS_BETWEEN_PAUSES) {
+                    tokio::task::yield_now().await;
+                    for item in items {
+                        let mut object: Value =
+                            serde_json::from_str(item.get()).map_err(|_| self.silent("not with objects"))?;
+                        object.set("/apiVersion", resource.api_version.as_str().into());
+                        object.set("/kind", resource.kind.as_str().into());
+                        each(object);
+                    }
+                }
+                Ok(())
+            };
+            let token = metadata.text("/continue");
+            if token.is_empty() || query.only_first.is_some() {
+                return hand_over.await.map(|()| metadata.text("/resourceVersion").to_owned());
             }
-            next = page.metadata.text("/continue").to_owned();
-            if next.is_empty() {
-                return Ok(page.metadata.text("/resourceVersion").to_owned());
-            }
+            // The server makes the next page meanwhile.
+            let (next, ()) = tokio::try_join!(fetch(token), hand_over)?;
+            answer = next;
         }
     }
 

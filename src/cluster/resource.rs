@@ -21,6 +21,8 @@ pub struct Query {
     pub labels: String,
     pub fields: String,
     pub metadata_only: bool,
+    /// A list ends after at most so many.
+    pub only_first: Option<usize>,
 }
 
 impl Resource {

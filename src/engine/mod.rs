@@ -8,6 +8,7 @@ pub mod doctor;
 mod environments;
 mod fights;
 mod foresight;
+mod head_start;
 pub mod images;
 mod index;
 pub mod offline;

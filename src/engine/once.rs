@@ -8,14 +8,14 @@ use tokio::time::Instant;
 
 use super::scheduler::{Mode, Scheduler};
 use super::status::ServiceStatus;
-use super::{Context, Revision, install_for};
+use super::{Context, Revision, head_start, install_for};
 use crate::cluster::{Attempt, Holder, Lease, Ledger, Record, Records, Resource, Scope, hash_key, stored_hash_key};
 use crate::config::Project;
 use crate::controllers;
 use crate::controllers::{Share, workflow};
 use crate::digest::{HashKey, random_hex};
 use crate::object::ServiceId;
-use crate::plan::ServicePlan;
+use crate::plan::{Live, ServicePlan};
 use crate::problem::{Problem, Result};
 use crate::resources::SyncState;
 use crate::sync::Outcome;
@@ -61,10 +61,14 @@ pub struct Planner {
 
 impl Planner {
     pub async fn new(context: Context, project: &str) -> Result<Self> {
+        let key = key_for_a_plan(&context).await?;
+        Self::with_key(context, project, key).await
+    }
+
+    async fn with_key(context: Context, project: &str, key: HashKey) -> Result<Self> {
         let (home, records) = (&context.home, Records(&context.home));
-        let (key, ledger, records) =
-            tokio::try_join!(stored_hash_key(home), Ledger::read(home, project), records.list(Some(project)))?;
-        Ok(Self { key: key.map_or_else(HashKey::throwaway, Ok)?, context, ledger, records })
+        let (ledger, records) = tokio::try_join!(Ledger::read(home, project), records.list(Some(project)))?;
+        Ok(Self { context, key, ledger, records })
     }
 
     pub fn ignore_suspensions(&mut self) {
@@ -79,9 +83,19 @@ impl Planner {
 
     /// In the shipyard's order, removed stages last.
     pub async fn plan(&self, project: Arc<Project>, focus: Focus) -> Result<Vec<ServicePlan>> {
+        self.plan_from(None, project, focus).await
+    }
+
+    async fn plan_from(
+        &self,
+        live: Option<Arc<Live>>,
+        project: Arc<Project>,
+        focus: Focus,
+    ) -> Result<Vec<ServicePlan>> {
         let revision = Revision::new(project.clone(), &self.ledger).await?;
         let (context, key, ledger) = (self.context.clone(), self.key.clone(), self.ledger.clone());
-        let mut scheduler = Scheduler::new(context, Mode::Plan, focus, key, revision, ledger, self.records.clone());
+        let mut scheduler = Scheduler::new(context, Mode::Plan, focus, key, revision, ledger, self.records.clone())
+            .with_head_start(live);
         scheduler.run().await?;
         let units =
             std::mem::take(&mut scheduler.units).into_iter().filter(|(id, _)| scheduler.is_in_scope(&id.service));
@@ -91,10 +105,16 @@ impl Planner {
     }
 }
 
+async fn key_for_a_plan(context: &Context) -> Result<HashKey> {
+    stored_hash_key(&context.home).await?.map_or_else(HashKey::throwaway, Ok)
+}
+
 pub async fn plan(context: Context, project: Arc<Project>, scope: Scope) -> Result<Vec<ServicePlan>> {
-    let planner = Planner::new(context, &project.name).await?;
+    let key = key_for_a_plan(&context).await?;
+    let live = head_start::begin(&context.home, &project, &key, &scope);
+    let planner = Planner::with_key(context, &project.name, key).await?;
     planner.check_scope(&project, &scope)?;
-    planner.plan(project, scope.into()).await
+    planner.plan_from(Some(live), project, scope.into()).await
 }
 
 /// `interrupted` ends the pass early, with the Lease released.
@@ -153,8 +173,9 @@ async fn sync_as_holder(
     control: &mut Lease,
 ) -> Result<Report> {
     let (home, records) = (context.home.clone(), Records(&context.home));
-    let (key, ledger, records) =
-        tokio::try_join!(hash_key(&home), Ledger::read(&home, &project.name), records.list(Some(&project.name)))?;
+    let key = hash_key(&home).await?;
+    let live = head_start::begin(&home, &project, &key, &options.scope);
+    let (ledger, records) = tokio::try_join!(Ledger::read(&home, &project.name), records.list(Some(&project.name)))?;
     check_scope(&project, &records, &options.scope)?;
     let revision = Revision::new(project.clone(), &ledger).await?;
     if project.snapshot.is_checkout && !options.is_revision_named {
@@ -165,7 +186,8 @@ async fn sync_as_holder(
     let mode = Mode::Sync { awaits_health: options.awaits_health };
     let (share, settings) = (share_of(&project, &records, &options.scope), context.terraform.clone());
     let workflows = context.workflows.clone();
-    let mut scheduler = Scheduler::new(context, mode, options.scope.clone().into(), key, revision, ledger, records);
+    let mut scheduler = Scheduler::new(context, mode, options.scope.clone().into(), key, revision, ledger, records)
+        .with_head_start(Some(live));
     let has_runs = !home.catalog().versions(&Resource::workflow_runs().id("", "").kind).is_empty();
     let run = async {
         tokio::select! {

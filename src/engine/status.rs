@@ -146,7 +146,7 @@ async fn of_project(
         let refreshes = by_cluster.into_iter().map(|(name, records)| {
             let (lens, can_tell_drift) = (lens.clone(), key.is_some());
             async move {
-                let live = connect(home, &name, allow_exec_plugins).await.map(|cluster| Live::new(cluster, lens, None));
+                let live = connect(home, &name, allow_exec_plugins).await.map(|cluster| Live::new(cluster, lens));
                 join_all(records.into_iter().map(|record| refresh(record, &live, can_tell_drift))).await
             }
         });

@@ -1,11 +1,11 @@
 //! What is known of a project's objects on one cluster: hashes and health, from one list or watch for each kind.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use futures::future::join_all;
 use serde_json::Value;
 use tokio::sync::{OnceCell, watch};
+use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::fields;
@@ -14,7 +14,7 @@ use super::vacancies::Vacancies;
 use crate::cluster::{Cluster, Lookup, Query, Resource, Seen};
 use crate::config::HealthRule;
 use crate::digest::HashKey;
-use crate::object::{Object, ObjectId, PROJECT_LABEL, ServiceId};
+use crate::object::{GroupKind, Object, ObjectId, PROJECT_LABEL, ServiceId};
 use crate::problem::Result;
 use crate::resources::{HealthState, InventoryEntry};
 use crate::threads::lock;
@@ -33,12 +33,7 @@ pub enum Notice {
     Interrupted,
 }
 
-#[derive(Clone)]
-pub struct Observer {
-    pub notify: Arc<dyn Fn(Notice) + Send + Sync>,
-    /// Watches start once this is true, and catch up from their lists.
-    pub is_watching: watch::Receiver<bool>,
-}
+type Observer = Box<dyn Fn(Notice) + Send + Sync>;
 
 /// What turns an object into facts.
 #[derive(Clone)]
@@ -51,8 +46,9 @@ pub struct Lens {
 pub struct Live {
     pub cluster: Arc<Cluster>,
     pub lens: Lens,
-    /// With none, each kind is listed once and never watched.
-    observer: Option<Observer>,
+    observer: Arc<OnceLock<Observer>>,
+    /// Until it is, each kind is only listed once. A watch then catches up from its list.
+    is_watching: watch::Sender<bool>,
     /// The label selector of its lists and watches.
     selector: String,
     /// By kind and namespace, which is empty unless the kind may not be listed across the cluster.
@@ -90,6 +86,12 @@ fn key_and_version(object: &Value) -> (Key, u64) {
         (object.text("/metadata/namespace").to_owned(), object.name().to_owned()),
         object.resource_version().parse().unwrap_or(0),
     )
+}
+
+fn report(observer: &OnceLock<Observer>, notice: Notice) {
+    if let Some(observer) = observer.get() {
+        observer(notice);
+    }
 }
 
 impl Lens {
@@ -148,9 +150,27 @@ impl Table {
 }
 
 impl Live {
-    pub fn new(cluster: Arc<Cluster>, lens: Lens, observer: Option<Observer>) -> Self {
+    pub fn new(cluster: Arc<Cluster>, lens: Lens) -> Self {
         let selector = format!("{PROJECT_LABEL}={}", lens.project);
-        Self { cluster, lens, observer, selector, kinds: Mutex::default(), vacancies: Vacancies::default() }
+        let (observer, is_watching) = (Arc::default(), watch::Sender::new(false));
+        Self {
+            cluster,
+            lens,
+            observer,
+            is_watching,
+            selector,
+            kinds: Mutex::default(),
+            vacancies: Vacancies::default(),
+        }
+    }
+
+    /// Only the first observer counts.
+    pub fn report_to(&self, observer: impl Fn(Notice) + Send + Sync + 'static) {
+        let _ = self.observer.set(Box::new(observer));
+    }
+
+    pub fn start_watching(&self) {
+        self.is_watching.send_replace(true);
     }
 
     /// What lacks one of the values for this label then counts as absent, until it is asked for by name.
@@ -170,26 +190,34 @@ impl Live {
         let kind = lock(&self.kinds).entry((resource.clone(), namespace.to_owned())).or_default().clone();
         let start = || async {
             let query = Query::within(namespace).labelled(&self.selector);
-            let (table, lens) = (kind.table.clone(), self.lens.clone());
-            let notify = self.observer.as_ref().map(|observer| observer.notify.clone());
-            let mut take_in = move |seen| lock(&table).take_in(seen, &lens, notify.as_deref().unwrap_or(&|_| ()));
+            let (table, lens, observer) = (kind.table.clone(), self.lens.clone(), self.observer.clone());
+            let mut take_in = move |seen| lock(&table).take_in(seen, &lens, &|notice| report(&observer, notice));
             let listed = self.cluster.list_seen(resource, &query, &mut take_in).await;
             let is_forbidden = listed.as_ref().is_err_and(|error| error.is(403));
             let (cluster, resource) = (self.cluster.clone(), resource.clone());
-            let follow = |Observer { mut is_watching, .. }| async move {
+            let mut is_watching = self.is_watching.subscribe();
+            let follow = async move {
                 if is_watching.wait_for(|is_watching| *is_watching).await.is_ok() {
                     cluster.follow(&resource, &query, listed.ok(), take_in).await;
                 }
             };
-            let task = self.observer.clone().filter(|_| !is_forbidden).map(follow);
-            Watch { is_forbidden, _task: task.map(|task| AbortOnDropHandle::new(tokio::spawn(task))) }
+            Watch { is_forbidden, _task: (!is_forbidden).then(|| AbortOnDropHandle::new(tokio::spawn(follow))) }
         };
         (kind.table.clone(), kind.watch.get_or_init(start).await.is_forbidden)
     }
 
-    /// All at once, where the first to need each would list one after another.
-    pub async fn list_ahead(&self, resources: Vec<Resource>) {
-        join_all(resources.iter().map(|resource| self.table_within(resource, ""))).await;
+    /// Starts on all their kinds at once, where the first to need each would list one after another.
+    pub fn list_ahead<'a>(self: &Arc<Self>, entries: impl Iterator<Item = &'a InventoryEntry>) -> JoinSet<()> {
+        let objects = entries.filter(|entry| entry.role.is_object());
+        let kinds: BTreeSet<_> = objects.map(|entry| (&entry.api_version, &entry.kind)).collect();
+        let catalog = self.cluster.catalog();
+        let served =
+            kinds.into_iter().filter_map(|(version, kind)| catalog.exactly(version, &GroupKind::new(version, kind)));
+        let list = |resource: &Resource| {
+            let (live, resource) = (self.clone(), resource.clone());
+            async move { _ = live.table_within(&resource, "").await }
+        };
+        served.map(list).collect()
     }
 
     /// Stops watching what the cluster no longer serves.
@@ -236,8 +264,8 @@ impl Live {
                 .insert(key, (facts, version))
                 .map(|(before, _)| before.owner)
                 .filter(|before| *before != owner);
-            if let Some((observer, giver)) = self.observer.as_ref().zip(giver) {
-                (observer.notify)(Notice::Changed(giver));
+            if let Some(giver) = giver {
+                report(&self.observer, Notice::Changed(giver));
             }
         }
     }

@@ -30,7 +30,7 @@ pub use autoscaling::scale_target;
 pub use change::{Change, Work, is_foundation};
 pub use generated::{keep_generated, share_generated};
 pub use health::{Health, assess, explain};
-pub use live::{Lens, Live, Notice, Observer};
+pub use live::{Lens, Live, Notice};
 pub use outgoing::{TIME_TO_LIVE, labelled};
 pub use ownership::is_bare_namespace;
 pub use subject::{Foundation, Rival, SharedHolds, Subject, Surroundings, Wanted};

@@ -8,15 +8,15 @@ use chrono::Utc;
 use tokio::time::Instant;
 
 use super::results::Finished;
-use super::{Alarm, Mode, Scheduler};
+use super::{Alarm, Scheduler};
 use crate::cluster::{Cluster, Ledger};
 use crate::config::ClusterRef;
 use crate::engine::foresight::Foresight;
 use crate::engine::targets::Target;
 use crate::engine::unit::{Unit, UnitId};
 use crate::engine::{Focus, Revision};
-use crate::object::{GroupKind, SERVICE_LABEL, STAGE_LABEL, ServiceId};
-use crate::plan::{Lens, Live, Notice, Observer};
+use crate::object::{SERVICE_LABEL, STAGE_LABEL, ServiceId};
+use crate::plan::{Lens, Live, Notice};
 use crate::problem::Result;
 
 const MOST_SELECTED_SERVICES: usize = 50;
@@ -170,13 +170,19 @@ impl Scheduler {
         if is_known {
             return;
         }
-        let (sender, noticed) = (self.sender.clone(), name.clone());
-        let notify = Arc::new(move |notice| _ = sender.send(Message::Notice(noticed.clone(), notice)));
-        let observer = Observer { notify, is_watching: self.is_watching.subscribe() };
-        let lens = Lens { project: self.revision.project.name.clone(), key: self.key.clone(), rules };
         target.catalog = cluster.as_ref().map(|cluster| cluster.catalog()).unwrap_or_default();
-        let live = cluster.map(|cluster| Live::new(cluster, lens, (self.mode != Mode::Plan).then_some(observer)));
-        target.live = Some(live.map(|live| Arc::new(narrowed(live, &self.revision, &self.focus))));
+        let lens = Lens { project: self.revision.project.name.clone(), key: self.key.clone(), rules };
+        target.live = Some(cluster.map(|cluster| {
+            let begun = self.head_start.take_if(|live| Arc::ptr_eq(&live.cluster, &cluster));
+            let live =
+                begun.unwrap_or_else(|| Arc::new(narrowed(Live::new(cluster, lens), &self.revision, &self.focus)));
+            let (sender, name) = (self.sender.clone(), name.clone());
+            live.report_to(move |notice| _ = sender.send(Message::Notice(name.clone(), notice)));
+            if self.is_watching {
+                live.start_watching();
+            }
+            live
+        }));
         self.index = None;
         self.patience_ends = Instant::now() + PATIENCE;
         self.alarms.insert((self.patience_ends, Alarm::PatienceEnds));
@@ -189,21 +195,17 @@ impl Scheduler {
     fn list_ahead(&mut self, name: &ClusterRef) {
         let Some(live) = self.targets.get(name).and_then(Target::reached).cloned() else { return };
         let units = self.units.iter().filter(|(id, unit)| unit.cluster == *name && self.is_in_scope(&id.service));
-        let entries = units.flat_map(|(_, unit)| unit.inventory()).filter(|entry| entry.role.is_object());
-        let kinds: BTreeSet<_> = entries.map(|entry| (&entry.api_version, &entry.kind)).collect();
-        let catalog = live.cluster.catalog();
-        let served =
-            kinds.into_iter().filter_map(|(version, kind)| catalog.exactly(version, &GroupKind::new(version, kind)));
-        let resources = served.cloned().collect();
+        let lists = live.list_ahead(units.flat_map(|(_, unit)| unit.inventory()));
         self.tasks.spawn(async move {
-            live.list_ahead(resources).await;
+            lists.join_all().await;
             Finished::Chore
         });
     }
 
     /// From here on, a first sync follows the cluster as any other does.
     pub(super) fn start_watching(&mut self) {
-        if !self.is_watching.send_replace(true) {
+        if !std::mem::replace(&mut self.is_watching, true) {
+            self.targets.values().filter_map(Target::reached).for_each(|live| live.start_watching());
             self.dirty
                 .extend(self.units.iter().filter(|(_, unit)| unit.health.needs_polling).map(|(id, _)| id.clone()));
         }

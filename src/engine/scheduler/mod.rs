@@ -11,7 +11,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -26,6 +26,7 @@ use crate::cluster::{Ledger, Record, Suspension};
 use crate::config::{ClusterRef, Project};
 use crate::digest::HashKey;
 use crate::object::ServiceId;
+use crate::plan::Live;
 use crate::problem::{Problem, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,8 +53,10 @@ pub struct Scheduler {
     index: Option<Index>,
     /// What the services within the scope depend on. Those that are outside it are only observed.
     depended_on: BTreeSet<ServiceId>,
-    /// False while a first sync waits for nothing: all that it judges is what it has just written.
-    is_watching: watch::Sender<bool>,
+    /// False in a plan, and while a first sync waits for nothing: all that it judges is what it has just written.
+    is_watching: bool,
+    /// For Towpath's own cluster, until that is reached.
+    head_start: Option<Arc<Live>>,
 
     /// To be looked at.
     dirty: BTreeSet<UnitId>,
@@ -111,7 +114,8 @@ impl Scheduler {
             targets: HashMap::new(),
             index: None,
             depended_on: BTreeSet::new(),
-            is_watching: watch::Sender::new(!reads_only_its_own_writes),
+            is_watching: mode != Mode::Plan && !reads_only_its_own_writes,
+            head_start: None,
             dirty: BTreeSet::new(),
             parked: BTreeSet::new(),
             parked_behind: HashMap::new(),
@@ -127,6 +131,10 @@ impl Scheduler {
         scheduler.take_in(Message::Ledger(ledger));
         scheduler.take_in(Message::Revision(revision));
         scheduler
+    }
+
+    pub fn with_head_start(self, head_start: Option<Arc<Live>>) -> Self {
+        Self { head_start, ..self }
     }
 
     pub fn sender(&self) -> mpsc::UnboundedSender<Message> {
