@@ -41,6 +41,10 @@ impl ForgeFlags {
         }
     }
 
+    pub fn names_one(&self) -> bool {
+        self.forge.is_some()
+    }
+
     /// `None` if no forge is named. `remote` is the repository's URL.
     pub fn settings(self, remote: Option<&str>) -> Result<Option<Settings>> {
         self.forge

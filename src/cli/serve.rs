@@ -86,8 +86,26 @@ fn parse_retention(text: &str) -> Result<Duration, String> {
 }
 
 impl Serve {
+    /// One that is given, and that no project of a config file would heed.
+    fn flag_of_a_repository(&self) -> Option<&'static str> {
+        let flags = [
+            ("--project", self.narrow.project.is_some()),
+            ("--stage", self.narrow.stage.is_some()),
+            ("--service", self.narrow.service.is_some()),
+            ("--rev", self.rev.is_some()),
+            ("--forge", self.forge.names_one()),
+            ("--allow-source", !self.allow_source.is_empty()),
+            ("--allowed-signers", self.signers.allowed_signers.is_some()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+
     pub async fn run(self, global: &Global, stop: CancellationToken) -> Outcome {
         logging::for_a_server(self.log_format == LogFormat::Json || global.is_json());
+        if let Some(flag) = self.flag_of_a_repository().filter(|_| self.repo.is_none()) {
+            let problem = Problem::new(format!("{flag} is for the project of REPO alone"));
+            return Err(problem.hint("name a REPO, or drop it; a config file has settings for each project").into());
+        }
         let repo =
             self.repo.clone().or(self.config.as_ref().map(|path| path.display().to_string())).unwrap_or_default();
         let place = std::fs::canonicalize(&repo).map_or_else(|_| redact::url(&repo), |path| path.display().to_string());
@@ -97,10 +115,6 @@ impl Serve {
             ..self.runner.terraform(global.home_options(), &data.join("cache"))
         };
         let workflows = self.runner.workflows(&data, global.allow_exec_plugins);
-        if self.repo.is_none() && self.signers.allowed_signers.is_some() {
-            let problem = Problem::new("--allowed-signers is for the project of REPO alone");
-            return Err(problem.hint("name a REPO, or drop it").into());
-        }
         let folder = DataFolder::open(&data)?;
         if self.repo.is_none() && self.config.is_none() {
             global.home().await?;

@@ -60,9 +60,9 @@ spec:
             {{- end }}
             {{- with .Values.repository.url }}
             - {{ quote . }}
-            {{- end }}
-            {{- with .Values.repository.branch }}
+            {{- with $.Values.repository.branch }}
             - {{ printf "--rev=%s" . | quote }}
+            {{- end }}
             {{- end }}
             - --interval={{ .Values.repository.interval }}
             - --listen=0.0.0.0:8080
