@@ -1,5 +1,5 @@
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use chrono::Utc;
 use clap::{Args, Subcommand};
@@ -14,17 +14,19 @@ use super::table::{Row, print_page};
 use super::{Exit, Outcome, logs, output};
 use crate::api::projects::GetProject;
 use crate::api::workflows::{CancelWorkflow, ListWorkflows, StartWorkflow};
-use crate::cluster::{Resource, Scope, install_all};
+use crate::cluster::{Cluster, Resource, Scope, install_all};
 use crate::controllers::workflow;
 use crate::controllers::workflow::logs::Reader;
 use crate::delivery::workflows::{Launch, by_hand};
 use crate::history::{WorkflowRecord, format_time};
 use crate::object::{Object, ServiceId};
 use crate::problem::{Problem, Result};
-use crate::resources::ATTENDED_ANNOTATION;
+use crate::resources::{ATTENDED_ANNOTATION, WorkflowStatus};
 use crate::threads::blocking;
 use crate::wording::clipped;
 use crate::wording::list;
+
+const LONGEST_CLEANUP: Duration = Duration::from_secs(120);
 
 /// Run, list and cancel workflows
 #[derive(Subcommand)]
@@ -185,16 +187,12 @@ impl Start {
         install_all(home).await?;
         let metadata = json!({"annotations": {ATTENDED_ANNOTATION: Utc::now() + workflow::longest_life(&launch.spec)}});
         let work = async {
-            let (run, runs) =
-                (launch.create(&context, &project, &record, metadata).await?, home.objects(Resource::workflow_runs()));
+            let run = launch.create(&context, &project, &record, metadata).await?;
             output::aside(paint(DIM, started(&record)));
             let reader =
                 Reader { home, allow_exec_plugins: global.allow_exec_plugins, store: Some(&context.workflows.logs) };
             let exit = stop.run_until_cancelled(logs::from_cluster(global, &reader, &run, true)).await;
-            runs.delete(&run).await?;
-            while runs.get(run.namespace(), run.name()).await?.is_some() {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
+            remove(home, &run).await?;
             exit.unwrap_or(Ok(Exit::INTERRUPTED))
         };
         let controller = workflow::follow(home, &context.workflows, workflow::Share::Attended(record.id.clone()));
@@ -202,6 +200,21 @@ impl Start {
         Launch::remove_files(home, &record.id).await?;
         exit
     }
+}
+
+/// Waits for its cleanup, which only this process does.
+async fn remove(home: &Cluster, run: &Value) -> Result<()> {
+    let (runs, deadline) = (home.objects(Resource::workflow_runs()), Instant::now() + LONGEST_CLEANUP);
+    runs.delete(run).await?;
+    while let Some(left) = runs.get(run.namespace(), run.name()).await? {
+        if Instant::now() > deadline {
+            let cause = WorkflowStatus::of(&left).trouble.unwrap_or_else(|| "its Pods have not ended".to_owned());
+            return Err(Problem::new(format!("{} is not cleaned up yet: {cause}", run.id()))
+                .hint("a running `towpath serve` finishes that, once the run's time is up"));
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
 }
 
 fn started(WorkflowRecord { workflow, service, version, stage, id, .. }: &WorkflowRecord) -> String {

@@ -1,6 +1,7 @@
 //! The engine for one preview stage. It runs under the project's Lease, beside the project's own.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
 
@@ -11,6 +12,9 @@ use crate::cluster::{Ledger, Record, Records, Resource, hash_key};
 use crate::config::Project;
 use crate::object::{Object, PROJECT_LABEL, STAGE_LABEL};
 use crate::problem::{Problem, Result};
+
+/// Of one attempt, so that a finalizer that nothing clears gets reported.
+const LONGEST_REMOVAL: Duration = Duration::from_secs(300);
 
 async fn records_of(context: &Context, project: &Project) -> Result<Vec<Record>> {
     let (mut query, stage) = (Records::query(Some(&project.name)), project.preview_of.as_ref().map(|of| &of.stage));
@@ -66,7 +70,8 @@ pub async fn keep(context: &Context, mut projects: watch::Receiver<Arc<Project>>
 
 /// `ended` is the preview with no stage. It fails while anything is left.
 pub async fn remove(context: &Context, ended: Arc<Project>) -> Result<()> {
-    scheduler(context, Mode::Sync { awaits_health: false }, ended.clone()).await?.run().await?;
+    let mut scheduler = scheduler(context, Mode::Sync { awaits_health: false }, ended.clone()).await?;
+    tokio::time::timeout(LONGEST_REMOVAL, scheduler.run()).await.unwrap_or(Ok(()))?;
     match records_of(context, &ended).await?.first() {
         Some(left) => Err(Problem::new(format!("{} is not gone yet: {}", left.spec.id(), left.status.message))
             .hint("if that lasts, see `towpath status`")),
