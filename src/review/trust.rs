@@ -1,6 +1,6 @@
 //! What a change may have Towpath do before it is merged.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::proposal::Sides;
 use crate::config::{Chart, Placement, Project, Source, TerraformService};
@@ -9,6 +9,7 @@ use crate::forge::Pull;
 use crate::object::{ServiceId, each_string};
 use crate::redact;
 use crate::render::{Environment, Renderer};
+use crate::threads::blocking;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Trust {
@@ -54,14 +55,10 @@ pub struct Limits<'a> {
 
 impl<'a> Limits<'a> {
     pub async fn new(trust: Trust, sides: &'a Sides, renderer: &Renderer) -> Self {
-        let base = &sides.base;
         let mut known_sources = HashSet::new();
         if trust == Trust::Stranger {
-            let pairs = base.stages.iter().flat_map(|stage| sides.edited.iter().map(move |service| (stage, service)));
-            let at_head: Vec<Placement> = pairs.filter_map(|(stage, service)| base.at_head(stage, service)).collect();
-            let placements = base.placements.values().map(|placement| &**placement).chain(&at_head);
-            known_sources
-                .extend(placements.flat_map(|placement| &placement.inputs).flat_map(|inputs| inputs.remote_sources()));
+            let (base, edited) = (sides.base.clone(), sides.edited.clone());
+            known_sources = blocking(move || remote_sources(&base, &edited)).await.unwrap_or_default();
         }
         let mut prying = HashSet::new();
         for id in sides.touched.iter().filter(|_| trust == Trust::Member) {
@@ -102,6 +99,14 @@ impl<'a> Limits<'a> {
             None => Limit::None,
         }
     }
+}
+
+/// Those of the pinned versions, and those that the `edited` services have at the head. This blocks.
+fn remote_sources(base: &Project, edited: &BTreeSet<String>) -> HashSet<String> {
+    let pairs = base.stages.iter().flat_map(|stage| edited.iter().map(move |service| (stage, service)));
+    let at_head: Vec<Placement> = pairs.filter_map(|(stage, service)| base.at_head(stage, service)).collect();
+    let placements = base.placements.values().map(|placement| &**placement).chain(&at_head);
+    placements.flat_map(|placement| &placement.inputs).flat_map(|inputs| inputs.remote_sources()).collect()
 }
 
 fn credentials((namespace, service): (&str, &TerraformService)) -> impl Iterator<Item = String> {
