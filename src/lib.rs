@@ -17,6 +17,7 @@ mod delivery;
 mod digest;
 mod engine;
 mod events;
+mod files;
 mod forge;
 #[cfg(test)]
 mod fuzz;

@@ -29,7 +29,7 @@ impl AllowedSource {
         let url = Url::parse(text).ok().filter(is_plain).filter(|url| allowed.iter().any(|source| source.covers(url)));
         url.map(String::from).ok_or_else(|| {
             Problem::new(format!("this server may not fetch {:.300}", redact::url(text)))
-                .hint("send a ZIP, or have its operator add the URL with --allow-source")
+                .hint("send a ZIP, or have its operator add the URL to --allow-source or the config's `sources`")
         })
     }
 

@@ -1,4 +1,4 @@
-//! Pieces of sentences: suggestions, lists, counts and shortened text.
+//! Pieces of sentences: suggestions, lists, counts, figures and shortened text.
 
 use std::fmt;
 
@@ -36,6 +36,13 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// To four significant digits, and with all whole ones.
+pub fn figure(number: f64) -> String {
+    let decimals = if number == 0.0 { 0.0 } else { (3.0 - number.abs().log10().floor()).clamp(0.0, 12.0) };
+    let text = format!("{number:.*}", decimals as usize);
+    if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').to_owned() } else { text }
+}
+
 /// The first `longest` characters, and a mark if there were more.
 pub fn clipped(text: &str, longest: usize) -> String {
     match text.char_indices().nth(longest) {
@@ -53,5 +60,13 @@ mod tests {
         assert_eq!(suggest("clsuter", ["namespace", "cluster"], "keys"), "did you mean `cluster`?");
         assert_eq!(suggest("colour", ["namespace", "quota"], "keys"), "the keys are: namespace, quota");
         assert_eq!(suggest("carts", [], "services"), "there are no services");
+    }
+
+    #[test]
+    fn figures_keep_four_digits() {
+        assert_eq!(
+            [0.0, 100.0, 0.000_123_456, 12.3456, -123_456.7].map(figure),
+            ["0", "100", "0.0001235", "12.35", "-123457"]
+        );
     }
 }

@@ -17,16 +17,12 @@ pub enum Permission {
 }
 
 impl Permission {
-    pub fn role_name(self) -> &'static str {
-        self.least_role().1
-    }
-
-    fn least_role(self) -> (Role, &'static str) {
+    pub fn least_role(self) -> Role {
         match self {
-            Self::View => (Role::Viewer, "viewer"),
-            Self::Deploy => (Role::Deployer, "deployer"),
-            Self::Approve => (Role::Approver, "approver"),
-            Self::Admin => (Role::Admin, "admin"),
+            Self::View => Role::Viewer,
+            Self::Deploy => Role::Deployer,
+            Self::Approve => Role::Approver,
+            Self::Admin => Role::Admin,
         }
     }
 }
@@ -51,7 +47,7 @@ pub struct Caller {
 
 impl Grant {
     fn gives(&self, permission: Permission) -> bool {
-        permission == Permission::View || [Role::Admin, permission.least_role().0].contains(&self.role)
+        permission == Permission::View || [Role::Admin, permission.least_role()].contains(&self.role)
     }
 
     pub fn is_for(&self, project: &str) -> bool {
@@ -69,7 +65,7 @@ impl Caller {
     fn refusal(&self, permission: Permission, place: &str) -> Refusal {
         let problem = Problem::new(format!(
             "this needs the role {} in {place}, which {} lacks",
-            permission.role_name(),
+            permission.least_role(),
             self.name
         ));
         Refusal::new(403, problem.hint("ask an admin of the project for it; `towpath whoami` shows what you have"))

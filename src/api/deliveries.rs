@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Map;
 
 use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, reason_or};
-use crate::delivery;
-use crate::delivery::{Control, Desk, Order};
+use crate::config::DELIVERY;
+use crate::delivery::{Control, Desk, Order, TaskAnswer};
 use crate::history::{Run, RunFilter, Verdict};
 use crate::object::ServiceId;
 use crate::problem::Problem;
@@ -37,7 +37,7 @@ impl Api {
     /// What is refused may only be newer than the last look at the repository, so it is tried again after another.
     pub(super) async fn order(&self, order: Order, caller: &Caller) -> Answer<Started> {
         let project = self.only_project().await?;
-        let first = project.shipyard.first_stages(order.sequence.as_deref().unwrap_or("delivery"));
+        let first = project.shipyard.first_stages(order.sequence.as_deref().unwrap_or(DELIVERY));
         caller.require_in(Permission::Deploy, order.stage.as_deref().map_or(first, |stage| vec![stage]))?;
         let start = |order: Order| self.delivery.ask(move |desk| desk.start(order));
         match start(order.clone()).await {
@@ -187,7 +187,7 @@ impl Operation for Decide {
         if self.approved {
             api.refuse_own_version(&caller, &id, &self.version).await?;
         }
-        let answer = move || delivery::Answer::Finished { result, message: message.clone(), data: Map::new() };
+        let answer = move || TaskAnswer::Finished { result, message: message.clone(), data: Map::new() };
         Ok(Affected {
             runs: api.delivery.ask(move |desk| desk.decide(&id, &self.version, &caller.name, answer)).await?,
         })

@@ -66,12 +66,15 @@ pub struct Route {
     pub checks_stages: bool,
     /// Whether it goes into the history as an action.
     pub is_action: bool,
+    /// Whether it may take minutes.
+    pub is_slow: bool,
 }
 
 impl Route {
     fn new(method: Method, path: &'static str, permission: Permission) -> Self {
         Self {
             is_action: method != Method::GET,
+            is_slow: method != Method::GET,
             method,
             path,
             permission,
@@ -83,6 +86,10 @@ impl Route {
 
     fn checking_stages(self) -> Self {
         Self { checks_stages: true, ..self }
+    }
+
+    fn slow(self) -> Self {
+        Self { is_slow: true, ..self }
     }
 
     pub fn is_upload(&self) -> bool {

@@ -78,7 +78,7 @@ pub(super) fn stages_of(project: &Project) -> Vec<StageOutline> {
         name: stage.name.clone(),
         namespace: stage.namespace.clone(),
         cluster: stage.cluster.secret().map(str::to_owned),
-        frozen_until: stage.freezes.iter().filter_map(|(window, _)| window.end(chrono::Utc::now())).max(),
+        frozen_until: stage.freeze(chrono::Utc::now()).map(|(end, _)| end),
         promotes_by_pull_request: stage.promotion == Promotion::PullRequest,
         sequences: project.shipyard.sequences().filter(|(of, _)| *of == stage.name).map(sequence).collect(),
     };

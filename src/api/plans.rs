@@ -120,8 +120,7 @@ async fn in_time<T>(work: impl Future<Output = T>) -> Answer<T> {
 /// What committing these edits would do.
 pub(super) async fn plan_edits(context: Context, project: Arc<Project>, edits: Edits) -> Answer<PlanView> {
     let proposal = blocking(move || Proposal::of_edits(project, &edits)).await??;
-    let (renderer, scope) = (context.renderer.clone(), Scope::default());
-    let reviewer = Reviewer { renderer, context: Some(context), scope, trust: Trust::Allowed, seeks_all_drift: false };
+    let reviewer = Reviewer::online(context, Scope::default(), Trust::Allowed);
     Ok(in_time(reviewer.review(&proposal)).await?.into())
 }
 
@@ -140,7 +139,7 @@ impl Operation for GetPlan {
     type Output = PlanView;
 
     fn route() -> Route {
-        Route::new(Method::GET, "/api/v1/projects/{project}/plan", Permission::View)
+        Route::new(Method::GET, "/api/v1/projects/{project}/plan", Permission::View).slow()
     }
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<PlanView> {
@@ -212,6 +211,7 @@ impl Operation for PreviewMove {
             "/api/v1/projects/{project}/stages/{stage}/services/{service}/preview",
             Permission::View,
         )
+        .slow()
     }
 
     async fn run(self, api: &Api, _: Caller) -> Answer<MovePreview> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, shipyard};
 use crate::authoring::{Bundle, LARGEST_ZIP, Publication, Published, StageChange, Updated};
-use crate::config::{Pin, Project, Version};
+use crate::config::{DELIVERY, Pin, Project, Version};
 use crate::git::Author;
 use crate::history::{Event, EventKind};
 use crate::problem::{Problem, Result};
@@ -187,7 +187,7 @@ impl Operation for Publish {
             Permission::Deploy,
             project
                 .shipyard
-                .first_stages("delivery")
+                .first_stages(DELIVERY)
                 .into_iter()
                 .chain(at_head.map(|placement| placement.id.stage.as_str())),
         )?;

@@ -12,9 +12,9 @@ use crate::outbound;
 use crate::problem::{Problem, root_cause};
 use crate::redact;
 
-/// Publishing renders, and may wait for its turn at the branch.
-const DEADLINE: Duration = Duration::from_secs(300);
-const READING_DEADLINE: Duration = Duration::from_secs(60);
+const DEADLINE: Duration = Duration::from_secs(60);
+/// Publishing renders and waits for its turn at the branch, and a plan waits for Terraform.
+const SLOW_DEADLINE: Duration = Duration::from_secs(300);
 const LARGEST_ANSWER: usize = 256 << 20;
 
 #[derive(Clone)]
@@ -62,11 +62,12 @@ impl Remote {
             };
             segments.pop_if_empty().extend(route.path.split('/').skip(1).map(filled));
         }
-        let mut request = match self.http.request(route.method.clone(), url) {
-            request if route.method == Method::GET => request
-                .timeout(READING_DEADLINE)
-                .query(&fields.into_iter().map(|(name, value)| (name, value.to_text())).collect::<Vec<_>>()),
-            request => request.timeout(DEADLINE).json(&fields),
+        let deadline = if route.is_slow { SLOW_DEADLINE } else { DEADLINE };
+        let mut request = match self.http.request(route.method.clone(), url).timeout(deadline) {
+            request if route.method == Method::GET => {
+                request.query(&fields.into_iter().map(|(name, value)| (name, value.to_text())).collect::<Vec<_>>())
+            }
+            request => request.json(&fields),
         };
         if let Ok(user) = HeaderValue::from_bytes(self.user.as_bytes()) {
             request = request.header(USER_HEADER, user);

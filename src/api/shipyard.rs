@@ -211,15 +211,17 @@ impl SaveShipyard {
     }
 
     async fn propose(self, api: &Api, caller: Caller) -> Answer<SavedShipyard> {
-        let no_forge = || Problem::new("this server has no forge").hint("start it with --forge, or save as a commit");
+        let no_forge = || {
+            Problem::new("this server has no forge")
+                .hint("name one with --forge or the config's `forge`, or save as a commit")
+        };
         let pulls = api.delivery.settings.pulls.as_ref().ok_or_else(no_forge)?;
         let (origin, author) = (api.delivery.settings.source.origin.clone(), Author::named(&caller.name));
         let body = format!("Proposed through Towpath by {}.", code(&caller.name));
         let pushed = blocking(move || {
             let base = origin.snapshot()?;
             let (draft, outcome) = self.change.draft(&base, &self.based_on)?.ok_or_else(overtaken)?;
-            let no_branch = || Problem::new("the server follows no branch").hint("name one with --rev");
-            let target = base.branch_name().ok_or_else(no_branch)?.to_owned();
+            let target = base.followed_branch()?.to_owned();
             // Saving the same change twice finds the same branch, and so the same pull request.
             let identity = serde_json::json!([base.head, self.change]).to_string();
             let branch = format!("shipyard/{}-{}", self.project, Digest::of(identity).short(10));

@@ -1,9 +1,8 @@
 //! Finds one service's files in a folder, a ZIP or another repository.
 
-use std::io::Read;
-
 use super::LARGEST_ZIP;
 use crate::config::{SOURCE_FOLDERS, service_folder, yaml_stem};
+use crate::files::read_at_most;
 use crate::git::{CONFIG_FOLDER, Entry, Files, Origin, Snapshot, below};
 use crate::problem::{Problem, Result};
 use crate::wording::list;
@@ -23,10 +22,7 @@ impl Bundle {
             Problem::new(format!("cannot read {place}: {error}")).hint("name a folder, a ZIP file or a Git URL")
         };
         if std::fs::metadata(place).is_ok_and(|found| !found.is_dir()) {
-            let mut bytes = Vec::new();
-            std::fs::File::open(place)
-                .and_then(|file| file.take(LARGEST_ZIP as u64 + 1).read_to_end(&mut bytes))
-                .map_err(unreadable)?;
+            let bytes = read_at_most(place.as_ref(), LARGEST_ZIP as u64).map_err(unreadable)?;
             return Self::of_zip(&bytes, service).map_err(|problem| problem.about(place));
         }
         if !place.contains(':') {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Place;
-use crate::config::Trigger;
+use crate::config::{DELIVERY, Trigger};
 use crate::object::Object;
 use crate::problem::{Problem, Result};
 use crate::yaml::{Editor, Step};
@@ -107,7 +107,7 @@ pub fn add(editor: &mut Editor, name: &str, place: &Place, like: Option<&str>) -
         .cloned()
         .collect();
     if carriers.is_empty() {
-        carriers.push(json!({"name": "delivery"}));
+        carriers.push(json!({"name": DELIVERY}));
     }
     let is_own = |trigger: &Value| sequence_in(trigger, name).is_some();
     let is_carrier = |sequence: &Value| carriers.iter().any(|carrier| carrier["name"] == sequence["name"]);

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{rewire, values};
-use crate::config::{self, Project, SourceFile, View, check_label, first_problem, service_folder, stage_folder};
+use crate::config::{
+    self, DELIVERY, Project, SourceFile, View, check_label, first_problem, service_folder, stage_folder,
+};
 use crate::git::{Author, CONFIG_FOLDER, Draft, Edits, Entry, Files, Origin, Snapshot, below};
 use crate::problem::{Problem, Result, Severity};
 use crate::wording::{list, nearest, suggest};
@@ -96,7 +98,7 @@ impl StageChange {
             warnings.extend(missing_approval(&result, name, twin));
         }
         let message = commit_message(&added, &removed);
-        let first_stages = result.shipyard.first_stages("delivery").into_iter().map(str::to_owned).collect();
+        let first_stages = result.shipyard.first_stages(DELIVERY).into_iter().map(str::to_owned).collect();
         Ok((
             Draft { edits, message, ..Draft::default() },
             Updated { added, removed, stages, first_stages, warnings, ..Updated::default() },
@@ -254,14 +256,13 @@ fn refuse_typos(before: Option<&Project>, after: &Project, added: &[String], rem
     }
     let was_triggered = |stage: &&str| {
         before.is_some_and(|before| {
-            before.stage(stage).is_some() && !before.shipyard.first_stages("delivery").contains(stage)
+            before.stage(stage).is_some() && !before.shipyard.first_stages(DELIVERY).contains(stage)
         })
     };
     // Each misspelling of a key gets the hint that the key itself would.
     let hint = Some(suggest("triggeredOn", ["triggeredOn"], "keys"));
     let unknown_key = after.warnings.iter().find(|warning| warning.hint == hint);
-    if let Some((stage, key)) = after.shipyard.first_stages("delivery").into_iter().find(was_triggered).zip(unknown_key)
-    {
+    if let Some((stage, key)) = after.shipyard.first_stages(DELIVERY).into_iter().find(was_triggered).zip(unknown_key) {
         return Err(Problem {
             severity: Severity::Error,
             ..key.clone().about(format!("every new tag would go straight to {stage}"))

@@ -43,7 +43,7 @@ impl Compare {
         for ServiceDifference { service, from, to, objects } in differences {
             let [from, to] = [from, to].map(|version| version.as_deref().unwrap_or("absent"));
             output::line(match service.as_str() {
-                "" => paint(BOLD, "(stage)"),
+                "" => paint(BOLD, output::row_name(&self.to, service)),
                 _ => format!(
                     "{}  {}",
                     paint(BOLD, service),

@@ -12,6 +12,7 @@ use crate::api::records::{LONGEST_PAGE, ListRuns};
 use crate::client::Client;
 use crate::history::{Evaluation, ObjectiveResult, Run, RunState, Target, Task, TaskState, Verdict};
 use crate::problem::Problem;
+use crate::wording::figure;
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
 
@@ -67,34 +68,17 @@ fn with_message(style: Style, word: &str, message: &str) -> String {
     paint(style, word) + &if message.is_empty() { String::new() } else { paint(PLAIN, format!(": {message}")) }
 }
 
-/// Four significant digits, or a whole number from 1000 on.
-fn number(value: Option<f64>) -> String {
-    let rounded = |value: f64| {
-        format!("{value:.3e}").parse::<f64>().ok().filter(|_| value.abs() < 1000.0).unwrap_or(value.round())
-    };
-    value.map_or_else(|| "-".to_owned(), |value| rounded(value).to_string())
-}
-
-fn criteria(alternatives: &[Vec<Target>]) -> String {
-    let one = |target: &Target| match target.criterion.contains(['+', '-', '%']) && target.target.is_some() {
-        true => format!("{} ({})", target.criterion, number(target.target)),
-        false => target.criterion.clone(),
-    };
-    let all: Vec<String> =
-        alternatives.iter().map(|all| all.iter().map(one).collect::<Vec<_>>().join(" and ")).collect();
-    if all.is_empty() { "-".to_owned() } else { all.join(" or ") }
-}
-
 pub fn evaluation_lines(evaluation: &Evaluation) -> Vec<String> {
     let row = |objective: &ObjectiveResult| {
         let name = objective.title().to_owned() + if objective.key { " (key)" } else { "" };
         let cells = [
-            name,
-            number(objective.value),
-            criteria(&objective.pass),
-            criteria(&objective.warning),
-            number(objective.baseline),
-        ];
+            Some(name),
+            objective.value.map(figure),
+            Target::describe(&objective.pass),
+            Target::describe(&objective.warning),
+            objective.baseline.map(figure),
+        ]
+        .map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
         let result = objective.result.map_or((DIM, "info".to_owned()), verdict);
         cells
             .into_iter()

@@ -1,6 +1,5 @@
 //! `stage add`, `stage remove` and `project update`.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
@@ -10,6 +9,7 @@ use super::args::{Global, Narrow, Repository, Server, SigningKey};
 use super::{Exit, Outcome, output};
 use crate::api::projects::UpdateProject;
 use crate::authoring::{Place, StageChange, Updated};
+use crate::files::read_at_most;
 use crate::git::{Author, Origin};
 use crate::problem::{Problem, Result};
 use crate::threads::blocking;
@@ -112,14 +112,9 @@ impl Project {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    let mut text = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_SHIPYARD + 1).read_to_end(&mut text));
-    let cause = match read {
-        Ok(length) if length as u64 <= LARGEST_SHIPYARD => return Ok(text),
-        Ok(_) => format!("it is over the limit of {} MiB", LARGEST_SHIPYARD >> 20),
-        Err(error) => error.to_string(),
-    };
-    Err(Problem::new(format!("cannot read {}: {cause}", path.display())).hint("name a shipyard with --shipyard"))
+    read_at_most(path, LARGEST_SHIPYARD).map_err(|cause| {
+        Problem::new(format!("cannot read {}: {cause}", path.display())).hint("name a shipyard with --shipyard")
+    })
 }
 
 async fn commit(change: StageChange, origin: Origin, global: &Global) -> Outcome {

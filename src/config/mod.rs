@@ -61,7 +61,7 @@ pub use settings::{
     HealthRule, NotificationFormat, NotificationSettings, ProjectFile, Promotion, ServiceFile, StageFile,
     StagedServiceFile, Topic,
 };
-pub use shipyard::{Sequence, Shipyard, Task, Trigger};
+pub use shipyard::{DELIVERY, Sequence, Shipyard, Task, Trigger};
 pub use slo::{Comparison, Objective, Slo};
 pub use stage::{ClusterRef, Stage};
 pub use targets::{TargetService, facts};

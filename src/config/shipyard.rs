@@ -10,6 +10,9 @@ use crate::problem::{Problem, Severity};
 use crate::wording::suggest;
 use crate::yaml::{File, Node, UnknownKeys};
 
+/// The sequence that a new tag starts, and the default of an order.
+pub const DELIVERY: &str = "delivery";
+
 /// .keptn/shipyard.yaml: the stages, and the sequences that run in each.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
+
 use super::definitions::Commons;
 use super::folders::stage_folder;
 use super::settings::{ClusterSettings, PrometheusSettings, Promotion};
@@ -164,6 +166,11 @@ pub fn read(snapshot: &Snapshot, project: &str, name: &str) -> Stage {
 }
 
 impl Stage {
+    /// The end and the reason of the freeze in force that ends last.
+    pub fn freeze(&self, now: DateTime<Utc>) -> Option<(DateTime<Utc>, Option<&str>)> {
+        self.freezes.iter().filter_map(|(window, reason)| Some((window.end(now)?, reason.as_deref()))).max()
+    }
+
     pub fn run_target(&self, namespace: &str) -> RunTarget {
         RunTarget {
             namespace: namespace.to_owned(),

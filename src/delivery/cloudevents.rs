@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::machine::is_own;
-use super::{Answer, Order};
+use super::{Order, TaskAnswer};
 use crate::history::{Evaluation, ObjectiveResult, Run, Target, Time, Verdict};
 use crate::object::Object;
 use crate::problem::{Problem, Result};
@@ -41,7 +41,7 @@ pub enum Meaning {
     Trigger(Order),
     Answer {
         task: String,
-        answer: Answer,
+        answer: TaskAnswer,
     },
     /// An evaluation is to be no baseline.
     Invalidation,
@@ -99,10 +99,10 @@ impl CloudEvent {
         let mut passed_on: Map<String, Value> = self.data.as_object().cloned().unwrap_or_default();
         passed_on.retain(|key, _| !COMMON.contains(&key.as_str()));
         let (task, answer) = match (name.strip_suffix(".status.changed"), name.rsplit_once('.')) {
-            (Some(task), _) => (task, Answer::Status(message)),
-            (_, Some((task, "started"))) => (task, Answer::Started),
+            (Some(task), _) => (task, TaskAnswer::Status(message)),
+            (_, Some((task, "started"))) => (task, TaskAnswer::Started),
             (_, Some((task, "finished"))) => {
-                (task, Answer::Finished { result: self.result(), message, data: passed_on })
+                (task, TaskAnswer::Finished { result: self.result(), message, data: passed_on })
             }
             (_, Some(("evaluation", "invalidated"))) => return Ok(Meaning::Invalidation),
             (_, Some((place, "triggered"))) if place.contains('.') => {

@@ -17,7 +17,7 @@ use super::workflows::Keeper;
 use super::{Delivery, Desk, Door, pull_requests, stopped};
 use crate::config::Project;
 use crate::engine::Context;
-use crate::history::{Event, History, Run};
+use crate::history::{Event, EventKind, History, Run};
 use crate::metrics::{self, Count};
 use crate::notifications::Notifier;
 use crate::outbound;
@@ -171,13 +171,14 @@ async fn keep_pruning(keeper: Arc<Keeper>, retention: Duration) {
 }
 
 fn log(event: &Event) {
-    let Event { stage, service, version, run, kind, .. } = event;
+    use EventKind::*;
+    let Event { stage, service, version, run, .. } = event;
     let message = event.message.replace(char::is_control, " ");
-    match kind.as_str() {
-        "tag.moved" | "tag.deleted" => tracing::warn!(service, version, "{message}"),
-        "run.created" | "task.started" | "gate.failed" | "rollback.finished" | "hold.waiting" | "drift.repaired" => {
-            tracing::debug!(stage, service, version, run, "{message}")
-        }
-        _ => tracing::info!(stage, service, version, run, "{message}"),
+    if event.is_any(&[TagMoved, TagDeleted]) {
+        tracing::warn!(service, version, "{message}");
+    } else if event.is_any(&[RunCreated, TaskStarted, GateFailed, RollbackFinished, HoldWaiting, DriftRepaired]) {
+        tracing::debug!(stage, service, version, run, "{message}");
+    } else {
+        tracing::info!(stage, service, version, run, "{message}");
     }
 }

@@ -38,7 +38,7 @@ use crate::resources::SyncState;
 use crate::threads::lock;
 
 pub use desk::{Desk, Order};
-pub use machine::{Answer, Control, uuid};
+pub use machine::{Control, TaskAnswer, uuid};
 pub use prometheus::Prometheus;
 
 /// How long a request waits for delivery to start, after a restart.
@@ -144,11 +144,6 @@ impl Delivery {
         door.requests.send(request).await.map_err(|_| away())?;
         answer.await.map_err(|_| away())?
     }
-}
-
-/// The newest that loads.
-fn newest_project(source: &Source) -> Result<Arc<Project>> {
-    source.project().ok_or_else(|| Problem::new("the repository is not read yet").transient())
 }
 
 /// For when a part that should run as long as the server does has ended.

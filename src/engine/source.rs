@@ -64,6 +64,12 @@ impl Source {
         self.latest.borrow().project.clone()
     }
 
+    /// The newest that loads.
+    pub fn newest_project(&self) -> Result<Arc<Project>, Problem> {
+        let unread = || Problem::new("the repository is not read yet").hint("if this lasts, see the server's log");
+        self.project().ok_or_else(|| unread().transient())
+    }
+
     /// For a start with a head that does not load: puts that commit in force until one does.
     pub(super) async fn fall_back_to(&self, commit: &str) -> Result<(), Vec<Problem>> {
         let project = load(&self.origin.at(commit)).await?;

@@ -38,11 +38,11 @@ impl Settings {
         credentials: Credentials,
     ) -> Result<Self> {
         let remote = remote.and_then(web_address);
-        let unknown = |key: &str| {
+        let unknown = |key: &str, form: &str| {
             Problem::new("the repository's URL does not tell its forge")
-                .hint(format!("pass --forge-{key}, or set `forge.{key}` in a server's config file"))
+                .hint(format!("pass --forge-{key} {form}, or set `forge.{key}` in a server's config file"))
         };
-        let api = api.or_else(|| Some(usual_api(kind, remote.as_ref()?))).ok_or_else(|| unknown("url"))?;
+        let api = api.or_else(|| Some(usual_api(kind, remote.as_ref()?))).ok_or_else(|| unknown("url", "URL"))?;
         let api =
             Url::parse(&api).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none());
         let api = api.ok_or_else(|| {
@@ -50,7 +50,8 @@ impl Settings {
                 .hint("write it like https://git.example.com/api/v1")
         })?;
         let repository = repository.or_else(|| Some(path_within(kind, &api, remote.as_ref()?)));
-        let repository = repository.filter(|path| path.contains('/')).ok_or_else(|| unknown("repository"))?;
+        let repository =
+            repository.filter(|path| path.contains('/')).ok_or_else(|| unknown("repository", "OWNER/NAME"))?;
         Ok(Self { kind, api: api.as_str().trim_end_matches('/').to_owned(), repository, credentials })
     }
 }

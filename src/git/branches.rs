@@ -30,6 +30,12 @@ impl Snapshot {
         self.store.branch.as_deref()?.strip_prefix("refs/heads/")
     }
 
+    /// For a server that opens or reviews pull requests.
+    pub fn followed_branch(&self) -> Result<&str> {
+        let none = || Problem::new("the server follows no branch").hint("name one with --rev or the config's `rev`");
+        self.branch_name().ok_or_else(none)
+    }
+
     /// Makes a child of the head and moves no branch, so the commit lasts only if it is tagged.
     pub fn commit_aside(&self, edits: &Edits, message: &str, author: &Author) -> Result<String> {
         let (Some(repository), Some(head)) = (self.reopen()?, &self.head) else {

@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Time, Verdict};
+use crate::wording::figure;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -42,11 +43,6 @@ impl ObjectiveResult {
     pub fn title(&self) -> &str {
         self.display_name.as_deref().unwrap_or(&self.sli)
     }
-
-    /// To four decimal places.
-    pub fn rounded_value(&self) -> Option<f64> {
-        self.value.map(|value| (value * 1e4).round() / 1e4)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -55,4 +51,16 @@ pub struct Target {
     /// Absent for a relative criterion with no baseline, which holds.
     pub target: Option<f64>,
     pub met: bool,
+}
+
+impl Target {
+    /// `<600 and <=+10% (550) or <100`, where a relative criterion has what it came to. `None` if there are none.
+    pub fn describe(alternatives: &[Vec<Self>]) -> Option<String> {
+        let one = |Self { criterion, target, .. }: &Self| match target {
+            Some(target) if criterion.contains(['+', '-', '%']) => format!("{criterion} ({})", figure(*target)),
+            _ => criterion.clone(),
+        };
+        let all_of = |targets: &Vec<Self>| targets.iter().map(one).collect::<Vec<_>>().join(" and ");
+        (!alternatives.is_empty()).then(|| alternatives.iter().map(all_of).collect::<Vec<_>>().join(" or "))
+    }
 }

@@ -56,35 +56,44 @@ pub enum EventKind {
     DriftRepaired,
 }
 
+impl EventKind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Action => "action",
+            Self::RunCreated => "run.created",
+            Self::RunJoined => "run.joined",
+            Self::RunPaused => "run.paused",
+            Self::RunResumed => "run.resumed",
+            Self::RunFrozen => "run.frozen",
+            Self::RunFinished => "run.finished",
+            Self::TaskStarted => "task.started",
+            Self::TaskFinished => "task.finished",
+            Self::ApprovalWaiting => "approval.waiting",
+            Self::PinMoved => "pin.moved",
+            Self::TagMoved => "tag.moved",
+            Self::TagDeleted => "tag.deleted",
+            Self::VersionPublished => "version.published",
+            Self::ShipyardUpdated => "shipyard.updated",
+            Self::PullRequestWaiting => "pull-request.waiting",
+            Self::GateFailed => "gate.failed",
+            Self::RollbackFinished => "rollback.finished",
+            Self::HoldWaiting => "hold.waiting",
+            Self::HoldConfirmed => "hold.confirmed",
+            Self::Suspended => "sync.suspended",
+            Self::Resumed => "sync.resumed",
+            Self::ShipyardProposed => "shipyard.proposed",
+            Self::DriftRepaired => "drift.repaired",
+        }
+    }
+}
+
 impl Event {
     pub fn new(kind: EventKind, message: String) -> Self {
-        let kind = match kind {
-            EventKind::Action => "action",
-            EventKind::RunCreated => "run.created",
-            EventKind::RunJoined => "run.joined",
-            EventKind::RunPaused => "run.paused",
-            EventKind::RunResumed => "run.resumed",
-            EventKind::RunFrozen => "run.frozen",
-            EventKind::RunFinished => "run.finished",
-            EventKind::TaskStarted => "task.started",
-            EventKind::TaskFinished => "task.finished",
-            EventKind::ApprovalWaiting => "approval.waiting",
-            EventKind::PinMoved => "pin.moved",
-            EventKind::TagMoved => "tag.moved",
-            EventKind::TagDeleted => "tag.deleted",
-            EventKind::VersionPublished => "version.published",
-            EventKind::ShipyardUpdated => "shipyard.updated",
-            EventKind::PullRequestWaiting => "pull-request.waiting",
-            EventKind::GateFailed => "gate.failed",
-            EventKind::RollbackFinished => "rollback.finished",
-            EventKind::HoldWaiting => "hold.waiting",
-            EventKind::HoldConfirmed => "hold.confirmed",
-            EventKind::Suspended => "sync.suspended",
-            EventKind::Resumed => "sync.resumed",
-            EventKind::ShipyardProposed => "shipyard.proposed",
-            EventKind::DriftRepaired => "drift.repaired",
-        };
-        Self { kind: kind.to_owned(), message, ..Self::default() }
+        Self { kind: kind.name().to_owned(), message, ..Self::default() }
+    }
+
+    pub fn is_any(&self, kinds: &[EventKind]) -> bool {
+        kinds.iter().any(|kind| kind.name() == self.kind)
     }
 
     pub fn of_version(self, service: &str, version: &str) -> Self {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::keptn::BLUE_GREEN;
 use super::tree::Document;
-use crate::config::{self, Sequence, SourceFile};
+use crate::config::{self, DELIVERY, Sequence, SourceFile};
 use crate::git::Blob;
 use crate::problem::{Problem, Result};
 use crate::yaml::{self, UnknownKeys};
@@ -92,7 +92,7 @@ impl Stage {
             (deploys, json!({"name": "release"})),
         ];
         let tasks: Vec<Value> = tasks.into_iter().filter_map(|(is_wanted, task)| is_wanted.then_some(task)).collect();
-        let mut sequence = json!({"name": "delivery", "tasks": tasks});
+        let mut sequence = json!({"name": DELIVERY, "tasks": tasks});
         if let Some(previous) = previous {
             sequence["triggeredOn"] = json!([{"event": format!("{previous}.delivery.finished")}]);
         }
@@ -100,7 +100,7 @@ impl Stage {
     }
 
     fn rollback(&self) -> Option<Value> {
-        let trigger = self.on_failure("delivery", "result");
+        let trigger = self.on_failure(DELIVERY, "result");
         (self.deployment_strategy == BLUE_GREEN)
             .then(|| json!({"name": "rollback", "triggeredOn": trigger, "tasks": [{"name": "rollback"}]}))
     }
@@ -124,7 +124,7 @@ impl Stage {
 
 /// How a stage deploys: as its `delivery` does, or else its first sequence that deploys.
 pub fn strategy(sequences: &[Sequence]) -> &str {
-    let ranked = sequences.iter().filter(|sequence| sequence.name == "delivery").chain(sequences);
+    let ranked = sequences.iter().filter(|sequence| sequence.name == DELIVERY).chain(sequences);
     let deployment = ranked.flat_map(|sequence| &sequence.tasks).find(|task| task.name == "deployment");
     let properties = deployment.and_then(|task| task.properties.as_ref());
     ["deploymentstrategy", "strategy"].iter().find_map(|key| properties?.get(key)?.as_str()).unwrap_or("direct")

@@ -50,7 +50,7 @@ impl Totals {
 /// `2 services failed`, and the like for what a user would not call a service.
 pub fn count_failures<'a>(failed: impl IntoIterator<Item = &'a ServiceId>) -> Vec<String> {
     let (pools, staged): (Vec<_>, Vec<_>) = failed.into_iter().partition(|id| id.stage.is_empty());
-    let stages = staged.iter().filter(|id| id.service.is_empty()).count();
+    let stages = staged.iter().filter(|id| id.is_stage()).count();
     let services = staged.len() - stages;
     let parts = [
         (services > 0).then(|| format!("{} failed", count(services, "service"))),

@@ -59,7 +59,6 @@ impl Bot {
     async fn serve(&self, context: &Context, first: &Arc<Project>) -> Result<Infallible> {
         let previews = Arc::new(Previews::resume(context.clone(), self.standings.clone(), first.clone()).await?);
         let Some(pulls) = self.pulls.clone() else { return std::future::pending().await };
-        let no_branch = || Problem::new("the server follows no branch").hint("name one with --rev, or drop --forge");
         let origin = self.source.origin.clone();
         blocking(move || origin.clear_aside()).await?;
         let shared = Arc::new(Shared {
@@ -69,7 +68,7 @@ impl Bot {
             scope: self.scope.clone(),
             history: History::new(&self.database, &first.name),
             project: first.name.clone(),
-            branch: first.snapshot.branch_name().ok_or_else(no_branch)?.to_owned(),
+            branch: first.snapshot.followed_branch()?.to_owned(),
             plans: Semaphore::new(PLANS_AT_ONCE),
             previews,
             pulls,

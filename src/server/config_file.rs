@@ -1,7 +1,6 @@
 //! The operator's file: the projects that a server serves, what each may reach, and who has which role.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +18,7 @@ use crate::api::oidc::{Provider, is_trustworthy};
 use crate::cluster::Scope;
 use crate::config::{check_label, first_problem};
 use crate::digest::Hasher;
+use crate::files::read_at_most;
 use crate::forge;
 use crate::git::Login;
 use crate::history::Role;
@@ -149,7 +149,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     /// The error has the key and not its value, where people sometimes paste the secret itself.
     fn file_at(&self, key: &str, path: &Path) -> Result<Vec<u8>> {
-        read(path).map_err(|cause| {
+        read_at_most(path, LARGEST_FILE).map_err(|cause| {
             Problem::new(format!("cannot read the file that `{key}` names: {cause}"))
                 .hint("check its mode and its path; a relative one starts at the config file's folder")
         })
@@ -191,7 +191,9 @@ impl Reader<'_> {
             interval: entry
                 .interval
                 .as_deref()
-                .map(|text| parse_interval(text).map_err(|why| Problem::new(why).about("interval")))
+                .map(|text| {
+                    parse_interval(text).map_err(|why| Problem::new(why).about("interval").hint("write it like 30s"))
+                })
                 .transpose()?,
             forge: entry.forge.as_ref().map(|forge| self.forge(forge, &repository, token.clone())).transpose()?,
             login: key.map(|key| Login::Key(key + "\n")).or(token.map(password)),
@@ -273,13 +275,6 @@ fn tenant(name: &str, entry: &ProjectEntry, sources: &[AllowedSource]) -> Result
     }))
 }
 
-fn read(path: &Path) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
-    let length = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
-    let is_small = length.map_err(|error| error.to_string())? as u64 <= LARGEST_FILE;
-    is_small.then_some(bytes).ok_or_else(|| "it is over 4 MiB".to_owned())
-}
-
 pub fn parse_interval(text: &str) -> Result<Duration, String> {
     let interval = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let is_sensible = (Duration::from_millis(100)..=Duration::from_secs(24 * 3600)).contains(&interval);
@@ -311,10 +306,10 @@ fn overlaps(projects: &BTreeMap<String, Result<ProjectSettings>>) -> Vec<(String
 pub fn load(path: &Path, public_url: Option<&Url>) -> Result<Config, Vec<Problem>> {
     let name = path.display().to_string();
     let unreadable = |cause| Problem::new(format!("cannot read {name}: {cause}")).hint("check its path and its mode");
-    let (file, mut problems) = (yaml::File::new(&name, &read(path).map_err(unreadable)?)?, Vec::new());
+    let (file, mut problems) =
+        (yaml::File::new(&name, &read_at_most(path, LARGEST_FILE).map_err(unreadable)?)?, Vec::new());
     // An editor that is saving it shows the same.
-    let empty =
-        || Problem::new("it is empty").in_file(&path.display().to_string()).hint("write `projects: {}` to serve none");
+    let empty = || Problem::new("it is empty").in_file(&name).hint("write `projects: {}` to serve none");
     let root = file.document()?.ok_or_else(empty)?;
     let Some(ServerFile::<Value> { projects: entries, roles, oidc }) =
         file.read(&root, UnknownKeys::Refuse, &mut problems).filter(|_| problems.is_empty())

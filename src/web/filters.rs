@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use minijinja::Environment;
 
 use crate::history::Time;
-use crate::wording::{clipped, count};
+use crate::wording::{clipped, count, figure};
 
 pub fn add_to(environment: &mut Environment<'static>) {
     environment
@@ -49,13 +49,6 @@ fn clock(time: String) -> String {
     read_time(&time).map(|time| time.format("%Y-%m-%d %H:%M:%S UTC").to_string()).unwrap_or_default()
 }
 
-/// To four significant digits, and with all whole ones.
-fn figure(number: f64) -> String {
-    let decimals = if number == 0.0 { 0.0 } else { (3.0 - number.abs().log10().floor()).clamp(0.0, 12.0) };
-    let text = format!("{number:.*}", decimals as usize);
-    if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').to_owned() } else { text }
-}
-
 /// The mark counts among the `most`, since a drawing has no room for more.
 fn clip(text: String, most: usize) -> String {
     if text.chars().count() > most { clipped(&text, most.saturating_sub(1)) } else { text }
@@ -73,13 +66,5 @@ mod tests {
     #[test]
     fn an_escape_that_never_ends_takes_only_the_rest_of_its_line() {
         assert_eq!(plain("title \x1b]0;x\n\x1b[31mERROR\x1b[0m\n".to_owned()), "title \nERROR\n");
-    }
-
-    #[test]
-    fn figures_keep_four_digits() {
-        assert_eq!(
-            [0.0, 100.0, 0.000_123_456, 12.3456, -123_456.7].map(figure),
-            ["0", "100", "0.0001235", "12.35", "-123457"]
-        );
     }
 }

@@ -10,7 +10,7 @@ use crate::cluster::Record;
 use crate::config::Project;
 use crate::engine::Reading;
 use crate::engine::status::ServiceStatus;
-use crate::history::{Event, Run, RunState, Time, Verdict};
+use crate::history::{Event, EventKind, Run, RunState, Time, Verdict};
 use crate::object::ServiceId;
 use crate::resources::{HealthState, SyncState};
 
@@ -172,7 +172,7 @@ pub(super) fn grid(project: &Project, facts: &Facts) -> Grid {
             cell(&mut grid, &run.service, &run.stage).failed_run = Some(RunSummary::of(run));
         }
     }
-    let repairs = facts.events.iter().rev().filter(|event| event.kind == "drift.repaired");
+    let repairs = facts.events.iter().rev().filter(|event| event.is_any(&[EventKind::DriftRepaired]));
     for Event { service, stage, time, .. } in repairs.filter(|event| facts.now - event.time < REPAIR_SHOWN_FOR) {
         let found =
             service.as_ref().zip(stage.as_ref()).and_then(|(service, stage)| grid.get_mut(service)?.get_mut(stage));

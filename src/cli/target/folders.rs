@@ -1,12 +1,12 @@
 //! Reads bundles from disk, and lays out the folders that their scripts run in. All of it blocks.
 
-use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::cli::output;
 use crate::config::{SourceFile, TargetBundle, starts_like_a_script};
+use crate::files::read_at_most;
 use crate::git::{Blob, CONFIG_FOLDER};
 use crate::packing;
 use crate::problem::{Problem, Result};
@@ -50,10 +50,7 @@ pub fn read_folder(root: &Path) -> io::Result<Vec<SourceFile>> {
 }
 
 fn read_archive(path: &Path) -> Result<Vec<SourceFile>> {
-    let mut bytes = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| file.take(MOST_BYTES).read_to_end(&mut bytes))
-        .map_err(|error| Problem::new(error.to_string()))?;
+    let bytes = read_at_most(path, MOST_BYTES).map_err(|error| Problem::new(error.to_string()))?;
     let mut files = packing::unpack(&bytes)?;
     // `helm package` drops the run bits.
     files.iter_mut().for_each(|file| file.blob.is_executable |= starts_like_a_script(&file.blob.bytes));

@@ -1,7 +1,7 @@
 //! What people and executors say to runs that are open: decisions, results, and pausing or aborting.
 
 use super::Desk;
-use crate::delivery::machine::{Answer, Control};
+use crate::delivery::machine::{Control, TaskAnswer};
 use crate::history::{Run, RunState};
 use crate::object::ServiceId;
 use crate::problem::{Problem, Result};
@@ -14,7 +14,7 @@ impl Desk {
         id: &ServiceId,
         version: &str,
         actor: &str,
-        answer: impl Fn() -> Answer,
+        answer: impl Fn() -> TaskAnswer,
     ) -> Result<Vec<Run>> {
         self.project().known_stage(&id.stage)?;
         let waiting = || self.open_runs().filter(|run| run.state == RunState::WaitingForApproval);
@@ -38,7 +38,13 @@ impl Desk {
     }
 
     /// `id` finds the task. Its `name`, and its `context` unless that is empty, must agree. Returns the context.
-    pub fn answer(&mut self, id: &str, (name, context): (&str, &str), source: &str, answer: Answer) -> Result<String> {
+    pub fn answer(
+        &mut self,
+        id: &str,
+        (name, context): (&str, &str),
+        source: &str,
+        answer: TaskAnswer,
+    ) -> Result<String> {
         let run = self.open_runs().find(|run| run.running_task().is_some_and(|task| task.id == id));
         let found = run.and_then(|run| Some((run.running_task()?.name.clone(), run.context.clone())));
         if let Some((own_name, own_context)) =

@@ -21,8 +21,6 @@ use crate::history::{Changes, Event, Run, SeenTag, Time};
 use crate::object::ServiceId;
 use crate::problem::{Problem, Result};
 
-/// The sequence that a new tag starts, and the default of an order.
-const DELIVERY: &str = "delivery";
 const MOST_EXECUTOR_TASKS: usize = 1000;
 
 pub struct Desk {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use super::{DELIVERY, Desk, new_context};
-use crate::config::{Pin, Sequence, Stage};
+use super::{Desk, new_context};
+use crate::config::{DELIVERY, Pin, Sequence, Stage};
 use crate::delivery::machine::Trigger;
 use crate::history::{Cause, Event, EventKind, Run};
 use crate::object::ServiceId;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde_json::Map;
 
-use super::{DELIVERY, Desk, tags};
-use crate::config::Project;
+use super::{Desk, tags};
+use crate::config::{DELIVERY, Project};
 use crate::delivery::hand_pins::{self, HandPin};
 use crate::delivery::machine::{Trigger, uuid};
 use crate::history::Cause;

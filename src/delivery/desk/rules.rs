@@ -26,9 +26,8 @@ impl Rules for ProjectRules {
     }
 
     fn freeze(&self, stage: &str, now: Time) -> Option<(Time, String)> {
-        let ends =
-            self.project.stage(stage)?.freezes.iter().filter_map(|(window, reason)| Some((window.end(now)?, reason)));
-        ends.max().map(|(end, reason)| (end, reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default()))
+        let (end, reason) = self.project.stage(stage)?.freeze(now)?;
+        Some((end, reason.map(|reason| format!(": {reason}")).unwrap_or_default()))
     }
 
     fn order(&self, one: &Version, other: &Version) -> Option<Ordering> {

@@ -58,13 +58,13 @@ impl Outcome {
 }
 
 /// From an outside executor, or from a person who decides an approval.
-pub enum Answer {
+pub enum TaskAnswer {
     Started,
     Status(String),
     Finished { result: Verdict, message: String, data: Map<String, Value> },
 }
 
-impl Answer {
+impl TaskAnswer {
     pub fn is_failure(&self) -> bool {
         matches!(self, Self::Finished { result: Verdict::Fail, .. })
     }
@@ -154,14 +154,14 @@ impl Machine {
     }
 
     /// A task is done once each executor that started it has finished it. Repeating an answer changes nothing.
-    pub fn answer(&mut self, task: &str, source: &str, answer: Answer) -> Result<()> {
+    pub fn answer(&mut self, task: &str, source: &str, answer: TaskAnswer) -> Result<()> {
         let closed = || {
             Problem::new(format!("no open task has the id `{task}`"))
                 .hint("it has ended or timed out, or `triggeredid` is wrong")
         };
         let (run, index) = self.running(task).filter(|(run, index)| !is_own(&run.tasks[*index])).ok_or_else(closed)?;
         let mut merged = run.data.clone();
-        if let Answer::Finished { data, .. } = &answer {
+        if let TaskAnswer::Finished { data, .. } = &answer {
             merged.extend(data.clone());
         }
         let executors = &run.tasks[index].executors;
@@ -176,12 +176,12 @@ impl Machine {
             run.data = merged;
             let task = &mut run.tasks[index];
             match answer {
-                Answer::Started => {
+                TaskAnswer::Started => {
                     task.executors.insert(source.to_owned());
                     task.message = shortened(&format!("{source} is running it"));
                 }
-                Answer::Status(message) => task.message = shortened(&format!("{source}: {message}")),
-                Answer::Finished { result, message, .. } => {
+                TaskAnswer::Status(message) => task.message = shortened(&format!("{source}: {message}")),
+                TaskAnswer::Finished { result, message, .. } => {
                     let is_worst = task.answers.values().all(|other| *other <= result);
                     task.answers.insert(source.to_owned(), result);
                     let said = match (task.name == "approval", result) {

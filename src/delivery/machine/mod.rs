@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::{Map, Value};
 
-pub use inputs::{Answer, Control, End, Outcome, Report};
+pub use inputs::{Control, End, Outcome, Report, TaskAnswer};
 pub use waits::is_own;
 
 use super::hand_pins::HandPin;

@@ -137,7 +137,7 @@ impl Bench {
         match is_own(task) {
             true => self.machine.report(&task.id, Report::Done(Box::new(Outcome::new(End::With(result), "")))),
             false => {
-                let answer = Answer::Finished { result, message: String::new(), data: Map::new() };
+                let answer = TaskAnswer::Finished { result, message: String::new(), data: Map::new() };
                 self.machine.answer(&task.id, "someone", answer).unwrap();
             }
         }

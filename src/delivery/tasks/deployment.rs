@@ -91,12 +91,7 @@ impl Job {
     }
 
     pub(super) fn defer_if_frozen(&self, scene: &Scene) -> Result<(), Stop> {
-        let is_frozen = scene
-            .project
-            .known_stage(&self.run.stage)?
-            .freezes
-            .iter()
-            .any(|(window, _)| window.end(Utc::now()).is_some());
+        let is_frozen = scene.project.known_stage(&self.run.stage)?.freeze(Utc::now()).is_some();
         if is_frozen && !self.run.is_rollback() { stop(End::Deferred, "") } else { Ok(()) }
     }
 

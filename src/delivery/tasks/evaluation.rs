@@ -19,7 +19,7 @@ use crate::history::{Evaluation, TaskState, Time, Verdict};
 use crate::object::Object;
 use crate::problem::{Problem, Result};
 use crate::threads::blocking;
-use crate::wording::list;
+use crate::wording::{figure, list};
 
 /// The window of an evaluation that has none of its own, and follows no test.
 const DEFAULT_TIMEFRAME: Duration = Duration::from_secs(300);
@@ -177,7 +177,7 @@ fn summary(evaluation: &Evaluation) -> String {
         .iter()
         .filter(|objective| objective.value.is_none() || objective.result > Some(Verdict::Pass));
     let short: Vec<String> = short
-        .map(|objective| match objective.rounded_value() {
+        .map(|objective| match objective.value.map(figure) {
             Some(value) => format!("{} is {value}", objective.sli),
             None => format!("{} has no value ({})", objective.sli, objective.problem.as_deref().unwrap_or("")),
         })

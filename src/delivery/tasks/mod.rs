@@ -14,10 +14,10 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
+use super::Delivery;
 use super::machine::{End, Outcome, Report};
 use super::pins::Pins;
 use super::workflows::Keeper;
-use super::{Delivery, newest_project};
 use crate::backoff::Backoff;
 use crate::config::Project;
 use crate::engine::Context;
@@ -106,6 +106,6 @@ impl Job {
     }
 
     fn project(&self) -> Result<Arc<Project>> {
-        newest_project(&self.workshop.delivery.settings.source)
+        self.workshop.delivery.settings.source.newest_project()
     }
 }

@@ -19,7 +19,7 @@ use crate::problem::{Problem, Result};
 use crate::review::markdown::text::{cell, code};
 use crate::review::{Proposal, Reviewer, Trust, markdown};
 use crate::threads::{blocking, lock};
-use crate::wording::clipped;
+use crate::wording::{clipped, figure};
 
 const MOST_OBJECTIVES: usize = 30;
 /// A forge moves the branch a moment before it calls the pull request merged.
@@ -36,7 +36,7 @@ impl Job {
     fn pulls(&self) -> Result<&OpenPulls> {
         self.workshop.delivery.settings.pulls.as_deref().ok_or_else(|| {
             Problem::new(format!("stage {} asks for a pull request, and this server has no forge", self.run.stage))
-                .hint("start it with --forge, or set `promotion: commit`")
+                .hint("name one with --forge or the config's `forge`, or set `promotion: commit`")
         })
     }
 
@@ -50,8 +50,7 @@ impl Job {
         } else if lock(&self.pull_request).is_some() {
             return stop(End::Superseded, format!("someone has changed the pin to {from}"));
         }
-        let no_branch = || Problem::new("the server follows no branch").hint("name one with --rev");
-        let target = base.snapshot.branch_name().ok_or_else(no_branch)?.to_owned();
+        let target = base.snapshot.followed_branch()?.to_owned();
         let branch = pull_requests::branch(&base.name, &self.run, self.run.running_index().unwrap_or(0));
         let (origin, names) = (source.origin.clone(), (branch.clone(), target.clone()));
         let proposal = blocking(move || {
@@ -205,12 +204,9 @@ fn evaluation(stage: &str, evaluation: &Evaluation) -> String {
         code(stage)
     );
     for objective in objectives.iter().take(MOST_OBJECTIVES) {
-        let all_of = |targets: &Vec<Target>| {
-            targets.iter().map(|target| target.criterion.as_str()).collect::<Vec<_>>().join(" and ")
-        };
-        let criteria = objective.pass.iter().map(all_of).collect::<Vec<_>>().join(" or ");
+        let criteria = Target::describe(&objective.pass).unwrap_or_default();
         let [name, criteria] = [objective.title(), criteria.as_str()].map(|text| cell(clipped(text, 100)));
-        let value = objective.rounded_value().map_or("none".to_owned(), |value| value.to_string());
+        let value = objective.value.map_or("none".to_owned(), figure);
         text += &format!("| {name} | {value} | {criteria} | {} |\n", objective.result.map_or("info", Verdict::as_str));
     }
     text

@@ -14,7 +14,6 @@ use crate::backoff::Backoff;
 use crate::cluster::{Resource, Seen};
 use crate::config::first_problem;
 use crate::controllers::workflow;
-use crate::delivery::newest_project;
 use crate::digest::Hasher;
 use crate::engine::{Context, Source};
 use crate::history::{History, WorkflowFilter, WorkflowRecord};
@@ -174,7 +173,7 @@ impl Keeper {
     }
 
     async fn launch(&self, record: &WorkflowRecord) -> Result<Value> {
-        let project = newest_project(&self.source)?;
+        let project = self.source.newest_project()?;
         let (read, wanted) = (project.clone(), record.clone());
         let launch = blocking(move || Launch::read(&read, &wanted)).await?.map_err(first_problem)?;
         let metadata = json!({"labels": {PROJECT_LABEL: project.name}, "finalizers": [RECORD_FINALIZER]});

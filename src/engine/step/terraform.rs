@@ -24,9 +24,12 @@ impl Step {
         let objects: Vec<_> = rendered.objects.iter().map(|object| object.value.clone()).collect();
         for state in objects.iter().filter(|object| object.group_kind().is_terraform_state()) {
             let report = terraform::preview(&self.context.home, &self.context.terraform, state, &objects).await?;
-            plan.problems.extend(
-                report.errors.iter().map(|error| Problem::new(rendered.redactor.text(error)).about("Terraform")),
-            );
+            let problem = |error: &String| {
+                Problem::new(rendered.redactor.text(error))
+                    .about("Terraform")
+                    .hint("mend the module, or what it is given")
+            };
+            plan.problems.extend(report.errors.iter().map(problem));
             plan.holds = holds::merged(plan.holds.iter().chain(&report.hold));
             plan.resources.extend(report.changes);
         }

@@ -4,7 +4,6 @@ mod signers;
 mod ssh;
 mod wire;
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use git2::{ErrorCode, ObjectType, Oid, Repository, StatusOptions, Tree};
 pub use signers::Signers;
 
 use super::{Author, CONFIG_FOLDER, Origin, Snapshot, block_on};
+use crate::files::read_at_most;
 use crate::problem::{Problem, Result};
 use crate::process::Program;
 use crate::yaml::normalise;
@@ -63,9 +63,7 @@ fn read_text(path: &Path, flag: &str) -> Result<String> {
     let unreadable = |cause: String| {
         Problem::new(format!("cannot read {}: {cause}", path.display())).hint(format!("check the file of {flag}"))
     };
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes));
-    read.map_err(|error| unreadable(error.to_string()))?;
+    let bytes = read_at_most(path, LARGEST_FILE).map_err(|error| unreadable(error.to_string()))?;
     Ok(normalise(&bytes).map_err(|_| unreadable("it is not text".to_owned()))?.into_owned())
 }
 

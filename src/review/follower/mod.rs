@@ -20,7 +20,7 @@ use crate::config::Project;
 use crate::forge::{Check, Listing, Pull, PullState};
 use crate::git::Snapshot;
 use crate::object::ServiceId;
-use crate::problem::{Problem, Result};
+use crate::problem::Result;
 
 /// How long after a merge its outcome is still brought up to date.
 const LONGEST_AFTERMATH: Duration = Duration::from_secs(24 * 3600);
@@ -90,7 +90,7 @@ impl Follower {
     }
 
     fn base(&self) -> Result<Arc<Project>> {
-        self.shared.source.project().ok_or_else(|| Problem::new("the repository is not read yet").transient())
+        self.shared.source.newest_project()
     }
 
     fn warning_of_broken_base(&self) -> String {

@@ -40,12 +40,15 @@ impl Follower {
         if self.preview.is_none() {
             let (settings, head) = (settings.clone(), pull.head.clone());
             let make = move || match &proposal.sides {
-                _ if trust == Trust::Stranger => Err(Problem::new("it waits for someone to allow this commit")),
+                _ if trust == Trust::Stranger => {
+                    Err(Problem::new("it waits for someone to allow this commit").hint("the plan says how"))
+                }
                 Ok(sides) => {
                     sides.merged.snapshot.check_commit(&head)?;
                     settings.project(number, (&sides.base, &sides.merged), &sides.edited, &head).map(Arc::new)
                 }
-                Err(_) => Err(Problem::new("this commit conflicts with its base, or is invalid")),
+                Err(_) => Err(Problem::new("this commit conflicts with its base, or is invalid")
+                    .hint("mend what the plan reports")),
             };
             self.preview = Some(blocking(make).await?);
         }

@@ -12,6 +12,7 @@ use crate::api::plans::{GetPlan, PreviewMove};
 use crate::api::records::GetRun;
 use crate::api::shipyard::SaveShipyard;
 use crate::api::{Answer, Operation, Permission};
+use crate::config::DELIVERY;
 use crate::delivery::Control;
 use crate::history::{Run, RunState};
 use crate::web::guard;
@@ -44,7 +45,7 @@ pub fn role_for(name: String) -> String {
         Ok(Action::Resume) => Resume::route(),
         Err(_) => SaveShipyard::route(),
     };
-    route.permission.role_name().to_owned()
+    route.permission.least_role().to_string()
 }
 
 fn action(visit: &Visit) -> Answer<Action> {
@@ -84,7 +85,7 @@ async fn foresee(visit: &Visit) -> Answer<Value> {
         Action::Deploy => {
             let outline = visit.outline().await?;
             let deliveries = outline.stages.iter().filter_map(|stage| {
-                Some((&stage.name, stage.sequences.iter().find(|sequence| sequence.name == "delivery")?))
+                Some((&stage.name, stage.sequences.iter().find(|sequence| sequence.name == DELIVERY)?))
             });
             let first = deliveries
                 .clone()
