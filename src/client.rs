@@ -12,6 +12,8 @@ use crate::redact;
 use crate::threads::blocking;
 use crate::wording::list;
 
+pub const CHECK_THE_SERVER: &str = "check --server, and that `towpath serve` is running";
+
 pub struct Client {
     remote: Remote,
     pub project: String,
@@ -30,7 +32,7 @@ impl Client {
     /// It has no project yet.
     pub async fn new(server: Url, token: Option<String>, user: String) -> Result<Self> {
         Ok(Self {
-            remote: Remote { http: blocking(outbound::client).await??, server, token, user },
+            remote: Remote { http: blocking(outbound::client).await??, server, token, user, hint: CHECK_THE_SERVER },
             project: String::new(),
         })
     }

@@ -156,7 +156,8 @@ impl Hub {
         if let Some(server) = self.holder_of(&readiness).filter(|_| !is_forwarded) {
             fields.get_mut("project").into_iter().for_each(|name| *name = json!(hosted.name()));
             let token = Some(self.identities.sign(&Claim::Forwarded(caller.clone()), FORWARDING));
-            let remote = Remote { http: self.http.clone(), server, token, user: String::new() };
+            let hint = "that is the replica that holds the project; if this lasts, check its --peer-url";
+            let remote = Remote { http: self.http.clone(), server, token, user: String::new(), hint };
             let answer = tokio::select! {
                 answer = remote.call::<O>(fields.clone()) => answer,
                 refusal = hosted.change_of_holder(&readiness) => Err(refusal),
@@ -164,6 +165,10 @@ impl Hub {
             match answer {
                 // Much can be read from the repository and the database while the holder is being replaced.
                 Err(refusal) if refusal.code == 503 && route.method == Method::GET => {}
+                Err(refusal) if refusal.code == 401 => {
+                    let problem = Problem::new("the replica that holds the project does not accept this one's word");
+                    return Err(Refusal::new(502, problem.hint("give every replica the same TOWPATH_TOKEN")));
+                }
                 answer => return answer,
             }
         }

@@ -23,6 +23,8 @@ pub struct Remote {
     pub server: Url,
     pub token: Option<String>,
     pub user: String,
+    /// What to do if it cannot be reached.
+    pub hint: &'static str,
 }
 
 impl Remote {
@@ -31,7 +33,7 @@ impl Remote {
         let away = |error: reqwest::Error| {
             let problem =
                 Problem::new(format!("cannot reach the server at {shown}: {}", root_cause(&error.without_url())));
-            problem.hint("check --server, and that `towpath serve` is running").transient()
+            problem.hint(self.hint).transient()
         };
         let response = self.request(O::route(), fields).send().await.map_err(away)?;
         let status = response.status();

@@ -16,15 +16,17 @@ use super::{Exit, Outcome, environment, output, secret_file};
 use crate::api::Grant;
 use crate::api::oidc::challenge_of;
 use crate::api::tokens::WhoAmI;
-use crate::client::Client;
+use crate::client::{self, Client};
 use crate::digest::random_hex;
 use crate::object::Object;
 use crate::outbound;
 use crate::problem::{Problem, root_cause};
+use crate::redact;
 use crate::threads::blocking;
 
 const TIME_TO_SIGN_IN: Duration = Duration::from_secs(600);
 const DEADLINE: Duration = Duration::from_secs(30);
+const LARGEST_REFUSAL: usize = 2000;
 
 /// Sign in at the server's OIDC provider, in a browser on this machine
 #[derive(Args)]
@@ -50,12 +52,18 @@ impl Login {
             challenge_of(&verifier)
         );
         let http = blocking(outbound::client).await??;
-        let unanswered = |error: reqwest::Error| failed(io::Error::other(root_cause(&error)));
+        let unanswered = |error: reqwest::Error| {
+            let (shown, cause) = (redact::url(root), root_cause(&error.without_url()));
+            Problem::new(format!("cannot reach the server at {shown}: {cause}")).hint(client::CHECK_THE_SERVER)
+        };
         // A refusal would show only in the browser, and leave this command waiting.
-        let probe = http.get(&address).timeout(DEADLINE).send().await.map_err(unanswered)?;
+        let probe = http.get(format!("{address}&direct")).timeout(DEADLINE).send().await.map_err(unanswered)?;
         if probe.status() == StatusCode::NOT_FOUND {
             let problem = Problem::new(format!("{root} has no OIDC provider"));
             return Err(problem.hint("set TOWPATH_TOKEN to a token, or have its operator set `oidc`").into());
+        } else if probe.status().is_client_error() || probe.status().is_server_error() {
+            let cause = outbound::body(probe, LARGEST_REFUSAL).await.map_err(unanswered)?.unwrap_or_default();
+            return Err(failed(io::Error::other(String::from_utf8_lossy(&cause).trim())).into());
         }
         output::aside(format!("Sign in at {}", paint(BOLD, &address)));
         if !self.no_browser {
@@ -86,12 +94,20 @@ impl Login {
 async fn await_code(listener: TcpListener) -> io::Result<String> {
     let (sender, mut codes) = mpsc::channel(1);
     let arrive = async move |uri: Uri| {
-        let code = uri.query().and_then(|query| query.strip_prefix("code=")).map(str::to_owned);
-        code.into_iter().for_each(|code| _ = sender.try_send(code));
-        "You are signed in, and can close this page.\n"
+        let (arrival, page) = match url::form_urlencoded::parse(uri.query().unwrap_or("").as_bytes()).next() {
+            Some((key, code)) if key == "code" => {
+                (Ok(code.into_owned()), "You are signed in, and can close this page.\n")
+            }
+            Some((key, cause)) if key == "refusal" => {
+                (Err(io::Error::other(cause)), "The sign-in failed. The terminal says why.\n")
+            }
+            _ => return "",
+        };
+        let _ = sender.try_send(arrival);
+        page
     };
     tokio::spawn(axum::serve(listener, Router::new().route("/", get(arrive))).into_future());
-    codes.recv().await.ok_or_else(|| io::Error::other("its listener has ended"))
+    codes.recv().await.unwrap_or_else(|| Err(io::Error::other("its listener has ended")))
 }
 
 /// Show who the server takes you for, and your roles

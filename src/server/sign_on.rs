@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{HeaderMap, Uri};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
-use crate::api::identity::Claim;
-use crate::api::oidc::{Destination, Provider, challenge_of};
+use crate::api::identity::{Claim, Person};
+use crate::api::oidc::{Destination, Pending, Provider, challenge_of};
 use crate::api::{Answer, Hub, Refusal};
 use crate::object::Object;
 use crate::problem::Problem;
@@ -55,10 +55,41 @@ impl SignOn {
         };
         self.hub.provider.borrow().clone().ok_or_else(none)
     }
+
+    /// `query` is what the provider sent the browser back with.
+    async fn finish(&self, pending: &Pending, query: &BTreeMap<String, String>) -> Answer<Person> {
+        let code =
+            query.get("code").ok_or_else(|| refused(query.get("error").map_or("there is no code", String::as_str)))?;
+        let mut person = self.provider()?.finish(&self.hub.http, pending, code).await?;
+        self.hub.identities.drop_unbound_groups(&mut person);
+        tracing::info!(person = self.hub.identities.caller_for(person.clone()).name, "signed in");
+        Ok(person)
+    }
 }
 
-async fn start(State(sign_on): State<Arc<SignOn>>, uri: Uri) -> Answer<Response> {
+/// A browser shows it, so it is no JSON.
+struct Failure(Refusal);
+
+impl<T: Into<Refusal>> From<T> for Failure {
+    fn from(refusal: T) -> Self {
+        Self(refusal.into())
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.0.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        (status, [("x-content-type-options", "nosniff")], self.0.message + "\n").into_response()
+    }
+}
+
+async fn start(State(sign_on): State<Arc<SignOn>>, uri: Uri) -> Result<Response, Failure> {
     let (mut query, provider, hub) = (query(&uri), sign_on.provider()?, &sign_on.hub);
+    // The cookie must be set at the address that the provider sends the browser back to, and not at a port-forward.
+    if !query.contains_key("direct") {
+        let public = provider.redirect.trim_end_matches("/callback");
+        return Ok(Redirect::to(&format!("{public}/start?direct&{}", uri.query().unwrap_or(""))).into_response());
+    }
     let destination = match query.get("port").and_then(|port| port.parse().ok()).zip(query.remove("challenge")) {
         Some((port, challenge)) => Destination::CommandLine { port, challenge: format!("{challenge:.100}") },
         None => Destination::Page(format!("{:.1000}", query.remove("next").unwrap_or_default())),
@@ -74,28 +105,30 @@ async fn start(State(sign_on): State<Arc<SignOn>>, uri: Uri) -> Answer<Response>
     Ok(([("set-cookie", cookie)], Redirect::to(address.as_str())).into_response())
 }
 
-async fn callback(State(sign_on): State<Arc<SignOn>>, uri: Uri, headers: HeaderMap) -> Answer<Response> {
+async fn callback(State(sign_on): State<Arc<SignOn>>, uri: Uri, headers: HeaderMap) -> Result<Response, Failure> {
     let (query, hub) = (query(&uri), &sign_on.hub);
     let own = cookies(&headers, COOKIE).into_iter().find_map(|sealed| hub.identities.verify(sealed));
     let pending = match own {
         Some(Claim::Pending(pending)) if query.get("state") == Some(&pending.state) => pending,
-        _ => return Err(refused("it was begun in another browser, or too long ago")),
+        _ => return Err(refused("it was begun in another browser, or too long ago").into()),
     };
-    let code =
-        query.get("code").ok_or_else(|| refused(query.get("error").map_or("there is no code", String::as_str)))?;
-    let mut person = sign_on.provider()?.finish(&hub.http, &pending, code).await?;
-    hub.identities.drop_unbound_groups(&mut person);
-    tracing::info!(person = hub.identities.caller_for(person.clone()).name, "signed in");
+    let person = sign_on.finish(&pending, &query).await;
+    if let Err(refusal) = &person {
+        tracing::warn!("{}", refusal.message.replace(char::is_control, " "));
+    }
     Ok(match pending.destination {
         Destination::Page(next) => {
-            let pass = hub.identities.sign(&Claim::SignedIn(person), PASS_LASTS);
+            let pass = hub.identities.sign(&Claim::SignedIn(person?), PASS_LASTS);
             sign_on.console.arrive(&pass, "", Some(&next), &headers)
         }
-        Destination::CommandLine { port, challenge } => Redirect::to(&format!(
-            "http://127.0.0.1:{port}/?code={}",
-            hub.identities.sign(&Claim::Code(person, challenge), CODE_LASTS)
-        ))
-        .into_response(),
+        Destination::CommandLine { port, challenge } => {
+            let (key, value) = match person {
+                Ok(person) => ("code", hub.identities.sign(&Claim::Code(person, challenge), CODE_LASTS)),
+                Err(refusal) => ("refusal", refusal.message),
+            };
+            let value: String = url::form_urlencoded::byte_serialize(value.as_bytes()).collect();
+            Redirect::to(&format!("http://127.0.0.1:{port}/?{key}={value}")).into_response()
+        }
     })
 }
 

@@ -8,11 +8,11 @@ fn browse(world: &World, person: &str, address: &str) -> Run {
         .ok()
 }
 
-fn log_in(world: &World, person: &str) -> String {
-    let mut login = Background::start(world, "towpath login --no-browser");
+fn log_in(world: &World, person: &str, flags: &str) -> String {
+    let mut login = Background::start(world, &format!("towpath login --no-browser {flags}"));
     login.await_log("challenge=");
     browse(world, person, login.log().split_whitespace().find(|word| word.starts_with("http")).unwrap());
-    eventually("it has signed in", || login.has_ended());
+    eventually("it has ended", || login.has_ended());
     login.log()
 }
 
@@ -34,9 +34,9 @@ fn groups_become_roles_on_the_command_line_and_in_the_console() {
     site.world.variables.retain(|(name, _)| name != "TOWPATH_TOKEN");
     site.towpath("history").fails().says("towpath login");
 
-    assert!(log_in(&site, "unverified").contains("with no role"));
+    assert!(log_in(&site, "unverified", "").contains("with no role"));
     site.towpath("history").fails().says("has no project");
-    assert!(log_in(&site, "shippers").contains(&site.fill("deployer of PROJECT")));
+    assert!(log_in(&site, "shippers", "").contains(&site.fill("deployer of PROJECT")));
     host.server.as_ref().unwrap().await_log("reconciling");
     site.tag("1.0.0");
     site.towpath("deploy web 1.0.0 --wait").ok();
@@ -44,6 +44,11 @@ fn groups_become_roles_on_the_command_line_and_in_the_console() {
     site.towpath("token list").fails().says("needs the role admin");
     browse(&site, "other", &format!("http://{address}/oidc/callback?code=x&state=y")).says("begun in another browser");
 
+    let by_another_name = format!("--server http://{}", address.replace("127.0.0.1", "localhost"));
+    assert!(log_in(&site, "shippers", &by_another_name).contains("deployer of"));
+
+    host.write("secret", "another client's");
     host.configure(&[site.entry("")], &oidc);
     eventually("the role is gone", || site.towpath("whoami").ok().stdout.contains("with no role"));
+    assert!(log_in(&site, "shippers", "").contains("cannot sign in"));
 }
