@@ -20,6 +20,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(3);
 /// Clocks differ, so a Lease counts as lapsed by its timestamp only with this much to spare.
 const CLOCK_SKEW: Duration = Duration::from_secs(30);
+const RACES_TO_LOSE: usize = 5;
 const PROCESS: &str = "towpath.dev/process";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -113,6 +114,16 @@ impl Lease {
 
     pub async fn try_take(&mut self) -> Result<Attempt> {
         self.was_tried = true;
+        for _ in 0..RACES_TO_LOSE {
+            if let Some(attempt) = self.race().await? {
+                return Ok(attempt);
+            }
+        }
+        Err(Problem::new(format!("{} keeps changing", self.id)).hint("find out what writes to it").transient())
+    }
+
+    /// `None` if someone else wrote first, whose name the next reading tells.
+    async fn race(&mut self) -> Result<Option<Attempt>> {
         let current = self.read().await?;
         if let Some(lease) = &current {
             let before = self.observed.take();
@@ -122,13 +133,10 @@ impl Lease {
             let holder = live_holder(lease, if is_alive { Duration::MAX } else { DURATION + CLOCK_SKEW }).await?;
             if let Some(holder) = holder.filter(|holder| *holder != self.me && since.elapsed() < DURATION) {
                 let runs_here = local_process(lease.annotation(PROCESS)).await? == Some(true);
-                return Ok(Attempt::HeldBy { holder, is_alive: is_alive || runs_here });
+                return Ok(Some(Attempt::HeldBy { holder, is_alive: is_alive || runs_here }));
             }
         }
-        match self.write(current.as_ref().map(Object::resource_version), true).await? {
-            true => Ok(Attempt::Taken),
-            false => Ok(Attempt::HeldBy { holder: Holder::Command("another".to_owned()), is_alive: false }),
-        }
+        Ok(self.write(current.as_ref().map(Object::resource_version), true).await?.then_some(Attempt::Taken))
     }
 
     /// False if someone else wrote first.
@@ -173,7 +181,8 @@ impl Lease {
     /// Renews until that fails for too long. The caller must stop writing when this returns.
     pub async fn keep(&mut self) -> Problem {
         let mut next = self.renewed + RENEW_EVERY;
-        let mut cause = Problem::new("the cluster does not answer").hint("check that it is up");
+        let mut cause = Problem::new("it was not renewed in time")
+            .hint("check that the cluster answers, and that this process is not paused or starved");
         loop {
             tokio::time::sleep_until(next).await;
             let deadline = self.renewed + GIVE_UP_AFTER;
