@@ -23,7 +23,7 @@ impl Doctor {
             &environment::renderer(),
             &self.repository.origin(),
             &self.runner.terraform(global.home_options(), &environment::cache_folder()),
-            global.allow_exec_plugins,
+            &self.runner.workflows(&environment::state_folder(), global.allow_exec_plugins),
         )
         .await;
         let has_failed = checks.iter().flat_map(|check| &check.problem).any(Problem::is_error);

@@ -59,7 +59,9 @@ fn doctor_says_what_is_missing_and_how_to_mend_it() {
     let mut world = World::new();
     world.chart("web", "", &[deployment("web", 0)]);
     world.sync();
+    world.write("workflows/test.yaml", "steps: [{name: one, script: 'true'}]");
     world.towpath("doctor").ok().omits("FAIL");
+    world.towpath("doctor --workflow-executor tekton").fails().says("install Tekton Pipelines");
     world.towpath("doctor file:///nonexistent").fails().says("FAIL  repository: cannot fetch");
     world.towpath("doctor --context absent").fails().says("FAIL  cluster");
     run(world.command("towpath doctor").env("PATH", "/nonexistent"), "")

@@ -114,6 +114,9 @@ impl<'a> Life<'a> {
         }
         let before = status.clone();
         if let Err(problem) = self.advance(&mut run, &spec, &mut status).await {
+            if before.trouble != Some(problem.to_string()) {
+                tracing::warn!(run = self.name.1, "{problem}");
+            }
             // What was not saved on the way is found again at the next look.
             let mut saved = WorkflowStatus { trouble: Some(problem.to_string()), ..WorkflowStatus::of(&run) };
             if is_past(&saved, longest_life(&spec)) || (!problem.is_transient && self.cluster.is_none()) {

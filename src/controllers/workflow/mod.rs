@@ -18,6 +18,8 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc};
 
+pub use tekton::require_tekton;
+
 use super::name_of;
 use crate::cluster::{Cluster, Query, Resource, Seen};
 use crate::config::parse_duration;

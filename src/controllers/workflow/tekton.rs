@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::executor::{Executor, Observed};
 use super::supplies::Supplies;
 use super::{Site, container, longest_life, pod_state};
-use crate::cluster::Resource;
+use crate::cluster::{Catalog, Resource};
 use crate::object::Object;
 use crate::problem::{Problem, Result};
 use crate::resources::{RunPhase, Step, StepAttempt, WorkflowStatus, compact};
@@ -24,6 +24,14 @@ pub struct Tekton;
 
 fn kind(name: &str) -> Resource {
     Resource::known("tekton.dev/v1", name, &format!("{}s", name.to_lowercase()), true)
+}
+
+pub fn require_tekton(catalog: &Catalog) -> Result<()> {
+    let absent = || {
+        Problem::new("the cluster does not serve tekton.dev/v1")
+            .hint("install Tekton Pipelines, or use the executor `pods`")
+    };
+    catalog.exactly("tekton.dev/v1", &kind("PipelineRun").group_kind()).map(drop).ok_or_else(absent)
 }
 
 fn verdict(status: &Value) -> &Value {
@@ -73,10 +81,7 @@ impl Executor for Tekton {
             return site.made(kind("PipelineRun")).await?.pop().map(drop).ok_or_else(deleted);
         }
         site.cluster.discover().await.map_err(|error| error.while_trying("find Tekton"))?;
-        if site.cluster.catalog().exactly("tekton.dev/v1", &kind("PipelineRun").group_kind()).is_none() {
-            return Err(Problem::new("the cluster does not serve tekton.dev/v1")
-                .hint("install Tekton Pipelines, or use the executor `pods`"));
-        }
+        require_tekton(&site.cluster.catalog())?;
         let mut tasks = Vec::new();
         for (index, step) in site.spec.steps.iter().enumerate() {
             let mut container = container::of(site, step, &format!("/tekton/results/{RESULT}"));

@@ -10,12 +10,15 @@ use serde::Serialize;
 
 use super::{connect, is_unclaimed, load, offline};
 use crate::cluster::{Cluster, Scope};
-use crate::config::{ClusterRef, Project};
+use crate::config::{ClusterRef, Placement, Project, Workflow};
+use crate::controllers::workflow;
 use crate::git::Origin;
 use crate::object::{Object, ObjectId};
 use crate::problem::{Problem, Result, Severity};
 use crate::render::{Rendered, Renderer};
+use crate::resources::ExecutorKind;
 use crate::terraform::Settings;
+use crate::threads::blocking;
 use crate::wording::count;
 
 #[derive(Serialize)]
@@ -41,7 +44,7 @@ pub async fn examine(
     renderer: &Renderer,
     origin: &Origin,
     terraform: &Settings,
-    allow_exec_plugins: bool,
+    workflows: &workflow::Settings,
 ) -> Vec<Check> {
     let project = load(origin).await.map_err(|problems| {
         let unexplained = || Problem::new("it does not load").hint("run `towpath validate`");
@@ -63,14 +66,20 @@ pub async fn examine(
     if !needed.is_empty() {
         checks.push(Check::new("permissions for the controllers", permissions::check(&home, needed).await));
     }
+    let (read, usual) = (project.clone(), workflows.executor);
+    let with_tekton = blocking(move || clusters_with_tekton(&read, usual)).await.unwrap_or_default();
     for (name, objects) in objects_by_cluster(renderer, &project).await {
-        let cluster = connect(&home, &name, allow_exec_plugins).await;
+        let cluster = connect(&home, &name, workflows.allow_exec_plugins).await;
         if name != ClusterRef::Home {
             checks.push(Check::new(name.to_string(), describe(&cluster)));
         }
         if let Ok(cluster) = cluster {
             let granted = permissions::check(&cluster, permissions::for_objects(&cluster, &objects)).await;
             checks.push(Check::new(format!("permissions for the services on {name}"), granted));
+            if with_tekton.contains(&name) {
+                let found = workflow::require_tekton(&cluster.catalog()).map(|()| "it is installed".to_owned());
+                checks.push(Check::new(format!("Tekton on {name}"), found));
+            }
         }
     }
     checks
@@ -83,6 +92,18 @@ fn describe(cluster: &Result<Arc<Cluster>>) -> Result<String> {
         Err(problem) if is_unclaimed(problem) => Err(Problem { severity: Severity::Warning, ..problem.clone() }),
         Err(problem) => Err(problem.clone()),
     }
+}
+
+/// Those of the stages that have a workflow for it. This blocks.
+fn clusters_with_tekton(project: &Project, usual: ExecutorKind) -> BTreeSet<ClusterRef> {
+    let is_for_tekton = |placement: &&Arc<Placement>| {
+        let (snapshot, id, commit) = (&project.snapshot, &placement.id, placement.version.commit.as_deref());
+        let read = |task: String| Workflow::read(&Workflow::file(snapshot, id, commit, &task).ok()??).ok();
+        let mut workflows = Workflow::names(snapshot, id, commit).into_iter().filter_map(read);
+        workflows.any(|workflow| workflow.spec.executor.unwrap_or(usual) == ExecutorKind::Tekton)
+    };
+    let services = project.placements.values().filter(|placement| !placement.id.is_stage()).filter(is_for_tekton);
+    services.filter_map(|placement| Some(project.stage(&placement.id.stage)?.cluster.clone())).collect()
 }
 
 async fn objects_by_cluster(renderer: &Renderer, project: &Project) -> BTreeMap<ClusterRef, BTreeSet<ObjectId>> {
