@@ -120,7 +120,10 @@ fn open(root: &str) -> Result<(Box<dyn ObjectStore>, String)> {
     crate::outbound::choose_cryptography();
     let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
     let retries = RetryConfig { max_retries: 2, ..RetryConfig::default() };
-    let store = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retries).build();
+    // As for AWS's own tools, an endpoint that is given as `http://` is meant so.
+    let settings = AmazonS3Builder::from_env();
+    let settings = if std::env::var_os("AWS_ALLOW_HTTP").is_none() { settings.with_allow_http(true) } else { settings };
+    let store = settings.with_bucket_name(bucket).with_retry(retries).build();
     let unusable = |error: object_store::Error| {
         Problem::new(format!("cannot use {root}: {}", root_cause(&error))).hint("check the AWS_ variables").transient()
     };

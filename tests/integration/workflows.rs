@@ -115,7 +115,7 @@ fn a_live_log_outlasts_a_kill_and_a_cancel_and_is_archived_on_s3() {
         site.use_postgres();
         let access =
             [("ENDPOINT", setting("TOWPATH_TEST_S3_URL")), ("SECRET_ACCESS_KEY", setting("TOWPATH_TEST_S3_KEY"))];
-        let fixed = [("ACCESS_KEY_ID", "towpath".to_owned()), ("ALLOW_HTTP", "true".to_owned())];
+        let fixed = [("ACCESS_KEY_ID", "towpath".to_owned())];
         access.into_iter().chain(fixed).for_each(|(name, value)| site.world.set(&format!("AWS_{name}"), value));
         site.flags += " --log-store s3://logs/PROJECT";
     });
