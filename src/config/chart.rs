@@ -49,7 +49,7 @@ impl RemoteChart {
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
             && !name.contains("..");
         match (is_known, is_name) {
-            (false, _) => Err(Problem::new("a chart repository is an https:// or oci:// URL")
+            (false, _) => Err(Problem::new("a chart repository is an https://, http:// or oci:// URL")
                 .hint("write it like oci://example.com/charts")
                 .at(named_at)),
             (_, false) => Err(Problem::new(format!("`{name}` is not a chart's name"))

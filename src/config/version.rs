@@ -152,7 +152,9 @@ fn unknown_version(snapshot: &Snapshot, service: &str, name: &str) -> Problem {
     let tag = format!("{service}-{name}");
     let known: Vec<String> = Version::all_of(snapshot, service).into_iter().rev().map(|version| version.name).collect();
     let fetch = format!("`git fetch --depth 1 origin tag {tag}`");
-    let hint = if nearest(name, [Version::HEAD]).is_some() {
+    let hint = if name == Version::HEAD {
+        "only a tagged version is delivered; a stage follows the branch if its pin says `version: HEAD`".to_owned()
+    } else if nearest(name, [Version::HEAD]).is_some() {
         "did you mean `HEAD`?".to_owned()
     } else if snapshot.is_shallow {
         format!("this checkout is shallow: fetch the tag with {fetch}")

@@ -97,5 +97,5 @@ fn explain(chart: &RemoteChart, message: &str) -> Problem {
     let login = if chart.repository.starts_with("oci://") { "helm registry login" } else { "helm repo add" };
     Problem::new(format!("cannot download {} {} from {shown}: {}", chart.name, chart.version, redactor.text(message)))
         .at(chart.named_at.clone())
-        .hint(format!("check the name and version, and give Helm any credentials with `{login}`"))
+        .hint(format!("check the URL, the name and the version, and give Helm any credentials with `{login}`"))
 }
