@@ -154,14 +154,17 @@ impl Neighbourhood<'_> {
                 .then(|| self.awaited(&me.service))
                 .flatten()
                 .map(|why| format!("on its new cluster: {why}")),
-            None => {
-                let dependents = self.index.removed_dependents.get(&me.service.to_string())?;
-                let going = dependents.iter().find(|id| {
-                    self.units.get(id).is_some_and(Unit::has_more_to_remove) && !(self.is_passive)(&id.service)
-                })?;
-                Some(format!("waiting for {}, which depends on it, to be removed", going.service))
-            }
+            None => self.awaited_dependent(&me.service),
         }
+    }
+
+    fn awaited_dependent(&self, me: &ServiceId) -> Option<String> {
+        let dependents = self.index.removed_dependents.get(&me.to_string())?;
+        let (going, _) = dependents.iter().filter_map(|id| self.units.get_key_value(id)).find(|(id, unit)| {
+            !(self.is_passive)(&id.service) && unit.has_more_to_remove(&self.index.holds(id, unit), self.confirmed)
+        })?;
+        let place = if going.departed.is_some() { " from its old cluster" } else { "" };
+        Some(format!("waiting for {}, which depends on it, to be removed{place}", going.service))
     }
 
     fn has_dependency_to_go(&self, unit: &Unit) -> bool {

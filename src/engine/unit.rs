@@ -9,7 +9,7 @@ use crate::backoff::Backoff;
 use crate::cluster::Record;
 use crate::config::{ClusterRef, Placement};
 use crate::object::{Object, ObjectId, ServiceId};
-use crate::plan::{Foundation, Health, ServicePlan, Surroundings, Wanted, scale_target};
+use crate::plan::{Foundation, Health, ServicePlan, SharedHolds, Surroundings, Wanted, scale_target};
 use crate::problem::Problem;
 use crate::render::Rendered;
 use crate::resources::{InventoryEntry, StagedServiceSpec, Status, SyncState};
@@ -180,13 +180,17 @@ impl Unit {
             && self.record.status.has_only_its_own()
     }
 
-    /// For one that Git no longer has. What is held does not count, since a hold blocks only its own step.
-    pub fn has_more_to_remove(&self) -> bool {
-        let awaits_a_render = self.surroundings.is_unsettled || !self.surroundings.doubts.is_empty();
-        self.is_busy
-            || self.needs_declaring
-            || awaits_a_render
-            || !matches!(self.outcome, Some(Outcome::Synced(_) | Outcome::Held))
+    /// For one that Git no longer has and that is not suspended. What is held does not count, since a hold blocks only
+    /// its own step; but its last step tells that only if the holds and confirmations are still those that it saw.
+    pub fn has_more_to_remove(&self, holds: &SharedHolds, confirmed: &BTreeSet<String>) -> bool {
+        let seen = &self.surroundings;
+        let awaits_a_render = seen.is_unsettled || !seen.doubts.is_empty();
+        let has_stopped = match self.outcome {
+            Some(Outcome::Synced(_)) => self.record.status.sync != SyncState::Suspended,
+            Some(Outcome::Held) => seen.holds == *holds && *seen.confirmed == *confirmed,
+            _ => false,
+        };
+        self.is_busy || self.needs_declaring || awaits_a_render || !has_stopped
     }
 
     /// Whether its objects are on another cluster than the one with this UID.

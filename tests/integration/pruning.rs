@@ -134,8 +134,7 @@ fn a_dependency_stays_while_its_dependent_cannot_be_removed() {
     assert!(!world.has("configmap/stubborn") && !world.has("configmap/base"));
 }
 
-#[test]
-fn a_server_too_removes_a_dependency_only_after_its_dependent() {
+fn assert_a_server_removes_in_order(remove: impl Fn(&World)) {
     let world = World::new();
     world.service("app", &[config_map("config", "1")]);
     world.write("services/app/metadata.yaml", "dependsOn: [a-base]");
@@ -143,12 +142,34 @@ fn a_server_too_removes_a_dependency_only_after_its_dependent() {
     let server = world.serve(".");
     eventually("both are synced", || world.record("dev.app")["status"]["sync"] == "Synced");
     world.kubectl(r#"patch configmap/config -p {"metadata":{"finalizers":["example.com/slow"]}}"#).ok();
-    world.remove_service("app");
-    world.remove_service("a-base");
+    remove(&world);
     server.await_log("waiting for dev/app, which depends on it, to be removed");
     assert!(world.has("configmap/base"));
     world.kubectl(r#"patch configmap/config -p {"metadata":{"finalizers":null}}"#).ok();
     eventually("the dependency goes", || !world.has("configmap/base"));
+}
+
+#[test]
+fn a_server_too_removes_a_dependency_only_after_its_dependent() {
+    assert_a_server_removes_in_order(|world| ["app", "a-base"].into_iter().for_each(|name| world.remove_service(name)));
+}
+
+#[test]
+fn a_removal_that_was_suspended_or_held_keeps_its_order() {
+    assert_a_server_removes_in_order(|world| {
+        world.towpath("suspend --project PROJECT --reason later").ok();
+        eventually("it is suspended", || world.record("dev.app")["status"]["sync"] == "Suspended");
+        ["app", "a-base"].into_iter().for_each(|name| world.remove_service(name));
+        world.service("new", &[config_map("new", "1")]);
+        eventually("the removal is seen", || world.status().stdout.contains("new"));
+        world.towpath("resume --project PROJECT").ok();
+    });
+    assert_a_server_removes_in_order(|world| {
+        world.stages(&["typo"]);
+        let is_held = |name| world.record(name)["status"]["sync"] == "Held";
+        eventually("both are held", || is_held("dev.app") && is_held("dev.a-base"));
+        world.confirm(&world.status().hold("typo"));
+    });
 }
 
 #[test]
