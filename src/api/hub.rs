@@ -167,7 +167,7 @@ impl Hub {
                 Err(refusal) if refusal.code == 503 && route.method == Method::GET => {}
                 Err(refusal) if refusal.code == 401 => {
                     let problem = Problem::new("the replica that holds the project does not accept this one's word");
-                    return Err(Refusal::new(502, problem.hint("give every replica the same TOWPATH_TOKEN")));
+                    return Err(Refusal::new(422, problem.hint("give every replica the same TOWPATH_TOKEN")));
                 }
                 answer => return answer,
             }

@@ -62,8 +62,12 @@ impl Login {
             let problem = Problem::new(format!("{root} has no OIDC provider"));
             return Err(problem.hint("set TOWPATH_TOKEN to a token, or have its operator set `oidc`").into());
         } else if probe.status().is_client_error() || probe.status().is_server_error() {
-            let cause = outbound::body(probe, LARGEST_REFUSAL).await.map_err(unanswered)?.unwrap_or_default();
-            return Err(failed(io::Error::other(String::from_utf8_lossy(&cause).trim())).into());
+            let status = probe.status();
+            let is_text =
+                probe.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain"));
+            let body = outbound::body(probe, LARGEST_REFUSAL).await.map_err(unanswered)?.filter(|_| is_text);
+            let cause = format!("the server answered {status}. {}", String::from_utf8_lossy(&body.unwrap_or_default()));
+            return Err(failed(io::Error::other(cause.trim())).into());
         }
         output::aside(format!("Sign in at {}", paint(BOLD, &address)));
         if !self.no_browser {

@@ -93,7 +93,7 @@ impl Serve {
             ("--stage", self.narrow.stage.is_some()),
             ("--service", self.narrow.service.is_some()),
             ("--rev", self.rev.is_some()),
-            ("--forge", self.forge.names_one()),
+            ("--forge (or TOWPATH_FORGE)", self.forge.names_one()),
             ("--allow-source", !self.allow_source.is_empty()),
             ("--allowed-signers", self.signers.allowed_signers.is_some()),
         ];

@@ -197,6 +197,7 @@ fn a_flag_that_no_project_of_a_config_file_would_heed_is_refused() {
         world
             .towpath(&format!("serve --config server.yaml {flag}"))
             .fails()
-            .says(&format!("{name} is for the project"));
+            .says(name)
+            .says("is for the project of REPO alone");
     }
 }
