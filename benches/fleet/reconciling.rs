@@ -7,54 +7,88 @@ use crate::table::{Table, seconds};
 use crate::{NAMESPACE, Result, sorted};
 
 const CHARTS: usize = 200;
-const FIRST_SYNCS: usize = 5;
+const ROUNDS: usize = 5;
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+/// The seconds that one side takes on a fresh cluster.
+#[derive(Debug)]
+struct Side {
+    first_apply: f64,
+    comparison: f64,
+    repeated_apply: f64,
+}
+
+/// A machine's speed can halve for minutes, so each time is compared only with those of its own round.
+#[derive(Debug)]
+struct Round {
+    towpath: Side,
+    recording: f64,
+    writes: f64,
+    floor: f64,
+    kubectl: Side,
+}
+
+fn one_round(bench: &mut Bench) -> Result<Round> {
+    let first_apply = bench.time(1, "towpath sync --timeout 30m")?;
+    let recording = bench.settle()?;
+    let comparison = bench.time(5, "towpath plan --exit-code")?;
+    let writes = bench.api.writes()?;
+    let towpath = Side { first_apply, comparison, repeated_apply: bench.time(5, "towpath sync")? };
+    let (writes, floor) = (bench.api.writes()? - writes, Floor::copy_from(&bench.api)?);
+
+    bench.renew_cluster()?;
+    let floor = floor.time(&bench.api)?;
+
+    bench.renew_cluster()?;
+    bench.output(&format!("kubectl create namespace {NAMESPACE}"))?;
+    let time = |verb: &str| bench.time(1, &format!("kubectl -n {NAMESPACE} {verb} --server-side -f all.yaml"));
+    let first_apply = time("apply")?;
+    bench.api.await_quiet()?;
+    let kubectl = Side { first_apply, comparison: time("diff")?, repeated_apply: time("apply")? };
+    Ok(Round { towpath, recording, writes, floor, kubectl })
 }
 
 pub fn beside_kubectl(services: usize, table: &mut Table) -> Result<()> {
     let mut bench = Bench::new(services)?;
     bench.write_repository()?;
-    let (sync, apply) =
-        ("towpath sync --timeout 30m", format!("kubectl -n {NAMESPACE} apply --server-side -f all.yaml"));
-    let mut syncs = vec![bench.time(1, sync)?];
-    let recording = bench.settle()?;
-    let plan = bench.time(9, "towpath plan --exit-code")?;
-    let writes = bench.api.writes()?;
-    let second_sync = bench.time(9, "towpath sync")?;
-    let (writes, floor) = (bench.api.writes()? - writes, Floor::copy_from(&bench.api)?);
-
-    // A machine's speed can halve for minutes, so each time is compared only with one taken soon after it.
-    let (mut floors, mut applies, mut diff, mut second_apply) = (Vec::new(), Vec::new(), 0.0, 0.0);
-    for round in 0..FIRST_SYNCS {
-        if round > 0 {
+    let mut rounds = Vec::new();
+    for number in 0..ROUNDS {
+        if number > 0 {
             bench.renew_cluster()?;
-            syncs.push(bench.time(1, sync)?);
         }
-        bench.renew_cluster()?;
-        floors.push(floor.time(&bench.api)?);
-        bench.renew_cluster()?;
-        bench.output(&format!("kubectl create namespace {NAMESPACE}"))?;
-        applies.push(bench.time(1, &apply)?);
-        if round == 0 {
-            bench.api.await_quiet()?;
-            diff = bench.time(1, &format!("kubectl -n {NAMESPACE} diff --server-side -f all.yaml"))?;
-            second_apply = bench.time(1, &apply)?;
-        }
+        let round = one_round(&mut bench)?;
+        eprintln!("bench: {round:.2?}");
+        rounds.push(round);
     }
-    eprintln!("bench: first syncs {syncs:.1?}, floors {floors:.1?}, applies {applies:.1?}");
-    let ratio =
-        |ours: &[f64], theirs: &[f64]| median(ours.iter().zip(theirs).map(|(our, their)| our / their).collect());
-    let (to_floor, to_kubectl) = (ratio(&syncs, &floors), ratio(&syncs, &applies));
-    let is_met = to_floor <= 1.15 && (to_kubectl < 1.0 || ratio(&floors, &applies) >= 1.0);
-    let ours = format!("{}, {to_floor:.2}× the floor, {to_kubectl:.2}× kubectl", seconds(median(syncs)));
-    let beside = format!("the floor: {}; `kubectl apply`: {}", seconds(median(floors)), seconds(median(applies)));
-    table.add("first `sync`", &ours, &beside, "1.15× the floor, and ahead of kubectl if that is", is_met);
-    table.add("the next `sync`, which records their health", &seconds(recording), "", "none set", true);
-    table.race("`plan`, nothing changed", plan, ("`kubectl diff`", diff), 25.0);
-    table.race("`sync`, nothing changed", second_sync, ("`kubectl apply`", second_apply), 15.0);
+    let median = |of: &dyn Fn(&Round) -> f64| {
+        let mut values: Vec<_> = rounds.iter().map(of).collect();
+        values.sort_by(f64::total_cmp);
+        values[ROUNDS / 2]
+    };
+    let time = |of: &dyn Fn(&Round) -> f64| seconds(median(of));
+
+    let to_floor = median(&|round| round.towpath.first_apply / round.floor);
+    let to_kubectl = median(&|round| round.towpath.first_apply / round.kubectl.first_apply);
+    let floor_to_kubectl = median(&|round| round.floor / round.kubectl.first_apply);
+    table.add(
+        "first `sync`",
+        &format!("{}, {to_floor:.2}× the floor, {to_kubectl:.2}× kubectl", time(&|round| round.towpath.first_apply)),
+        &format!(
+            "the floor: {}, {floor_to_kubectl:.2}× kubectl; `kubectl apply`: {}",
+            time(&|round| round.floor),
+            time(&|round| round.kubectl.first_apply)
+        ),
+        "1.15× the floor, and ahead of kubectl if that is",
+        to_floor <= 1.15 && (to_kubectl < 1.0 || floor_to_kubectl >= 1.0),
+    );
+    table.add("the next `sync`, which records their health", &time(&|round| round.recording), "", "none set", true);
+    let mut race = |work: &str, peer: &str, of: fn(&Side) -> f64, goal: f64| {
+        let ours = median(&|round| of(&round.towpath));
+        let lead = median(&|round| of(&round.kubectl) / of(&round.towpath));
+        table.race(work, ours, (peer, median(&|round| of(&round.kubectl))), (lead, goal));
+    };
+    race("`plan`, nothing changed", "`kubectl diff`", |side| side.comparison, 25.0);
+    race("`sync`, nothing changed", "`kubectl apply`", |side| side.repeated_apply, 15.0);
+    let writes: f64 = rounds.iter().map(|round| round.writes).sum();
     table.add("its writes, Leases aside", &writes.to_string(), "", "none", writes == 0.0);
     Ok(())
 }
@@ -91,6 +125,7 @@ pub fn beside_helm(table: &mut Table) -> Result<()> {
     each("install")?;
     bench.api.await_quiet()?;
     set_port(&bench, "app-0", 9091)?;
-    table.race("`sync` of 200 charts, one changed", ours[2], ("`helm upgrade` on each", each("upgrade")?), 25.0);
+    let (ours, theirs) = (ours[2], each("upgrade")?);
+    table.race("`sync` of 200 charts, one changed", ours, ("`helm upgrade` on each", theirs), (theirs / ours, 25.0));
     Ok(())
 }

@@ -19,10 +19,10 @@ impl Table {
         self.0.push(row);
     }
 
-    /// For a goal of being `times` as fast as a peer.
-    pub fn race(&mut self, work: &str, ours: f64, (peer, theirs): (&str, f64), times: f64) {
-        let beside = format!("{peer}: {}, {:.1}×", seconds(theirs), theirs / ours);
-        self.add(work, &seconds(ours), &beside, &format!("{times}× as fast"), theirs / ours >= times);
+    /// `lead` is how many times as fast as its peer Towpath is.
+    pub fn race(&mut self, work: &str, ours: f64, (peer, theirs): (&str, f64), (lead, goal): (f64, f64)) {
+        let beside = format!("{peer}: {}, {lead:.1}×", seconds(theirs));
+        self.add(work, &seconds(ours), &beside, &format!("{goal}× as fast"), lead >= goal);
     }
 
     pub fn under(&mut self, work: &str, time: f64, limit: f64) {
