@@ -66,8 +66,9 @@ impl Login {
             let is_text =
                 probe.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain"));
             let body = outbound::body(probe, LARGEST_REFUSAL).await.map_err(unanswered)?.filter(|_| is_text);
-            let cause = format!("the server answered {status}. {}", String::from_utf8_lossy(&body.unwrap_or_default()));
-            return Err(failed(io::Error::other(cause.trim())).into());
+            let cause = String::from_utf8_lossy(body.as_deref().unwrap_or_default());
+            let problem = failed(io::Error::other(format!("the server answered {status}. {cause}").trim()));
+            return Err(if cause.is_empty() { problem.hint(client::CHECK_THE_SERVER) } else { problem }.into());
         }
         output::aside(format!("Sign in at {}", paint(BOLD, &address)));
         if !self.no_browser {

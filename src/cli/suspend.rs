@@ -8,6 +8,7 @@ use super::{Exit, Outcome};
 use crate::api::holds;
 use crate::cluster::Suspension;
 use crate::engine::control::{self, parse_end, parse_reason};
+use crate::problem::Problem;
 
 /// Stop changing a service, a stage or the whole project, drift included
 #[derive(Args)]
@@ -85,6 +86,15 @@ impl Resume {
             remaining.iter().for_each(|suspension| output::line(paint(YELLOW, format!("Still, {suspension}"))));
             if lifted.is_empty() && remaining.is_empty() {
                 output::line("Nothing there was suspended.");
+            } else if let Some(wider) = remaining.first().filter(|_| lifted.is_empty()) {
+                let flags = [
+                    ("project", Some(&project)),
+                    ("stage", wider.scope.stage.as_ref()),
+                    ("service", wider.scope.service.as_ref()),
+                ];
+                let flags = flags.into_iter().filter_map(|(flag, value)| Some(format!(" --{flag} {}", value?)));
+                let hint = format!("lift the wider suspension with `towpath resume{}`", flags.collect::<String>());
+                output::problem(&Problem::new("nothing was resumed").hint(hint));
             }
         }
         Ok(Exit::unless(lifted.is_empty() && !remaining.is_empty()))

@@ -155,7 +155,7 @@ fn unknown_version(snapshot: &Snapshot, service: &str, name: &str) -> Problem {
     let hint = if name == Version::HEAD {
         "only a tagged version is delivered; a stage follows the branch if its pin says `version: HEAD`".to_owned()
     } else if nearest(name, [Version::HEAD]).is_some() {
-        "did you mean `HEAD`?".to_owned()
+        "did you mean `HEAD`? A stage's pin may say that, but only a tagged version is delivered".to_owned()
     } else if snapshot.is_shallow {
         format!("this checkout is shallow: fetch the tag with {fetch}")
     } else if known.is_empty() {

@@ -80,6 +80,9 @@ impl Snapshot {
             Err(error) if error.code() == ErrorCode::NotFound && revision.is_none() => {
                 return Self::assemble(None, None, Store { working_tree: Some(folder), ..Store::default() });
             }
+            Err(error) if error.code() == ErrorCode::NotFound => {
+                return Err(Problem::from(error).hint("run `git init` and commit there, or name a Git repository"));
+            }
             Err(error) if error.code() == ErrorCode::Owner => {
                 return Err(
                     Problem::from(error).hint("if you trust it, run `git config --global --add safe.directory FOLDER`")

@@ -18,7 +18,7 @@ use crate::problem::{Problem, Result};
 use crate::threads::blocking;
 
 /// A merge that a forced push has taken away never arrives.
-const LONGEST_FOLLOW_UP: Duration = Duration::from_secs(3600);
+const LONGEST_WAIT_FOR_COMMIT: Duration = Duration::from_secs(3600);
 
 pub struct Aftermath {
     /// Empty if the forge names none.
@@ -48,7 +48,7 @@ fn touched_by(snapshot: &Snapshot, commit: &str) -> Result<Vec<ServiceId>> {
 
 /// What to say of a merge that cannot be followed. Until it has been tried for long enough, it is the problem again.
 pub fn give_up(problem: Problem, waited: Duration) -> Result<String> {
-    if waited < LONGEST_FOLLOW_UP {
+    if waited < LONGEST_WAIT_FOR_COMMIT {
         return Err(problem);
     }
     Ok(format!(
@@ -123,7 +123,7 @@ mod tests {
     fn a_merge_that_never_arrives_is_given_up_with_its_cause() {
         let absent = || Problem::new("the merge is absent").transient();
         assert_eq!(give_up(absent(), Duration::from_secs(60)), Err(absent()));
-        assert!(give_up(absent(), LONGEST_FOLLOW_UP).unwrap().contains("after an hour: `the merge is absent`"));
+        assert!(give_up(absent(), LONGEST_WAIT_FOR_COMMIT).unwrap().contains("after an hour: `the merge is absent`"));
     }
 
     #[tokio::test]

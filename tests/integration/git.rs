@@ -24,6 +24,8 @@ fn a_folder_is_read_as_it_is_and_rev_reads_a_commit() {
     world.service("web", &[config_map("web", "first")]);
     assert_eq!(world.rendered_values(""), json!({"web": "first"}));
     world.towpath("render --rev main").fails().says("no branch, tag or commit `main`");
+    let plain = tempfile::tempdir().unwrap();
+    world.towpath(&format!("render {} --rev main", plain.path().display())).fails().says("run `git init`");
     let first = world.commit();
     world.service("web", &[config_map("web", "second")]);
     world.commit();

@@ -160,7 +160,11 @@ fn a_suspension_has_a_scope_a_reason_and_an_end() {
     world.towpath("plan").ok().says("freeze").says("Plan: 1 to update.");
     world.sync().says("1 service suspended");
     assert!(world.value("web") == "1" && world.value("web -n PROJECT-other") == "2");
-    world.towpath("resume --project PROJECT --stage dev --service web").fails().says("Still, stage dev is suspended");
+    world
+        .towpath("resume --project PROJECT --stage dev --service web")
+        .fails()
+        .says("Still, stage dev is suspended")
+        .says(" --stage dev`");
 
     let _server = world.serve(".");
     world.towpath("suspend --project PROJECT --stage dev --reason brief --until 3s").ok();
