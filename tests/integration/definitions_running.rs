@@ -96,11 +96,12 @@ fn status_says_what_is_awaited_and_how_a_command_failed_and_signals_reach_the_da
         return;
     }
     let world = world();
+    // A container's log keeps the order of lines only within one stream, and towpath-start writes to stderr.
     let store = "
 service:
   name: store
   image: busybox:1.35
-  pre: [{name: prepare, type: single, retries: 0, command: 'echo no room for {{ key }}; exit {{ code }}'}]
+  pre: [{name: prepare, type: single, retries: 0, command: 'echo no room for {{ key }} >&2; exit {{ code }}'}]
   daemon: sleep 3600
   post: [{name: announce, type: single, command: 'true'}]";
     world.define("store", store, &[("defaults.yaml", "configs: {code: 3}\nsecret_configs: {key: very-secret}")]);
