@@ -140,7 +140,10 @@ fn assert_a_server_removes_in_order(remove: impl Fn(&World)) {
     world.write("services/app/metadata.yaml", "dependsOn: [a-base]");
     world.service("a-base", &[config_map("base", "1")]);
     let server = world.serve(".");
-    eventually("both are synced", || world.record("dev.app")["status"]["sync"] == "Synced");
+    // On a new cluster, a record cannot be asked for until the server has installed its definition.
+    eventually("both are synced", || {
+        world.has("configmap/config") && world.record("dev.app")["status"]["sync"] == "Synced"
+    });
     world.kubectl(r#"patch configmap/config -p {"metadata":{"finalizers":["example.com/slow"]}}"#).ok();
     remove(&world);
     server.await_log("waiting for dev/app, which depends on it, to be removed");
