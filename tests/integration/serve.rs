@@ -197,11 +197,10 @@ fn with_rights_in_its_own_namespaces_only_it_still_repairs_drift() {
 fn a_flag_that_no_project_of_a_config_file_would_heed_is_refused() {
     let world = World::with_no_cluster();
     for flag in ["--stage dev", "--service web", "--project shop", "--rev main", "--forge gitea"] {
-        let name = flag.split(' ').next().unwrap();
+        let name = flag.split(' ').next().unwrap().replace("--forge", "--forge (or TOWPATH_FORGE)");
         world
             .towpath(&format!("serve --config server.yaml {flag}"))
             .fails()
-            .says(name)
-            .says("is for the project of REPO alone");
+            .says(&format!("{name} is for the project of REPO alone"));
     }
 }
