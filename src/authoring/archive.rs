@@ -7,7 +7,7 @@ use zip::{ZipArchive, ZipWriter};
 
 use super::Bundle;
 use crate::config::service_folder;
-use crate::git::{Blob, Entry, Files};
+use crate::git::{Entry, Files};
 use crate::problem::{Problem, Result};
 
 pub const LARGEST_ZIP: usize = 16 << 20;
@@ -54,8 +54,9 @@ impl Bundle {
                 .ok_or_else(|| too_large(format!("{} MiB unpacked", MOST_UNPACKED >> 20)))?;
             let entry = match is_link {
                 true => Entry::Link(String::from_utf8_lossy(&content).into_owned()),
-                false => Entry::oversized(content.len() as u64)
-                    .unwrap_or_else(|| Entry::File(Blob { is_executable, ..Blob::new(&content) })),
+                false => {
+                    Entry::oversized(content.len() as u64).unwrap_or_else(|| Entry::of_content(&content, is_executable))
+                }
             };
             files.insert(names.join("/"), entry);
         }

@@ -13,7 +13,7 @@ pub fn task_file_problems(project: &Project) -> Vec<Problem> {
     let tasks: BTreeSet<&str> =
         project.shipyard.sequences().flat_map(|(_, sequence)| &sequence.tasks).map(|task| task.name.as_str()).collect();
     let mut problems = Vec::new();
-    for file in view.files(CONFIG_FOLDER, &|name, _| !name.starts_with('.')).unwrap_or_default() {
+    for file in view.readable_files(CONFIG_FOLDER) {
         let names: Vec<&str> = file.path.split('/').skip(1).collect();
         let rest = match names[..] {
             ["services", _, "stages", _, ref rest @ ..] => rest,

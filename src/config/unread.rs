@@ -60,8 +60,7 @@ pub fn unread_files(project: &Project, at_head: &[Placement]) -> Vec<Problem> {
     let skipped: BTreeSet<String> = skipped.into_iter().collect();
     let is_skipped =
         |path: &str| path.match_indices('/').any(|(end, _)| skipped.contains(&path[..end])) || skipped.contains("");
-    let files = view.files(CONFIG_FOLDER, &|name, _| !name.starts_with('.'));
-    let files = files.unwrap_or_default();
+    let files = view.readable_files(CONFIG_FOLDER);
     // A file that a link leads to is read under the link's name.
     let linked =
         read.iter().filter(|path| is_within(path, CONFIG_FOLDER)).filter_map(|path| view.resolve(path).ok().flatten());

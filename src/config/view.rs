@@ -18,6 +18,12 @@ pub struct View<'a> {
     from_commit: Vec<String>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum OnUnreadable {
+    Fail,
+    Skip,
+}
+
 /// One of Towpath's own files, with the means to point into it.
 pub struct Settings<T> {
     pub value: T,
@@ -167,6 +173,15 @@ impl<'a> View<'a> {
 
     /// The files at any depth below a folder, in order. `wanted` is asked about each name, and told if it is a file's.
     pub fn files(&self, folder: &str, wanted: &dyn Fn(&str, bool) -> bool) -> Result<Vec<SourceFile>> {
+        self.walk(folder, wanted, OnUnreadable::Fail)
+    }
+
+    fn walk(
+        &self,
+        folder: &str,
+        wanted: &dyn Fn(&str, bool) -> bool,
+        on_unreadable: OnUnreadable,
+    ) -> Result<Vec<SourceFile>> {
         let (mut files, mut weight) = (Vec::new(), Weight::default());
         let mut pending: Vec<_> =
             self.folder(folder)?.map(|entries| (folder.to_owned(), entries)).into_iter().collect();
@@ -177,6 +192,7 @@ impl<'a> View<'a> {
                     Entry::File(_) | Entry::Folder(_) => Some(entry.clone()),
                     _ if !wanted(name, true) && !wanted(name, false) => None,
                     Entry::Unreadable(_) if !wanted(name, true) && name.contains('.') => None,
+                    _ if on_unreadable == OnUnreadable::Skip && self.resolve(&path).is_err() => None,
                     _ => self.resolve(&path)?.map(|(_, entry)| entry),
                 };
                 match entry {
@@ -195,6 +211,12 @@ impl<'a> View<'a> {
         }
         files.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(files)
+    }
+
+    /// The files below a folder that can be read, less the hidden ones. It is for checks that span many services,
+    /// which one service's unreadable file must not switch off.
+    pub fn readable_files(&self, folder: &str) -> Vec<SourceFile> {
+        self.walk(folder, &|name, _| !name.starts_with('.'), OnUnreadable::Skip).unwrap_or_default()
     }
 
     /// All of them but what tools leave behind, named from that folder.

@@ -8,7 +8,7 @@ use git2::build::CheckoutBuilder;
 use git2::{AttrCheckFlags, AttrValue, IndexEntry, IndexTime, Oid, Repository};
 
 use super::snapshot::{checked_out, unknown_revision};
-use super::{Address, Blob, Edits, Entry, Files, Origin, Snapshot, working_tree};
+use super::{Address, Edits, Entry, Files, Origin, Snapshot, working_tree};
 use crate::problem::{Problem, Result};
 
 pub struct Upstream {
@@ -84,7 +84,7 @@ impl Snapshot {
             if staged.is_none() && repository.is_path_ignored(&path).unwrap_or(false) {
                 continue;
             }
-            if let Entry::File(blob) = &mut entry {
+            if let Entry::File(blob) = &entry {
                 let stored = match staged {
                     // Only Git runs a filter, and what is on disk may be the plain text of an encrypted file.
                     Some(staged) if has_filter(&repository, &path) && is_as_staged(&root.join(&inside), &staged) => {
@@ -99,8 +99,7 @@ impl Snapshot {
                     _ => None,
                 };
                 if let Some(id) = stored {
-                    *blob =
-                        Blob { is_executable: blob.is_executable, ..Blob::new(repository.find_blob(id)?.content()) };
+                    entry = Entry::of_content(repository.find_blob(id)?.content(), blob.is_executable);
                 }
             }
             kept.insert(name, entry);

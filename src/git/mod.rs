@@ -9,6 +9,7 @@ mod checkout;
 mod details;
 mod edits;
 mod history;
+mod lfs;
 mod merge;
 mod mirror;
 mod objects;

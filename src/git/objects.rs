@@ -138,7 +138,7 @@ impl Objects {
         let (size, _) = self.repository.odb()?.read_header(id)?;
         Ok(match Entry::oversized(size as u64) {
             Some(entry) => entry,
-            None => Entry::File(Blob::new(self.repository.find_blob(id)?.content())),
+            None => Entry::of_content(self.repository.find_blob(id)?.content(), false),
         })
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::lfs;
 use crate::digest::Digest;
 use crate::problem::{Problem, Result};
 
@@ -59,6 +60,17 @@ impl Entry {
                 "split it, or move it out",
             )
         })
+    }
+
+    /// A file that was read from a commit, a folder or an archive. A Git LFS pointer is not the file that it names.
+    pub fn of_content(bytes: &[u8], is_executable: bool) -> Self {
+        if lfs::is_pointer(bytes) {
+            return Self::unreadable(
+                "it is a Git LFS pointer, and Towpath does not fetch from LFS",
+                "take the file out of LFS with `git lfs untrack` and `git add --renormalize`, or move it elsewhere",
+            );
+        }
+        Self::File(Blob { is_executable, ..Blob::new(bytes) })
     }
 
     pub(super) fn too_deep(depth: usize) -> Option<Self> {

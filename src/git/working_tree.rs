@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Edits;
-use super::tree::{Blob, Entry, Folder, Found, Weight};
+use super::tree::{Entry, Folder, Found, Weight};
 use crate::problem::{Problem, Result};
 
 pub fn find(root: &Path, path: &str) -> Result<Option<Found>> {
@@ -38,7 +38,7 @@ fn read(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
         }
         Ok(metadata) if metadata.is_file() => Entry::oversized(metadata.len()).unwrap_or_else(|| {
             let is_executable = metadata.permissions().mode() & 0o100 != 0;
-            fs::read(path).map_or_else(unreadable, |bytes| Entry::File(Blob { is_executable, ..Blob::new(&bytes) }))
+            fs::read(path).map_or_else(unreadable, |bytes| Entry::of_content(&bytes, is_executable))
         }),
         Ok(_) => Entry::unreadable("it is not an ordinary file", "remove it"),
         Err(error) => unreadable(error),

@@ -164,3 +164,41 @@ fn a_sparse_checkout_or_a_submodule_is_an_error_and_never_an_absence() {
     world.git("init -q .keptn/services/web/manifests/vendored");
     world.towpath("render").fails().says("it is a submodule");
 }
+
+#[test]
+fn a_git_lfs_pointer_fails_the_service_that_reads_it_and_deletes_nothing() {
+    let pointer = format!("version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize 12345\n", "a".repeat(64));
+    let world = World::new();
+    world.service("plain", &[config_map("plain", "1")]);
+    world.service("pinned", &[config_map("pinned", "1")]);
+    world.chart("chart", "", &[config_map("chart", "1")]);
+    world.write("services/layers/kustomize/kustomization.yaml", "configMapGenerator: [{name: layers, files: [a.bin]}]");
+    world.write("services/layers/kustomize/a.bin", "1");
+    world.pin("dev", "layers", "HEAD");
+    world.service("other", &[config_map("other", "1")]);
+    world.commit();
+    world.sync();
+    let before = world.kubectl("get configmaps -o name").ok().stdout;
+
+    let files = [
+        "services/plain/manifests/objects.yaml",
+        "stages/dev/pinned/metadata.yaml",
+        "services/chart/helm/files/model.bin",
+        "services/layers/kustomize/a.bin",
+    ];
+    for file in files.into_iter().chain(["services/other/manifests/diagram.png"]) {
+        world.write(file, &pointer);
+    }
+    world.service("other", &[config_map("other", "2")]);
+    world.write("stages/dev/stray.yaml", "kind: NetworkPolicy");
+    world.commit();
+    for revision in ["", "--rev HEAD"] {
+        let synced = world.towpath(&format!("sync {revision}")).fails().says("Git LFS pointer").omits("diagram.png");
+        for file in files {
+            assert!(synced.all().contains(file), "{file} is not named:\n{}", synced.all());
+        }
+    }
+    assert_eq!(world.kubectl("get configmaps -o name").ok().stdout, before);
+    assert_eq!(world.value("other"), "2");
+    world.towpath("validate").fails().says("nothing reads this file");
+}
