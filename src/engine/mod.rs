@@ -6,6 +6,7 @@ pub mod control;
 mod declare;
 pub mod doctor;
 mod environments;
+mod fallback;
 mod fights;
 mod foresight;
 mod head_start;

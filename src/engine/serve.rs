@@ -15,13 +15,12 @@ use tracing::Instrument;
 
 use super::scheduler::{Message, Mode, Scheduler};
 use super::source::{Latest, Source};
-use super::{Context, Revision, announcements, install_for};
+use super::{Context, Revision, announcements, fallback, install_for};
 use crate::backoff::Backoff;
 use crate::cluster::{Attempt, Cluster, Holder, HomeOptions, Lease, Ledger, Records, Scope, Seen, hash_key};
-use crate::config::{Project, first_problem};
+use crate::config::Project;
 use crate::controllers::workflow;
 use crate::events::Listener;
-use crate::git::Commit;
 use crate::object::Object;
 use crate::problem::{Problem, Result};
 use crate::render::Renderer;
@@ -151,7 +150,7 @@ impl Server {
                     };
                     self.readiness.send_replace(Readiness::Unready(why));
                     if !problems.is_empty() {
-                        self.fall_back(home).await?;
+                        fallback::start_from_last_applied(&self.options.source, home).await?;
                     }
                 }
             }
@@ -159,24 +158,13 @@ impl Server {
         }
     }
 
-    /// So that a restart does not end what a broken commit has not. A folder's edits are in no commit to go back to.
-    async fn fall_back(&self, home: &Cluster) -> Result<()> {
-        let source = &self.options.source;
-        let Some(name) = source.name.as_ref().filter(|_| source.origin.url().is_some()) else { return Ok(()) };
-        if let Some(Commit { id, .. }) = Ledger::read(home, name).await?.fact(Ledger::APPLIED) {
-            match source.fall_back_to(&id).await {
-                Ok(()) => tracing::warn!("the head does not load, so commit {id:.10} stays in force"),
-                Err(problems) => tracing::warn!("nor does commit {id:.10} load: {}", first_problem(problems)),
-            }
-        }
-        Ok(())
-    }
-
     /// Returns without a failure when it is another server's turn.
     async fn serve_project(&mut self, home: Arc<Cluster>) -> Result<()> {
         let mut first = self.first_project(&home).await?;
         let name = first.name.clone();
         install_for(&home, &first).await?;
+        // A server that cannot reconcile must leave the Lease to one that can.
+        fallback::catch_up_with_last_applied(&self.options.source, &home, &name).await?;
         let lease = self.lease.insert(Lease::new(&home, &name, Holder::Server(self.options.identity.clone())));
         while let Attempt::HeldBy { holder, .. } = lease.try_take().await? {
             let standing_by = Readiness::StandingBy { project: name.clone(), holder };
@@ -201,6 +189,8 @@ impl Server {
         // On tasks of their own, since a large project keeps them busy for longer than the Lease can wait.
         let mut tasks = JoinSet::new();
         let reconcile = async {
+            // The last holder may have gone further while this server stood by.
+            fallback::catch_up_with_last_applied(&self.options.source, &home, &name).await?;
             let (mut latest, records) = (self.latest.clone(), Records(&home));
             let (key, ledger, records) =
                 tokio::try_join!(hash_key(&home), Ledger::read(&home, &name), records.list(Some(&name)))?;

@@ -70,13 +70,29 @@ impl Source {
         self.project().ok_or_else(|| unread().transient())
     }
 
-    /// For a start with a head that does not load: puts that commit in force until one does.
-    pub(super) async fn fall_back_to(&self, commit: &str) -> Result<(), Vec<Problem>> {
-        let project = load(&self.origin.at(commit)).await?;
-        if let Some(problem) = misnamed(&project, self.name.as_deref()) {
+    /// Puts that commit of the project `name` in force, until the repository's head can be fetched and loads.
+    pub(super) async fn fall_back_to(&self, commit: &str, name: &str) -> Result<(), Vec<Problem>> {
+        let origin = self.origin.clone();
+        let commit = commit.to_owned();
+        let project = blocking(move || {
+            // A new cache lacks the commit if the followed branch no longer has it.
+            let snapshot = match origin.cached_snapshot(&commit) {
+                Ok(snapshot) => snapshot,
+                Err(uncached) => origin.at(&commit).snapshot().map_err(|_| uncached)?,
+            };
+            config::load(snapshot)
+        })
+        .await??;
+        if let Some(problem) = misnamed(&project, Some(name)) {
             return Err(problem.into());
         }
-        self.publisher.send_modify(|latest| _ = latest.project.get_or_insert(project));
+        self.publisher.send_if_modified(|latest| {
+            let has_recovered = latest.project.is_some() && latest.problems.is_empty();
+            if !has_recovered {
+                latest.project = Some(Arc::new(project));
+            }
+            !has_recovered
+        });
         Ok(())
     }
 
@@ -142,6 +158,12 @@ async fn follow(
         let (known, loader) = (previous.clone(), loader.clone());
         let read = blocking(move || {
             let read = reload(&origin, known.as_deref(), &mut lock(&loader));
+            if let Ok(Some(project)) = &read
+                && origin.url().is_some()
+                && let Err(problem) = origin.remember_project(&project.name)
+            {
+                tracing::warn!("{problem}");
+            }
             let snapshot = read
                 .as_ref()
                 .ok()
@@ -291,7 +313,7 @@ mod tests {
         let commit = origin.write(&Author::named("a"), draft).unwrap().head.unwrap();
 
         let source = Source::follow(origin, Some("store".to_owned()), Duration::from_secs(60));
-        let problems = source.fall_back_to(&commit).await.unwrap_err();
+        let problems = source.fall_back_to(&commit, "store").await.unwrap_err();
         assert!(problems[0].message.contains("expects store") && source.project().is_none(), "{problems:?}");
     }
 }
