@@ -20,9 +20,9 @@ fn event(kind: EventKind, message: String, scope: &Scope, caller: &Caller) -> Ev
     Event { stage, service, actor: Some(caller.name.clone()), ..Event::new(kind, message) }
 }
 
-/// These have events of their own.
+/// These have events of their own, and need no database.
 fn route(path: &'static str, permission: Permission) -> Route {
-    Route { is_action: false, ..Route::new(Method::POST, path, permission) }
+    Route { is_action: false, is_allowed_in_outage: true, ..Route::new(Method::POST, path, permission) }
 }
 
 /// What confirming a TerraformState's hold lets go ahead.

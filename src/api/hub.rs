@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use url::Url;
 
-use super::identity::{Claim, Identities, Identity};
+use super::identity::{Claim, Identities, Identity, Proof, unchecked_token};
 use super::oidc::Provider;
 use super::remote::Remote;
 use super::{Answer, Api, Caller, Operation, Permission, Refusal};
@@ -126,11 +126,10 @@ impl Hub {
         answer
     }
 
-    async fn carry_out<O: Operation>(
-        &self,
-        operation: O,
-        Identity { caller, is_forwarded }: Identity,
-    ) -> Answer<O::Output> {
+    async fn carry_out<O: Operation>(&self, operation: O, Identity { caller, proof }: Identity) -> Answer<O::Output> {
+        if proof == Proof::TokenCopy && !O::route().is_allowed_in_outage {
+            return Err(unchecked_token().into());
+        }
         let unnamed = match self.projects.borrow().as_slice() {
             [only] if only.name().is_none() => Some(only.api.clone()),
             _ => None,
@@ -153,7 +152,9 @@ impl Hub {
             stage => caller.require(route.permission, stage)?,
         }
         let readiness = hosted.readiness.borrow().clone();
-        if let Some(server) = self.holder_of(&readiness).filter(|_| !is_forwarded) {
+        if proof != Proof::Forwarded
+            && let Some(server) = self.holder_of(&readiness)
+        {
             fields.get_mut("project").into_iter().for_each(|name| *name = json!(hosted.name()));
             let token = Some(self.identities.sign(&Claim::Forwarded(caller.clone()), FORWARDING));
             let hint = "that is the replica that holds the project; if this lasts, check its --peer-url";

@@ -1,6 +1,6 @@
 //! Tells who holds a token: the admin's, a named one, or a pass that this server has signed.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use base64::Engine;
@@ -9,7 +9,8 @@ use chrono::Utc;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Caller, Grant};
+use super::home::Home;
+use super::{Caller, Grant, token_copy};
 use crate::config::check_label;
 use crate::digest::{Digest, random_hex};
 use crate::history::{Database, History, Role, StoredToken, Time};
@@ -19,6 +20,8 @@ use crate::threads::lock;
 
 const NAMED: &str = "towpath.";
 const PASS: &str = "pass.";
+/// A database that has not answered by then counts as away, and the cluster's copy of the tokens is asked.
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A role for those whom the OIDC provider names so.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,13 +56,32 @@ pub enum Claim {
 pub struct Identities {
     admin_token: String,
     database: Database,
+    home: Arc<Home>,
     pub bindings: Mutex<Vec<Binding>>,
 }
 
 #[derive(Clone)]
 pub struct Identity {
     pub caller: Caller,
-    pub is_forwarded: bool,
+    pub proof: Proof,
+}
+
+/// What shows that the caller is who they say.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Proof {
+    /// This server has checked their token or their pass.
+    Checked,
+    /// Another replica has checked it, and has passed the request on.
+    Forwarded,
+    /// The database is away, and their named token is in the cluster's copy.
+    TokenCopy,
+}
+
+/// It gives no cause, since the caller may be anyone.
+pub fn unchecked_token() -> Problem {
+    Problem::new("the token cannot be checked now")
+        .hint("try again; while the database is away, a named token can only read, suspend, resume and confirm")
+        .transient()
 }
 
 pub fn new_token(project: &str, name: &str) -> Result<String> {
@@ -71,8 +93,8 @@ pub fn hash_of(token: &str) -> String {
 }
 
 impl Identities {
-    pub fn new(admin_token: String, database: Database) -> Self {
-        Self { admin_token, database, bindings: Mutex::default() }
+    pub fn new(admin_token: String, database: Database, home: Arc<Home>) -> Self {
+        Self { admin_token, database, home, bindings: Mutex::default() }
     }
 
     /// Replicas that share the admin token accept each other's sessions.
@@ -96,7 +118,8 @@ impl Identities {
 
     /// `user` is the name that the holder of the admin token goes by. It fails only if the database does.
     pub async fn identify(&self, token: &str, user: &str) -> Result<Option<Identity>> {
-        let (token, direct) = (token.trim(), |caller| Identity { caller, is_forwarded: false });
+        let token = token.trim();
+        let direct = |caller| Identity { caller, proof: Proof::Checked };
         if are_equal(token, &self.admin_token) {
             let user: String = user.trim().chars().filter(|c| !c.is_control()).take(100).collect();
             let name = if user.is_empty() { Caller::ADMIN.to_owned() } else { format!("{user} (admin)") };
@@ -104,28 +127,31 @@ impl Identities {
         }
         Ok(match self.verify(token) {
             Some(Claim::SignedIn(person)) => Some(direct(self.caller_for(person))),
-            Some(Claim::Forwarded(caller)) => Some(Identity { caller, is_forwarded: true }),
-            _ => self.named(token).await?.map(direct),
+            Some(Claim::Forwarded(caller)) => Some(Identity { caller, proof: Proof::Forwarded }),
+            _ => self.named(token).await?,
         })
     }
 
-    async fn named(&self, token: &str) -> Result<Option<Caller>> {
+    async fn named(&self, token: &str) -> Result<Option<Identity>> {
         let parts: Vec<&str> = token.strip_prefix(NAMED).unwrap_or("").splitn(3, '.').collect();
         let [project, name, _] = parts[..] else { return Ok(None) };
         if [project, name].iter().any(|label| check_label(label, "").is_err()) {
             return Ok(None);
         }
-        // The cause is not for someone who is not known yet.
-        let unchecked = |_| Problem::new("the token cannot be checked now").hint("try again").transient();
-        let stored = History::new(&self.database, project).token(name).await.map_err(unchecked)?;
-        let valid = stored.filter(|stored| {
+        let is_valid = |stored: &StoredToken| {
             are_equal(&stored.hash, &hash_of(token)) && stored.view.expires.is_none_or(|end| Utc::now() < end)
-        });
-        Ok(valid.map(|StoredToken { view, makers, .. }| {
-            let name = format!("{name} (token)");
-            let grants = vec![Grant { role: view.role, project: Some(project.to_owned()), stages: view.stages }];
-            Caller { identities: makers.into_iter().chain([name.clone()]).collect(), name, grants }
-        }))
+        };
+        let history = History::new(&self.database, project);
+        if let Ok(Ok(stored)) = tokio::time::timeout(DATABASE_TIMEOUT, history.token(name)).await {
+            let caller = stored.filter(is_valid).map(|stored| Caller::of_token(project, stored));
+            return Ok(caller.map(|caller| Identity { caller, proof: Proof::Checked }));
+        }
+        match token_copy::find(&self.home, project, name).await {
+            Ok(Some(stored)) if is_valid(&stored) => {
+                Ok(Some(Identity { caller: Caller::of_token(project, stored), proof: Proof::TokenCopy }))
+            }
+            _ => Err(unchecked_token()),
+        }
     }
 
     /// Roles follow the config as it is now, and groups are as they were at the sign-in.
@@ -152,6 +178,12 @@ impl Caller {
 
     pub fn is_admins_name(name: &str) -> bool {
         name == Self::ADMIN || name.ends_with(" (admin)")
+    }
+
+    fn of_token(project: &str, stored: StoredToken) -> Self {
+        let name = format!("{} (token)", stored.view.name);
+        let grant = Grant { role: stored.view.role, project: Some(project.to_owned()), stages: stored.view.stages };
+        Self { identities: stored.makers.into_iter().chain([name.clone()]).collect(), name, grants: vec![grant] }
     }
 
     pub fn admin(name: String) -> Self {

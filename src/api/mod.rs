@@ -3,10 +3,12 @@
 //! The server's routes, the command line's requests and the OpenAPI document all follow from these.
 
 mod access;
+mod action_log;
 pub mod alerts;
 pub mod board;
 pub mod deliveries;
 pub mod holds;
+pub mod home;
 pub mod hub;
 pub mod identity;
 pub mod infrastructure;
@@ -20,18 +22,25 @@ pub mod projects;
 pub mod records;
 pub mod remote;
 pub mod shipyard;
+mod token_copy;
 pub mod tokens;
 pub mod workflows;
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::Method;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
+use self::action_log::ActionLog;
+use self::home::Home;
+use self::token_copy::TokenCopy;
 use crate::config::Project;
-use crate::delivery::{Delivery, Desk};
+use crate::delivery::Delivery;
 use crate::engine::Context;
 use crate::history::{Event, History};
 use crate::problem::Problem;
@@ -45,12 +54,18 @@ pub use hub::Hub;
 pub const USER_HEADER: &str = "x-towpath-user";
 const USUAL_BODY: usize = 1 << 20;
 const LONGEST_REASON: usize = 1000;
+/// How long a request waits for the server to take the project, after a restart.
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One project's.
 pub struct Api {
     pub delivery: Arc<Delivery>,
     pub renderer: Arc<Renderer>,
     pub allowed_sources: Vec<AllowedSource>,
+    /// The engine's way to the clusters, while this server holds the project. It does not depend on the database.
+    context: watch::Sender<Option<Context>>,
+    actions: ActionLog,
+    token_copy: TokenCopy,
 }
 
 pub struct Route {
@@ -68,6 +83,8 @@ pub struct Route {
     pub is_action: bool,
     /// Whether it may take minutes.
     pub is_slow: bool,
+    /// Whether a named token may ask for it while only the cluster's copy vouches for that token.
+    pub is_allowed_in_outage: bool,
 }
 
 impl Route {
@@ -75,6 +92,7 @@ impl Route {
         Self {
             is_action: method != Method::GET,
             is_slow: method != Method::GET,
+            is_allowed_in_outage: method == Method::GET,
             method,
             path,
             permission,
@@ -198,7 +216,39 @@ impl From<Problem> for Refusal {
     }
 }
 
+/// Takes the context away again when the server stops holding the project.
+struct Holding<'a>(&'a watch::Sender<Option<Context>>);
+
+impl Drop for Holding<'_> {
+    fn drop(&mut self) {
+        self.0.send_replace(None);
+    }
+}
+
 impl Api {
+    pub fn new(
+        delivery: Arc<Delivery>,
+        renderer: Arc<Renderer>,
+        allowed_sources: Vec<AllowedSource>,
+        home: Arc<Home>,
+    ) -> Self {
+        Self {
+            actions: ActionLog::start(delivery.clone()),
+            token_copy: TokenCopy::new(home),
+            context: watch::Sender::new(None),
+            delivery,
+            renderer,
+            allowed_sources,
+        }
+    }
+
+    /// Runs for as long as this server holds the project.
+    pub async fn hold(&self, context: Context, project: &str) -> Infallible {
+        self.context.send_replace(Some(context));
+        let _holding = Holding(&self.context);
+        self.token_copy.keep_current(History::new(&self.delivery.settings.database, project)).await
+    }
+
     async fn only_project(&self) -> Answer<Arc<Project>> {
         let source = &self.delivery.settings.source;
         if let Some(project) = source.project() {
@@ -216,19 +266,20 @@ impl Api {
 
     /// The project, and the means to reach its clusters.
     async fn reach(&self, project: &str) -> Answer<(Arc<Project>, Context)> {
-        Ok((self.project(project).await?, self.delivery.keeper().await?.context.clone()))
+        let project = self.project(project).await?;
+        let mut context = self.context.subscribe();
+        let _ = tokio::time::timeout(TAKEOVER_TIMEOUT, context.wait_for(Option::is_some)).await;
+        let Some(context) = context.borrow().clone() else {
+            let problem =
+                Problem::new("this server is not reconciling the project: it stands by, or lacks its cluster");
+            return Err(problem.hint("see its /readyz and its log, and try again").transient().into());
+        };
+        Ok((project, context))
     }
 
     /// For what is done already, so that a failure to record it is not the caller's.
     async fn record(&self, event: Event) {
-        let record = |desk: &mut Desk| {
-            desk.record(event);
-            Ok(())
-        };
-        self.delivery
-            .ask(record)
-            .await
-            .unwrap_or_else(|problem| tracing::warn!("an action is not in the history: {problem}"));
+        self.actions.record(event).await;
     }
 
     /// For a change that is in Git already, and stands whether or not this server is delivering.

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::identity::{hash_of, new_token};
 use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route};
 use crate::config::{check_label, parse_duration};
-use crate::history::{Role, StoredToken, TokenView};
+use crate::history::{History, Role, StoredToken, TokenView};
 use crate::problem::Problem;
 
 const MOST_TOKENS: usize = 500;
+const COPY_IS_BEHIND: &str = "the cluster's copy of the tokens is behind";
 
 /// Show who the caller is, and their roles.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -66,7 +67,7 @@ impl Operation for CreateToken {
         check_label(name, "token name")?;
         stages.iter().flatten().try_for_each(|stage| project.known_stage(stage).map(drop))?;
         let known = history.tokens().await?;
-        if known.iter().any(|token| token.name == *name) || known.len() >= MOST_TOKENS {
+        if known.iter().any(|token| token.view.name == *name) || known.len() >= MOST_TOKENS {
             let problem =
                 Problem::new(format!("the project has a token {name} already, or the limit of {MOST_TOKENS}"));
             return Err(Refusal::new(409, problem.hint("revoke one, or choose another name")));
@@ -83,6 +84,7 @@ impl Operation for CreateToken {
         let token = new_token(&project.name, name)?;
         let makers = if caller.identities.is_empty() { vec![Caller::ADMIN.to_owned()] } else { caller.identities };
         history.set_token(name, Some(&StoredToken { view: view.clone(), hash: hash_of(&token), makers })).await?;
+        api.refresh_token_copy(&history).await;
         Ok(NewToken { token, view })
     }
 }
@@ -106,7 +108,8 @@ impl Operation for ListTokens {
     }
 
     async fn run(self, api: &Api, _: Caller) -> Answer<Tokens> {
-        Ok(Tokens { tokens: api.history(&self.project).await?.tokens().await? })
+        let stored = api.history(&self.project).await?.tokens().await?;
+        Ok(Tokens { tokens: stored.into_iter().map(|token| token.view).collect() })
     }
 }
 
@@ -132,8 +135,22 @@ impl Operation for RevokeToken {
                 Problem::new(format!("there is no token `{:.100}`", self.name)).hint("`towpath token list` lists them"),
             )
         };
+        // This comes first, so that it holds even if the database is away and the rest fails.
+        if let Err(problem) = api.token_copy.remove(history.project(), &self.name).await {
+            tracing::warn!("{}", problem.about(COPY_IS_BEHIND));
+        }
         let view = history.token(&self.name).await?.ok_or_else(unknown)?.view;
         history.set_token(&view.name, None).await?;
+        api.refresh_token_copy(&history).await;
         Ok(view)
+    }
+}
+
+impl Api {
+    /// The database has the change already, so a failure is not the caller's. The copy catches up by itself.
+    async fn refresh_token_copy(&self, history: &History) {
+        if let Err(problem) = self.token_copy.refresh(history).await {
+            tracing::warn!("{}", problem.about(COPY_IS_BEHIND));
+        }
     }
 }

@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
@@ -9,6 +10,7 @@ use super::args::{Global, Narrow, Signers, SigningKey};
 use super::forge::ForgeFlags;
 use super::runner::Runner;
 use super::{Exit, Outcome, environment, logging};
+use crate::api::home::Home;
 use crate::delivery::Prometheus;
 use crate::digest::Digest;
 use crate::history::Database;
@@ -159,7 +161,8 @@ impl Serve {
         let Self { listen, config, public_url, peer_url, interval, retention, .. } = self;
         let options = server::Options { listen, admin_token: token, project, config, public_url, peer_url };
         let identity = folder.identity()?;
-        let shared = Shared { data, identity, database, interval, retention, prometheus, terraform, workflows };
+        let home = Arc::new(Home::new(global.home_options()));
+        let shared = Shared { data, identity, database, home, interval, retention, prometheus, terraform, workflows };
         server::run(options, shared, stop).await?;
         Ok(Exit::Success)
     }

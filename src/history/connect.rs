@@ -1,16 +1,23 @@
 //! Opens SQLite or Postgres, and brings its tables up to this release.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::any::{AnyArguments, AnyPoolOptions};
 use sqlx::query::Query;
-use sqlx::{Any, AnyConnection, AnyPool, Executor, Row};
+use sqlx::{Any, AnyConnection, AnyPool, Executor, Row, Transaction};
+use tokio::sync::OnceCell;
 
 use crate::problem::{Problem, Result};
 use crate::redact;
 
 const DEADLINE: Duration = Duration::from_secs(30);
+/// How long a server's start waits for the database. Reconciling needs no history.
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(3);
+/// A frozen server would keep its transaction's locks for ever. Postgres must end it before the server's Lease lapses,
+/// which takes 15 s.
+const LIMIT_IDLE_TIME: &str = "SET LOCAL idle_in_transaction_session_timeout = '10s'";
 
 /// One for each version of the schema, in SQL that both databases read. A released one never changes.
 pub(super) const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
@@ -21,6 +28,8 @@ pub struct Database {
     /// With no password.
     pub(super) name: String,
     pub(super) is_sqlite: bool,
+    /// Filled once the tables are those of this release. `None` for a database that is used as it is.
+    migrated: Option<Arc<OnceCell<()>>>,
 }
 
 impl Database {
@@ -28,11 +37,11 @@ impl Database {
     pub const FILE: &str = "history.db";
 
     pub async fn in_folder(folder: &Path) -> Result<Self> {
-        Self::as_it_is_in(folder)?.migrated().await
+        Self::as_it_is_in(folder)?.migrating().await
     }
 
     pub async fn at(url: &str) -> Result<Self> {
-        Self::as_it_is_at(url)?.migrated().await
+        Self::as_it_is_at(url)?.migrating().await
     }
 
     /// Not migrated, since a server of an earlier release may be using it.
@@ -73,16 +82,59 @@ impl Database {
             Problem::new(format!("cannot read the database URL {name}"))
                 .hint("percent-encode any symbol in its password")
         })?;
-        Ok(Self { pool, name, is_sqlite })
+        Ok(Self { pool, name, is_sqlite, migrated: None })
     }
 
-    async fn migrated(self) -> Result<Self> {
-        let migrate = async {
-            let mut transaction = self.pool.begin().await?;
-            let found = self.migrate(&mut transaction, MIGRATIONS.len()).await?;
-            transaction.commit().await.map(|()| found)
+    /// A database that cannot be used now is migrated at its first use. Only one of a later release is an error.
+    async fn migrating(mut self) -> Result<Self> {
+        self.migrated = Some(Arc::default());
+        match tokio::time::timeout(STARTUP_TIMEOUT, self.ensure_migrated()).await {
+            Ok(Ok(())) => {}
+            Ok(Err(problem)) if !problem.is_transient => return Err(problem),
+            Ok(Err(problem)) => tracing::warn!("starting without the history: {problem}"),
+            Err(_) => tracing::warn!("starting without the history: the database {} is not ready", self.name),
+        }
+        Ok(self)
+    }
+
+    async fn ensure_migrated(&self) -> Result<()> {
+        let Some(migrated) = &self.migrated else { return Ok(()) };
+        let migrate = async || self.check_schema(self.migrate_if_behind().await.map_err(|error| self.failure(error))?);
+        migrated.get_or_try_init(migrate).await.copied()
+    }
+
+    /// Returns the version that it found. It writes nothing to a database that is up to date, which may be full.
+    async fn migrate_if_behind(&self) -> sqlx::Result<usize> {
+        let found = self.version(&mut *self.pool.acquire().await?).await?;
+        if found >= MIGRATIONS.len() {
+            return Ok(found);
+        }
+        let mut transaction = self.begin().await?;
+        let found = self.migrate(&mut transaction, MIGRATIONS.len()).await?;
+        transaction.commit().await?;
+        Ok(found)
+    }
+
+    /// The version of the schema. It is 0 for a database that Towpath has never used.
+    pub(super) async fn version(&self, connection: &mut AnyConnection) -> sqlx::Result<usize> {
+        let find = match self.is_sqlite {
+            true => "SELECT COUNT(*) FROM sqlite_master WHERE name = 'towpath_migrations'",
+            false => "SELECT COUNT(to_regclass('towpath_migrations'))",
         };
-        self.check_schema(self.attempt(migrate).await?).map(|()| self)
+        if connection.fetch_one(find).await?.try_get::<i64, _>(0)? == 0 {
+            return Ok(0);
+        }
+        let found: i64 = connection.fetch_one("SELECT COUNT(*) FROM towpath_migrations").await?.try_get(0)?;
+        Ok(found as usize)
+    }
+
+    /// Begins a transaction of a server, which Postgres ends if the server falls silent.
+    pub(super) async fn begin(&self) -> sqlx::Result<Transaction<'static, Any>> {
+        let mut transaction = self.pool.begin().await?;
+        if !self.is_sqlite {
+            transaction.execute(LIMIT_IDLE_TIME).await?;
+        }
+        Ok(transaction)
     }
 
     pub(super) fn check_schema(&self, found: usize) -> Result<()> {
@@ -114,14 +166,22 @@ impl Database {
         Ok(self.attempt(query.execute(&self.pool)).await?.rows_affected())
     }
 
-    /// Gives `work` a deadline, and its failure this database's name.
+    /// Migrates the tables if that is still to be done, and then runs `work`, all within a deadline.
     pub(super) async fn attempt<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
-        let cause = match tokio::time::timeout(DEADLINE, work).await {
-            Ok(Ok(done)) => return Ok(done),
-            Ok(Err(sqlx::Error::PoolTimedOut)) | Err(_) => "it does not answer".to_owned(),
-            Ok(Err(error)) => error.to_string(),
+        let both = async {
+            // The migration's future is large, and would be a part of every query's.
+            Box::pin(self.ensure_migrated()).await?;
+            work.await.map_err(|error| self.failure(error))
+        };
+        tokio::time::timeout(DEADLINE, both).await.unwrap_or_else(|_| Err(self.failure(sqlx::Error::PoolTimedOut)))
+    }
+
+    fn failure(&self, error: sqlx::Error) -> Problem {
+        let cause = match error {
+            sqlx::Error::PoolTimedOut => "it does not answer".to_owned(),
+            error => error.to_string(),
         };
         let problem = Problem::new(format!("cannot use the database {}: {cause}", self.name));
-        Err(problem.hint("check that it is up, has room, and that this user may write to it").transient())
+        problem.hint("check that it is up, has room, and that this user may write to it").transient()
     }
 }

@@ -119,7 +119,7 @@ impl History {
             if facts.is_empty() && changes.runs.is_empty() && changes.events.is_empty() {
                 return Ok(());
             }
-            let mut transaction = self.database.pool.begin().await?;
+            let mut transaction = self.database.begin().await?;
             for (kind, name, body) in facts {
                 sqlx::query(SAVE_FACT)
                     .bind(&self.project)

@@ -44,7 +44,7 @@ pub struct TokenView {
     pub expires: Option<Time>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct StoredToken {
     #[serde(flatten)]
     pub view: TokenView,
@@ -58,7 +58,7 @@ impl History {
         self.fact("token", name).await
     }
 
-    pub async fn tokens(&self) -> Result<Vec<TokenView>> {
+    pub async fn tokens(&self) -> Result<Vec<StoredToken>> {
         self.records(
             sqlx::query("SELECT body FROM facts WHERE project = $1 AND kind = 'token' ORDER BY name")
                 .bind(&self.project),

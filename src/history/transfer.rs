@@ -132,17 +132,7 @@ fn cells(row: &AnyRow) -> sqlx::Result<Vec<Value>> {
 impl Database {
     /// 0 for one that Towpath has never used.
     async fn schema(&self, connection: &mut AnyConnection) -> Result<usize> {
-        let find = match self.is_sqlite {
-            true => "SELECT COUNT(*) FROM sqlite_master WHERE name = 'towpath_migrations'",
-            false => "SELECT COUNT(to_regclass('towpath_migrations'))",
-        };
-        let read = async {
-            if connection.fetch_one(find).await?.try_get::<i64, _>(0)? == 0 {
-                return Ok(0);
-            }
-            connection.fetch_one("SELECT COUNT(*) FROM towpath_migrations").await?.try_get::<i64, _>(0)
-        };
-        Ok(self.attempt(read).await? as usize)
+        self.attempt(self.version(connection)).await
     }
 
     /// As of one moment, while a server goes on writing. Returns the number of rows.

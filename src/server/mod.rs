@@ -56,8 +56,8 @@ pub struct Options {
 
 pub async fn run(options: Options, shared: Shared, stop: CancellationToken) -> Result<(), Vec<Problem>> {
     let Options { listen, admin_token, project, config, public_url, peer_url } = options;
-    let hub =
-        Arc::new(Hub::new(Identities::new(admin_token, shared.database.clone()), blocking(outbound::client).await??));
+    let identities = Identities::new(admin_token, shared.database.clone(), shared.home.clone());
+    let hub = Arc::new(Hub::new(identities, blocking(outbound::client).await??));
     let (is_config_ok, (turns, others_turns)) = (Arc::new(AtomicBool::new(true)), watch::channel(BTreeSet::new()));
     let console = Console::new(hub.clone())?;
     let routes = routes::api(hub.clone())

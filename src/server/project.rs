@@ -10,6 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
 use crate::api::Api;
+use crate::api::home::Home;
 use crate::api::hub::Hosted;
 use crate::cluster::Scope;
 use crate::controllers::workflow;
@@ -57,6 +58,7 @@ pub struct Shared {
     /// The same across restarts on one data folder.
     pub identity: String,
     pub database: Database,
+    pub home: Arc<Home>,
     pub interval: Duration,
     pub retention: Duration,
     pub prometheus: Option<Prometheus>,
@@ -123,8 +125,8 @@ impl Running {
                 .or(shared.prometheus.clone().filter(|_| tenant.is_none())),
             retention: shared.retention,
         });
-        let api =
-            Arc::new(Api { delivery: delivery.clone(), renderer: renderer.clone(), allowed_sources: settings.sources });
+        let api = Arc::new(Api::new(delivery.clone(), renderer.clone(), settings.sources, shared.home.clone()));
+        let held_api = api.clone();
         let (observer, standings, database) = (delivery.clone(), delivery.standings.clone(), shared.database.clone());
         let bot = Arc::new(Bot { source: source.clone(), database, standings, scope: scope.clone(), pulls });
         let ((sender, readiness), is_its_turn, stop) =
@@ -142,8 +144,15 @@ impl Running {
                 }
             }),
             companion: Box::new(move |context, first| {
-                let (delivering, bot) = (delivery.clone().run(context.clone(), first.clone()), bot.clone());
-                Box::pin(async move { _ = tokio::join!(delivering, bot.run(context, first)) })
+                let delivering = delivery.clone().run(context.clone(), first.clone());
+                let bot = bot.clone();
+                let api = held_api.clone();
+                Box::pin(async move {
+                    tokio::select! {
+                        never = api.hold(context.clone(), &first.name) => match never {},
+                        _ = async { tokio::join!(delivering, bot.run(context, first.clone())) } => {}
+                    }
+                })
             }),
             terraform: terraform::Settings {
                 previews: Arc::new(Semaphore::new(shared.terraform.most_runs)),

@@ -10,7 +10,7 @@ use axum::routing::post;
 use futures::StreamExt;
 
 use super::requests::{check_length, too_large, too_slow};
-use crate::api::identity::Identity;
+use crate::api::identity::{self, Identity};
 use crate::api::projects::Refresh;
 use crate::api::{Caller, Hub, Refusal};
 use crate::forge::webhook::Proof;
@@ -61,6 +61,6 @@ async fn receive(State(hub): State<Arc<Hub>>, project: String, request: Request)
     if !proof.holds() {
         return Err(unproven());
     }
-    hub.call(Refresh { project }, Identity { caller, is_forwarded: false }).await?;
+    hub.call(Refresh { project }, Identity { caller, proof: identity::Proof::Checked }).await?;
     Ok(StatusCode::ACCEPTED)
 }

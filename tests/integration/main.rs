@@ -25,6 +25,7 @@ mod import;
 mod install;
 mod neighbours;
 mod notifications;
+mod outages;
 mod ownership;
 mod pools;
 mod previews;
