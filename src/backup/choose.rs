@@ -2,9 +2,7 @@
 //! would destroy.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
 
-use flate2::read::GzDecoder;
 use serde_json::{Value, json};
 
 use super::holdings::{Holdings, hash_key, secrets_of};
@@ -12,7 +10,7 @@ use crate::cluster::{Ledger, Resource};
 use crate::controllers::{self, CLAIM_ANNOTATION, CLASS_ANNOTATION, REQUESTS};
 use crate::object::{Object, ObjectId, PROJECT_LABEL, encoded, escape_segment};
 use crate::problem::{Problem, Result};
-use crate::terraform::{Run, VAULT_NAMESPACE, Vault};
+use crate::terraform::{Run, StateSecret, VAULT_NAMESPACE, Vault};
 
 /// On a record until its first save, so that a restore that was cut short can tell its own from a server's.
 const RESTORED: &str = "towpath.dev/restored";
@@ -58,9 +56,7 @@ fn marked(record: &Value) -> Value {
 
 /// Its lineage and its serial.
 fn edition(state: &Value) -> Option<(String, i64)> {
-    let mut text = String::new();
-    GzDecoder::new(state.secret_data().get("tfstate")?.as_slice()).take(256 << 20).read_to_string(&mut text).ok()?;
-    let state: Value = serde_json::from_str(&text).ok()?;
+    let state: Value = serde_json::from_slice(&StateSecret::unpack(state).ok()?).ok()?;
     Some((state.text("/lineage").to_owned(), state.number("/serial")?))
 }
 
@@ -179,7 +175,13 @@ impl<'a> Choice<'a> {
             let has_failed = state.text("/status/status") == "FAILED" || !state.at("/status/hold").is_null();
             return (has_failed || !has_class).then_some("its pool was about to destroy it");
         }
-        let Some(claim) = self.claim_of(state) else { return Some("its claim had ended") };
+        let Some(claim) = self.claim_of(state) else {
+            // A stage declares its claim again, and that takes the member up.
+            let was_released =
+                self.saved.of_kind("ClusterClaim").any(|claim| state.annotation(CLAIM_ANNOTATION) == Some(claim.uid()));
+            let awaits_claim = controllers::serves_declared_claim(state) && !was_released;
+            return (!awaits_claim).then_some("its claim had ended");
+        };
         let given = self.live.objects.get(&claim.id()).map_or("", |claim| claim.text("/status/terraformState/uid"));
         (!given.is_empty() && given != state.uid()).then_some("its claim has another member now")
     }

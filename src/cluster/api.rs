@@ -272,8 +272,17 @@ impl Cluster {
         self.delete_in(if id.kind.is_job() { "Foreground" } else { "Background" }, resource, id, uid).await
     }
 
+    /// The same as `delete`, and only if the object has not changed since it was read.
+    pub async fn delete_as_read(&self, resource: &Resource, object: &Value) -> Answer<bool> {
+        let preconditions = json!({"uid": object.uid(), "resourceVersion": object.resource_version()});
+        self.send_delete(resource, &object.id(), json!({"preconditions": preconditions})).await
+    }
+
     async fn delete_in(&self, propagation: &str, resource: &Resource, id: &ObjectId, uid: &str) -> Answer<bool> {
-        let options = json!({"preconditions": {"uid": uid}, "propagationPolicy": propagation});
+        self.send_delete(resource, id, json!({"preconditions": {"uid": uid}, "propagationPolicy": propagation})).await
+    }
+
+    async fn send_delete(&self, resource: &Resource, id: &ObjectId, options: Value) -> Answer<bool> {
         match self.change(Method::DELETE, id, &resource.path(id), JSON, &options).await {
             Err(error) if is_absence(&error) => Ok(false),
             answer => answer.map(|answer| answer.is_terminating()),

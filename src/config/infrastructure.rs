@@ -42,7 +42,10 @@ impl TerraformService {
         (settings, pin): (&Settings<ServiceFile>, &Settings<StagedServiceFile>),
         folder: &str,
     ) -> Result<Self, Vec<Problem>> {
-        let module = Module::gather(view, folder)?;
+        // A version includes every module that it uses, wherever in the repository that lies.
+        let mut at_version = view.clone();
+        at_version.take_from_commit("");
+        let module = Module::gather(&at_version, folder)?;
         let (values, values_files) = values::layered(view, &layers(id))?;
         let spec = settings.value.terraform.spec(&pin.value.terraform);
         let place = if pin.has("terraform") { pin.locate(&["terraform"]) } else { settings.locate(&["terraform"]) };

@@ -168,7 +168,8 @@ impl Project {
                 found.extend(self.services.get(service).cloned());
             }
         }
-        if paths.iter().any(|path| !is_within(path, CONFIG_FOLDER)) {
+        let may_be_shared = |path: &String| !is_within(path, CONFIG_FOLDER) || module::is_code(path);
+        if paths.iter().any(may_be_shared) {
             found.extend(self.services.iter().filter(|service| self.has_source_among(service, paths)).cloned());
         }
         found
@@ -178,7 +179,10 @@ impl Project {
     pub fn has_source_among(&self, service: &str, paths: &[String]) -> bool {
         let (own, settings) = (service_folder(service), ServiceFile::read(&self.snapshot, service, None).ok());
         let elsewhere = settings.and_then(|settings| settings.source_folder().ok()?);
-        elsewhere.iter().chain([&own]).any(|folder| paths.iter().any(|path| is_within(path, folder)))
+        let root_module = elsewhere.clone().unwrap_or_else(|| format!("{own}/terraform"));
+        let modules = Module::gather(&View::new(&self.snapshot, None), &root_module).map(|module| module.folders());
+        let mut folders = modules.unwrap_or_default().into_iter().chain(elsewhere).chain([own]);
+        folders.any(|folder| paths.iter().any(|path| is_within(path, &folder)))
     }
 
     /// The stages that a version is meant for, if it names any.

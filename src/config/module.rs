@@ -19,7 +19,7 @@ pub struct Module {
     pub files: Vec<SourceFile>,
 }
 
-fn is_code(name: &str) -> bool {
+pub(super) fn is_code(name: &str) -> bool {
     [".tf", ".tofu", ".tf.json", ".tofu.json"].iter().any(|ending| name.ends_with(ending))
 }
 
@@ -68,6 +68,11 @@ impl Module {
             }
         }
         Ok(Self { path: path.to_owned(), files: files.into_values().collect() })
+    }
+
+    /// The folders of the root module and of those that it uses.
+    pub fn folders(&self) -> BTreeSet<String> {
+        self.files.iter().filter(|file| is_code(&file.path)).map(|file| parent(&file.path).to_owned()).collect()
     }
 
     fn code(&self) -> impl Iterator<Item = &SourceFile> {

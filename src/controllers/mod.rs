@@ -2,6 +2,8 @@
 //!
 //! Each look at an object reads it afresh, takes at most one step and returns, so a crash at any point loses nothing.
 
+mod definitions;
+mod deletion;
 mod overview;
 mod pool;
 mod queue;
@@ -20,9 +22,12 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+pub use deletion::{delete_and_destroy, stands_for_infrastructure};
 pub use overview::{Overview, PoolStatus, overview};
-pub use pool::{CLAIM_ANNOTATION, CLASS_ANNOTATION, is_member};
-pub use state::{REQUESTS, as_restored, confirm, shown_run, unlock};
+pub use pool::{CLAIM_ANNOTATION, CLASS_ANNOTATION, is_member, serves_declared_claim};
+pub use state::{
+    REQUESTS, as_restored, confirm, find_other_user, granted_location, shown_run, state_in_use, unlock, wanted_module,
+};
 
 use crate::backoff::Backoff;
 use crate::cluster::{Attempt, Cluster, Holder, Lease, Query, Resource, Scope, Seen, hash_key, install_all};

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::pool;
+use super::{pool, state};
 use crate::cluster::{Cluster, Query, Resource};
 use crate::object::{Object, PROJECT_LABEL};
 use crate::problem::Result;
@@ -70,8 +70,49 @@ pub async fn overview(home: &Cluster) -> Result<Overview> {
             && (!pool::is_member(state) || status == Phase::Failed || hold.is_some());
         is_shown.then(|| StateStatus { namespace, name, status, resources, message: state.ready_message().to_owned() })
     };
-    Ok(Overview {
-        pools: classes.iter().map(PoolStatus::of).collect(),
-        terraform_states: states.iter().filter_map(state).collect(),
-    })
+    let mut terraform_states: Vec<StateStatus> = states.iter().filter_map(state).collect();
+    match left_behind(home, &classes, &states).await {
+        Ok(left) => terraform_states.extend(left),
+        // Someone who may not read the vaults is still shown the rest.
+        Err(problem) if !problem.is_transient => tracing::debug!("{problem}"),
+        Err(problem) => return Err(problem),
+    }
+    Ok(Overview { pools: classes.iter().map(PoolStatus::of).collect(), terraform_states })
+}
+
+/// The infrastructure that has outlived its TerraformState, its class or its claim.
+async fn left_behind(home: &Cluster, classes: &[Value], states: &[Value]) -> Result<Vec<StateStatus>> {
+    let claims = home.objects(Resource::cluster_claims()).list(&Query::default()).await?;
+    let describe = |state: &Value, resources: u64, message: String| {
+        let (namespace, name) = super::name_of(state);
+        StateStatus { namespace, name, status: Phase::Completed, resources, message }
+    };
+    let mut left = Vec::new();
+    for member in states.iter().filter(|state| pool::is_member(state) && !state.is_terminating()) {
+        if let Some(message) = what_it_lacks(member, classes, &claims) {
+            left.push(describe(member, member.part("/status/resources"), message));
+        }
+    }
+    for kept in state::kept_states(home, states).await?.iter().filter(|kept| kept.resources > 0) {
+        let remedy = match super::service_of(&kept.object) {
+            Some((project, service)) => format!("{service} of project {project} takes them up while it is in Git"),
+            None => "create it again to take them up".to_owned(),
+        };
+        left.push(describe(&kept.object, kept.resources, format!("it was deleted, and its resources stay; {remedy}")));
+    }
+    Ok(left)
+}
+
+fn what_it_lacks(member: &Value, classes: &[Value], claims: &[Value]) -> Option<String> {
+    if let Some(uid) = member.annotation(pool::CLAIM_ANNOTATION) {
+        let pool::Claimant { namespace, name, .. } = pool::Claimant::of(member)?;
+        let message = format!(
+            "its claim {namespace}/{name} is gone; create that again, or remove this member's annotation {} to destroy it",
+            pool::CLAIMANT_ANNOTATION
+        );
+        return claims.iter().all(|claim| claim.uid() != uid).then_some(message);
+    }
+    let name = member.annotation(pool::CLASS_ANNOTATION)?;
+    let has_class = classes.iter().any(|class| class.namespace() == member.namespace() && class.name() == name);
+    (!has_class).then(|| format!("its class {name} is gone; create that again, or delete this member to destroy it"))
 }

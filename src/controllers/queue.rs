@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::{Controllers, LOOKS_AT_ONCE, Name, Next, name_of, pool};
+use super::{Controllers, LOOKS_AT_ONCE, Name, Next, definitions, name_of, pool};
 use crate::backoff::Backoff;
 use crate::cluster::{Query, Resource, Seen};
 use crate::problem::Result;
@@ -116,6 +116,7 @@ impl Controllers {
         };
         let (never, ..) = tokio::join!(
             work,
+            definitions::keep_installed(&self.home),
             watch(Resource::terraform_states(), Self::of_state),
             watch(Resource::cluster_classes(), |this, class| this.if_pools(Subject::Class(name_of(class)))),
             watch(Resource::cluster_claims(), |this, _| this.if_pools(Subject::Pools)),

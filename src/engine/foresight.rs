@@ -32,12 +32,19 @@ pub struct Foresight {
     stages: HashMap<String, OnceCell<Differing>>,
     /// By the digest of the inputs, and kept from one commit to the next.
     known: Arc<Mutex<HashMap<Digest, Ids>>>,
+    /// For each location of a Terraform state that nothing uses yet, the first service whose plan has resolved to it.
+    pub state_locations: Mutex<HashMap<String, ServiceId>>,
 }
 
 impl Foresight {
     pub fn new(project: Arc<Project>, previous: Option<&Self>) -> Self {
         let stages = project.stages.iter().map(|stage| (stage.name.clone(), OnceCell::new())).collect();
-        Self { project, stages, known: previous.map(|previous| previous.known.clone()).unwrap_or_default() }
+        Self {
+            project,
+            stages,
+            state_locations: Mutex::default(),
+            known: previous.map(|previous| previous.known.clone()).unwrap_or_default(),
+        }
     }
 
     /// Takes each object with the services that declare it now, and returns it with those that do at the head.

@@ -14,6 +14,8 @@ pub const CONFIRM_ANNOTATION: &str = "towpath.dev/confirm";
 pub const UNLOCK_ANNOTATION: &str = "towpath.dev/unlock";
 /// With a lost state's lineage, it lets the module start from an empty state.
 pub const ABANDON_ANNOTATION: &str = "towpath.dev/abandon-state";
+/// With the UID of a state, a class or a claim, it says that deleting the object is meant to destroy its infrastructure.
+pub const DESTROY_ANNOTATION: &str = "towpath.dev/destroy";
 
 #[derive(CustomResource, Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "towpath.dev", version = "v1alpha1", kind = "TerraformState", namespaced, shortname = "tts")]

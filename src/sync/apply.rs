@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::{Flow, Outcome, Syncer, worst};
 use crate::cluster::{ApiError, Resource};
+use crate::controllers::{delete_and_destroy, stands_for_infrastructure};
 use crate::object::{Object, ObjectId, defined_kind};
 use crate::plan::{Change, Work, was_not_vacant};
 use crate::problem::Problem;
@@ -84,13 +85,15 @@ impl Syncer<'_> {
                 object.set("/metadata/resourceVersion", taken.resource_version().into());
             }
         }
-        if let Some(uid) = replaces
-            && cluster
-                .delete_with_pods(resource, id, uid)
-                .await
-                .map_err(|error| error.while_trying(format_args!("delete {id}")))?
-        {
-            return Err(deleting());
+        if let Some(uid) = replaces {
+            let is_still_there = if stands_for_infrastructure(&id.kind) {
+                delete_and_destroy(cluster, resource, id, uid).await
+            } else {
+                cluster.delete_with_pods(resource, id, uid).await
+            };
+            if is_still_there.map_err(|error| error.while_trying(format_args!("delete {id}")))? {
+                return Err(deleting());
+            }
         }
         let applied = self.send(resource, &object).await?;
         if let Some(verb) = change.verb {

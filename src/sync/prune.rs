@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Flow, Outcome, Syncer, worst};
 use crate::cluster::Resource;
+use crate::controllers::delete_and_destroy;
 use crate::digest::random_hex;
 use crate::events::Verb;
 use crate::object::{Object, ObjectId, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL, ServiceId};
@@ -83,7 +84,7 @@ impl Syncer<'_> {
             return Ok(Left::Running);
         }
         let left = match &change.work {
-            Work::Delete { resource, uid } => match cluster.delete(resource, id, uid).await {
+            Work::Delete { resource, uid } => match delete_and_destroy(cluster, resource, id, uid).await {
                 Ok(true) => Left::Terminating,
                 Ok(false) => Left::Gone,
                 Err(error) if error.is(409) && change.verb.is_none() => Left::Terminating,

@@ -3,14 +3,17 @@
 //! A run is a Secret in the vault. Whoever wants one writes the job there, and a runner claims it, works, and writes its
 //! log and its report back. So a run needs nothing from the process that started it.
 
+mod backend;
 mod changes;
 mod commands;
 mod inputs;
 mod launch;
+mod location;
 mod outputs;
 mod preview;
 mod run;
 pub mod runner;
+mod state_secret;
 mod steps;
 mod vault;
 
@@ -25,7 +28,8 @@ pub use inputs::{DECRYPTED_FILES, Inputs, SENSITIVE_FILE, Secrets, VALUES_FILE};
 pub use launch::{Launcher, Liveness, RUNNER_USER};
 pub use outputs::Outputs;
 pub use preview::preview;
-pub use run::{Job, Log, Operation, Report, Run};
+pub use run::{FoundState, Job, Log, Operation, Report, Run};
+pub use state_secret::StateSecret;
 pub use vault::{Archive, Stored, VAULT_NAMESPACE, Vault};
 
 use crate::cluster::HomeOptions;

@@ -21,7 +21,13 @@ const POLL_EVERY: Duration = Duration::from_millis(500);
 const LONGEST_PREVIEW: Duration = Duration::from_secs(6 * 3600);
 
 /// `rendered` has the state and the Secrets that come with it. It runs where a real run would, for the same credentials.
-pub async fn preview(home: &Cluster, settings: &Settings, state: &Value, rendered: &[Value]) -> Result<Report> {
+pub async fn preview(
+    home: &Cluster,
+    settings: &Settings,
+    state: &Value,
+    rendered: &[Value],
+    granted_location: Option<String>,
+) -> Result<Report> {
     let _turn = settings.previews.acquire().await;
     let (spec, secrets) =
         (state.part::<ModuleSpec>("/spec"), Secrets { home, namespace: state.namespace(), coming: rendered });
@@ -40,6 +46,7 @@ pub async fn preview(home: &Cluster, settings: &Settings, state: &Value, rendere
     let (vault, (in_pod, program)) = (Vault { home, namespace, key: &key }, settings.runner_for(namespace));
     let job = Job {
         is_restored: false,
+        granted_location,
         object: (state.namespace().to_owned(), state.name().to_owned()),
         key: key.clone(),
         operation: Operation::Preview,
@@ -75,7 +82,6 @@ async fn run_here(
     let work = Work {
         job,
         vault,
-        home: &settings.home,
         archive: inputs.archive,
         variables: inputs.variables,
         environment,

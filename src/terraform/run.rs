@@ -55,6 +55,9 @@ pub struct Job {
     /// Whether the state is from a backup, so that any change is held.
     #[serde(default)]
     pub is_restored: bool,
+    /// Where a backend that the module names may keep its state. At any other location, the run stops after `init`.
+    #[serde(default)]
+    pub granted_location: Option<String>,
 }
 
 impl Job {
@@ -85,6 +88,16 @@ pub struct Report {
     pub state: Option<StateFacts>,
     /// The state, where it could not be written to its backend.
     pub unsaved_state: Option<Archive>,
+    /// Set if it stopped before planning, because its state is at a location that it has not been granted.
+    pub found: Option<FoundState>,
+}
+
+/// A state in a backend that the module names.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FoundState {
+    pub location: String,
+    /// Empty if there is no state yet.
+    pub lineage: String,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

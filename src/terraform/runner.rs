@@ -62,7 +62,6 @@ pub async fn run(
             folder: cache.join("terraform/work").join(&run.job.key),
             providers: cache.join("terraform/providers"),
             job: &run.job,
-            home: options,
             progress: progress.clone(),
             vault,
             stop,

@@ -11,21 +11,23 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::backend::{Access, Backend};
 use super::commands::{Commands, Errors, lock_id};
 use super::inputs::Variables;
+use super::location::location;
 use super::run::StateFacts;
-use super::{Job, Log, Operation, Outputs, Report, Vault, changes};
-use crate::cluster::HomeOptions;
+use super::{FoundState, Job, Log, Operation, Outputs, Report, StateSecret, Vault, changes};
 use crate::config::{Module, SourceFile};
 use crate::git::Blob;
 use crate::object::Object;
 use crate::packing;
 use crate::problem::{Problem, Result};
 use crate::redact::Redactor;
-use crate::resources::{ABANDON_ANNOTATION, compact};
+use crate::resources::ABANDON_ANNOTATION;
 use crate::threads::blocking;
 
 const PLAN_FILE: &str = "towpath.tfplan";
+const DATA_FOLDER: &str = ".terraform";
 const LOCK_FILE: &str = ".terraform.lock.hcl";
 /// The outputs and the changes have to fit the run's Secret beside the log.
 const MOST_OUTPUT_BYTES: usize = 300 << 10;
@@ -34,7 +36,6 @@ const MOST_CHANGE_BYTES: usize = 300 << 10;
 pub struct Work<'a> {
     pub job: &'a Job,
     pub vault: Vault<'a>,
-    pub home: &'a HomeOptions,
     pub archive: Vec<u8>,
     pub variables: Variables,
     pub environment: BTreeMap<String, String>,
@@ -56,7 +57,8 @@ struct Steps<'a> {
     commands: Commands,
     /// `-var-file` flags.
     variable_files: Vec<String>,
-    has_own_backend: bool,
+    /// `None` if the module names its own.
+    backend: Option<Backend>,
     report: Report,
 }
 
@@ -85,7 +87,7 @@ impl Work<'_> {
         let report = match self.prepare().await {
             Ok(mut steps) => {
                 if let Err(Errors(errors)) = steps.run().await {
-                    (steps.report.lock, steps.report.errors) = (lock_id(&errors), errors);
+                    steps.note_failure(errors);
                 }
                 steps.report
             }
@@ -101,9 +103,12 @@ impl Work<'_> {
         let (has_own_backend, inside) = (module.has_backend(), Path::new("module").join(&module.path));
         let mut files: Vec<SourceFile> =
             module.files.into_iter().map(|file| SourceFile { path: format!("module/{}", file.path), ..file }).collect();
-        files.extend(self.backend(has_own_backend).await?.map(|backend| {
-            text_file(inside.join("towpath_backend.tf.json").display().to_string(), backend.to_string())
-        }));
+        let mut backend = None;
+        if !has_own_backend {
+            backend = Some(self.start_backend().await?);
+            let path = inside.join("towpath_backend.tf.json").display().to_string();
+            files.push(text_file(path, Backend::settings().to_string()));
+        }
         let mut variable_files = Vec::new();
         for (number, (name, text)) in self.variables.files.iter().enumerate() {
             variable_files.push(format!("-var-file={}", self.folder.join(format!("{number}-{name}")).display()));
@@ -128,6 +133,11 @@ impl Work<'_> {
             own.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect();
         environment.extend(self.environment.clone());
         environment.extend(self.variables.named.iter().map(|(name, value)| (format!("TF_VAR_{name}"), value.clone())));
+        environment.insert("TF_DATA_DIR".to_owned(), DATA_FOLDER.to_owned());
+        if let Some(backend) = &backend {
+            backend.add_to(&mut environment);
+            redactor.learn(backend.url());
+        }
         let (folder, log, deadline) =
             (self.folder.join(inside), self.progress.log.clone(), Instant::now() + job.timeout);
         let commands = Commands {
@@ -139,30 +149,20 @@ impl Work<'_> {
             deadline,
             stop: self.stop.clone(),
         };
-        Ok(Steps { work: self, commands, variable_files, has_own_backend, report: Report::default() })
+        Ok(Steps { work: self, commands, variable_files, backend, report: Report::default() })
     }
 
-    /// The backend makes an empty state wherever it finds none, so its absence is looked at first.
-    async fn backend(&self, has_own: bool) -> Result<Option<Value>> {
-        let (job, key) = (self.job, Vault::key_of(&self.job.object.0, &self.job.object.1));
-        let state = Vault { key: &key, ..self.vault };
-        let is_absent = !has_own && !state.has_state().await?;
-        if let Some(lineage) = job.lineage.as_ref().filter(|_| is_absent) {
-            return Err(
-                self.wrong_state(lineage, &format!("Secret {}/{} is gone", state.namespace, state.state_secret()))
-            );
-        } else if has_own || (is_absent && job.operation == Operation::Preview) {
-            return Ok(None);
+    async fn start_backend(&self) -> Result<Backend> {
+        let key = Vault::key_of(&self.job.object.0, &self.job.object.1);
+        let vault = Vault { key: &key, ..self.vault };
+        if let Some(lineage) = &self.job.lineage
+            && !StateSecret(vault).exists().await?
+        {
+            let finding = format!("Secret {}/{} is gone", vault.namespace, vault.state_secret());
+            return Err(self.wrong_state(lineage, &finding));
         }
-        let home = self.home.clone();
-        let files: Vec<PathBuf> =
-            blocking(move || home.files().iter().filter_map(|file| std::path::absolute(file).ok()).collect()).await?;
-        let mut backend = match files.is_empty() {
-            true => json!({"in_cluster_config": true}),
-            false => compact(&json!({"config_paths": files, "config_context": self.home.context})),
-        };
-        (backend["namespace"], backend["secret_suffix"]) = (self.vault.namespace.into(), key.into());
-        Ok(Some(json!({"terraform": {"backend": {"kubernetes": backend}}})))
+        let access = if self.job.operation == Operation::Preview { Access::Read } else { Access::ReadAndWrite };
+        Backend::start(vault, access).await
     }
 
     fn wrong_state(&self, lineage: &str, finding: &str) -> Problem {
@@ -180,9 +180,17 @@ impl Steps<'_> {
             write_files(&self.commands.folder, packing::unpack(&self.work.vault.get(plan).await?)?).await?;
         }
         self.commands.run(&["init", "-no-color"]).await?;
-        self.refuse_throwaway_backend().await?;
-        if let Some(id) = &job.unlock {
-            self.commands.run(&["force-unlock", "-force", "-no-color", id]).await?;
+        if let Some(location) = self.own_location().await?
+            && job.granted_location.as_ref() != Some(&location)
+        {
+            let lineage = self.pull_expected_state().await?.lineage;
+            self.report.found = Some(FoundState { location, lineage });
+            return Ok(());
+        }
+        match (&job.unlock, &self.backend) {
+            (Some(id), Some(backend)) => backend.state().unlock(id).await?,
+            (Some(id), None) => self.commands.run(&["force-unlock", "-force", "-no-color", id]).await?,
+            (None, _) => {}
         }
         if let Some(state) = &job.unsaved_state {
             write_files(
@@ -192,11 +200,7 @@ impl Steps<'_> {
             .await?;
             self.commands.run(&["state", "push", "unsaved.tfstate"]).await?;
         }
-        let state = self.pull_state().await?;
-        if let Some(lineage) = job.lineage.as_ref().filter(|lineage| **lineage != state.lineage) {
-            return Err(self.work.wrong_state(lineage, "the backend now has another or none").into());
-        }
-        self.report.state = Some(state);
+        self.report.state = Some(self.pull_expected_state().await?);
         let has_changes = matches!(job.operation, Operation::ApplySaved(_)) || self.plan().await?;
         match job.operation {
             Operation::Preview => return Ok(()),
@@ -216,19 +220,50 @@ impl Steps<'_> {
         Ok(())
     }
 
-    /// A state in the run's own folder would go with it.
-    async fn refuse_throwaway_backend(&self) -> Result<()> {
-        let settings =
-            tokio::fs::read(self.commands.folder.join(".terraform/terraform.tfstate")).await.unwrap_or_default();
-        let settings: Value = serde_json::from_slice(&settings).unwrap_or_default();
-        let lasts = !self.work.job.in_pod && settings.text("/backend/config/path").starts_with('/');
-        match settings.text("/backend/type") {
-            "local" if !lasts => Err(Problem::new("its `local` backend would lose the state when the run ends")
-                .hint("remove the backend, or name another")),
-            "" if self.has_own_backend => {
-                Err(Problem::new("it seems to name a backend, but Terraform finds none").hint("remove that block"))
+    fn note_failure(&mut self, mut errors: Vec<String>) {
+        match &self.backend {
+            Some(backend) => {
+                let refusals = backend.refusals();
+                self.report.lock = refusals.lock;
+                errors.extend(refusals.problem.map(|problem| problem.to_string()));
             }
-            _ => Ok(()),
+            None => self.report.lock = lock_id(&errors),
+        }
+        self.report.errors = errors;
+    }
+
+    /// Checks the backend that `init` has settled on. Returns where it keeps the state, if it is the module's own.
+    async fn own_location(&self) -> Result<Option<String>> {
+        let file = self.commands.folder.join(DATA_FOLDER).join("terraform.tfstate");
+        let settled: Value =
+            serde_json::from_slice(&tokio::fs::read(file).await.unwrap_or_default()).unwrap_or_default();
+        let backend = &settled["backend"];
+        if self.backend.is_some() {
+            let is_redirected =
+                backend.entries("/config").any(|(key, value)| key.ends_with("address") && !value.is_null());
+            if backend["type"] != "http" || is_redirected {
+                return Err(Problem::new("its environment sets another backend, though the module names none")
+                    .hint("take `-backend-config` out of `TF_CLI_ARGS`, or give the module a `backend` block"));
+            }
+            return Ok(None);
+        }
+        // A state in the run's own folder would go with it.
+        let outlasts_run = !self.work.job.in_pod && backend.text("/config/path").starts_with('/');
+        match backend.text("/type") {
+            "local" if !outlasts_run => Err(Problem::new("its `local` backend would lose the state when the run ends")
+                .hint("remove the backend, or name another")),
+            "" => Err(Problem::new("it seems to name a backend, but Terraform finds none").hint("remove that block")),
+            _ => Ok(Some(location(backend, &self.commands.environment))),
+        }
+    }
+
+    async fn pull_expected_state(&mut self) -> Result<StateFacts, Errors> {
+        let state = self.pull_state().await?;
+        match &self.work.job.lineage {
+            Some(lineage) if *lineage != state.lineage => {
+                Err(self.work.wrong_state(lineage, "the backend now has another or none").into())
+            }
+            _ => Ok(state),
         }
     }
 
@@ -237,7 +272,7 @@ impl Steps<'_> {
         state.part::<Outputs>("/outputs").teach(&mut self.commands.redactor);
         let managed = state.items("/resources").iter().filter(|resource| resource["mode"] == "managed");
         let resources = managed.map(|resource| resource.items("/instances").len() as u64).sum();
-        Ok(StateFacts { lineage: state.text("/lineage").to_owned(), resources, is_in_vault: !self.has_own_backend })
+        Ok(StateFacts { lineage: state.text("/lineage").to_owned(), resources, is_in_vault: self.backend.is_some() })
     }
 
     /// Whether it has changes.

@@ -81,7 +81,12 @@ impl Inputs {
 impl<'a> Vault<'a> {
     /// A module can read all of its vault, so each tenant has one of its own.
     pub fn namespace_of(state: &Value) -> String {
-        match state.annotation(VAULT_ANNOTATION) {
+        Self::namespace_for(state.annotation(VAULT_ANNOTATION))
+    }
+
+    /// `tenant` is the project's name, if that has bounds.
+    pub fn namespace_for(tenant: Option<&str>) -> String {
+        match tenant {
             Some(project) if project.len() <= 45 => format!("{VAULT_NAMESPACE}-{project}"),
             Some(project) => format!("{VAULT_NAMESPACE}-{}", Digest::of(project).short(32)),
             None => VAULT_NAMESPACE.to_owned(),
@@ -147,8 +152,9 @@ impl<'a> Vault<'a> {
         secret.label(OWNER_LABEL).or(secret.name().strip_prefix(STATE_PREFIX))
     }
 
-    pub async fn has_state(&self) -> Result<bool> {
-        Ok(self.secrets().get(self.namespace, &self.state_secret()).await?.is_some())
+    /// The name of the Lease that locks the state.
+    pub(super) fn lock_name(&self) -> String {
+        format!("lock-{}", self.state_secret())
     }
 
     pub(super) fn secret(&self, name: &str, data: BTreeMap<&str, &[u8]>) -> Value {
@@ -161,6 +167,12 @@ impl<'a> Vault<'a> {
         format!("record.{key}")
     }
 
+    /// The key of the state that this Secret is the record of, if it is a record.
+    pub fn key_of_record(secret: &Value) -> Option<&str> {
+        let key = secret.label(OWNER_LABEL)?;
+        (Self::is_namespace(secret.namespace()) && secret.name() == Self::record_name_of(key)).then_some(key)
+    }
+
     fn record_name(&self) -> String {
         Self::record_name_of(self.key)
     }
@@ -168,18 +180,28 @@ impl<'a> Vault<'a> {
     /// What a controller remembers about the state, and the Secret that it was read from.
     pub async fn read_record<T: DeserializeOwned>(&self) -> Result<Option<(T, Value)>> {
         let Some(secret) = self.secrets().get(self.namespace, &self.record_name()).await? else { return Ok(None) };
-        let unreadable = || Problem::new(format!("cannot read {}", secret.id())).hint("use the Towpath that wrote it");
-        let record = secret
-            .secret_data()
-            .get("record")
-            .and_then(|bytes| serde_json::from_slice(bytes).ok())
-            .ok_or_else(unreadable)?;
-        Ok(Some((record, secret)))
+        Ok(Some((parse_record(&secret)?, secret)))
     }
 
-    /// It fails if the record is no longer `before`.
-    pub async fn write_record(&self, record: &impl Serialize, before: Option<&Value>) -> Result<Value> {
-        let secret = self.secret(&self.record_name(), [("record", json!(record).to_string().as_bytes())].into());
+    /// The same for every state in the namespaces that `vaults` selects.
+    pub async fn records<T: DeserializeOwned>(home: &Cluster, vaults: Query) -> Result<Vec<(T, Value)>> {
+        let query = vaults.labelled(format!("{OWNER_LABEL},!{ARCHIVE_LABEL},!{STEP_LABEL}"));
+        let mut secrets = home.objects(Resource::secrets()).list(&query).await?;
+        secrets.retain(|secret| Self::key_of_record(secret).is_some());
+        secrets.into_iter().map(|secret| Ok((parse_record(&secret)?, secret))).collect()
+    }
+
+    /// It fails if the record is no longer `before`. `label` is for finding the record without reading it.
+    pub async fn write_record(
+        &self,
+        record: &impl Serialize,
+        label: Option<&str>,
+        before: Option<&Value>,
+    ) -> Result<Value> {
+        let mut secret = self.secret(&self.record_name(), [("record", json!(record).to_string().as_bytes())].into());
+        if let Some(label) = label {
+            secret.set_metadata("labels", label, "true");
+        }
         match before {
             Some(before) if before["data"] == secret["data"] => Ok(before.clone()),
             Some(before) => self.secrets().replace(before, secret).await,
@@ -256,10 +278,7 @@ impl<'a> Vault<'a> {
     /// Removes the state and all that belongs to it. The record goes last, since it says that this is right.
     pub async fn clear(&self) -> Result<()> {
         self.secrets().delete_named(self.namespace, &self.state_secret()).await?;
-        self.home
-            .objects(Lease::resource())
-            .delete_named(self.namespace, &format!("lock-{}", self.state_secret()))
-            .await?;
+        self.home.objects(Lease::resource()).delete_named(self.namespace, &self.lock_name()).await?;
         let mut secrets = self.own("").await?;
         secrets.sort_by_key(|secret| secret.name() == self.record_name());
         for secret in secrets {
@@ -267,4 +286,9 @@ impl<'a> Vault<'a> {
         }
         Ok(())
     }
+}
+
+fn parse_record<T: DeserializeOwned>(secret: &Value) -> Result<T> {
+    let record = secret.secret_data().get("record").and_then(|bytes| serde_json::from_slice(bytes).ok());
+    record.ok_or_else(|| Problem::new(format!("cannot read {}", secret.id())).hint("use the Towpath that wrote it"))
 }

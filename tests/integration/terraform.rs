@@ -1,5 +1,7 @@
 //! TerraformStates and Terraform services, with the real OpenTofu.
 
+mod safety;
+
 use std::fs;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -93,6 +95,7 @@ fn a_server_passes_new_outputs_on_and_keeps_a_sensitive_one_out_of_the_readers_s
     yard.await_status("terraformstate/db", |status| status["hold"]["id"].is_string() && status["hold"]["id"] != first);
     drop(server);
     let _server = yard.controllers();
+    yard.disown("terraformstates");
     yard.kubectl("delete terraformstates --all --timeout 100s").ok();
     assert_eq!(yard.things().len(), 0);
 }
@@ -233,6 +236,7 @@ fn a_pod_plans_applies_and_destroys_and_another_starts_when_its_claim_is_served(
     let pod = object("v1", "Pod", "test", &format!("spec: {{restartPolicy: Never, containers: [{container}]}}"));
     world.kubectl_with("create", &[pod, custom_resource("ClusterClaim", "name: mine", "secret: mine")]);
     eventually("the Pod has had the outputs", || world.get("pod/test")["status"]["phase"] == "Succeeded");
+    world.disown("clusterclasses,terraformstates");
     world.kubectl("delete clusterclaims,clusterclasses,terraformstates --all --timeout 100s").ok();
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, SecondsFormat, Utc};
 use serde_json::Value;
 
-use super::classes::SeenClass;
+use super::classes::{CLAIM_ANNOTATION, SeenClass};
 use super::moves::{Claim, Life};
 use super::{Pools, created_at, time_of};
 use crate::cluster::Resource;
@@ -33,6 +33,17 @@ impl SeenClaim {
     pub fn new(object: Value, all: &[SeenClass]) -> Self {
         let (spec, mut status): (ClusterClaimSpec, ClaimStatus) = (object.part("/spec"), object.part("/status"));
         status.position = status.position.or(object.resource_version().parse().ok());
+        if let Some(given) = &mut status.terraform_state {
+            // A member that was created again after an accident has a new UID.
+            let is_given = |member: &&Value| {
+                member.annotation(CLAIM_ANNOTATION) == Some(object.uid())
+                    && member.namespace() == given.namespace
+                    && member.name() == given.name
+            };
+            if let Some(member) = all.iter().flat_map(|class| &class.members).find(is_given) {
+                given.uid = member.uid().to_owned();
+            }
+        }
         let lifetime = spec.lifetime.as_deref().map(parse_duration).transpose();
         let matches = |class: &SeenClass| {
             !class.pool.is_deleted && spec.cluster_labels.matches(&class.object.part("/metadata/labels"))

@@ -22,7 +22,7 @@ pub const MEMBER_LABEL: &str = "towpath.dev/pool-slot";
 pub const CLASS_ANNOTATION: &str = "towpath.dev/class";
 pub const CLAIM_ANNOTATION: &str = "towpath.dev/claim";
 const REVISION_ANNOTATION: &str = "towpath.dev/module-revision";
-const FINALIZER: &str = "towpath.dev/members";
+pub const FINALIZER: &str = "towpath.dev/members";
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(900));
 
 pub struct SeenClass {
@@ -84,6 +84,7 @@ impl SeenClass {
             minimum: minimum.unwrap_or(before.minimum_available),
             maximum: spec.maximum,
             is_deleted: object.is_null() || object.is_terminating(),
+            is_missing: object.is_null(),
             members: members.iter().map(|object| member(object, revision.as_ref())).collect(),
             ..Class::default()
         };

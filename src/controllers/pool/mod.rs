@@ -3,6 +3,7 @@
 mod claims;
 mod classes;
 mod moves;
+mod recovery;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Mutex;
@@ -16,8 +17,10 @@ use self::claims::SeenClaim;
 pub use self::classes::{CLAIM_ANNOTATION, CLASS_ANNOTATION};
 use self::classes::{MEMBER_LABEL, SeenClass};
 use self::moves::Move;
+pub use self::recovery::{CLAIMANT_ANNOTATION, Claimant, serves_declared_claim};
+use super::deletion::{self, Deletion};
 use super::readings::Readings;
-use super::{Name, Next, name_of};
+use super::{Name, Next, definitions, name_of};
 use crate::cluster::{Cluster, Objects, Query, Resource};
 use crate::digest::{HashKey, Hasher};
 use crate::object::Object;
@@ -46,6 +49,16 @@ pub struct Pools {
 struct Revision {
     hash: String,
     commit: Option<String>,
+}
+
+/// The pools at one look.
+struct Seen {
+    classes: Vec<SeenClass>,
+    claims: Vec<SeenClaim>,
+    /// The UIDs of the claims that went by accident, and whose members wait for them to come back.
+    awaited_claims: Vec<String>,
+    /// The UID of the claims' custom resource definition.
+    definition: Option<String>,
 }
 
 pub fn is_member(state: &Value) -> bool {
@@ -100,10 +113,15 @@ impl Pools {
     }
 
     /// Lists claims after members, which `moves` relies on.
-    async fn see(&self, now: DateTime<Utc>) -> Result<(Vec<SeenClass>, Vec<SeenClaim>)> {
-        let classes = self.home.objects(Resource::cluster_classes()).list(&Query::default()).await?;
+    async fn see(&self, now: DateTime<Utc>) -> Result<Seen> {
+        let (classes, definition) = tokio::try_join!(self.classes(), async {
+            definitions::uid(&self.home, &Resource::cluster_claims()).await
+        })?;
         let mut members = self.members().list(&Query::default().labelled(MEMBER_LABEL)).await?;
+        let incomplete = self.recreate_members(&mut members).await?;
         let claims = self.home.objects(Resource::cluster_claims()).list(&Query::default()).await?;
+        let awaited_claims = self.rebind_members(&mut members, &claims, definition.as_deref()).await?;
+        let claims = self.finish_releases(claims).await?;
         members.sort_by_cached_key(created_at);
         let mut pools: BTreeMap<Name, (Value, Vec<Value>)> =
             classes.into_iter().map(|class| (name_of(&class), (class, Vec::new()))).collect();
@@ -113,7 +131,10 @@ impl Pools {
             pools.entry(class).or_default().1.push(member);
         }
         let see = |(class, members)| SeenClass::new(self.modules.last(&class), class, members, now);
-        let classes: Vec<SeenClass> = pools.into_values().map(see).collect();
+        let mut classes: Vec<SeenClass> = pools.into_values().map(see).collect();
+        for class in &mut classes {
+            class.pool.may_make &= !incomplete.contains(&name_of(&class.object));
+        }
         let mut claims: Vec<SeenClaim> = claims.into_iter().map(|claim| SeenClaim::new(claim, &classes)).collect();
         claims.sort_by_key(SeenClaim::seniority);
         let secrets: HashSet<Name> = claims.iter().map(SeenClaim::secret_name).collect();
@@ -122,14 +143,33 @@ impl Pools {
             .await
             .into_iter()
             .collect::<Result<()>>()?;
-        Ok((classes, claims))
+        Ok(Seen { classes, claims, awaited_claims, definition })
+    }
+
+    /// A class that was deleted by accident is let go here, so that its members are seen as having no class, and stay.
+    async fn classes(&self) -> Result<Vec<Value>> {
+        let resource = Resource::cluster_classes();
+        let objects = self.home.objects(resource.clone());
+        let mut classes = Vec::new();
+        for class in objects.list(&Query::default()).await? {
+            if class.is_terminating()
+                && deletion::judge(&self.home, &resource, &class).await? == Deletion::KeepsInfrastructure
+            {
+                objects.set_finalizer(&class, classes::FINALIZER, false).await?;
+            } else {
+                classes.push(deletion::drop_unused_mark(&self.home, resource.clone(), class).await?);
+            }
+        }
+        Ok(classes)
     }
 
     pub async fn look(&self) -> Result<Next> {
         let now = Utc::now();
-        let (classes, claims) = self.see(now).await?;
+        let Seen { classes, claims, awaited_claims, definition } = self.see(now).await?;
         let pools: Vec<moves::Class> = classes.iter().map(|class| class.pool.clone()).collect();
-        let asking: Vec<moves::Claim> = claims.iter().map(SeenClaim::asking).collect();
+        let mut asking: Vec<moves::Claim> = claims.iter().map(SeenClaim::asking).collect();
+        // These keep the members that they have, and ask for no other.
+        asking.extend(awaited_claims.into_iter().map(|uid| moves::Claim { uid, classes: Vec::new(), member: None }));
         let decision = moves::decide(&pools, &asking);
         let members: HashMap<&str, &Value> =
             classes.iter().flat_map(|class| &class.members).map(|member| (member.uid(), member)).collect();
@@ -141,7 +181,10 @@ impl Pools {
                 _ => None,
             });
             let member = match given {
-                Some(member) => Some(self.mark(member, &asking.uid).await?),
+                Some(member) => {
+                    let claimant = Claimant::new(&claim.object, definition.as_deref());
+                    Some(self.mark(member, &asking.uid, Some(claimant)).await?)
+                }
                 None => moves::member_of(asking, &pools)
                     .and_then(|member| members.get(member.uid.as_str()))
                     .map(|member| Value::clone(member)),
@@ -157,8 +200,7 @@ impl Pools {
         let carry_out = async |step: &Move| match step {
             Move::Make { class, slot } if reported[*class].is_ok() => self.make(&classes[*class], *slot).await,
             Move::Destroy { member } => match members.get(member.as_str()) {
-                Some(member) if member.annotation(CLAIM_ANNOTATION).is_some() => self.members().delete(member).await,
-                Some(member) => self.members().delete(&self.mark(member, RETIRED).await?).await,
+                Some(member) => self.members().delete(&self.mark(member, RETIRED, None).await?).await,
                 None => Ok(()),
             },
             _ => Ok(()),
@@ -169,10 +211,5 @@ impl Pools {
         let times = claims.iter().filter_map(SeenClaim::expiry).chain(classes.iter().filter_map(SeenClass::retry_at));
         let soonest = times.filter_map(|time| (time - now).to_std().ok()).fold(LOOK_EVERY, Duration::min);
         Ok(Next { after: Some(soonest), is_busy: !decision.moves.is_empty(), is_queued: false })
-    }
-
-    /// The one write that decides whose a member is.
-    async fn mark(&self, member: &Value, claim: &str) -> Result<Value> {
-        self.members().patch_as_read(member, json!({"metadata": {"annotations": {CLAIM_ANNOTATION: claim}}})).await
     }
 }

@@ -19,7 +19,7 @@ pub struct Member {
     pub uid: String,
     pub slot: u32,
     pub life: Life,
-    /// The UID of the claim that it was given to. It is never cleared or changed.
+    /// The UID of the claim that it was given to. It is never cleared, and no other claim is given the member.
     pub claim: Option<String>,
     pub is_outdated: bool,
 }
@@ -32,6 +32,8 @@ pub struct Class {
     pub may_make: bool,
     pub is_failing: bool,
     pub is_deleted: bool,
+    /// Its object has gone before its members, which only an accident does. Its idle members wait for it to come back.
+    pub is_missing: bool,
     /// The oldest first.
     pub members: Vec<Member>,
 }
@@ -103,8 +105,11 @@ pub fn decide(classes: &[Class], claims: &[Claim]) -> Decision {
     }
     for (index, (class, idle)) in classes.iter().zip(idle).enumerate() {
         let released = class.members.iter().filter(|member| member.claim.is_some() && !kept.contains(&member.uid));
-        let unwanted =
-            class.unassigned(Life::Making).filter(|_| class.is_deleted).chain(class.unassigned(Life::Failed));
+        let mut unwanted: Vec<&Member> = Vec::new();
+        if class.is_deleted && !class.is_missing {
+            unwanted.extend(class.unassigned(Life::Making));
+        }
+        unwanted.extend(class.unassigned(Life::Failed));
         let (retired, to_make) = resize(class, idle, decision.waiting[index].len());
         let doomed = released.filter(|member| member.life != Life::Leaving).chain(unwanted).chain(retired);
         decision.moves.extend(doomed.map(|member| Move::Destroy { member: member.uid.clone() }));
@@ -116,6 +121,9 @@ pub fn decide(classes: &[Class], claims: &[Claim]) -> Decision {
 
 /// Which idle members to retire, and how many to make. `idle` has the outdated ones last.
 fn resize<'a>(class: &Class, mut idle: Vec<&'a Member>, waiting: usize) -> (Vec<&'a Member>, usize) {
+    if class.is_missing {
+        return (Vec::new(), 0);
+    }
     if class.is_deleted {
         return (idle, 0);
     }

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::backoff::Backoff;
+use crate::problem::Problem;
 use crate::resources::{Condition, Hold, Phase, StateLock, TerraformStatus};
-use crate::terraform::{Archive, Job, Operation, Outputs, Report, Stored};
+use crate::terraform::{Archive, FoundState, Job, Operation, Outputs, Report, Stored};
 
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_secs(900));
 const MOST_PLAN_LINES: usize = 200;
@@ -48,6 +50,16 @@ pub struct Memory {
     pub outputs_revision: u64,
     /// The state is from a backup, and may lack what was made since. No plan has shown otherwise yet.
     pub is_restored: bool,
+
+    /// Where the module's own backend keeps the state. No other TerraformState may run on that location.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub granted_location: Option<String>,
+    /// The last location that a run asked for, whether or not it was granted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub found_location: Option<String>,
+    /// A copy of the TerraformState, if that is a pool's member, or has gone and left its infrastructure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub object: Option<Value>,
 }
 
 /// A stored memory, marked so that its next plan is held if it changes anything.
@@ -60,6 +72,9 @@ pub struct Held {
     pub hold: Hold,
     plan: Archive,
     lines: Vec<String>,
+    /// A saved plan names its backend. One that names the `kubernetes` backend for a state in the vault lacks this.
+    #[serde(default)]
+    has_current_backend: bool,
 }
 
 /// What the object and its people ask for.
@@ -131,7 +146,14 @@ impl Memory {
             }
             _ if self.failures > 0 && !may_unlock && !asked.is_impatient => after(RETRIES.delay(self.failures - 1)),
             _ if self.failures > 0 || self.is_destroying => Move::Run(operation),
-            Some(held) if asked.confirm == Some(&held.hold.id) => Move::Run(Operation::ApplySaved(held.plan.clone())),
+            Some(held) if asked.confirm == Some(&held.hold.id) => {
+                if held.has_current_backend || !self.is_in_vault {
+                    Move::Run(Operation::ApplySaved(held.plan.clone()))
+                } else {
+                    // The same plan gets the same id, so the confirmation covers the one that this saves.
+                    Move::Run(Operation::Apply)
+                }
+            }
             None if !self.is_current() => Move::Run(operation),
             _ if asked.drift_interval.is_zero() => Move::Wait(None),
             _ => after(asked.drift_interval),
@@ -151,6 +173,9 @@ impl Memory {
         if let Some(state) = &report.state {
             (self.resources, self.is_in_vault, self.unsaved_state) = (state.resources, state.is_in_vault, None);
             self.lineage = (state.resources > 0).then(|| state.lineage.clone());
+            if state.is_in_vault {
+                self.granted_location = None;
+            }
         }
         self.unsaved_state = report.unsaved_state.or(self.unsaved_state.take());
         self.lock = report.lock.map(|id| {
@@ -159,7 +184,12 @@ impl Memory {
         });
         self.has_died = report.has_died || (self.has_died && report.state.is_none() && self.lock.is_none());
         let lines = report.changes.iter().take(MOST_PLAN_LINES).map(ToString::to_string).collect();
-        self.held = report.hold.zip(report.saved_plan).map(|(hold, plan)| Held { hold, plan, lines });
+        self.held = report.hold.zip(report.saved_plan).map(|(hold, plan)| Held {
+            hold,
+            plan,
+            lines,
+            has_current_backend: true,
+        });
         if report.has_applied || (has_succeeded && self.held.is_none()) {
             (self.applied, self.is_complete) = (Some(job.inputs.clone()), has_succeeded && !is_destroy);
             self.is_restored &= !job.is_restored;
@@ -169,6 +199,24 @@ impl Memory {
         }
         self.is_destroyed = is_destroy && has_succeeded;
         (self.failures, self.errors) = (if has_succeeded { 0 } else { self.failures + 1 }, report.errors);
+    }
+
+    /// For a run that stopped to ask for a location. `refusal` is why it may not have that one.
+    pub fn take_in_location(&mut self, found: FoundState, refusal: Option<Problem>, now: DateTime<Utc>) {
+        self.runs += 1;
+        self.found_location = Some(found.location.clone());
+        match refusal {
+            Some(refusal) => {
+                self.ended_at = Some(now);
+                self.failures += 1;
+                self.errors = vec![refusal.to_string()];
+            }
+            None => {
+                self.granted_location = Some(found.location);
+                // The run that was due is still due, whichever delay it had waited for.
+                self.ended_at = Some(DateTime::UNIX_EPOCH);
+            }
+        }
     }
 
     pub fn archives(&self) -> Vec<&Archive> {

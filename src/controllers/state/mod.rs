@@ -1,8 +1,10 @@
-//! Applies a TerraformState while it exists, and destroys it when it is deleted.
+//! Applies a TerraformState while it exists, and destroys it when it is deleted on purpose.
 
+mod kept;
 mod memory;
 mod reading;
 mod requests;
+mod sharing;
 
 use std::time::Duration;
 
@@ -10,11 +12,14 @@ use chrono::Utc;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
+pub use kept::kept_states;
 pub use memory::as_restored;
-pub use requests::{REQUESTS, confirm, shown_run, unlock};
+pub use requests::{REQUESTS, confirm, shown_run, unlock, wanted_module};
+pub use sharing::{find_other_user, granted_location, state_in_use};
 
 use self::memory::{Asked, Doing, Memory, Move};
 use self::reading::Reading;
+use super::deletion::{self, Deletion};
 use super::readings::Readings;
 use super::secrets::{self, owned_by};
 use super::{Name, Next, pool};
@@ -26,7 +31,7 @@ use crate::problem::{Problem, Result};
 use crate::resources::{
     ABANDON_ANNOTATION, CONFIRM_ANNOTATION, ModuleSpec, TerraformStatus, UNLOCK_ANNOTATION, compact,
 };
-use crate::terraform::{Job, Launcher, Liveness, Operation, Outputs, Run, Settings, VAULT_NAMESPACE, Vault};
+use crate::terraform::{Job, Launcher, Liveness, Operation, Outputs, Report, Run, Settings, VAULT_NAMESPACE, Vault};
 
 const FINALIZER: &str = "towpath.dev/destroy";
 const DEFAULT_DRIFT_INTERVAL: Duration = Duration::from_secs(3600);
@@ -42,6 +47,8 @@ pub struct States {
     readings: Readings<Reading>,
     /// Held while runs are counted and one is added.
     starting: Mutex<()>,
+    /// Held from when a backend's location is found to be free until its grant is stored.
+    granting: Mutex<()>,
 }
 
 /// One look at one state.
@@ -58,7 +65,15 @@ struct Look<'a> {
 impl States {
     pub fn new(home: Cluster, settings: Settings, key: HashKey) -> Self {
         let launcher = Launcher::new(settings.clone());
-        Self { readings: Readings::new(settings.interval), home, settings, launcher, key, starting: Mutex::default() }
+        Self {
+            readings: Readings::new(settings.interval),
+            home,
+            settings,
+            launcher,
+            key,
+            starting: Mutex::default(),
+            granting: Mutex::default(),
+        }
     }
 
     pub fn outdate_readers_of(&self, secret: &Name) -> Vec<Name> {
@@ -81,6 +96,7 @@ impl States {
         };
         let (key, namespace, id) = (Vault::key_of(&name.0, &name.1), &Vault::namespace_of(&object), object.id());
         let look = async {
+            let object = deletion::drop_unused_mark(&self.home, Resource::terraform_states(), object).await?;
             let (object, vault) = (
                 self.objects().set_finalizer(&object, FINALIZER, true).await?,
                 Vault { home: &self.home, namespace, key: &key },
@@ -114,15 +130,19 @@ impl Look<'_> {
         {
             match run.report() {
                 Some(report) => {
-                    self.memory.take_in(&run.job, report, Utc::now());
                     states.launcher.tidy(&states.home, &run).await?;
-                    self.save().await?;
+                    self.take_in(&run.job, report).await?;
                     self.vault.keep_runs(&[self.memory.runs, self.memory.shown_run]).await?;
                 }
                 None => return self.follow(&run).await,
             }
         }
+        if self.is_deleted_by_accident().await? {
+            return self.keep_infrastructure().await;
+        }
         let (trouble, is_whole, good_for) = self.read_spec().await?;
+        let is_live_member = pool::is_member(&self.object) && !self.object.is_terminating();
+        self.memory.object = is_live_member.then(|| kept::copy_of(&self.object));
         self.save().await?;
         self.drop_spent_requests().await?;
         let asked = Asked {
@@ -148,8 +168,40 @@ impl Look<'_> {
         Ok(Next { after: Some(delay.map_or(good_for, |delay| delay.min(good_for))), ..Next::default() })
     }
 
+    async fn take_in(&mut self, job: &Job, mut report: Report) -> Result<()> {
+        let Some(found) = report.found.take() else {
+            self.memory.take_in(job, report, Utc::now());
+            return self.save().await;
+        };
+        let _turn = self.states.granting.lock().await;
+        let refusal = find_other_user(&self.states.home, Query::default(), &self.object, &found).await?;
+        self.memory.take_in_location(found, refusal, Utc::now());
+        self.save().await
+    }
+
+    /// A destroy that has begun goes on, even if the custom resource definition is deleted meanwhile.
+    async fn is_deleted_by_accident(&self) -> Result<bool> {
+        let has_begun = self.memory.is_destroying && self.memory.uid == self.object.uid();
+        if !self.object.is_terminating() || has_begun {
+            return Ok(false);
+        }
+        let deletion = deletion::judge(&self.states.home, &Resource::terraform_states(), &self.object).await?;
+        Ok(deletion == Deletion::KeepsInfrastructure)
+    }
+
+    /// Lets the object go. Its state stays in the vault, where the next object of that name finds it.
+    async fn keep_infrastructure(mut self) -> Result<Next> {
+        self.memory.object = Some(kept::copy_of(&self.object));
+        self.save().await?;
+        self.states.objects().set_finalizer(&self.object, FINALIZER, false).await?;
+        let state = format!("{}/{}", self.object.namespace(), self.object.name());
+        tracing::warn!(%state, "it was deleted, but nobody asked to destroy it, so its resources and its state stay");
+        Ok(Next { is_busy: true, ..Next::default() })
+    }
+
     async fn save(&mut self) -> Result<()> {
-        let stored = self.vault.write_record(&self.memory, self.stored.as_ref()).await?;
+        let label = self.memory.object.is_some().then_some(kept::HAS_COPY_LABEL);
+        let stored = self.vault.write_record(&self.memory, label, self.stored.as_ref()).await?;
         if self.stored.replace(stored.clone()).is_some_and(|before| before != stored) {
             let reading = self.states.readings.last(&self.object);
             let read = reading
@@ -207,6 +259,7 @@ impl Look<'_> {
             service_account: self.spec.service_account_name.clone(),
             timeout: Job::timeout_of(&self.spec),
             is_restored: memory.is_restored,
+            granted_location: memory.granted_location.clone(),
             operation,
         };
         let turn = starting.lock().await;

@@ -40,3 +40,11 @@ pub async fn shown_run(home: &Cluster, state: &Value) -> Result<Option<Run>> {
         under_way => Ok(under_way),
     }
 }
+
+/// The archive of the module that the state was last given, if the vault has one.
+pub async fn wanted_module(vault: Vault<'_>) -> Result<Option<Vec<u8>>> {
+    match vault.read_record::<Memory>().await?.and_then(|(memory, _)| memory.wanted) {
+        Some(inputs) => vault.get(&inputs.module).await.map(Some),
+        None => Ok(None),
+    }
+}

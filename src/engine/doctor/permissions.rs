@@ -80,9 +80,10 @@ pub fn for_controllers(project: &Project, terraform: &Settings) -> BTreeSet<Perm
     let mut needed = BTreeSet::new();
     if has_pools || has(|source| matches!(source, Source::Terraform(_))) {
         needed.extend(to_control(Resource::terraform_states(), &["patch"]));
+        needed.extend(on(&Resource::definitions(), CLUSTER_WIDE, &["get", "list", "watch"]));
         needed.extend(on(&Resource::secrets(), CLUSTER_WIDE, &["list", "watch"]));
         needed.extend(on(&Resource::secrets(), VAULT_NAMESPACE, &["get", "create", "update", "patch", "delete"]));
-        needed.extend(on(&Lease::resource(), VAULT_NAMESPACE, &["get", "delete"]));
+        needed.extend(on(&Lease::resource(), VAULT_NAMESPACE, &["get", "create", "patch", "delete"]));
         if terraform.in_pod {
             needed.extend(on(&Resource::pods(), VAULT_NAMESPACE, &["get", "create", "delete"]));
         }
@@ -90,7 +91,7 @@ pub fn for_controllers(project: &Project, terraform: &Settings) -> BTreeSet<Perm
     if has_pools {
         needed.extend(on(&Resource::terraform_states(), CLUSTER_WIDE, &["create", "delete"]));
         needed.extend(to_control(Resource::cluster_classes(), &["patch"]));
-        needed.extend(to_control(Resource::cluster_claims(), &["delete"]));
+        needed.extend(to_control(Resource::cluster_claims(), &["patch", "delete"]));
     }
     if has(|source| matches!(source, Source::Targets(_))) {
         needed.extend(to_control(Resource::workflow_runs(), &["patch"]));

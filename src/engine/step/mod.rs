@@ -150,6 +150,10 @@ impl Step {
             self.done.is_unsaved = false;
         }
         let hold = self.settle_cluster(live).await?.or_else(|| self.downgrade_hold(&declaration));
+        let hold = match hold {
+            None => self.pinned_module_hold(&declaration).await?,
+            hold => hold,
+        };
         self.done.plan.holds.extend(hold.clone());
         let lacks_outputs =
             declaration.lacks_outputs_of.as_ref().map(|other| format!("waiting for the outputs of {other}"));

@@ -128,6 +128,11 @@ impl Yard {
 }
 
 impl World {
+    /// Makes the objects of these kinds count as made with kubectl, so that deleting them destroys their resources.
+    pub fn disown(&self, kinds: &str) {
+        self.kubectl(&format!("label {kinds} --all towpath.dev/project-")).ok();
+    }
+
     pub fn secret_text(&self, secret: &str, key: &str) -> String {
         self.kubectl(&format!("get secret {secret} -o go-template={{{{.data.{key}|base64decode}}}}")).stdout
     }
