@@ -4,6 +4,7 @@ mod archive;
 mod bundle;
 mod content;
 mod images;
+mod landing;
 mod publish;
 mod rewire;
 mod stages;

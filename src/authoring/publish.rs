@@ -5,12 +5,12 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::content::{Content, subject};
+use super::content::Content;
 use super::{Bundle, Image, Setting};
 use crate::cluster::Scope;
 use crate::config::{self, Project, Version, check_service};
 use crate::engine::offline;
-use crate::git::{Author, Draft, Edits, Origin, Snapshot, Upstream};
+use crate::git::{Author, Edits, Origin, Snapshot, Upstream};
 use crate::problem::{Problem, Result};
 use crate::render::Renderer;
 use crate::threads::blocking;
@@ -62,10 +62,10 @@ struct Prepared {
 }
 
 /// Files from a clone or a bundle, with the edits made.
-struct Brought {
-    content: Content,
+pub(super) struct Brought {
+    pub content: Content,
     /// The newest commit that their clone shares with the branch.
-    fork: Option<String>,
+    pub fork: Option<String>,
 }
 
 impl Publication {
@@ -153,7 +153,7 @@ impl Publication {
         Ok(Some(Brought { content, fork }))
     }
 
-    fn content(&self, brought: Option<&Brought>, base: &Snapshot) -> Result<Content> {
+    pub(super) fn content(&self, brought: Option<&Brought>, base: &Snapshot) -> Result<Content> {
         match brought {
             Some(brought) => Ok(brought.content.clone()),
             None => Content::of_snapshot(base, &self.service)?.edited(self, base),
@@ -161,7 +161,7 @@ impl Publication {
     }
 
     /// The version's commit, if it exists with this content.
-    fn existing(&self, base: &Snapshot, content: &Content) -> Result<Option<String>> {
+    pub(super) fn existing(&self, base: &Snapshot, content: &Content) -> Result<Option<String>> {
         let Some(commit) = base.tagged_commit(&self.tag())? else { return Ok(None) };
         let differences = content.edits_from(&self.stamped(content.at(base, Some(&commit))?));
         let paths: Vec<&str> = differences.iter().map(|(path, _)| path).collect();
@@ -219,42 +219,5 @@ impl Publication {
         }
         let (service, version, pushed) = (self.service.clone(), self.version.clone(), target.folder().is_none());
         Ok(Published { tag: self.tag(), service, version, commit, created, pushed, warnings })
-    }
-
-    /// The branch goes first, since a tag that no branch holds would be delivered with nothing to show for it.
-    fn commit_and_tag(&self, target: &Origin, brought: Option<&Brought>) -> Result<(String, bool)> {
-        let written = target.write(&self.author, |base| {
-            let content = self.content(brought, base)?;
-            if let Some(commit) = self.existing(base, &content)? {
-                return Ok((Draft::default(), (content, Some(commit))));
-            }
-            let unborn =
-                || Problem::new(format!("{target} has no commit to build on")).hint("commit its .keptn folder first");
-            let committed = content.at(base, Some(base.head_id().ok_or_else(unborn)?))?;
-            if let Some(Brought { fork: Some(fork), .. }) = brought {
-                self.refuse_to_undo(&content, fork, base, &committed)?;
-            }
-            let edits = content.edits_from(&committed).and(content.edits_from(&content.to_commit(base)?));
-            let made_from = if brought.is_none() { content.folders.clone() } else { Vec::new() };
-            Ok((
-                Draft { edits, message: subject(&self.service, &self.version) + "\n", made_from, ..Draft::default() },
-                (content, None),
-            ))
-        })?;
-        let (content, existing) = written.verdict;
-        let (None, Some(commit)) = (&existing, written.head) else { return Ok((existing.unwrap_or_default(), false)) };
-        let note = if self.delivers { String::new() } else { format!("\n{NO_DELIVERY}\n") };
-        match target.tag(&self.tag(), &commit, &format!("{} {}\n{note}", self.service, self.version), &self.author) {
-            Ok(()) => Ok((commit, true)),
-            Err(problem) => {
-                let hint = format!(
-                    "{}; the commit is made, and the same command again adds the tag",
-                    problem.hint.as_deref().unwrap_or("mend that")
-                );
-                self.existing(&target.snapshot_to_build_on()?, &content)?
-                    .map(|commit| (commit, false))
-                    .ok_or(problem.hint(hint))
-            }
-        }
     }
 }

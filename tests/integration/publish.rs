@@ -53,15 +53,48 @@ fn only_the_services_folder_is_published_and_a_version_never_changes() {
 #[test]
 fn running_it_again_after_a_refused_tag_finishes_the_job() {
     let site = Site::new(&["dev: deployment"]);
-    let hook = site.home().join("remote.git/hooks/update");
-    fs::write(&hook, "#!/bin/sh\ncase $1 in refs/tags/*) echo no tags today; exit 1;; esac\n").unwrap();
-    fs::set_permissions(&hook, fs::Permissions::from_mode(0o755)).unwrap();
+    let hook = install_hook(&site, "update", "case $1 in refs/tags/*) echo no tags today; exit 1;; esac");
     site.manifests("web", &[config_map("web", "1")]);
     site.towpath("publish web 1.0.0").fails().says("no tags today").says("the same command again");
     fs::remove_file(hook).unwrap();
     site.towpath("publish web 1.0.0").ok().says("Published");
     assert_eq!(site.subjects(), ["Publish web 1.0.0", "change"]);
     assert_eq!(site.git("status --porcelain --branch"), "## main...origin/main");
+}
+
+/// Has the remote run a shell script at one of Git's hooks.
+fn install_hook(site: &Site, name: &str, script: &str) -> PathBuf {
+    let hook = site.home().join("remote.git/hooks").join(name);
+    fs::write(&hook, format!("#!/bin/sh\n{script}\n")).unwrap();
+    fs::set_permissions(&hook, fs::Permissions::from_mode(0o755)).unwrap();
+    hook
+}
+
+#[test]
+fn a_publisher_that_loses_the_race_for_a_version_leaves_nothing_on_the_branch() {
+    let site = Site::new(&["dev: deployment"]);
+    let publish = |version: &str, value: &str| {
+        let upload = zip(&site, &[("manifests/objects.yaml", config_map("web", value).as_bytes())]);
+        site.towpath(&format!("publish web {version} {} --from {upload}", site.url))
+    };
+    let on_branch = || site.pushed("services/web/manifests/objects.yaml");
+
+    // The first publisher is between its commit and its tag when the second arrives.
+    let hook = install_hook(&site, "update", "case $1 in refs/tags/*) exit 1;; esac");
+    publish("1.0.0", "first").fails();
+    fs::remove_file(hook).unwrap();
+    publish("1.0.0", "second").fails().says("exists with other content");
+    assert_eq!(site.subjects(), ["Publish web 1.0.0", "change"]);
+    publish("1.1.0", "newer").ok();
+    publish("1.0.0", "first").ok();
+    assert_eq!(at_tag(&site, "web-1.0.0", "web/manifests/objects.yaml"), config_map("web", "first"));
+    assert_eq!(on_branch(), config_map("web", "newer"));
+
+    // Someone tags the version by hand just after the publisher has moved the branch.
+    install_hook(&site, "post-receive", "git tag web-2.0.0 web-1.0.0^{} || true");
+    publish("2.0.0", "loser").fails().says("exists with other content").says("is reverted");
+    assert_eq!(on_branch(), config_map("web", "newer"));
+    assert_eq!(site.pushed("services/web/metadata.yaml"), "version: 1.1.0\n");
 }
 
 #[test]
