@@ -12,6 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::machine::{Report, is_own};
 use super::pins::Pins;
+use super::suspensions::SuspensionPoller;
 use super::tasks::{Job, Workshop};
 use super::workflows::Keeper;
 use super::{Delivery, Desk, Door, pull_requests, stopped};
@@ -40,6 +41,7 @@ pub struct Conductor {
     /// The branch that each running task would open a pull request from.
     branches: watch::Sender<Option<BTreeSet<String>>>,
     notifier: Notifier,
+    suspensions: Arc<SuspensionPoller>,
     /// The number of the last event that is stored.
     last_event: i64,
 }
@@ -76,7 +78,13 @@ impl Conductor {
                 branches.subscribe(),
             )))
         });
-        let mut conductor = Self { desk, workshop, jobs: HashMap::new(), branches, notifier, last_event };
+        let suspensions = Arc::new(SuspensionPoller::new(context.home.clone(), &first.name));
+        if desk.machine.has_task_with_timeout() {
+            suspensions.read().await;
+        }
+        let _polling = AbortOnDropHandle::new(tokio::spawn(suspensions.clone().poll()));
+        let mut known_suspensions = suspensions.known.subscribe();
+        let mut conductor = Self { desk, workshop, jobs: HashMap::new(), branches, notifier, suspensions, last_event };
         let mut latest = delivery.settings.source.latest.clone();
         delivery.door.send_replace(Some(Door { requests: request_sender, keeper }));
         let (mut asked, mut reported) = (Vec::new(), Vec::new());
@@ -88,6 +96,7 @@ impl Conductor {
                 _ = reports.recv_many(&mut reported, 10_000) => {}
                 events = delivery.observations.next() => events.into_iter().for_each(|event| conductor.desk.record(event)),
                 changed = latest.changed() => changed.map_err(|_| stopped("the repository is no longer followed"))?,
+                Ok(()) = known_suspensions.changed() => {}
                 () = tokio::time::sleep(sleep) => {}
             }
         }
@@ -102,9 +111,15 @@ impl Conductor {
     ) -> Result<Duration> {
         self.notifier.follow(&project, self.last_event);
         let desk = &mut self.desk;
+        let now = Utc::now();
+        // A suspension that was acknowledged a moment ago must already keep the task from timing out.
+        if desk.machine.has_overdue_task(now) {
+            self.suspensions.read().await;
+        }
+        let suspensions = self.suspensions.in_force(now);
         // Ordering versions may read Git's history.
         let answers: Vec<_> = block_in_place(|| {
-            desk.machine.set_time(Utc::now());
+            desk.machine.set_time(now);
             for (task, report) in reported {
                 // A deferred task may start again in this very turn, and then needs a new job.
                 if matches!(report, Report::Done(_)) {
@@ -113,11 +128,14 @@ impl Conductor {
                 desk.machine.report(&task, report);
             }
             desk.adopt(project);
+            desk.machine.set_suspensions(&suspensions);
             desk.advance();
             let answers: Vec<_> = asked.into_iter().map(|request| request(desk)).collect();
             if !answers.is_empty() {
                 desk.advance();
             }
+            // This covers the tasks that have just started.
+            desk.machine.set_suspensions(&suspensions);
             answers
         });
         let changes = desk.take_changes();
@@ -134,6 +152,7 @@ impl Conductor {
             self.workshop.delivery.news.send_replace(());
         }
         self.match_jobs_to_tasks();
+        self.suspensions.is_needed.send_replace(self.desk.machine.has_task_with_timeout());
         let until_alarm = self.desk.next_alarm().map(|alarm| (alarm - Utc::now()).to_std().unwrap_or_default());
         Ok(until_alarm.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP))
     }

@@ -11,7 +11,7 @@ mod prometheus;
 mod pull_requests;
 pub mod query;
 mod score;
-
+mod suspensions;
 mod tasks;
 pub mod workflows;
 

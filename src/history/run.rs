@@ -87,6 +87,10 @@ pub struct Run {
     /// Why none of its tasks runs.
     pub skipped: Option<String>,
     pub paused_by: Option<String>,
+    /// The suspension that keeps its running task from timing out.
+    pub suspension: Option<String>,
+    /// When such a suspension last ended. The task's timeout counts from then.
+    pub resumed: Option<Time>,
     /// Whether other runs of the service in the stage wait for it.
     pub has_turn: bool,
 }

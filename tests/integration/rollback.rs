@@ -45,6 +45,31 @@ fn a_failed_gate_or_a_timeout_rolls_back_to_the_last_version_that_passed() {
 }
 
 #[test]
+fn a_suspended_service_does_not_time_out_and_is_delivered_once_it_is_resumed() {
+    let mut site = Site::serving(&["dev: deployment {timeout: 5s}, undo"]);
+    site.manifests("clock", &[volume_claim("never-bound", "absent")]);
+    site.tag("1.0.0");
+    site.await_run("dev delivery 1.0.0", "pass");
+    site.towpath("suspend --project PROJECT --service web --reason incident").ok();
+    site.tag("1.1.0");
+    eventually("the run says why it waits", || {
+        site.towpath("history --open").ok().stdout.contains("web in every stage is suspended: incident")
+    });
+
+    // A delivery that starts later, and is not suspended, shows when the timeout has passed.
+    site.start();
+    site.git("tag clock-1");
+    site.git("push -q origin clock-1");
+    site.await_run("dev delivery 1", "timedOut");
+    site.await_run("dev delivery 1.1.0", "running");
+    assert_eq!(site.live("dev"), "1.0.0");
+
+    site.towpath("resume --project PROJECT --service web").ok();
+    site.await_run("dev delivery 1.1.0", "pass");
+    assert_eq!(site.live("dev"), "1.1.0");
+}
+
+#[test]
 fn the_command_passes_a_freeze_is_never_undone_and_keeps_the_bad_version_out() {
     let site = Site::serving(&["dev: deployment", "production: approval {pass: automatic}, deployment"]);
     for version in ["1.0.0", "1.1.0", "1.2.0"] {

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::proposals::moves_the_pin;
-use super::waits::{is_own, timeout};
+use super::timeouts::timeout;
+use super::waits::is_own;
 use super::{Machine, Rules};
 use crate::config::parse_duration;
 use crate::history::{EventKind, Run, RunState, Stamp, Task, TaskState, Verdict, format_time};
@@ -63,7 +64,7 @@ impl Machine {
 
     fn watch(&mut self, run: &mut Run, index: usize) -> bool {
         let task = &run.tasks[index];
-        let is_overdue = self.deadline(task).is_some_and(|deadline| deadline <= self.now);
+        let is_overdue = self.deadline(run).is_some_and(|deadline| deadline <= self.now);
         if is_overdue {
             self.end_task(run, index, TaskState::TimedOut, Some(Verdict::Fail), why_it_timed_out(task));
         }

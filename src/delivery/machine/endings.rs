@@ -24,6 +24,7 @@ impl Machine {
         if run.tasks[index].effect.is_some() {
             self.lane_mut(run).settled = Some(self.now);
         }
+        run.suspension = None;
         let task = &mut run.tasks[index];
         (task.state, task.result, task.finished, task.message) = (state, result, Some(self.now), shortened(&message));
         let how = result.map_or(if state == TaskState::Skipped { "skipped" } else { "aborted" }, Verdict::as_str);

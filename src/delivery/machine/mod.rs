@@ -6,6 +6,7 @@ mod advance;
 mod endings;
 mod inputs;
 mod proposals;
+mod timeouts;
 mod waits;
 
 use std::cmp::Ordering;

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::endings::MOST_ROUNDS;
 use super::*;
+use crate::cluster::{Scope, Suspension};
 use crate::history::{Effect, RunState, TaskState, Verdict};
 
 struct Yard {
@@ -204,6 +205,32 @@ fn a_timeout_rolls_back_ahead_of_the_queue_and_through_a_freeze() {
     bench.tag("carts", "1.0.0");
     assert_eq!(bench.summary(), ["dev 1.1.0 deployment"]);
     assert!(bench.runs[&4].message.contains("was rolled back here"));
+}
+
+#[test]
+fn time_does_not_count_while_a_suspension_of_any_scope_covers_the_service() {
+    let suspension = |stage: Option<&str>, service: Option<&str>| Suspension {
+        scope: Scope { stage: stage.map(str::to_owned), service: service.map(str::to_owned) },
+        reason: "incident".to_owned(),
+        until: None,
+    };
+    for (stage, service) in [(None, None), (Some("dev"), None), (None, Some("carts")), (Some("dev"), Some("carts"))] {
+        let mut bench = gated();
+        bench.tag("carts", "1.0.0");
+        bench.pass_time(599);
+        bench.machine.set_suspensions(&[suspension(stage, service)]);
+        bench.pass_time(5000);
+        bench.crash();
+        bench.pass_time(5000);
+        assert!(bench.runs[&1].message.starts_with("deployment cannot time out while"), "{stage:?} {service:?}");
+        assert_eq!(bench.machine.next_alarm(&bench.yard), None);
+
+        bench.machine.set_suspensions(&[suspension(Some("eu"), None), suspension(None, Some("orders"))]);
+        bench.pass_time(599);
+        assert_eq!(bench.runs[&1].message, "deployment is running");
+        bench.pass_time(1);
+        assert_eq!(bench.runs[&1].state, RunState::TimedOut);
+    }
 }
 
 #[test]

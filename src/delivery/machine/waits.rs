@@ -1,42 +1,22 @@
-//! How long a task may take, and what keeps it from starting.
+//! What keeps a task from starting, and when that ends.
 
 use std::cmp::Ordering;
-use std::time::Duration;
-
-use chrono::TimeDelta;
 
 use super::proposals::moves_the_pin;
 use super::{Machine, Rules};
-use crate::config::parse_duration;
 use crate::delivery::deploy_command;
 use crate::history::{Effect, Run, Stamp, Task, TaskState, Time};
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Whether Towpath itself carries a task out. An approval is neither its work nor an executor's.
 pub fn is_own(task: &Task) -> bool {
     task.is_declared || matches!(task.name.as_str(), "deployment" | "evaluation" | "release" | "rollback")
 }
 
-/// An approval waits for ever unless it says otherwise, and a workflow has a timeout of its own.
-pub fn timeout(task: &Task) -> Option<Duration> {
-    let own = task.property("timeout").and_then(|text| parse_duration(&text).ok());
-    own.or((task.name != "approval" && !task.is_declared).then_some(DEFAULT_TIMEOUT))
-}
-
 impl Machine {
-    pub(super) fn deadline(&self, task: &Task) -> Option<Time> {
-        task.started
-            .filter(|_| !task.awaits_merge())?
-            .max(self.resumed)
-            .max(task.not_before.unwrap_or_default())
-            .checked_add_signed(TimeDelta::from_std(timeout(task)?).ok()?)
-    }
-
     /// When time alone next changes something.
     pub fn next_alarm(&self, rules: &impl Rules) -> Option<Time> {
         let of_run = |run: &Run| match run.running_task() {
-            Some(task) => self.deadline(task),
+            Some(_) => self.deadline(run),
             None => {
                 let delay = run.tasks.iter().filter_map(|task| task.not_before).find(|end| *end > self.now);
                 delay.or_else(|| Some(rules.freeze(&run.stage, self.now)?.0))

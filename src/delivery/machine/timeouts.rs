@@ -1,0 +1,76 @@
+//! How long a task may take. Time does not count while the server is down or the service is suspended.
+
+use std::time::Duration;
+
+use chrono::TimeDelta;
+
+use super::Machine;
+use crate::cluster::Suspension;
+use crate::config::parse_duration;
+use crate::history::{Run, RunState, Task, Time};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// An approval waits for ever unless it says otherwise, and a workflow has a timeout of its own.
+pub fn timeout(task: &Task) -> Option<Duration> {
+    let own = task.property("timeout").and_then(|text| parse_duration(&text).ok());
+    own.or((task.name != "approval" && !task.is_declared).then_some(DEFAULT_TIMEOUT))
+}
+
+fn can_time_out(task: &Task) -> bool {
+    !task.awaits_merge() && timeout(task).is_some()
+}
+
+impl Machine {
+    /// Takes in the suspensions that are in force. Where one has ended, the timeouts start again.
+    pub fn set_suspensions(&mut self, suspensions: &[Suspension]) {
+        let covering = |run: &Run| suspensions.iter().find(|suspension| suspension.scope.covers(&run.lane()));
+        let mut changed = Vec::new();
+        for run in self.open_runs() {
+            let suspension = match run.running_task() {
+                Some(task) if can_time_out(task) => covering(run).map(Suspension::to_string),
+                _ => None,
+            };
+            if run.suspension != suspension {
+                changed.push((run.number, suspension));
+            }
+        }
+        for (number, suspension) in changed {
+            self.update(number, |machine, run| machine.note_suspension(run, suspension));
+        }
+    }
+
+    fn note_suspension(&self, run: &mut Run, suspension: Option<String>) {
+        if suspension.is_none() {
+            run.resumed = Some(self.now);
+        }
+        if let Some(task) = run.running_task()
+            && run.state == RunState::Running
+        {
+            run.message = match &suspension {
+                Some(suspension) => format!("{} cannot time out while {suspension}", task.name),
+                None => format!("{} is running", task.name),
+            };
+        }
+        run.suspension = suspension;
+    }
+
+    /// When the run's running task times out, unless something changes first.
+    pub(super) fn deadline(&self, run: &Run) -> Option<Time> {
+        let task = run.running_task()?;
+        if run.suspension.is_some() || !can_time_out(task) {
+            return None;
+        }
+        let restarts = [Some(self.resumed), run.resumed, task.not_before];
+        let start = restarts.into_iter().flatten().fold(task.started?, Time::max);
+        start.checked_add_signed(TimeDelta::from_std(timeout(task)?).ok()?)
+    }
+
+    pub fn has_overdue_task(&self, now: Time) -> bool {
+        self.open_runs().filter_map(|run| self.deadline(run)).any(|deadline| deadline <= now)
+    }
+
+    pub fn has_task_with_timeout(&self) -> bool {
+        self.open_runs().filter_map(Run::running_task).any(can_time_out)
+    }
+}
