@@ -4,7 +4,7 @@ kind: CustomResourceDefinition
 metadata:
   name: stagedservices.towpath.dev
   annotations:
-    towpath.dev/revision: "1"
+    towpath.dev/revision: "2"
 spec:
   group: towpath.dev
   names:
@@ -96,6 +96,21 @@ spec:
               commit:
                 description: That version's commit.
                 type: string
+              compressed:
+                description: The whole status, where it is too large to be stored as it is. The fields beside this one are then a summary.
+                nullable: true
+                properties:
+                  continuedIn:
+                    description: The names of the ConfigMaps that hold the rest, in order.
+                    items:
+                      type: string
+                    type: array
+                  text:
+                    description: The start of the text, which is usually all of it.
+                    type: string
+                required:
+                - text
+                type: object
               conditions:
                 items:
                   properties:
@@ -176,6 +191,11 @@ spec:
                     generated:
                       description: Whether it is a Secret with a value that a chart generated, which Git could not bring back.
                       type: boolean
+                    keptForClaims:
+                      description: "For a generated Secret that has left Git: the volume claims of its namespace whose data it may unlock."
+                      items:
+                        type: string
+                      type: array
                     live:
                       description: A keyed hash of the live fields that Towpath owns.
                       type: string
@@ -219,9 +239,24 @@ spec:
               message:
                 description: Why anything is not well.
                 type: string
+              narrowRenderKey:
+                description: The same hash, with only those of the cluster's APIs that the chart asks about. Absent if it asks about none.
+                type: string
+              notes:
+                description: "What people should know whatever the health is: why an object stays that Git no longer has, or that a tag has moved."
+                items:
+                  type: string
+                type: array
               renderKey:
                 description: A keyed hash of everything that the applied render depends on. Absent while the inventory is incomplete.
                 type: string
+              replaces:
+                description: |-
+                  The services, as `stage/service`, that were being removed when this one was added. They keep their objects until
+                  this one has been applied. `*` stands for every removed service of the stage.
+                items:
+                  type: string
+                type: array
               sync:
                 default: Syncing
                 enum:
@@ -253,7 +288,7 @@ kind: CustomResourceDefinition
 metadata:
   name: terraformstates.towpath.dev
   annotations:
-    towpath.dev/revision: "1"
+    towpath.dev/revision: "2"
 spec:
   group: towpath.dev
   names:
@@ -462,7 +497,7 @@ kind: CustomResourceDefinition
 metadata:
   name: clusterclasses.towpath.dev
   annotations:
-    towpath.dev/revision: "1"
+    towpath.dev/revision: "2"
 spec:
   group: towpath.dev
   names:
@@ -682,7 +717,7 @@ kind: CustomResourceDefinition
 metadata:
   name: clusterclaims.towpath.dev
   annotations:
-    towpath.dev/revision: "1"
+    towpath.dev/revision: "2"
 spec:
   group: towpath.dev
   names:
@@ -835,7 +870,7 @@ kind: CustomResourceDefinition
 metadata:
   name: workflowruns.towpath.dev
   annotations:
-    towpath.dev/revision: "1"
+    towpath.dev/revision: "2"
 spec:
   group: towpath.dev
   names:

@@ -42,6 +42,10 @@ impl GroupKind {
         self.pair() == ("batch", "Job")
     }
 
+    pub fn is_stateful_set(&self) -> bool {
+        self.pair() == ("apps", "StatefulSet")
+    }
+
     pub fn is_volume_claim(&self) -> bool {
         self.pair() == ("", "PersistentVolumeClaim")
     }

@@ -74,6 +74,11 @@ impl Catalog {
         }
     }
 
+    /// The API groups that are registered, and whose server does not answer.
+    pub fn unavailable_groups(&self) -> &BTreeSet<String> {
+        &self.failed_groups
+    }
+
     pub fn is_namespaced(&self, kind: &GroupKind) -> Option<bool> {
         self.versions(kind).first().map(|resource| resource.is_namespaced)
     }

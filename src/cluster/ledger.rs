@@ -104,9 +104,13 @@ impl Ledger {
     pub const PROBLEM: &str = "problem";
     pub const STAGES: &str = "stages";
     pub const HEALTH_RULES: &str = "healthRules";
+    /// A hash of where the config repository is, by which a renamed project is recognised.
+    pub const REPOSITORY: &str = "repository";
+    /// The name that the repository has given the project since, while that rename is held.
+    pub const RENAMED_TO: &str = "renamedTo";
 
     pub fn resource() -> Resource {
-        Resource::known("v1", "ConfigMap", "configmaps", true)
+        Resource::config_maps()
     }
 
     fn name(project: &str) -> String {
@@ -114,7 +118,7 @@ impl Ledger {
     }
 
     pub fn query(project: &str) -> Query {
-        Query { fields: format!("metadata.name={}", Self::name(project)), ..Query::within(SYSTEM_NAMESPACE) }
+        Query::within(SYSTEM_NAMESPACE).named(&Self::name(project))
     }
 
     pub fn suspension_key(scope: &Scope) -> String {
@@ -141,6 +145,19 @@ impl Ledger {
         let found =
             home.get(&Self::resource(), &id).await.map_err(|error| error.while_trying(format_args!("read {id}")))?;
         Ok(found.as_ref().map(Self::of_object).unwrap_or_default())
+    }
+
+    /// The ledger of every project on the cluster, by the project's name.
+    pub async fn read_all(home: &Cluster) -> Result<BTreeMap<String, Self>> {
+        let query = Query::within(SYSTEM_NAMESPACE).labelled(PROJECT_LABEL);
+        let mut ledgers = BTreeMap::new();
+        for config_map in home.objects(Self::resource()).list(&query).await? {
+            let project = config_map.label(PROJECT_LABEL).unwrap_or_default();
+            if config_map.name() == Self::name(project) {
+                ledgers.insert(project.to_owned(), Self::of_object(&config_map));
+            }
+        }
+        Ok(ledgers)
     }
 
     /// Sets each fact, and removes those that are `null`.

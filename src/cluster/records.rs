@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Cluster, Query, Resource};
+use super::{Cluster, Query, Resource, large_records};
 use crate::digest::Digest;
 use crate::object::{GroupKind, Object, ObjectId, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL};
 use crate::problem::{Problem, Result};
@@ -15,6 +15,8 @@ pub struct Record {
     /// Empty until it is stored.
     pub uid: String,
     version: String,
+    /// Whether it is stored in compressed form, and so may have ConfigMaps that continue it.
+    is_large: bool,
 }
 
 impl Record {
@@ -66,17 +68,29 @@ impl Records<'_> {
         let read = |object: serde_json::Value| {
             let (id, uid, version) = (object.id(), object.uid().to_owned(), object.resource_version().to_owned());
             records.push(match serde_json::from_value::<StagedService>(object) {
-                Ok(stored) => Ok(Record { spec: stored.spec, status: stored.status.unwrap_or_default(), uid, version }),
+                Ok(stored) => {
+                    let status = stored.status.unwrap_or_default();
+                    Ok(Record { spec: stored.spec, is_large: status.compressed.is_some(), status, uid, version })
+                }
                 Err(error) => {
                     Err(Problem::new(format!("cannot read {id}: {error}")).hint("use the Towpath that wrote it"))
                 }
             });
         };
         let is_served = !self.0.catalog().versions(&GroupKind::new(&resource.api_version, &resource.kind)).is_empty();
-        match self.0.list_each(&resource, query, read).await {
-            Err(error) if is_served || !error.is(404) => Err(error.while_trying("list Towpath's records")),
-            _ => records.into_iter().collect(),
+        if let Err(error) = self.0.list_each(&resource, query, read).await
+            && (is_served || !error.is(404))
+        {
+            return Err(error.while_trying("list Towpath's records"));
         }
+        let mut records = records.into_iter().collect::<Result<Vec<Record>>>()?;
+        for record in &mut records {
+            if let Some(compressed) = record.status.compressed.take() {
+                let status = large_records::load(self.0, compressed).await;
+                record.status = status.map_err(|problem| problem.about(format_args!("cannot read {}", record.id())))?;
+            }
+        }
+        Ok(records)
     }
 
     /// Fails if the record was deleted since it was read, so that `forget` is never undone.
@@ -84,13 +98,14 @@ impl Records<'_> {
         let StagedServiceSpec { project, stage, service, .. } = &record.spec;
         let labels = json!({PROJECT_LABEL: project, STAGE_LABEL: stage, SERVICE_LABEL: label_value(service)});
         let resource = Self::resource();
+        let status = large_records::store(self.0, record).await?;
         let mut object = json!({
             "apiVersion": resource.api_version,
             "kind": resource.kind,
             // An empty entry turns off field tracking, which for one writer only costs time.
             "metadata": {"name": record.name(), "namespace": SYSTEM_NAMESPACE, "labels": labels, "managedFields": [{}]},
             "spec": record.spec,
-            "status": record.status,
+            "status": status,
         });
         let saved = if record.uid.is_empty() {
             self.0.create(&resource, &object, false).await
@@ -111,7 +126,12 @@ impl Records<'_> {
             saved => saved,
         };
         let saved = saved.map_err(|error| error.while_trying(format_args!("save {}", record.id())))?;
-        (record.uid, record.version) = (saved.uid().to_owned(), saved.resource_version().to_owned());
+        record.uid = saved.uid().to_owned();
+        record.version = saved.resource_version().to_owned();
+        let was_large = std::mem::replace(&mut record.is_large, status.compressed.is_some());
+        if was_large {
+            large_records::delete_parts(self.0, record, &status.compressed.unwrap_or_default().continued_in).await?;
+        }
         Ok(())
     }
 
@@ -119,6 +139,9 @@ impl Records<'_> {
         if !record.uid.is_empty() {
             let deleted = self.0.delete(&Self::resource(), &record.id(), &record.uid).await;
             deleted.map_err(|error| error.while_trying(format_args!("delete {}", record.id())))?;
+        }
+        if record.is_large {
+            large_records::delete_parts(self.0, record, &[]).await?;
         }
         Ok(())
     }

@@ -38,6 +38,18 @@ impl Resource {
         Self::known("v1", "Secret", "secrets", true)
     }
 
+    pub fn config_maps() -> Self {
+        Self::known("v1", "ConfigMap", "configmaps", true)
+    }
+
+    pub fn volume_claims() -> Self {
+        Self::known("v1", "PersistentVolumeClaim", "persistentvolumeclaims", true)
+    }
+
+    pub fn volumes() -> Self {
+        Self::known("v1", "PersistentVolume", "persistentvolumes", false)
+    }
+
     pub fn pods() -> Self {
         Self::known("v1", "Pod", "pods", true)
     }
@@ -115,6 +127,15 @@ impl Resource {
 impl Query {
     pub fn within(namespace: &str) -> Self {
         Self { namespace: namespace.to_owned(), ..Self::default() }
+    }
+
+    /// Asks only for the objects' metadata.
+    pub fn metadata(self) -> Self {
+        Self { metadata_only: true, ..self }
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        Self { fields: format!("metadata.name={name}"), ..self }
     }
 
     pub fn labelled(self, labels: impl Into<String>) -> Self {

@@ -112,6 +112,15 @@ pub(super) fn load_with(
     })
 }
 
+/// What the project was called at an earlier commit, if it loaded then.
+pub fn project_name_at(snapshot: &Snapshot, commit: &str) -> Option<String> {
+    let mut view = View::new(snapshot, Some(commit));
+    view.take_from_commit(CONFIG_FOLDER);
+    let (shipyard, named_at) = read_shipyard(&view, &mut Vec::new())?;
+    let settings = view.settings::<ProjectFile>(CONFIG_FOLDER, "project").ok()?;
+    project_name(&shipyard, named_at, &settings).ok()
+}
+
 fn empty_pin(view: &View, stage: &Stage, service: &str) -> Option<Problem> {
     let file = view.yaml_file(&child(&stage_folder(&stage.name), service), "metadata").ok()??;
     let problem = Problem::warning("this file is empty, so the service is not in the stage");

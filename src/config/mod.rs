@@ -15,6 +15,7 @@ mod inputs;
 mod kustomization;
 mod load;
 mod module;
+mod moved_tags;
 mod names;
 mod outputs;
 mod pin;
@@ -47,7 +48,7 @@ pub use folders::{SOURCE_FOLDERS, base_folder, service_folder, stage_folder, sta
 pub use infrastructure::{Pools, TerraformService, check_durations};
 pub use inputs::{Candidate, Inputs, Patch, Source, SourceFile};
 pub use kustomization::Kustomization;
-pub use load::{load, load_for_checking};
+pub use load::{load, load_for_checking, project_name_at};
 pub use module::Module;
 pub use names::{check_chart_name, check_label, check_service, to_label};
 pub use outputs::{OutputUses, references};

@@ -129,6 +129,8 @@ pub fn read(snapshot: &Snapshot, project: &str, name: &str) -> Stage {
         Err(problems) => return Stage { problems, ..stage },
     };
     let mut problems = Vec::new();
+    problems
+        .extend(settings.refuse_empty(&["namespace"], "name a namespace, or delete the line to use the default").err());
     let mut report = |problem: Problem, keys: &[&str]| problems.push(problem.at(settings.locate(keys)));
     stage.namespace = settings.value.namespace.clone().unwrap_or(stage.namespace);
     if let Err(problem) = names::check_label(&stage.namespace, "namespace") {

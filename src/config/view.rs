@@ -44,6 +44,25 @@ impl<T> Settings<T> {
         self.source.as_ref().is_some_and(|(_, root)| root.get(key).is_some())
     }
 
+    /// Refuses a key that is written with no value, as a template leaves it when its variable is not set. Taking that
+    /// for an absent key would remove or move what runs.
+    pub fn refuse_empty(&self, keys: &[&str], hint: &str) -> Result<()> {
+        let Some((file, root)) = &self.source else { return Ok(()) };
+        let mut parent = root;
+        let mut entry = None;
+        for key in keys {
+            entry = parent.entries().iter().find(|(name, _)| name.as_typed() == Some(key));
+            let Some((_, value)) = entry else { return Ok(()) };
+            parent = value;
+        }
+        match entry {
+            Some((name, value)) if value.as_typed().is_none_or(|text| text.trim().is_empty()) => {
+                Err(Problem::new(format!("`{}` has no value", keys.join("."))).at(file.locate(name)).hint(hint))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn locate(&self, keys: &[&str]) -> Location {
         self.source.as_ref().map_or_else(|| Location::file(&self.path), |(file, root)| file.locate(root.closest(keys)))
     }

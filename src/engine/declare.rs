@@ -7,6 +7,7 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 use serde_json::json;
 
+use super::earlier_output::render_again;
 use super::unit::{Declaration, Rewind};
 use super::{Context, Revision, outputs};
 use crate::cluster::Record;
@@ -17,7 +18,7 @@ use crate::object::{Object, ObjectId};
 use crate::plan::{self, Foundation, Live, Wanted};
 use crate::problem::{Problem, Result};
 use crate::render::{Environment, KnownOutputs, Rendered, Scopes};
-use crate::resources::Role;
+use crate::resources::{Role, Status};
 use crate::threads::blocking;
 
 pub struct Declare {
@@ -37,10 +38,17 @@ pub async fn render(
     is_upgrade: bool,
     outputs: &Arc<KnownOutputs>,
 ) -> Result<Rendered, Vec<Problem>> {
+    context.renderer.render(inputs, &environment(live, inputs, is_upgrade, outputs).await?).await
+}
+
+pub async fn environment(
+    live: &Live,
+    inputs: &Inputs,
+    is_upgrade: bool,
+    outputs: &Arc<KnownOutputs>,
+) -> Result<Environment> {
     let key = Some(live.lens.key.clone());
-    let environment =
-        Environment { is_upgrade, key, outputs: outputs.clone(), ..Environment::on(&live.cluster, inputs).await? };
-    context.renderer.render(inputs, &environment).await
+    Ok(Environment { is_upgrade, key, outputs: outputs.clone(), ..Environment::on(&live.cluster, inputs).await? })
 }
 
 impl Declare {
@@ -65,8 +73,15 @@ impl Declare {
                 Hasher::default().part(digest).json(&json!(outputs)).finish()
             })
         };
+        let render_key = seal(self.context.renderer.key(inputs, &catalog).await?);
+        let narrow_render_key = if render_key == status.render_key {
+            status.narrow_render_key.clone()
+        } else {
+            self.context.renderer.narrow_key(inputs, &catalog).await?.map(seal).unwrap_or_default()
+        };
         let mut wanted = Wanted {
-            render_key: seal(self.context.renderer.key(inputs, &catalog).await?),
+            render_key,
+            narrow_render_key,
             inputs: seal(inputs.digest),
             outputs: Arc::new(outputs),
             namespace: inputs.namespace.clone(),
@@ -78,7 +93,7 @@ impl Declare {
 
         let mut declaration = Declaration { lacks_outputs_of, ..Declaration::default() };
         let declared = status.inventory.iter().filter(|entry| entry.role != Role::Leftover);
-        let is_unchanged = is_here && wanted.render_key == status.render_key;
+        let is_unchanged = is_here && wanted.is_applied(status);
         if is_unchanged && !placement.id.is_stage() {
             declaration.ids = Arc::new(declared.map(|entry| entry.id()).collect());
         } else {
@@ -100,8 +115,10 @@ impl Declare {
     async fn rendered(&self, inputs: &Arc<Inputs>, wanted: &mut Wanted) -> Result<Arc<Rendered>, Vec<Problem>> {
         let previous =
             self.previous.as_ref().and_then(|previous| previous.wanted.as_ref().zip(previous.rendered.as_ref()));
-        if let Some((before, rendered)) =
-            previous.filter(|(before, rendered)| before.render_key == wanted.render_key && !rendered.is_provisional)
+        if let Some((before, rendered)) = previous
+            && before.render_key == wanted.render_key
+            && !rendered.is_provisional
+            && rendered.unavailable_groups.is_empty()
         {
             wanted.is_upgrade = before.is_upgrade;
             let scopes = Scopes::new(Some(self.live.cluster.catalog()));
@@ -111,7 +128,9 @@ impl Declare {
             }
             return Ok(rendered);
         }
-        let rendered = render(&self.context, &self.live, inputs, wanted.is_upgrade, &wanted.outputs).await?;
+        let is_here = self.record.spec.cluster.uid == self.live.cluster.uid;
+        let status = if is_here { &self.record.status } else { &Status::default() };
+        let rendered = render_again(&self.context, &self.live, inputs, wanted, status).await?;
         match &inputs.source {
             Source::Helm(chart)
                 if !wanted.is_upgrade
@@ -119,7 +138,7 @@ impl Declare {
                     && self.is_installed(&chart.release, &rendered).await? =>
             {
                 wanted.is_upgrade = true;
-                Ok(Arc::new(render(&self.context, &self.live, inputs, true, &wanted.outputs).await?))
+                Ok(Arc::new(render_again(&self.context, &self.live, inputs, wanted, status).await?))
             }
             _ => Ok(Arc::new(rendered)),
         }

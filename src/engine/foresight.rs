@@ -21,7 +21,7 @@ type Ids = Arc<BTreeSet<ObjectId>>;
 
 enum AtHead {
     Declares(Ids),
-    DoesNotRender(Placement),
+    DoesNotRender(Box<Placement>),
 }
 
 /// By service. Those whose pinned version equals the head are left out.
@@ -86,7 +86,7 @@ impl Foresight {
         });
         let renders = placements.await?.into_iter().map(|placement| async {
             let ids = self.ids(context, live, &placement).await;
-            (placement.id.service.clone(), ids.map_or(AtHead::DoesNotRender(placement), AtHead::Declares))
+            (placement.id.service.clone(), ids.map_or(AtHead::DoesNotRender(Box::new(placement)), AtHead::Declares))
         });
         Ok(join_all(renders.collect::<Vec<_>>()).await.into_iter().collect())
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::replacements::Replacements;
 use super::unit::{Unit, UnitId, has_lost_its_cluster};
 use crate::cluster::Record;
 use crate::config::Project;
@@ -29,6 +30,11 @@ pub struct Index {
     pub spent_jobs: HashMap<String, HashMap<ObjectId, String>>,
     /// For a service, the removed ones that depended on it.
     pub removed_dependents: HashMap<String, Vec<UnitId>>,
+    pub replacements: Replacements,
+    /// The UIDs of the objects that have left Git, and that no other service takes over.
+    pub dropped_uids: Arc<HashSet<String>>,
+    /// The services from which a generated Secret has left Git.
+    pub with_dropped_secrets: Vec<UnitId>,
     by_stage: HashMap<String, SharedHolds>,
     rewind: Option<Arc<Shared>>,
 }
@@ -51,7 +57,7 @@ pub fn relocation_subject(record: &Record, to: &str) -> String {
 impl Index {
     /// `cluster_of` gives the UID of the cluster that a unit is meant for, if that has been reached.
     pub fn new<'a>(project: &Project, units: &'a Units, cluster_of: impl Fn(&'a Unit) -> Option<&'a str>) -> Self {
-        let mut index = Self::default();
+        let mut index = Self { replacements: Replacements::new(units), ..Self::default() };
         for (id, unit) in units {
             let cluster = cluster_of(unit).filter(|cluster| !unit.is_away_from(cluster));
             let claims = index.claims.entry(cluster.unwrap_or(&unit.record.spec.cluster.uid).to_owned()).or_default();
@@ -90,8 +96,27 @@ impl Index {
                 index.removed_dependents.entry(dependency.clone()).or_default().push(id.clone());
             }
         }
+        index.find_dropped(units);
         index.find_holds(project, units, cluster_of);
         index
+    }
+
+    fn find_dropped(&mut self, units: &Units) {
+        let mut uids = HashSet::new();
+        for (id, unit) in units {
+            let claims = self.claims.get(&unit.record.spec.cluster.uid);
+            let mut has_secret = false;
+            for entry in unit.dropped() {
+                has_secret |= entry.is_generated_secret();
+                if !claims.is_some_and(|claims| claims.contains_key(&entry.id())) {
+                    uids.insert(entry.uid.clone());
+                }
+            }
+            if has_secret {
+                self.with_dropped_secrets.push(id.clone());
+            }
+        }
+        self.dropped_uids = Arc::new(uids);
     }
 
     fn find_holds<'a>(

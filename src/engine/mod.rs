@@ -5,6 +5,7 @@ pub mod compare;
 pub mod control;
 mod declare;
 pub mod doctor;
+mod earlier_output;
 mod environments;
 mod fallback;
 mod fights;
@@ -12,11 +13,14 @@ mod foresight;
 mod head_start;
 pub mod images;
 mod index;
+mod moved_tags;
 pub mod offline;
 mod once;
 mod outputs;
 pub mod previews;
+mod project_rename;
 mod queue;
+mod replacements;
 mod scheduler;
 mod serve;
 mod source;
@@ -41,7 +45,7 @@ pub use standings::Standings;
 pub use status_watch::{Reading, StatusWatch};
 pub use targets::{connect, is_unclaimed};
 
-use crate::cluster::{Cluster, Ledger, install, install_all};
+use crate::cluster::{Cluster, Ledger, Record, install, install_all};
 use crate::config::Project;
 use crate::events::Listener;
 use crate::git::{Commit, Descent};
@@ -68,14 +72,21 @@ async fn install_for(home: &Cluster, project: &Project) -> Result<()> {
 /// A project as loaded, and how its commit stands to the last one applied.
 #[derive(Clone)]
 struct Revision {
+    /// As the repository has it.
+    loaded: Arc<Project>,
+    /// The same, but a service whose tag has moved stays at the commit that was applied.
     project: Arc<Project>,
+    /// A hash of where the repository is.
+    location: String,
     last_applied: Option<(Commit, Descent)>,
     /// The tip that the latest rewind left behind.
     abandoned: Option<Commit>,
 }
 
 impl Revision {
-    async fn new(project: Arc<Project>, ledger: &Ledger) -> Result<Self> {
+    /// `records` must include those of the services whose tags may have moved.
+    async fn new(loaded: Arc<Project>, ledger: &Ledger, records: &[Record]) -> Result<Self> {
+        let project = moved_tags::keep_applied_commits(loaded.clone(), records).await?;
         let (applied, abandoned): (Option<Commit>, _) = (ledger.fact(Ledger::APPLIED), ledger.fact(Ledger::ABANDONED));
         blocking(move || {
             let snapshot = &project.snapshot;
@@ -84,7 +95,14 @@ impl Revision {
                 (applied, descent)
             });
             let just_abandoned = last_applied.clone().filter(|(_, descent)| descent.is_known_not_to_descend());
-            Self { project, last_applied, abandoned: just_abandoned.map(|(commit, _)| commit).or(abandoned) }
+            let location = snapshot.location();
+            Self {
+                loaded,
+                project,
+                location,
+                last_applied,
+                abandoned: just_abandoned.map(|(commit, _)| commit).or(abandoned),
+            }
         })
         .await
     }
@@ -104,6 +122,7 @@ impl Revision {
         let mut facts =
             vec![(Ledger::STAGES, json!(stages)), (Ledger::HEALTH_RULES, json!(rules)), (Ledger::PROBLEM, Value::Null)];
         facts.extend(self.project.snapshot.head.as_ref().map(|head| (Ledger::APPLIED, json!(head))));
+        facts.push((Ledger::REPOSITORY, json!(self.location)));
         facts.push((Ledger::ABANDONED, json!(self.abandoned)));
         facts.retain(|(key, fact)| !ledger.has(key, fact));
         if facts.is_empty() {

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::scheduler::{Mode, Scheduler};
 use super::status::ServiceStatus;
-use super::{Context, Revision, head_start, install_for};
+use super::{Context, Revision, head_start, install_for, project_rename};
 use crate::cluster::{Attempt, Holder, Lease, Ledger, Record, Records, Resource, Scope, hash_key, stored_hash_key};
 use crate::config::Project;
 use crate::controllers;
@@ -92,10 +92,12 @@ impl Planner {
         project: Arc<Project>,
         focus: Focus,
     ) -> Result<Vec<ServicePlan>> {
-        let revision = Revision::new(project.clone(), &self.ledger).await?;
+        let revision = Revision::new(project.clone(), &self.ledger, &self.records).await?;
+        let rename = project_rename::hold(&self.context.home, &project, &self.records).await?;
         let (context, key, ledger) = (self.context.clone(), self.key.clone(), self.ledger.clone());
         let mut scheduler = Scheduler::new(context, Mode::Plan, focus, key, revision, ledger, self.records.clone())
-            .with_head_start(live);
+            .with_head_start(live)
+            .with_project_rename(rename);
         scheduler.run().await?;
         let units =
             std::mem::take(&mut scheduler.units).into_iter().filter(|(id, _)| scheduler.is_in_scope(&id.service));
@@ -177,17 +179,19 @@ async fn sync_as_holder(
     let live = head_start::begin(&home, &project, &key, &options.scope);
     let (ledger, records) = tokio::try_join!(Ledger::read(&home, &project.name), records.list(Some(&project.name)))?;
     check_scope(&project, &records, &options.scope)?;
-    let revision = Revision::new(project.clone(), &ledger).await?;
+    let revision = Revision::new(project.clone(), &ledger, &records).await?;
     if project.snapshot.is_checkout && !options.is_revision_named {
         refuse_if_behind(&revision)?;
     }
+    let rename = project_rename::track(&home, &project, &ledger, &records).await?;
     revision.announce(&home, &ledger).await?;
 
     let mode = Mode::Sync { awaits_health: options.awaits_health };
     let (share, settings) = (share_of(&project, &records, &options.scope), context.terraform.clone());
     let workflows = context.workflows.clone();
     let mut scheduler = Scheduler::new(context, mode, options.scope.clone().into(), key, revision, ledger, records)
-        .with_head_start(Some(live));
+        .with_head_start(Some(live))
+        .with_project_rename(rename);
     let has_runs = !home.catalog().versions(&Resource::workflow_runs().id("", "").kind).is_empty();
     let run = async {
         tokio::select! {

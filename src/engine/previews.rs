@@ -24,7 +24,7 @@ async fn records_of(context: &Context, project: &Project) -> Result<Vec<Record>>
 
 /// Whatever commits came before, a preview just follows.
 fn revision(project: Arc<Project>) -> Revision {
-    Revision { project, last_applied: None, abandoned: None }
+    Revision { loaded: project.clone(), project, location: String::new(), last_applied: None, abandoned: None }
 }
 
 async fn scheduler(context: &Context, mode: Mode, project: Arc<Project>) -> Result<Scheduler> {

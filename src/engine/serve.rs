@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -15,9 +16,9 @@ use tracing::Instrument;
 
 use super::scheduler::{Message, Mode, Scheduler};
 use super::source::{Latest, Source};
-use super::{Context, Revision, announcements, fallback, install_for};
+use super::{Context, Revision, announcements, fallback, install_for, moved_tags, project_rename};
 use crate::backoff::Backoff;
-use crate::cluster::{Attempt, Cluster, Holder, HomeOptions, Lease, Ledger, Records, Scope, Seen, hash_key};
+use crate::cluster::{Attempt, Cluster, Holder, HomeOptions, Lease, Ledger, Record, Records, Scope, Seen, hash_key};
 use crate::config::Project;
 use crate::controllers::workflow;
 use crate::events::Listener;
@@ -70,6 +71,16 @@ impl std::fmt::Display for Readiness {
 
 /// After giving a project up, so that the other server gets it.
 const HANDOVER: Duration = Duration::from_secs(3);
+
+/// How often the ledger is read beside its watch, which can stall without any sign of it.
+const LEDGER_POLL_INTERVAL: Duration = Duration::from_secs(5);
+
+/// What a new state of the repository is compared with.
+enum Baseline<'a> {
+    /// At the start: all of the project's records.
+    Records(&'a [Record]),
+    InForce(&'a Revision),
+}
 
 struct Server {
     options: ServeOptions,
@@ -194,13 +205,15 @@ impl Server {
             let (mut latest, records) = (self.latest.clone(), Records(&home));
             let (key, ledger, records) =
                 tokio::try_join!(hash_key(&home), Ledger::read(&home, &name), records.list(Some(&name)))?;
-            let revision = publish(&home, &name, &mut latest, None)
+            let revision = publish(&home, &name, &mut latest, Baseline::Records(&records))
                 .await?
                 .ok_or_else(|| Problem::new("the repository is not loaded"))?;
+            let rename = project_rename::track(&home, &revision.project, &ledger, &records).await?;
             let uids = records.iter().map(|record| record.uid.clone()).collect();
             let companion = (self.options.companion)(context.clone(), first);
             let mut scheduler =
-                Scheduler::new(context, Mode::Serve, scope.clone().into(), key, revision.clone(), ledger, records);
+                Scheduler::new(context, Mode::Serve, scope.clone().into(), key, revision.clone(), ledger, records)
+                    .with_project_rename(rename);
             let sender = scheduler.sender();
             tracing::info!(project = %name, repository = %self.options.source.origin, cluster = %home.url, "reconciling");
             self.readiness.send_replace(Readiness::Reconciling { project: name.clone() });
@@ -225,19 +238,25 @@ impl Server {
     }
 }
 
-/// Writes the repository's state to the ledger, where `status` finds it. Returns the revision if it is not `current`.
+/// Writes the repository's state to the ledger, where `status` finds it. Returns the revision if it is new.
 async fn publish(
     home: &Cluster,
     name: &str,
     latest: &mut watch::Receiver<Latest>,
-    current: Option<&Revision>,
+    baseline: Baseline<'_>,
 ) -> Result<Option<Revision>> {
     let Latest { project, problems } = latest.borrow_and_update().clone();
-    let project = project.filter(|project| current.is_none_or(|current| !Arc::ptr_eq(project, &current.project)));
     let ledger = Ledger::read(home, name).await?;
-    let mut revision = None;
-    if let Some(project) = project {
-        revision.insert(Revision::new(project, &ledger).await?).announce(home, &ledger).await?;
+    let revision = match (project, baseline) {
+        (Some(project), Baseline::Records(records)) => Some(Revision::new(project, &ledger, records).await?),
+        (Some(project), Baseline::InForce(current)) if !Arc::ptr_eq(&project, &current.loaded) => {
+            let records = moved_tags::records_of_changed_pins(home, &project, &current.project).await?;
+            Some(Revision::new(project, &ledger, &records).await?)
+        }
+        _ => None,
+    };
+    if let Some(revision) = &revision {
+        revision.announce(home, &ledger).await?;
     }
     let problem = json!(problems.first().map(ToString::to_string));
     if (revision.is_some() && !problem.is_null()) || (revision.is_none() && !ledger.has(Ledger::PROBLEM, &problem)) {
@@ -254,7 +273,7 @@ async fn forward_revisions(
 ) -> Result<()> {
     let name = current.project.name.clone();
     while latest.changed().await.is_ok() {
-        if let Some(revision) = publish(home, &name, &mut latest, Some(&current)).await? {
+        if let Some(revision) = publish(home, &name, &mut latest, Baseline::InForce(&current)).await? {
             current = revision.clone();
             let _ = sender.send(Message::Revision(revision));
         }
@@ -263,12 +282,34 @@ async fn forward_revisions(
 }
 
 pub(super) async fn forward_ledger(home: &Cluster, project: &str, sender: &mpsc::UnboundedSender<Message>) {
-    let forward = |seen| match seen {
-        Seen::Present(object) => _ = sender.send(Message::Ledger(Ledger::of_object(&object))),
-        Seen::Gone(_) => _ = sender.send(Message::Ledger(Ledger::default())),
-        _ => {}
+    let events = AtomicUsize::new(0);
+    let forward = |seen| {
+        let ledger = match seen {
+            Seen::Present(object) => Ledger::of_object(&object),
+            Seen::Gone(_) => Ledger::default(),
+            _ => return,
+        };
+        events.fetch_add(1, Ordering::Relaxed);
+        let _ = sender.send(Message::Ledger(ledger));
     };
-    home.follow(&Ledger::resource(), &Ledger::query(project), None, forward).await
+    let poll = async {
+        loop {
+            tokio::time::sleep(LEDGER_POLL_INTERVAL).await;
+            let events_before = events.load(Ordering::Relaxed);
+            // If the watch has spoken meanwhile, this answer may be the older one.
+            if let Ok(ledger) = Ledger::read(home, project).await
+                && events.load(Ordering::Relaxed) == events_before
+            {
+                let _ = sender.send(Message::Ledger(ledger));
+            }
+        }
+    };
+    let resource = Ledger::resource();
+    let query = Ledger::query(project);
+    tokio::select! {
+        () = home.follow(&resource, &query, None, forward) => {}
+        () = poll => {}
+    }
 }
 
 async fn forward_deletions(

@@ -133,7 +133,7 @@ fn reload(origin: &Origin, known: Option<&Project>, loader: &mut Reloader) -> Re
         // Under another name, everything would be deployed a second time beside what runs.
         Some(project) if project.name != known.name => {
             Err(Problem::new(format!("the repository now names its project {}, not {}", project.name, known.name))
-                .hint("undo that, or restart the server to serve it as a new project")
+                .hint("undo that, or restart the server and confirm its hold to serve it as a new project")
                 .into())
         }
         project => Ok(project),

@@ -17,7 +17,7 @@ use crate::git::Commit;
 use crate::object::ServiceId;
 use crate::plan::{Lens, Live};
 use crate::problem::{Problem, Result};
-use crate::resources::{HealthState, Role, SyncState};
+use crate::resources::{HealthState, SyncState};
 use crate::wording::suggest;
 
 #[derive(Serialize)]
@@ -61,6 +61,10 @@ pub struct HoldSummary {
 impl ServiceStatus {
     pub fn of(record: &Record) -> Self {
         let Record { spec, status, .. } = record.clone();
+        let mut messages = vec![status.message];
+        messages.extend(status.notes);
+        messages.retain(|message| !message.is_empty());
+        messages.dedup();
         Self {
             stage: spec.stage,
             service: spec.service,
@@ -69,7 +73,7 @@ impl ServiceStatus {
             commit: status.commit,
             sync: status.sync,
             health: status.health,
-            message: status.message,
+            message: messages.join("; "),
             holds: status.holds.into_iter().map(|hold| HoldSummary { id: hold.id, reason: hold.reason }).collect(),
             departed: spec.departed,
         }
@@ -201,9 +205,6 @@ async fn refresh(record: &mut Record, live: &Result<Live>, can_tell_drift: bool)
                     (status.sync, status.message) =
                         (SyncState::Drifted, format!("{object} was changed or deleted; `towpath plan` shows how"))
                 }
-                // The message then says what is left for another service.
-                None if health.message.is_empty()
-                    && status.inventory.iter().any(|entry| entry.role == Role::Leftover) => {}
                 None => status.message = health.message,
             }
         }

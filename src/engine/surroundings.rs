@@ -8,8 +8,8 @@ use super::unit::{Unit, UnitId};
 use crate::cluster::{Catalog, Suspension};
 use crate::config::{ClusterRef, Project};
 use crate::object::{ObjectId, ServiceId};
-use crate::plan::{Foundation, Rival, Surroundings, is_foundation};
-use crate::resources::{Role, SyncState};
+use crate::plan::{DroppedSecret, Foundation, Replacement, Rival, SharedHolds, Surroundings, is_foundation};
+use crate::resources::{Hold, InventoryEntry, Role, SyncState};
 
 pub struct Neighbourhood<'a> {
     pub project: &'a Project,
@@ -25,6 +25,7 @@ pub struct Neighbourhood<'a> {
     pub is_unsettled: bool,
     pub is_preview: bool,
     pub confirmed: &'a Arc<BTreeSet<String>>,
+    pub project_rename: Option<&'a Hold>,
 }
 
 impl Neighbourhood<'_> {
@@ -35,7 +36,14 @@ impl Neighbourhood<'_> {
         let containers = dropped.iter().filter(|object| is_foundation(&object.kind));
         let scaled = self.index.autoscaled.get(self.cluster);
         let spent = |job: &ObjectId| Some((job.clone(), self.index.spent_jobs.get(self.cluster)?.get(job)?.clone()));
+        let replacement = self.index.replacements.awaited_by(id, unit, self.units, self.is_passive);
+        // The hold is about a possible rename, and confirming it says that there is none.
+        let may_be_renamed = unit.placement.is_none() && !matches!(replacement, Some(Replacement::Held(_)));
+        let doubt = |object: &ObjectId| Some((object.clone(), self.doubt(id, may_be_renamed, object)?));
         Surroundings {
+            replacement,
+            dropped_uids: if dropped.is_empty() { Arc::default() } else { self.index.dropped_uids.clone() },
+            dropped_secrets: self.dropped_secrets(unit),
             spent_jobs: declared.clone().filter_map(spent).collect(),
             autoscaled: declared
                 .clone()
@@ -48,7 +56,7 @@ impl Neighbourhood<'_> {
                 .filter_map(|object| Some((object.clone(), self.rivals(id, object)?)))
                 .collect(),
             is_unsettled: self.is_unsettled && !dropped.is_empty(),
-            doubts: dropped.iter().filter_map(|object| Some((object.clone(), self.doubt(id, unit, object)?))).collect(),
+            doubts: dropped.iter().filter_map(doubt).collect(),
             occupants: containers
                 .filter_map(|container| Some((container.clone(), self.occupant(id, container)?)))
                 .collect(),
@@ -57,9 +65,24 @@ impl Neighbourhood<'_> {
             has_dependency_to_go: unit.placement.is_none() && self.has_dependency_to_go(unit),
             is_stage_removed: id.departed.is_some() || (!stage.is_empty() && self.project.stage(stage).is_none()),
             is_disposable: self.project.preview_of.is_some(),
-            holds: self.index.holds(id, unit),
+            holds: SharedHolds { project_rename: self.project_rename.cloned(), ..self.index.holds(id, unit) },
             confirmed: self.confirmed.clone(),
         }
+    }
+
+    fn dropped_secrets(&self, unit: &Unit) -> Vec<DroppedSecret> {
+        let mut secrets = Vec::new();
+        let Some(rendered) = unit.declared().and_then(|declared| declared.rendered.as_ref()) else { return secrets };
+        if self.index.with_dropped_secrets.is_empty() || rendered.all().all(|object| object.generated.is_empty()) {
+            return secrets;
+        }
+        for other in self.index.with_dropped_secrets.iter().filter_map(|id| self.units.get(id)) {
+            if other.record.spec.cluster.uid == self.cluster {
+                let dropped = other.dropped().filter(|entry| entry.is_generated_secret());
+                secrets.extend(dropped.map(|entry| DroppedSecret::new(entry, other.inventory())));
+            }
+        }
+        secrets
     }
 
     fn rivals(&self, me: &UnitId, object: &ObjectId) -> Option<Vec<Rival>> {
@@ -81,12 +104,12 @@ impl Neighbourhood<'_> {
 
     /// A failure must not become a deletion: an object may have moved to a service that does not render, and a
     /// service that is gone may be that one under a new name.
-    fn doubt(&self, me: &UnitId, unit: &Unit, object: &ObjectId) -> Option<ServiceId> {
+    fn doubt(&self, me: &UnitId, may_be_renamed: bool, object: &ObjectId) -> Option<ServiceId> {
         let mut failed = self.index.failed.iter().filter(|id| *id != me).filter_map(|id| self.units.get(id));
         failed.find_map(|other| {
             let placement = other.placement.as_ref().filter(|_| (self.is_here)(other))?;
             let is_same_stage = placement.id.stage == me.service.stage;
-            let may_be_renamed = is_same_stage && unit.placement.is_none() && other.inventory().is_empty();
+            let may_be_its_new_name = may_be_renamed && is_same_stage && other.inventory().is_empty();
             let may_share_a_place = is_same_stage
                 || object.namespace.is_empty()
                 || placement.sets("namespace", &object.namespace)
@@ -94,7 +117,7 @@ impl Neighbourhood<'_> {
             // A stage that is renamed keeps its objects only through a namespace that it names.
             let may_be_its_stage =
                 object.kind.is_namespace() && placement.id.is_stage() && other.inventory().is_empty();
-            (may_be_renamed || may_be_its_stage || (may_share_a_place && placement.may_declare(&object.name)))
+            (may_be_its_new_name || may_be_its_stage || (may_share_a_place && placement.may_declare(&object.name)))
                 .then(|| placement.id.clone())
         })
     }
@@ -103,7 +126,9 @@ impl Neighbourhood<'_> {
         let mut others =
             self.units.iter().filter(|(id, unit)| *id != me && unit.record.spec.cluster.uid == self.cluster);
         others.find_map(|(id, unit)| {
-            let mut objects = unit.inventory().iter().filter(|entry| entry.role != Role::Ceded).map(|entry| entry.id());
+            // A kept Secret waits for claims that only the Namespace's delete takes away.
+            let occupies = |entry: &&InventoryEntry| entry.role != Role::Ceded && !entry.is_kept_for_claims();
+            let mut objects = unit.inventory().iter().filter(occupies).map(|entry| entry.id());
             Some((id.service.clone(), objects.find(|object| self.catalog.takes_along(container, object))?))
         })
     }
@@ -161,7 +186,11 @@ impl Neighbourhood<'_> {
     fn awaited_dependent(&self, me: &ServiceId) -> Option<String> {
         let dependents = self.index.removed_dependents.get(&me.to_string())?;
         let (going, _) = dependents.iter().filter_map(|id| self.units.get_key_value(id)).find(|(id, unit)| {
-            !(self.is_passive)(&id.service) && unit.has_more_to_remove(&self.index.holds(id, unit), self.confirmed)
+            // A hold for a replacement ends by itself, and its service then has all its objects still to remove.
+            let replacement = self.index.replacements.awaited_by(id, unit, self.units, self.is_passive);
+            let has_more_to_remove = replacement != unit.surroundings.replacement
+                || unit.has_more_to_remove(&self.index.holds(id, unit), self.confirmed);
+            has_more_to_remove && !(self.is_passive)(&id.service)
         })?;
         let place = if going.departed.is_some() { " from its old cluster" } else { "" };
         Some(format!("waiting for {}, which depends on it, to be removed{place}", going.service))

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::fights::Fights;
 use crate::backoff::Backoff;
 use crate::cluster::Record;
 use crate::config::{ClusterRef, Placement};
-use crate::object::{Object, ObjectId, ServiceId};
+use crate::object::{ObjectId, ServiceId};
 use crate::plan::{Foundation, Health, ServicePlan, SharedHolds, Surroundings, Wanted, scale_target};
 use crate::problem::Problem;
 use crate::render::Rendered;
@@ -64,7 +66,7 @@ impl Declaration {
     }
 
     pub fn set_rendered(&mut self, rendered: Arc<Rendered>) {
-        self.ids = Arc::new(rendered.all().map(|object| object.value.id()).collect());
+        self.ids = Arc::new(rendered.ids().collect());
         self.scale_targets = rendered.objects.iter().filter_map(|object| scale_target(&object.value)).collect();
         self.rendered = Some(rendered);
     }
@@ -99,6 +101,9 @@ pub struct Unit {
     pub retries: Backoff,
     pub polls: Backoff,
     pub is_look_planned: bool,
+    /// For one that waits until someone deletes objects which no watch follows.
+    pub rechecks: Backoff,
+    pub next_recheck: Option<Instant>,
     pub fights: Fights,
 }
 
@@ -124,6 +129,8 @@ impl Unit {
             retries: Backoff::new(Duration::from_millis(250), Duration::from_secs(300)),
             polls: Backoff::new(Duration::from_millis(500), Duration::from_secs(30)),
             is_look_planned: false,
+            rechecks: Backoff::new(Duration::from_secs(2), Duration::from_secs(300)),
+            next_recheck: None,
             fights: Fights::default(),
         }
     }
@@ -178,6 +185,17 @@ impl Unit {
             && self.record.status.sync == SyncState::Synced
             && self.surroundings.rivals.is_empty()
             && self.record.status.has_only_its_own()
+    }
+
+    /// Whether it has done all that Git asks, and only keeps Secrets for volume claims.
+    pub fn only_keeps_secrets(&self) -> bool {
+        matches!(self.outcome, Some(Outcome::Synced(Some(_)))) && self.dropped().all(InventoryEntry::is_kept_for_claims)
+    }
+
+    /// Whether it keeps a Secret for volume claims, or a Namespace for what others have put there.
+    pub fn waits_for_others_objects(&self) -> bool {
+        let is_held = self.outcome == Some(Outcome::Held);
+        self.dropped().any(|entry| entry.is_kept_for_claims() || (is_held && entry.id().kind.is_namespace()))
     }
 
     /// For one that Git no longer has and that is not suspended. What is held does not count, since a hold blocks only

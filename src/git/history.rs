@@ -4,7 +4,9 @@ use git2::{ErrorCode, Oid, Repository};
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
+use crate::digest::Hasher;
 use crate::problem::Result;
+use crate::redact;
 
 const REMEMBERED_ANCESTORS: usize = 100;
 const MOST_STEPS: usize = 1000;
@@ -83,6 +85,22 @@ pub struct Step {
 }
 
 impl Snapshot {
+    /// A hash of where the config is: a clone's remote, branch and folder, or else its path on this machine.
+    /// It tells repositories apart where their commits cannot, as in a shallow clone or before a commit.
+    pub fn location(&self) -> String {
+        let mut hasher = Hasher::default();
+        let objects = self.objects();
+        let repository = objects.as_ref().map(|objects| &objects.repository);
+        let remote = repository.and_then(|repository| repository.find_remote("origin").ok());
+        if let Some(url) = remote.as_ref().and_then(|remote| remote.url().ok()) {
+            // A CI job's URL holds a token that differs for each job.
+            hasher.part(redact::url(url));
+        } else if let Some(path) = repository.map(Repository::path).or(self.working_tree()) {
+            hasher.part(path.as_os_str().as_encoded_bytes());
+        }
+        hasher.part(self.store.branch.as_deref().unwrap_or_default()).part(&self.store.prefix).finish().short(16)
+    }
+
     /// The way from `since` to the head, oldest first. Empty if the head does not descend from it.
     pub fn steps_since(&self, since: &str) -> Result<Vec<Step>> {
         let head = self.head.as_ref().filter(|head| self.descent(&head.id, since) == Descent::Descends);

@@ -24,6 +24,8 @@ pub struct Change {
     pub note: Option<String>,
     /// Those that nobody has confirmed. With any, the work is not done.
     pub holds: Vec<Hold>,
+    /// The objects with data that deleting this one would delete too.
+    pub(super) takes_along: Vec<ObjectId>,
     pub(super) before: Option<Value>,
     pub(super) after: Option<Value>,
 }
@@ -76,6 +78,7 @@ impl Change {
             diff: String::new(),
             note: None,
             holds: Vec::new(),
+            takes_along: Vec::new(),
             before: None,
             after: None,
         }

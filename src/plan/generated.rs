@@ -5,18 +5,13 @@ use base64::engine::general_purpose::STANDARD;
 use futures::future::try_join_all;
 use serde_json::Value;
 
-use super::Live;
+use super::{DroppedSecret, Live, passwords};
 use crate::object::{Object, decoded_text};
 use crate::problem::Result;
 use crate::render::{Declared, Rendered};
 
 /// A shorter value might turn up in another by chance.
 const SHORTEST_SHARED: usize = 6;
-
-/// A checksum or a random annotation on a Pod template is there to restart the Pods when the chart's inputs change.
-pub fn asks_for_restart(pointer: &str) -> bool {
-    pointer.contains("/template/metadata/annotations/")
-}
 
 /// Where the generated value at `pointer` is in the object as it is sent, and what is live there.
 fn live_value<'a>(declared: &Value, pointer: &str, live: &'a Value) -> (String, &'a Value) {
@@ -34,9 +29,13 @@ fn live_value<'a>(declared: &Value, pointer: &str, live: &'a Value) -> (String, 
     (sent, value)
 }
 
-/// Gives `object` the live values of what the chart generated in it.
-pub fn keep_generated(object: &mut Value, declared: &Declared, live: &Value, may_restart: bool) {
-    for pointer in declared.generated.iter().filter(|pointer| !(may_restart && asks_for_restart(pointer))) {
+/// Gives `object` the live values of what the chart generated in it. With `is_new_change`, it leaves the values that
+/// are meant to be renewed at each change of the service.
+pub fn keep_generated(object: &mut Value, declared: &Declared, live: &Value, is_new_change: bool) {
+    for pointer in &declared.generated {
+        if is_new_change && declared.is_renewed_at_each_change(pointer) {
+            continue;
+        }
         let (sent, kept) = live_value(&declared.value, pointer, live);
         if !kept.is_null() {
             object.set(&sent, kept.clone());
@@ -45,16 +44,22 @@ pub fn keep_generated(object: &mut Value, declared: &Declared, live: &Value, may
 }
 
 /// One password may be in several objects. Those still to be made get the one that those made earlier have.
-pub async fn share_generated(live: &Live, rendered: &mut Rendered) -> Result<()> {
+/// A new Secret for old volume claims gets the password of the Secret among `dropped` that was made for those claims.
+pub async fn share_generated(live: &Live, rendered: &mut Rendered, dropped: &[DroppedSecret]) -> Result<()> {
     let generating: Vec<&Declared> = rendered.all().filter(|declared| !declared.generated.is_empty()).collect();
     let lookups = generating.iter().map(|declared| live.counterpart(&declared.value));
-    let found = try_join_all(lookups.collect::<Vec<_>>()).await?;
+    let mut found = try_join_all(lookups.collect::<Vec<_>>()).await?;
+    for (declared, found) in generating.iter().zip(&mut found) {
+        if found.is_none() && declared.value.group_kind().is_secret() {
+            *found = passwords::predecessor(live, declared, rendered, dropped).await?;
+        }
+    }
 
     let mut replacements: Vec<(String, String)> = Vec::new();
     for (declared, live) in
         generating.iter().zip(&found).filter_map(|(declared, live)| Some((declared, live.as_ref()?)))
     {
-        for pointer in declared.generated.iter().filter(|pointer| !asks_for_restart(pointer)) {
+        for pointer in declared.generated.iter().filter(|pointer| !declared.is_renewed_at_each_change(pointer)) {
             let (sent, kept) = live_value(&declared.value, pointer, live);
             let (Some(fresh), Some(kept)) = (declared.value.at(pointer).as_str(), kept.as_str()) else { continue };
             if sent != *pointer {

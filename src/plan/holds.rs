@@ -13,6 +13,8 @@ use crate::resources::{Hold, InventoryEntry, SYSTEM_NAMESPACE};
 use crate::terraform::Vault;
 
 pub const MASS_PRUNE_OVER: usize = 20;
+/// What is at stake with an object that holds no data itself, but owns objects that do.
+pub const OWNED_DATA: &str = "the data that it owns";
 
 /// One hold over steps of several services, each of which records its own.
 #[derive(Debug, PartialEq)]

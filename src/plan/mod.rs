@@ -1,7 +1,9 @@
 //! Compares what is wanted with what is live, and says what would change. It writes nothing but dry runs.
 
 mod autoscaling;
+mod cascade;
 mod change;
+mod claims;
 mod contents;
 pub mod diff;
 mod fields;
@@ -9,15 +11,18 @@ mod generated;
 mod health;
 pub mod holds;
 mod live;
+mod namespace_defaults;
 mod object;
 pub mod offline;
 mod outgoing;
 mod ownership;
+mod passwords;
 mod prune;
 mod shields;
 mod subject;
 mod targets;
 mod totals;
+mod unavailable_apis;
 mod vacancies;
 mod verdict;
 
@@ -27,13 +32,15 @@ use futures::{StreamExt, stream};
 use serde::Serialize;
 
 pub use autoscaling::scale_target;
+pub use cascade::{Cascades, usually_owns_data};
 pub use change::{Change, Work, is_foundation};
 pub use generated::{keep_generated, share_generated};
 pub use health::{Health, assess, explain};
 pub use live::{Lens, Live, Notice};
 pub use outgoing::{TIME_TO_LIVE, labelled};
 pub use ownership::is_bare_namespace;
-pub use subject::{Foundation, Rival, SharedHolds, Subject, Surroundings, Wanted};
+pub use passwords::DroppedSecret;
+pub use subject::{Foundation, Replacement, Rival, SharedHolds, Subject, Surroundings, Wanted};
 pub use totals::{Totals, count_failures};
 pub use vacancies::was_not_vacant;
 
@@ -113,6 +120,7 @@ struct Planner<'a> {
     foundations: BTreeSet<Foundation>,
     /// Whether Git asks for what was last applied in full, so that any difference is drift.
     is_repair: bool,
+    cascades: Cascades,
 }
 
 pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
@@ -120,8 +128,7 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
     let inventory = status.inventory.iter().map(|entry| (entry.id(), entry)).collect();
     let foundations =
         subject.wanted.map(|(wanted, rendered)| Foundation::unapplied(rendered, wanted, &status.inventory, &live.lens));
-    let declared =
-        subject.wanted.iter().flat_map(|(_, rendered)| rendered.all()).map(|object| object.value.id()).collect();
+    let declared = subject.wanted.iter().flat_map(|(_, rendered)| rendered.ids()).collect();
     let planner = Planner {
         live,
         subject,
@@ -129,6 +136,7 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
         declared,
         foundations: foundations.unwrap_or_default(),
         is_repair: subject.is_repair(),
+        cascades: Cascades::default(),
     };
     let mut plan = ServicePlan::of(subject.id);
 
@@ -145,6 +153,14 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
             for action in subject.due_actions(phase) {
                 outcomes.push(planner.plan_action(action, phase).await);
             }
+        }
+        for entry in rendered.made_once.iter().filter_map(|id| planner.inventory.get(id)) {
+            let entry =
+                InventoryEntry { role: Role::Object, kept_for_claims: Vec::new(), ..InventoryEntry::clone(entry) };
+            outcomes.push(Ok(Change::new(entry, Work::None)));
+        }
+        if subject.has_new_inputs() {
+            plan.problems.extend(planner.unavailable_api_problem());
         }
         plan.problems.extend(rendered.warnings.iter().cloned());
         if rendered.is_provisional {
@@ -165,6 +181,13 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
         }
     }
     plan.changes.sort_by_cached_key(Change::order);
+    if let Err(problem) = planner.keep_passwords(&mut plan.changes).await {
+        // Once the workloads are deleted, nothing says any more which claims a password is for.
+        for change in plan.changes.iter_mut().filter(|change| matches!(change.work, Work::Delete { .. })) {
+            change.verb = None;
+            change.work = Work::Undecided(problem.clone());
+        }
+    }
     shields::raise(&mut plan.changes, &live.cluster.catalog());
     plan.holds = holds::merged(plan.changes.iter().flat_map(|change| &change.holds));
     match planner.secrets(&plan).await {

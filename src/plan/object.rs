@@ -35,6 +35,7 @@ impl Planner<'_> {
             kind: id.kind.kind.clone(),
             namespace: id.namespace.clone(),
             name: id.name.clone(),
+            kept_for_claims: Vec::new(),
             ..self.inventory.get(&id).map(|entry| InventoryEntry::clone(entry)).unwrap_or_default()
         }
     }
@@ -63,7 +64,9 @@ impl Planner<'_> {
 
     async fn compare(&self, declared: &Declared, mut change: Change) -> Result<Change> {
         let (id, lens) = (change.id.clone(), &self.live.lens);
-        change.entry.generated |= id.kind.is_secret() && !declared.generated.is_empty();
+        // A chart that finds its Secret with `lookup` repeats the values that it generated earlier, perhaps under Helm.
+        let looks_up = self.subject.wanted.is_some_and(|(_, rendered)| rendered.looks_up);
+        change.entry.generated |= id.kind.is_secret() && (looks_up || !declared.generated.is_empty());
         let is_coming = self.is_coming(&Foundation::Kind(id.kind.clone()));
         let (cluster, mut catalog) = (&self.live.cluster, self.live.cluster.catalog());
         if catalog.exactly(declared.value.api_version(), &id.kind).is_none() && !is_coming {
@@ -75,6 +78,12 @@ impl Planner<'_> {
 
         let inputs = self.subject.wanted.map_or("", |(wanted, _)| &wanted.inputs);
         let sent = outgoing::sent_hash(declared, inputs, lens);
+        if sent != change.entry.sent
+            && !self.subject.has_new_inputs()
+            && let Some(problem) = self.unavailable_api_problem()
+        {
+            return Ok(Change { work: Work::Impossible(problem), ..change });
+        }
         let is_as_sent = !change.entry.sent.is_empty()
             && (self.is_repair || (change.entry.sent == sent && !self.may_regain_replicas(&declared.value)));
         if is_as_sent && self.rivals(&id).is_empty() {
@@ -146,7 +155,8 @@ impl Planner<'_> {
         let Sending { declared, resource, sent, is_as_sent, .. } = sending;
         let (id, has_owner) = (change.id.clone(), fields::owner(&live).is_some());
         let mut object = outgoing::labelled(&declared.value, &self.live.lens.project, self.subject.id);
-        generated::keep_generated(&mut object, declared, &live, !is_as_sent && has_owner);
+        let is_new_change = !is_as_sent && has_owner && self.subject.has_new_inputs();
+        generated::keep_generated(&mut object, declared, &live, is_new_change);
         declared.ignored().for_each(|pointer| outgoing::leave(&mut object, &live, pointer));
         if self.is_autoscaled(&id, &live).await? {
             outgoing::leave(&mut object, &live, "/spec/replicas");
@@ -173,6 +183,11 @@ impl Planner<'_> {
         };
         if let Some(seconds) = change.entry.time_to_live.filter(|_| !live.at(outgoing::TIME_TO_LIVE).is_null()) {
             after.set(outgoing::TIME_TO_LIVE, seconds.into());
+        }
+        if replaces.is_none()
+            && let Some(hold) = self.hold_on_update(&live, &after).await?
+        {
+            change.holds.extend(self.subject.surroundings.unconfirmed(hold));
         }
         change.verb = match ownership {
             _ if replaces.is_some() => Some(Verb::Recreate),

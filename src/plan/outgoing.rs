@@ -3,7 +3,6 @@
 use base64::Engine;
 use serde_json::{Map, Value};
 
-use super::generated::asks_for_restart;
 use super::{Lens, fields};
 use crate::digest::Hasher;
 use crate::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL, ServiceId};
@@ -58,7 +57,7 @@ pub fn sent_hash(declared: &Declared, inputs: &str, lens: &Lens) -> String {
     }
     let mut fixed = declared.value.clone();
     declared.generated.iter().for_each(|pointer| fixed.set(pointer, Value::Object(Map::new())));
-    let restarts = declared.generated.iter().any(|pointer| asks_for_restart(pointer));
+    let restarts = declared.generated.iter().any(|pointer| declared.is_renewed_at_each_change(pointer));
     lens.key.seal(Hasher::default().json(&fixed).part(if restarts { inputs } else { "" }).finish())
 }
 

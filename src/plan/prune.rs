@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::{Change, Planner, Work, contents, fields, health, holds, targets};
+use super::contents::Item;
+use super::{Change, Planner, Work, contents, fields, health, holds, is_foundation, targets};
 use crate::cluster::{ApiError, Lookup, Resource};
 use crate::config::ClusterRef;
 use crate::events::Verb;
@@ -10,7 +11,6 @@ use crate::object::{Object, ObjectId, ServiceId};
 use crate::problem::{Problem, Result};
 use crate::render::wave_of;
 use crate::resources::{Hold, InventoryEntry};
-use crate::wording::list;
 
 impl Planner<'_> {
     pub(super) async fn plan_removal(&self, entry: &InventoryEntry) -> Result<Change> {
@@ -56,6 +56,8 @@ impl Planner<'_> {
             return linger(change, format!("stays for {receiver}, which declares it at the branch head"));
         } else if let Some(other) = around.doubts.get(&id).filter(|_| !is_free) {
             return linger(change, format!("stays until {other} renders, since it may have moved there"));
+        } else if let Some(group) = self.unavailable_api() {
+            return linger(change, format!("stays while the API {group}, which the chart asks about, is unavailable"));
         }
 
         let subject = holds::subject_of(&change.entry);
@@ -78,7 +80,9 @@ impl Planner<'_> {
             }
         } else {
             all.extend(around.holds.mass_prune.iter().filter(|_| !is_free).map(|hold| hold.over(&subject)));
-            all.extend(self.data_hold(&change.entry, &live).await?);
+            let lost = self.lost_with(&live).await?;
+            all.extend(self.data_hold(&change.entry, &live, &lost));
+            change.takes_along = lost.into_iter().map(|item| item.id).collect();
             if self.subject.wanted.is_none() {
                 change.note = targets::on_removal(&live);
                 all.extend(targets::clobbering(&live).map(|reason| holds::single("clobber", subject, reason)));
@@ -140,29 +144,39 @@ impl Planner<'_> {
         candidates.find(|receiver| self.head_moves(id, me, receiver))
     }
 
-    async fn data_hold(&self, entry: &InventoryEntry, live: &Value) -> Result<Option<Hold>> {
-        let id = entry.id();
-        let Some(stake) = holds::data_at_stake(&id, live) else { return Ok(None) };
-        if self.subject.id.is_claim() && self.subject.surroundings.is_stage_removed {
-            // It goes last, when nothing there is held any more.
-            return Ok(None);
+    /// The objects that would go with this one, and that someone might miss.
+    async fn lost_with(&self, live: &Value) -> Result<Vec<Item>> {
+        let also_deleted = &self.subject.surroundings.dropped_uids;
+        if self.subject.surroundings.is_disposable {
+            return Ok(Vec::new());
         }
-        let inside = contents::of(self.live, self.subject.id, live).await?;
-        let is_stages_own = self.subject.surroundings.is_stage_removed
-            && self.subject.id.is_stage()
-            && id.kind.is_namespace()
-            && !entry.adopted;
-        let at_stake: Vec<&contents::Item> = match holds::is_free_to_go(live) {
-            true => inside.iter().filter(|item| item.is_marked_to_stay).collect(),
-            false => inside.iter().collect(),
+        let mut lost = if is_foundation(&live.group_kind()) {
+            contents::of(self.live, self.subject.id, live, also_deleted).await?
+        } else {
+            self.cascades.of(&self.live.cluster, live, also_deleted).await?
         };
-        if at_stake.is_empty() && (is_stages_own || holds::is_free_to_go(live)) {
-            return Ok(None);
+        if holds::is_free_to_go(live) {
+            lost.retain(|item| item.is_marked_to_stay);
         }
-        let names: Vec<&ObjectId> = at_stake.iter().map(|item| &item.id).collect();
-        let among = if names.is_empty() { String::new() } else { format!(", with {}", list(&names, 3)) };
-        let uids = at_stake.iter().map(|item| item.uid.as_str());
-        let subject = std::iter::once(live.uid()).chain(uids).collect::<Vec<_>>().join(" ");
-        Ok(Some(holds::single("delete", subject, format!("deleting {id} destroys {stake}{among}"))))
+        Ok(lost)
+    }
+
+    fn data_hold(&self, entry: &InventoryEntry, live: &Value, lost: &[Item]) -> Option<Hold> {
+        let id = entry.id();
+        let is_stage_removed = self.subject.surroundings.is_stage_removed;
+        if self.subject.id.is_claim() && is_stage_removed {
+            // It goes last, when nothing there is held any more.
+            return None;
+        }
+        let is_stages_own = is_stage_removed && self.subject.id.is_stage() && id.kind.is_namespace() && !entry.adopted;
+        let stake = holds::data_at_stake(&id, live);
+        let reason = if !lost.is_empty() {
+            format!("deleting {id} destroys {}, with {}", stake.unwrap_or(holds::OWNED_DATA), Item::names(lost))
+        } else if is_stages_own || holds::is_free_to_go(live) {
+            return None;
+        } else {
+            format!("deleting {id} destroys {}", stake?)
+        };
+        Some(holds::single("delete", Item::subject(live.uid(), lost), reason))
     }
 }

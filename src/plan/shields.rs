@@ -8,6 +8,7 @@ use crate::object::GroupKind;
 pub fn raise(changes: &mut [Change], catalog: &Catalog) {
     shield_keys(changes);
     shield_modules(changes);
+    shield_configuration(changes);
     shield_containers(changes, catalog);
 }
 
@@ -28,6 +29,20 @@ fn shield_modules(changes: &mut [Change]) {
     shield(changes, GroupKind::is_infrastructure, |change| change.id.kind.is_secret());
 }
 
+/// A workload whose update is held still runs with its old ConfigMaps and Secrets.
+fn shield_configuration(changes: &mut [Change]) {
+    let is_held_update = |change: &&Change| {
+        matches!(change.work, Work::Apply { .. }) && !change.holds.is_empty() && change.id.kind.is_workload()
+    };
+    let Some(held) = changes.iter().find(is_held_update).map(|change| change.id.clone()) else { return };
+    for change in changes {
+        let is_configuration = matches!(change.id.kind.pair(), ("", "ConfigMap" | "Secret"));
+        if is_delete(change) && change.holds.is_empty() && is_configuration {
+            change.stay_for(&held);
+        }
+    }
+}
+
 /// While the delete of an object of such a kind is held, calls off the deletes of what it needs.
 fn shield(changes: &mut [Change], is_of_kind: fn(&GroupKind) -> bool, is_needed: fn(&Change) -> bool) {
     let held =
@@ -42,6 +57,10 @@ fn shield(changes: &mut [Change], is_of_kind: fn(&GroupKind) -> bool, is_needed:
 /// A Namespace or a definition goes only if everything that the service has in it goes too.
 fn shield_containers(changes: &mut [Change], catalog: &Catalog) {
     let stays = |change: &&Change| {
+        // Such a Secret waits for claims that only the Namespace's delete takes away.
+        if change.entry.is_kept_for_claims() {
+            return false;
+        }
         !change.holds.is_empty()
             || !matches!(change.work, Work::Delete { .. } | Work::Forget | Work::Release { .. } | Work::Cede)
     };

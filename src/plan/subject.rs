@@ -5,20 +5,38 @@ use std::sync::Arc;
 
 use super::holds::Shared;
 use super::outgoing::sent_hash;
-use super::{Lens, action_name, is_foundation};
+use super::{DroppedSecret, Lens, action_name, is_foundation};
 use crate::cluster::{Record, Scope};
 use crate::object::{GroupKind, Object, ObjectId, ServiceId, defined_kind};
 use crate::render::{Action, KnownOutputs, Phase, Rendered};
-use crate::resources::{Hold, InventoryEntry};
+use crate::resources::{Hold, InventoryEntry, Status};
 
 /// What Git asks of a service, less the objects.
 #[derive(Clone)]
 pub struct Wanted {
     pub render_key: String,
+    /// The render key with only the APIs that its chart asks about. Empty if it asks about none.
+    pub narrow_render_key: String,
     pub inputs: String,
     pub is_upgrade: bool,
     pub namespace: String,
     pub outputs: Arc<KnownOutputs>,
+}
+
+impl Wanted {
+    /// Whether a new render would give what the status records as applied in full.
+    pub fn is_applied(&self, status: &Status) -> bool {
+        let differs_only_in_other_apis = !status.render_key.is_empty()
+            && !self.narrow_render_key.is_empty()
+            && self.narrow_render_key == status.narrow_render_key;
+        self.render_key == status.render_key || differs_only_in_other_apis
+    }
+
+    /// Whether Git has changed the service since it was last applied in full, or a change is still under way.
+    /// Otherwise it is rendered again only because of drift, or because the cluster or a tool has changed.
+    pub fn has_new_inputs(&self, status: &Status) -> bool {
+        self.inputs != status.inputs || status.render_key.is_empty()
+    }
 }
 
 pub struct Subject<'a> {
@@ -46,6 +64,10 @@ impl Subject<'_> {
         self.wanted.is_some_and(|(wanted, _)| wanted.render_key == self.record.status.render_key)
     }
 
+    pub fn has_new_inputs(&self) -> bool {
+        self.wanted.is_some_and(|(wanted, _)| wanted.has_new_inputs(&self.record.status))
+    }
+
     /// The actions whose inputs differ from those of their last success, in order.
     pub fn due_actions(&self, phase: Phase) -> impl Iterator<Item = &Action> {
         self.wanted.into_iter().flat_map(move |(wanted, rendered)| {
@@ -69,6 +91,12 @@ pub struct Surroundings {
     pub is_unsettled: bool,
     /// For an object that it drops: a service that does not render, and that may be about to declare it.
     pub doubts: BTreeMap<ObjectId, ServiceId>,
+    /// If it drops anything: the UIDs of all objects that the project's services drop.
+    pub dropped_uids: Arc<HashSet<String>>,
+    /// If it generates a Secret: the generated Secrets on its cluster that have left Git.
+    pub dropped_secrets: Vec<DroppedSecret>,
+    /// It is being removed, and a service that was added with that removal has never been applied.
+    pub replacement: Option<Replacement>,
     /// For a Namespace or definition that it drops: another service's object that would go along.
     pub occupants: BTreeMap<ObjectId, (ServiceId, ObjectId)>,
     /// What it needs that another service is about to apply.
@@ -96,6 +124,14 @@ impl Surroundings {
     pub fn unconfirmed(&self, hold: Hold) -> Option<Hold> {
         (!self.is_disposable && !hold.steps.iter().all(|step| self.confirmed.contains(step))).then_some(hold)
     }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Replacement {
+    /// This new service is about to be tried for the first time.
+    Untried(ServiceId),
+    /// The new services have been tried, or will not be tried now.
+    Held(Hold),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -145,4 +181,6 @@ pub struct SharedHolds {
     pub mass_prune: Option<Arc<Shared>>,
     pub rewind: Option<Arc<Shared>>,
     pub relocation: Option<Arc<Shared>>,
+    /// The project ran under another name until now.
+    pub project_rename: Option<Hold>,
 }

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::contents::Item;
 use super::{Change, Foundation, Planner, TIME_TO_LIVE, fields, holds};
 use crate::cluster::{ApiError, Resource};
 use crate::object::Object;
@@ -107,7 +108,9 @@ impl Planner<'_> {
             }
             _ => {}
         }
+        let owned = self.cascades.of(&self.live.cluster, live, &self.subject.surroundings.dropped_uids).await?;
         let stake = holds::data_at_stake(id, live)
+            .or((!owned.is_empty()).then_some(holds::OWNED_DATA))
             .or(holds::is_marked_to_stay(live).then_some("an object that is marked to stay"));
         if let Some(stake) = stake.filter(|_| !holds::is_free_to_go(object)) {
             // What a claim asks for decides whether anything takes the old cluster's place.
@@ -115,8 +118,11 @@ impl Planner<'_> {
                 .get("clusterLabels")
                 .map(|labels| format!(", for one with {labels}"))
                 .unwrap_or_default();
-            let (subject, reason) =
-                (format!("{id} {}{selector}", live.uid()), format!("recreating {id} destroys {stake}{selector}"));
+            let subject = Item::subject(&format!("{id} {}{selector}", live.uid()), &owned);
+            let mut reason = format!("recreating {id} destroys {stake}{selector}");
+            if !owned.is_empty() {
+                reason.push_str(&format!(", with {}", Item::names(&owned)));
+            }
             let hold = holds::single("recreate", subject, reason);
             change.holds.extend(self.subject.surroundings.unconfirmed(hold));
         }

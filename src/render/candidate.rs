@@ -57,6 +57,7 @@ pub fn add(live: &mut Rendered, beside: Rendered, candidate: &Candidate) -> Resu
             live.objects.push(object.clone());
         }
     }
+    live.asked_groups.extend(beside.asked_groups.iter().cloned());
     live.redactor = Redactor::of(live.all().chain(beside.all()).map(|object| &object.value));
     Ok(())
 }
@@ -109,7 +110,7 @@ fn copied_ids(beside: &Rendered, workloads: &[&Value], live: &HashMap<ObjectId, 
         ("", "Service") => selects_one(&object.value, "/spec/selector"),
         ("networking.k8s.io", "NetworkPolicy") => selects_one(&object.value, "/spec/podSelector/matchLabels"),
         // A copy would have another random password than the data that both versions use.
-        _ if !object.generated.is_empty()
+        _ if object.has_random_values()
             && live.contains_key(&object.value.id())
             && read.contains(&object.value.id()) =>
         {

@@ -14,6 +14,8 @@ pub struct Declared {
     pub origin: Provenance,
     /// Pointers to the values that a chart makes anew in each render.
     pub generated: Vec<String>,
+    /// Those of them that depend on the time, and on nothing random.
+    pub from_clock: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -25,7 +27,21 @@ pub enum Provenance {
 
 impl Declared {
     pub fn new(value: Value, origin: Provenance) -> Self {
-        Self { value, origin, generated: Vec::new() }
+        Self { value, origin, generated: Vec::new(), from_clock: Vec::new() }
+    }
+
+    pub fn random_values(&self) -> impl Iterator<Item = &String> {
+        self.generated.iter().filter(|pointer| !self.from_clock.contains(pointer))
+    }
+
+    pub fn has_random_values(&self) -> bool {
+        self.random_values().next().is_some()
+    }
+
+    /// Whether a generated value gets a new value whenever Git changes the service, as it does at a Helm upgrade.
+    /// A time does. So does an annotation on a Pod template, which is there to restart the Pods.
+    pub fn is_renewed_at_each_change(&self, pointer: &String) -> bool {
+        self.from_clock.contains(pointer) || pointer.contains("/template/metadata/annotations/")
     }
 
     pub fn location(&self) -> Location {

@@ -12,6 +12,8 @@ use crate::problem::Result;
 pub struct Environment {
     pub cluster: Option<(Arc<Catalog>, Access)>,
     pub is_upgrade: bool,
+    /// Helm is not connected to the cluster, so `lookup` finds nothing.
+    pub finds_nothing: bool,
     pub outputs: Arc<KnownOutputs>,
     /// The files are a stranger's, so nothing is decrypted, and a chart's schema is not read: it can refer to any URL
     /// or file.

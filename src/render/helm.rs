@@ -1,10 +1,15 @@
 //! Runs `helm template` on a copy of the chart.
 
+use std::time::Duration;
+
+use chrono::Utc;
+
 use super::environment::Tenancy;
 use super::inspect::Traits;
 use super::scratch::Scratch;
 use super::{
-    Declared, Environment, MOST_RENDER_MEMORY, RENDER_DEADLINE, Rendered, Renderer, declared, generated, off_runtime,
+    Declared, Environment, MOST_RENDER_MEMORY, RENDER_DEADLINE, Rendered, Renderer, clock, declared, generated,
+    off_runtime,
 };
 use crate::cluster::Access;
 use crate::config::{Chart, Inputs, SourceFile};
@@ -22,8 +27,8 @@ struct Run<'a> {
     chart: &'a Chart,
     namespace: &'a str,
     environment: &'a Environment,
-    values: String,
-    scratch: Scratch,
+    values: &'a str,
+    scratch: &'a Scratch,
     tenant: Option<&'a Tenant>,
 }
 
@@ -43,39 +48,46 @@ impl Renderer {
             blocking(move || Traits::of(&inspected, &text)).await?.map_err(|problem| in_repository(chart, problem))?;
 
         rendered.looks_up |= traits.looks_up;
+        rendered.asked_groups.extend(traits.api_questions.named_groups().cloned());
         let values =
             if traits.reads_keptn_values { crate::yaml::to_string(&chart.values_with_keptns()) } else { values };
 
         // Without a cluster Helm adds the given APIs to a list of its own, so only a connection makes them exact.
-        let access =
-            environment.cluster.as_ref().map(|(_, access)| access).filter(|_| traits.looks_up || traits.tests_apis);
+        let needs_connection = traits.looks_up || !traits.api_questions.is_empty();
         // A connection would let `lookup` read beyond a preview's fence, and fail for a tenant with no namespace yet.
-        let (access, namespace) = (
-            access.filter(|_| inputs.fence.is_none() && environment.tenancy != Some(Tenancy::Awaited)),
-            &inputs.namespace,
-        );
+        let may_connect =
+            inputs.fence.is_none() && environment.tenancy != Some(Tenancy::Awaited) && !environment.finds_nothing;
+        let access = match &environment.cluster {
+            Some((_, access)) if needs_connection && may_connect => Some(access),
+            _ => None,
+        };
         if let Some(Access::Kubeconfig(text)) = access {
             files.push(SourceFile::new("kubeconfig", text.as_bytes()));
         }
         let _permit = self.programs.acquire().await;
+        let scratch = Scratch::with(files.clone()).await?;
         let run = Run {
             chart,
-            namespace,
+            namespace: &inputs.namespace,
             environment,
-            values,
+            values: &values,
             tenant: self.tenant.as_deref(),
-            scratch: Scratch::with(files).await?,
+            scratch: &scratch,
         };
-        let objects = run.objects(access, &traits, rendered).await;
-        run.scratch.remove().await;
+        let objects = run.objects(access, files, &traits, rendered).await;
+        scratch.remove().await;
         objects
+    }
+
+    pub(super) async fn traits(&self, chart: &Chart) -> Result<Traits> {
+        let files = self.chart_files(chart, &mut Vec::new()).await?;
+        let values = crate::yaml::to_string(&chart.values);
+        blocking(move || Traits::of(&files, &values)).await?.map_err(|problem| in_repository(chart, problem))
     }
 
     /// Whether the chart calls `lookup`. Also true if that cannot be told.
     pub async fn looks_up(&self, chart: &Chart) -> bool {
-        let Ok(files) = self.chart_files(chart, &mut Vec::new()).await else { return true };
-        let values = chart.values.to_string();
-        !matches!(blocking(move || Traits::of(&files, &values)).await, Ok(Ok(Traits { looks_up: false, .. })))
+        self.traits(chart).await.map_or(true, |traits| traits.looks_up)
     }
 
     async fn chart_files(&self, chart: &Chart, warnings: &mut Vec<Problem>) -> Result<Vec<SourceFile>> {
@@ -103,6 +115,7 @@ impl Run<'_> {
     async fn objects(
         &self,
         mut access: Option<&Access>,
+        files: Vec<SourceFile>,
         traits: &Traits,
         rendered: &mut Rendered,
     ) -> Result<Vec<Declared>, Vec<Problem>> {
@@ -113,11 +126,51 @@ impl Run<'_> {
             output = self.template(None).await;
         }
         let mut objects = self.parse(output).await?;
-        if traits.generates {
-            let again = self.parse(self.template(access).await).await?;
-            rendered.warnings.extend(generated::mark(&mut objects, &again));
+        if !traits.differs_in_each_render() {
+            return Ok(objects);
         }
+        if traits.may_read_clock_through_tpl {
+            // Such a call cannot be replaced, so the clock itself has to reach its next second.
+            let elapsed = Duration::from_nanos(Utc::now().timestamp_subsec_nanos().into());
+            tokio::time::sleep(Duration::from_secs(1).saturating_sub(elapsed)).await;
+        }
+        let mut later = None;
+        if traits.reads_clock {
+            later = self.render_at_another_time(access, files, traits).await.ok();
+        }
+        // A chart may fail at another time, as for an expired licence, or render other objects then.
+        let probes = match later {
+            Some(probes) if probes.first.len() == objects.len() => probes,
+            _ => self.probe(access, traits).await?,
+        };
+        rendered.warnings.extend(generated::mark(&mut objects, &probes));
         Ok(objects)
+    }
+
+    async fn render_at_another_time(
+        &self,
+        access: Option<&Access>,
+        files: Vec<SourceFile>,
+        traits: &Traits,
+    ) -> Result<generated::Probes, Vec<Problem>> {
+        let files = blocking(move || clock::at_another_time(files, Utc::now())).await??;
+        let scratch = Scratch::with(files).await?;
+        let probes = Run { scratch: &scratch, ..*self }.probe(access, traits).await;
+        scratch.remove().await;
+        probes
+    }
+
+    /// Renders the chart again, and once more if that is needed to tell what is random from what follows the clock.
+    async fn probe(&self, access: Option<&Access>, traits: &Traits) -> Result<generated::Probes, Vec<Problem>> {
+        let first = self.parse(self.template(access).await).await?;
+        let causes = if !traits.generates {
+            generated::Causes::Clock
+        } else if traits.reads_clock || traits.may_read_clock_through_tpl {
+            generated::Causes::Both { at_the_same_time: self.parse(self.template(access).await).await? }
+        } else {
+            generated::Causes::Chance
+        };
+        Ok(generated::Probes { first, causes })
     }
 
     async fn template(&self, access: Option<&Access>) -> Result<Vec<u8>> {
@@ -154,7 +207,7 @@ impl Run<'_> {
             .args(flags)
             .args(["--", &self.chart.release])
             .args([chart]);
-        helm.env("KUBECACHEDIR", self.scratch.path().join("discovery")).input(self.values.as_str()).run().await
+        helm.env("KUBECACHEDIR", self.scratch.path().join("discovery")).input(self.values).run().await
     }
 
     async fn parse(&self, output: Result<Vec<u8>>) -> Result<Vec<Declared>, Vec<Problem>> {

@@ -2,6 +2,8 @@
 
 use std::io::Read;
 
+use super::capabilities::ApiQuestions;
+use super::clock;
 use crate::config::{Chart, SourceFile};
 use crate::problem::{Problem, Result};
 use crate::yaml::{Duplicates, File, Node};
@@ -10,7 +12,7 @@ use crate::yaml::{Duplicates, File, Node};
 const MOST_UNPACKED: u64 = 100 << 20;
 const DEEPEST_ARCHIVE: usize = 8;
 
-const GENERATORS: [&str; 13] = [
+const GENERATORS: [&str; 12] = [
     "randAlpha",
     "randAlphaNum",
     "randAscii",
@@ -23,16 +25,19 @@ const GENERATORS: [&str; 13] = [
     "bcrypt",
     "encryptAES",
     "genPrivateKey",
-    "now",
 ];
 
 #[derive(Default)]
 pub struct Traits {
     pub looks_up: bool,
-    pub tests_apis: bool,
+    pub api_questions: ApiQuestions,
     pub reads_keptn_values: bool,
-    /// It calls a function that gives something else each time.
+    /// It calls a function that gives something random.
     pub generates: bool,
+    /// One of its templates calls `now`.
+    pub reads_clock: bool,
+    /// Its values or other files call `now`, which counts if a template passes them to `tpl`.
+    pub may_read_clock_through_tpl: bool,
     unpacked: u64,
 }
 
@@ -43,22 +48,30 @@ pub fn may_test_apis(chart: &Chart) -> bool {
         || chart.files.iter().any(|file| file.path.ends_with(".tgz") || file.blob.contains("APIVersions"))
 }
 
+pub fn is_packed_chart(path: &str) -> bool {
+    path.ends_with(".tgz") && (path.contains("charts/") || !path.contains('/'))
+}
+
 impl Traits {
+    pub fn differs_in_each_render(&self) -> bool {
+        self.generates || self.reads_clock || self.may_read_clock_through_tpl
+    }
+
     pub fn of(files: &[SourceFile], values: &str) -> Result<Self> {
         let mut traits = Self::default();
-        traits.read_template(values);
+        traits.read_template("values.yaml", values);
         files.iter().try_for_each(|file| traits.read(&file.path, &file.blob.bytes, 0))?;
         Ok(traits)
     }
 
     fn read(&mut self, path: &str, bytes: &[u8], depth: usize) -> Result<()> {
-        if path.ends_with(".tgz") && (path.contains("charts/") || !path.contains('/')) {
+        if is_packed_chart(path) {
             return self.read_archive(path, bytes, depth);
         }
         if path.ends_with("values.schema.json") {
             check_schema(&File::new(path, bytes)?)?;
         }
-        self.read_template(&String::from_utf8_lossy(bytes));
+        self.read_template(path, &String::from_utf8_lossy(bytes));
         Ok(())
     }
 
@@ -83,14 +96,21 @@ impl Traits {
         Ok(())
     }
 
-    fn read_template(&mut self, text: &str) {
+    fn read_template(&mut self, path: &str, text: &str) {
+        if !clock::calls_of_now(text).is_empty() {
+            self.reads_clock |= clock::is_template(path);
+            self.may_read_clock_through_tpl |= !clock::is_template(path);
+        }
+        self.api_questions.read_words(text);
         self.reads_keptn_values |= text.contains(".Values.keptn");
         let actions = text.split("{{").skip(1).map(|rest| rest.split("}}").next().unwrap_or(rest));
-        for word in actions.flat_map(|action| action.split(|c: char| !c.is_ascii_alphanumeric())) {
-            self.looks_up |= word == "lookup";
-            self.tests_apis |= word == "APIVersions";
-            self.generates |= GENERATORS.contains(&word)
-                || ["genCA", "genSelfSigned", "genSigned"].iter().any(|name| word.starts_with(name));
+        for action in actions {
+            self.api_questions.read_action(action);
+            for word in action.split(|c: char| !c.is_ascii_alphanumeric()) {
+                self.looks_up |= word == "lookup";
+                self.generates |= GENERATORS.contains(&word)
+                    || ["genCA", "genSelfSigned", "genSigned"].iter().any(|name| word.starts_with(name));
+            }
         }
     }
 }

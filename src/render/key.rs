@@ -10,9 +10,31 @@ use crate::process::Program;
 /// Raised when the same inputs start to render differently, so that no stored key still matches.
 const FORMAT: &str = "1";
 
+/// Which of the cluster's APIs count for a key.
+#[derive(Clone, Copy)]
+enum Apis {
+    /// All of them, for any chart that might ask. That takes no download of a remote chart.
+    All,
+    AskedAbout,
+}
+
 impl Renderer {
     /// Equal keys mean equal renders, but for what a chart generates or looks up.
     pub async fn key(&self, inputs: &Inputs, catalog: &Catalog) -> Result<Digest> {
+        self.key_with(Apis::All, inputs, catalog).await
+    }
+
+    /// The same key, except that it stays as it is when an API comes or goes that the chart never asks about.
+    /// `None` where no API counts for the key in any case.
+    pub async fn narrow_key(&self, inputs: &Inputs, catalog: &Catalog) -> Result<Option<Digest>> {
+        let may_ask = |inputs: &Inputs| matches!(&inputs.source, Source::Helm(chart) if inspect::may_test_apis(chart));
+        if may_ask(inputs) || inputs.candidate.as_ref().is_some_and(|candidate| may_ask(&candidate.inputs)) {
+            return self.key_with(Apis::AskedAbout, inputs, catalog).await.map(Some);
+        }
+        Ok(None)
+    }
+
+    async fn key_with(&self, apis: Apis, inputs: &Inputs, catalog: &Catalog) -> Result<Digest> {
         // A lost decryption key must show now, and not at the next repair.
         self.decrypt(inputs).await?;
         let mut hasher = Hasher::default();
@@ -23,15 +45,15 @@ impl Renderer {
         if let Some(candidate) = &inputs.candidate {
             hasher.part(candidate.digest());
         }
-        self.hash_tools(&mut hasher, inputs, catalog).await?;
+        self.hash_tools(&mut hasher, apis, inputs, catalog).await?;
         if let Some(candidate) = &inputs.candidate {
-            self.hash_tools(&mut hasher, &candidate.inputs, catalog).await?;
+            self.hash_tools(&mut hasher, apis, &candidate.inputs, catalog).await?;
         }
         Ok(hasher.finish())
     }
 
     /// Only the programs that this version needs, and what they are told of the cluster.
-    async fn hash_tools(&self, hasher: &mut Hasher, inputs: &Inputs, catalog: &Catalog) -> Result<()> {
+    async fn hash_tools(&self, hasher: &mut Hasher, apis: Apis, inputs: &Inputs, catalog: &Catalog) -> Result<()> {
         if matches!(inputs.source, Source::Kustomize(_)) || !inputs.patches.is_empty() {
             hasher.part(self.kustomize_version().await?);
         }
@@ -41,7 +63,17 @@ impl Renderer {
         if let Source::Helm(chart) = &inputs.source {
             hasher.part(self.helm_version().await?).part(&catalog.version);
             if inspect::may_test_apis(chart) {
-                catalog.api_versions().iter().for_each(|api| _ = hasher.part(api));
+                let mut served = catalog.api_versions();
+                if let Apis::AskedAbout = apis {
+                    let questions = self.traits(chart).await?.api_questions;
+                    // An encrypted value may name any group.
+                    if questions.are_all_literal() || inputs.encrypted_files().next().is_none() {
+                        served.retain(|api| questions.depend_on(api));
+                    }
+                }
+                for api in served {
+                    hasher.part(api);
+                }
             }
         }
         Ok(())

@@ -2,7 +2,9 @@
 
 mod bounds;
 mod candidate;
+mod capabilities;
 mod charts;
+mod clock;
 mod declared;
 mod definitions;
 mod environment;
@@ -49,7 +51,7 @@ pub use rendered::Rendered;
 pub use scope::Scopes;
 pub use sops::Keys;
 #[cfg(test)]
-pub use {inspect::Traits, sops::Sealed};
+pub use {declared::Provenance, inspect::Traits, sops::Sealed};
 
 const RENDER_DEADLINE: Duration = Duration::from_secs(60);
 const MOST_RENDER_MEMORY: u64 = 2 << 30;

@@ -1,8 +1,9 @@
 //! What a render gives.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::{Action, ConfigFile, Declared, Scopes};
+use crate::object::{Object, ObjectId};
 use crate::problem::{Location, Problem};
 use crate::redact::Redactor;
 
@@ -25,12 +26,23 @@ pub struct Rendered {
     pub is_provisional: bool,
     /// Whether it is of a chart that uses `lookup`, and so of the moment at which it was made.
     pub looks_up: bool,
+    /// The API groups that the chart asks about by name.
+    pub asked_groups: BTreeSet<String>,
+    /// Those of them whose server did not answer. Helm has rendered the chart as if they did not exist.
+    pub unavailable_groups: Vec<String>,
+    /// Objects that the chart made earlier and does not render again, since they exist. They are still the service's.
+    pub made_once: BTreeSet<ObjectId>,
 }
 
 impl Rendered {
     /// Objects, then the objects of actions.
     pub fn all(&self) -> impl Iterator<Item = &Declared> {
         self.objects.iter().chain(self.actions.iter().map(|action| &action.object))
+    }
+
+    /// Everything that the service consists of.
+    pub fn ids(&self) -> impl Iterator<Item = ObjectId> {
+        self.all().map(|object| object.value.id()).chain(self.made_once.iter().cloned())
     }
 
     pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Declared> {

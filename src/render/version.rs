@@ -11,7 +11,7 @@ use crate::object::{Object, ObjectId};
 use crate::problem::{Problem, Result};
 use crate::redact::Redactor;
 
-/// More would not fit one record.
+/// A service's record lists its objects, and is written whole at each change.
 const MOST_OBJECTS: usize = 5_000;
 
 impl Renderer {

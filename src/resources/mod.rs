@@ -20,7 +20,7 @@ pub const API_VERSION: &str = "towpath.dev/v1alpha1";
 pub const SYSTEM_NAMESPACE: &str = "towpath-system";
 
 /// Raised with every change to a definition, so that an older Towpath never replaces a newer one's.
-pub const REVISION: u32 = 1;
+pub const REVISION: u32 = 2;
 pub const REVISION_ANNOTATION: &str = "towpath.dev/revision";
 
 /// The records' own comes first.

@@ -79,6 +79,9 @@ pub struct Status {
     /// A keyed hash of everything that the applied render depends on. Absent while the inventory is incomplete.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub render_key: String,
+    /// The same hash, with only those of the cluster's APIs that the chart asks about. Absent if it asks about none.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub narrow_render_key: String,
     /// A keyed hash of the files and values last applied in full.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub inputs: String,
@@ -101,11 +104,37 @@ pub struct Status {
     /// Some steps of a mass prune that stood when this service added objects, which must not make it look small.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mass_prune: Vec<String>,
+    /// The services, as `stage/service`, that were being removed when this one was added. They keep their objects until
+    /// this one has been applied. `*` stands for every removed service of the stage.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaces: Vec<String>,
+    /// What people should know whatever the health is: why an object stays that Git no longer has, or that a tag has moved.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// The whole status, where it is too large to be stored as it is. The fields beside this one are then a summary.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compressed: Option<CompressedStatus>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
 }
 
+/// A status as JSON, compressed with gzip and encoded as base64.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CompressedStatus {
+    /// The start of the text, which is usually all of it.
+    pub text: String,
+    /// The names of the ConfigMaps that hold the rest, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub continued_in: Vec<String>,
+}
+
 impl Status {
+    /// Whether all that is left of the service is Secrets that are kept for volume claims.
+    pub fn has_only_kept_secrets(&self) -> bool {
+        !self.inventory.is_empty() && self.inventory.iter().all(InventoryEntry::is_kept_for_claims)
+    }
+
     /// The objects whose health is the service's.
     pub fn applied(&self) -> Vec<&InventoryEntry> {
         self.inventory.iter().filter(|entry| entry.role.is_object() && !entry.uid.is_empty()).collect()
@@ -177,6 +206,9 @@ pub struct InventoryEntry {
     /// Whether it is a Secret with a value that a chart generated, which Git could not bring back.
     #[serde(default, skip_serializing_if = "is_false")]
     pub generated: bool,
+    /// For a generated Secret that has left Git: the volume claims of its namespace whose data it may unlock.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kept_for_claims: Vec<String>,
     /// For a Job: the `ttlSecondsAfterFinished` that it gets once it has succeeded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time_to_live: Option<i64>,
@@ -195,6 +227,15 @@ pub struct InventoryEntry {
 }
 
 impl InventoryEntry {
+    pub fn is_kept_for_claims(&self) -> bool {
+        self.role == Role::Leftover && !self.kept_for_claims.is_empty()
+    }
+
+    /// Whether it is a Secret whose values may exist nowhere else, such as a generated password.
+    pub fn is_generated_secret(&self) -> bool {
+        self.id().kind.is_secret() && (self.generated || self.role == Role::Hook)
+    }
+
     /// Whether it is what a hook left for others to use, such as a password, and not just its Job.
     pub fn is_made_by_a_hook(&self) -> bool {
         self.role == Role::Hook && !self.id().kind.is_workload() && !self.id().kind.is_workflow_run()

@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use serde_json::Value;
 
-use super::{Flow, Outcome, Syncer, worst};
+use super::{Flow, OBJECTS_IN_A_BATCH, Outcome, Syncer, worst};
 use crate::cluster::{ApiError, Resource};
 use crate::controllers::{delete_and_destroy, stands_for_infrastructure};
 use crate::object::{Object, ObjectId, defined_kind};
@@ -49,8 +49,15 @@ impl Syncer<'_> {
 
     pub(super) async fn apply_all(&mut self, changes: &[&Change]) -> Flow {
         let ready: Vec<&Change> = changes.iter().copied().filter(|change| change.holds.is_empty()).collect();
-        let results = join_all(ready.iter().map(|change| self.apply(change))).await;
+        let mut results = Vec::new();
         let mut stops = Vec::new();
+        for batch in ready.chunks(OBJECTS_IN_A_BATCH) {
+            if let Err(stop) = self.stop_if_suspended().await {
+                stops.push(stop);
+                break;
+            }
+            results.extend(join_all(batch.iter().map(|change| self.apply(change))).await);
+        }
         for (change, result) in ready.into_iter().zip(results) {
             match (result, &change.work, self.inventory.get_mut(&change.id)) {
                 (Ok(Some(applied)), Work::Apply { sent, .. }, Some(entry)) => {

@@ -7,7 +7,7 @@ use super::{Flow, Outcome, Syncer};
 use crate::cluster::Resource;
 use crate::events::Verb;
 use crate::object::{Object, ObjectId};
-use crate::plan::{self, Health, TIME_TO_LIVE, action_name, holds};
+use crate::plan::{self, Cascades, Health, TIME_TO_LIVE, action_name, holds};
 use crate::problem::{Problem, Result};
 use crate::render::{Action, Phase};
 use crate::resources::{HealthState, RunPhase, WorkflowStatus};
@@ -20,6 +20,7 @@ impl Syncer<'_> {
         let Some((wanted, rendered)) = subject.wanted.filter(|_| !subject.is_repair()) else { return Ok(()) };
         let run = format!("{phase}/{}", wanted.inputs);
         for action in subject.due_actions(phase) {
+            self.stop_if_suspended().await?;
             self.run_hook(action, phase, &run).await?;
             self.record.status.actions.insert(action_name(action, phase), wanted.inputs.clone());
             self.save().await?;
@@ -116,9 +117,7 @@ impl Syncer<'_> {
         object.set_metadata("annotations", RUN, run);
         match previous {
             // What runs may rely on a password that the hook made, so that is neither made anew nor ever absent.
-            Some(previous)
-                if id.kind.is_secret() || (!action.object.generated.is_empty() && !id.kind.is_workload()) =>
-            {
+            Some(previous) if id.kind.is_secret() || (action.object.has_random_values() && !id.kind.is_workload()) => {
                 plan::keep_generated(&mut object, &action.object, &previous, false);
             }
             Some(previous) if self.discard(resource, &id, &previous).await? => {
@@ -137,11 +136,23 @@ impl Syncer<'_> {
         if holds::data_at_stake(id, live).is_some() || (holds::is_marked_to_stay(live) && !id.kind.is_workload()) {
             return Ok(false);
         }
+        if self.owns_data(live).await? {
+            return Ok(false);
+        }
         self.live
             .cluster
             .delete_with_pods(resource, id, live.uid())
             .await
             .map_err(|error| error.while_trying(format_args!("delete the hook {id}")))
+    }
+
+    /// Whether the hook is something like an operator's database. The claims of a run that has ended were its scratch space.
+    async fn owns_data(&self, hook: &Value) -> Result<bool, Problem> {
+        let has_ended = ["/status/completionTime", "/status/finishedAt"].iter().any(|time| hook.at(time).is_string());
+        if has_ended || hook.group_kind().is_workflow_run() || !plan::usually_owns_data(&hook.group_kind()) {
+            return Ok(false);
+        }
+        Ok(!Cascades::default().of(&self.live.cluster, hook, &Default::default()).await?.is_empty())
     }
 
     async fn clean_up(&self, action: &Action, run: &str) -> Result<(), Problem> {

@@ -7,12 +7,14 @@ mod apply;
 mod expiry;
 mod hooks;
 mod prune;
+mod suspension;
 
 use std::collections::BTreeMap;
 
 pub use expiry::let_finished_jobs_expire;
+pub use suspension::SuspensionCheck;
 
-use crate::cluster::{Cluster, Record, Records};
+use crate::cluster::{Cluster, Ledger, Record, Records};
 use crate::events::{Event, Listener, Verb};
 use crate::object::{Object, ObjectId};
 use crate::plan::{Change, Foundation, Live, ServicePlan, Subject, Work, is_foundation};
@@ -20,11 +22,14 @@ use crate::problem::Problem;
 use crate::render::Phase;
 use crate::resources::{InventoryEntry, Role};
 
+/// So many objects are applied or deleted between two looks for a new suspension.
+const OBJECTS_IN_A_BATCH: usize = 200;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     /// With a note on anything left for another service.
     Synced(Option<String>),
-    /// The cluster has new kinds, or an object that was thought absent, so the rest needs a new plan.
+    /// The cluster has new kinds, a new suspension, or an object that was thought absent, so the rest needs a new plan.
     Replan,
     /// For the cluster.
     Waiting(String),
@@ -52,6 +57,8 @@ pub struct Syncer<'a> {
     listener: &'a Listener,
     /// A hook that failed is run again only when this is set, so that retries back off.
     may_retry_hook: bool,
+    suspension_check: SuspensionCheck<'a>,
+    newer_ledger: Option<Ledger>,
     record: Record,
     inventory: BTreeMap<ObjectId, InventoryEntry>,
     repaired: Vec<(ObjectId, Option<String>)>,
@@ -65,6 +72,8 @@ pub struct Synced {
     pub is_complete: bool,
     /// Each with who had changed it, if that is known.
     pub repaired: Vec<(ObjectId, Option<String>)>,
+    /// The ledger, if it has a suspension that the scheduler has not heard of.
+    pub newer_ledger: Option<Ledger>,
 }
 
 impl<'a> Syncer<'a> {
@@ -74,14 +83,26 @@ impl<'a> Syncer<'a> {
         subject: &'a Subject<'a>,
         listener: &'a Listener,
         may_retry_hook: bool,
+        suspension_check: SuspensionCheck<'a>,
     ) -> Self {
         let record = subject.record.clone();
         let inventory = record.status.inventory.iter().map(|entry| (entry.id(), entry.clone())).collect();
-        Self { home, live, subject, listener, may_retry_hook, record, inventory, repaired: Vec::new() }
+        Self {
+            home,
+            live,
+            subject,
+            listener,
+            may_retry_hook,
+            suspension_check,
+            newer_ledger: None,
+            record,
+            inventory,
+            repaired: Vec::new(),
+        }
     }
 
     pub async fn carry_out(mut self, plan: &ServicePlan) -> Synced {
-        let (outcome, is_complete) = match self.bring_about(plan).await {
+        let (mut outcome, is_complete) = match self.bring_about(plan).await {
             Ok(()) => {
                 let pruned = self.prune(&plan.changes).await;
                 let finished = self.run_hooks(Phase::Post).await;
@@ -94,7 +115,10 @@ impl<'a> Syncer<'a> {
             Err(outcome) => (outcome, false),
         };
         self.record.status.inventory = self.inventory.into_values().collect();
-        Synced { outcome, record: self.record, is_complete, repaired: self.repaired }
+        if self.newer_ledger.is_some() {
+            outcome = Outcome::Replan;
+        }
+        Synced { outcome, record: self.record, is_complete, repaired: self.repaired, newer_ledger: self.newer_ledger }
     }
 
     /// Everything up to the last wave.
@@ -107,6 +131,7 @@ impl<'a> Syncer<'a> {
             plan.changes.iter().filter(|change| !change.is_removal() && !matches!(change.work, Work::Hook(_)));
         let (foundations, rest): (Vec<&Change>, Vec<&Change>) =
             applies.partition(|change| is_foundation(&change.id.kind));
+        self.stop_if_suspended().await?;
         self.enlist(&plan.changes).await?;
 
         self.apply_all(&foundations).await?;
@@ -151,6 +176,12 @@ impl<'a> Syncer<'a> {
             };
             has_new |= self.inventory.insert(change.id.clone(), entry).is_none();
         }
+        let mut has_new_claims = false;
+        for change in changes.iter().filter(|change| change.is_removal() && change.entry.is_kept_for_claims()) {
+            // The workloads that name these claims are about to be deleted.
+            let before = self.inventory.insert(change.id.clone(), change.entry.clone());
+            has_new_claims |= before.as_ref() != Some(&change.entry);
+        }
         let status = &mut self.record.status;
         // With the key gone, the inventory no longer stands for any render, should that render come back.
         if !self.subject.is_repair() {
@@ -164,7 +195,7 @@ impl<'a> Syncer<'a> {
         if let Some(hold) = self.subject.surroundings.holds.mass_prune.as_ref().filter(|_| has_new) {
             status.mass_prune.clone_from(&hold.sample);
         }
-        if has_new { self.save().await } else { Ok(()) }
+        if has_new || has_new_claims { self.save().await } else { Ok(()) }
     }
 
     async fn save(&mut self) -> Flow {
@@ -175,8 +206,11 @@ impl<'a> Syncer<'a> {
     /// From here on the inventory says what this render declares, so it need not be rendered again.
     fn close_render(&mut self, changes: &[Change]) {
         let Some((wanted, rendered)) = self.subject.wanted else { return };
-        for change in changes.iter().filter(|change| change.is_removal()) {
-            self.inventory.entry(change.id.clone()).and_modify(|entry| entry.role = Role::Leftover);
+        let is_trusted = rendered.unavailable_groups.is_empty();
+        if is_trusted {
+            for change in changes.iter().filter(|change| change.is_removal()) {
+                self.inventory.entry(change.id.clone()).and_modify(|entry| entry.role = Role::Leftover);
+            }
         }
         let status = &mut self.record.status;
         for action in &rendered.actions {
@@ -186,7 +220,15 @@ impl<'a> Syncer<'a> {
         if !changes.iter().any(|change| !change.is_removal() && !change.holds.is_empty()) {
             let replaced = std::mem::replace(&mut status.inputs, wanted.inputs.clone());
             status.remember_inputs(replaced);
-            wanted.render_key.clone_into(&mut status.render_key);
+            status.replaces.clear();
+            if is_trusted {
+                wanted.render_key.clone_into(&mut status.render_key);
+                wanted.narrow_render_key.clone_into(&mut status.narrow_render_key);
+            } else if !self.subject.is_repair() {
+                // No render has this key, so the chart is rendered again until its APIs answer.
+                status.render_key = format!("{}-during-an-outage", wanted.render_key);
+                status.narrow_render_key.clear();
+            }
         }
     }
 
@@ -207,13 +249,16 @@ fn rest_of(plan: &ServicePlan) -> Outcome {
     match (plan.holds.is_empty(), contested.is_empty()) {
         (false, _) => Outcome::Held,
         (_, false) => Outcome::Contested(contested),
-        _ => Outcome::Synced(
-            plan.changes
-                .iter()
-                .find(|change| matches!(change.work, Work::Linger))
-                .and_then(|change| change.note.clone()),
-        ),
+        _ => Outcome::Synced(note_on_what_stays(plan)),
     }
+}
+
+/// Names every Secret that is kept for volume claims, and the first other object that stays.
+fn note_on_what_stays(plan: &ServicePlan) -> Option<String> {
+    let staying = plan.changes.iter().filter(|change| matches!(change.work, Work::Linger));
+    let (secrets, others): (Vec<&Change>, Vec<&Change>) = staying.partition(|change| change.entry.is_kept_for_claims());
+    let notes: Vec<&str> = others.iter().take(1).chain(&secrets).filter_map(|change| change.note.as_deref()).collect();
+    if notes.is_empty() { None } else { Some(notes.join("; ")) }
 }
 
 /// Failures first, then the first wait.

@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::{Flow, Outcome, Syncer, worst};
+use super::{Flow, OBJECTS_IN_A_BATCH, Outcome, Syncer, worst};
 use crate::cluster::Resource;
 use crate::controllers::delete_and_destroy;
 use crate::digest::random_hex;
@@ -30,7 +30,14 @@ impl Syncer<'_> {
         for group in removals.chunk_by(|a, b| a.order() == b.order()) {
             to_delete -= group.iter().filter(|change| matches!(change.work, Work::Delete { .. })).count();
             let is_more_to_go = to_delete > 0 || self.subject.surroundings.has_dependency_to_go;
-            let results = join_all(group.iter().map(|change| self.remove(change))).await;
+            let mut results = Vec::new();
+            for batch in group.chunks(OBJECTS_IN_A_BATCH) {
+                if let Err(stop) = self.stop_if_suspended().await {
+                    stops.push(stop);
+                    break;
+                }
+                results.extend(join_all(batch.iter().map(|change| self.remove(change))).await);
+            }
             for (change, result) in group.iter().zip(results) {
                 match result {
                     // What it needs in order to finish, such as its operator, may be next.

@@ -92,7 +92,11 @@ impl<'a> Builder<'a> {
     }
 
     fn pin(&self) -> Result<PinFile, Vec<Problem>> {
-        View::new(self.snapshot, None).settings(&staged_folder(&self.placement.id), "metadata")
+        let pin: PinFile = View::new(self.snapshot, None).settings(&staged_folder(&self.placement.id), "metadata")?;
+        pin.refuse_empty(&["version"], "name a version, or delete the line to remove the service from the stage")?;
+        pin.refuse_empty(&["namespace"], "name a namespace, or delete the line to use the default")?;
+        pin.refuse_empty(&["helm", "releaseName"], "name the release, or delete the line to use the default")?;
+        Ok(pin)
     }
 
     fn finish(mut self, inputs: Result<Inputs, Vec<Problem>>) -> Placement {
@@ -127,6 +131,7 @@ impl<'a> Builder<'a> {
         names::check_service(self.service).map_err(|problem| problem.in_file(&staged_folder(&self.placement.id)))?;
         let version = self.resolve(version, slot, pin)?;
         let lost = version::lost_tag(self.snapshot, self.service, &version);
+        self.placement.tag_warning = lost.as_ref().map(ToString::to_string);
         self.placement.warnings.extend(lost.map(|problem| problem.at(pin.locate(&["resolved"]))));
         self.placement.version = version.clone();
 

@@ -22,6 +22,8 @@ pub struct Placement {
     pub depends_on: Vec<(ServiceId, Location)>,
     pub inputs: Result<Arc<Inputs>, Vec<Problem>>,
     pub warnings: Vec<Problem>,
+    /// Says that the version's tag has moved or gone, and that the stage keeps its commit.
+    pub tag_warning: Option<String>,
     /// Whether it belongs on Towpath's own cluster. `None` where its source is unknown.
     pub is_infrastructure: Option<bool>,
     /// The service's files if `inputs` failed, to guess from what it would declare.
@@ -37,6 +39,7 @@ impl Placement {
             depends_on: Vec::new(),
             inputs,
             warnings: Vec::new(),
+            tag_warning: None,
             unusable: Vec::new(),
         }
     }
@@ -74,6 +77,7 @@ impl Placement {
     /// Whether the two would be reconciled alike.
     pub fn is_same_as(&self, other: &Self) -> bool {
         self.version == other.version
+            && self.tag_warning == other.tag_warning
             && (self.digest(), self.inputs.as_ref().err()) == (other.digest(), other.inputs.as_ref().err())
             && self.candidate_digest() == other.candidate_digest()
             && self.dependencies().eq(other.dependencies())

@@ -14,7 +14,7 @@ use crate::config::ClusterRef;
 use crate::engine::foresight::Foresight;
 use crate::engine::targets::Target;
 use crate::engine::unit::{Unit, UnitId};
-use crate::engine::{Focus, Revision};
+use crate::engine::{Focus, Revision, replacements};
 use crate::object::{SERVICE_LABEL, STAGE_LABEL, ServiceId};
 use crate::plan::{Lens, Live, Notice};
 use crate::problem::Result;
@@ -67,6 +67,7 @@ impl Scheduler {
             self.units.entry(UnitId::current(id)).or_insert_with(|| Unit::new(Unit::blank_record(&project.name, id)));
         }
         let mut changed = Vec::new();
+        let mut added = Vec::new();
         for (id, unit) in &mut self.units {
             let placement = project.placements.get(&id.service).filter(|_| id.departed.is_none()).cloned();
             // One that does not load stays where it is or, if it is nowhere yet, counts as being with its stage.
@@ -86,6 +87,10 @@ impl Scheduler {
             if let Some(target) = self.targets.get_mut(&unit.cluster).filter(|_| !is_same) {
                 target.drop_unit(id);
             }
+            let is_unknown = unit.record.spec.version.is_empty() && unit.record.status.inputs.is_empty();
+            if placement.is_some() && unit.placement.is_none() && is_unknown {
+                added.push(id.clone());
+            }
             (unit.placement, unit.cluster) = (placement, cluster);
             if !is_same {
                 (unit.may_retry, unit.failures, unit.has_looked_up_in_turn) = (true, 0, false);
@@ -96,6 +101,7 @@ impl Scheduler {
                 self.dirty.insert(id.clone());
             }
         }
+        replacements::note(&project, &mut self.units, &added);
         let dependencies = project
             .placements
             .values()
@@ -220,7 +226,7 @@ impl Scheduler {
         self.parked_behind.clear();
     }
 
-    fn read_ledger(&mut self) {
+    pub(super) fn read_ledger(&mut self) {
         let now = Utc::now();
         let suspensions = self.ledger.suspensions(now);
         if let Some(end) = suspensions.iter().filter_map(|suspension| suspension.until).min() {
@@ -235,6 +241,8 @@ impl Scheduler {
         }
         self.confirmed =
             Arc::new(self.ledger.confirmations().flat_map(|(_, confirmation)| confirmation.steps).collect());
+        // The confirmation lapses once the project is in sync, and the hold must not come back then.
+        self.project_rename.take_if(|hold| hold.steps.iter().all(|step| self.confirmed.contains(step)));
     }
 
     pub(super) fn ring_alarms(&mut self) {

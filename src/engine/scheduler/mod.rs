@@ -22,12 +22,13 @@ use super::index::{Index, Units};
 use super::targets::Target;
 use super::unit::{Unit, UnitId};
 use super::{Context, Focus, Revision};
-use crate::cluster::{Ledger, Record, Suspension};
+use crate::cluster::{LatestLedger, Ledger, Record, Suspension};
 use crate::config::{ClusterRef, Project};
 use crate::digest::HashKey;
 use crate::object::ServiceId;
 use crate::plan::Live;
 use crate::problem::{Problem, Result};
+use crate::resources::Hold;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -44,7 +45,10 @@ pub struct Scheduler {
     revision: Revision,
     foresight: Arc<Foresight>,
     ledger: Ledger,
+    latest_ledger: Arc<LatestLedger>,
     suspensions: Vec<Suspension>,
+    /// The hold on the whole project while it looks like another one under a new name.
+    project_rename: Option<Hold>,
     confirmed: Arc<BTreeSet<String>>,
 
     pub units: Units,
@@ -62,7 +66,7 @@ pub struct Scheduler {
     dirty: BTreeSet<UnitId>,
     /// Looked at, and waiting for a connection, for other declarations or for a foundation.
     parked: BTreeSet<UnitId>,
-    /// Of those, the ones that wait for a foundation, by the service that brings it.
+    /// Of those, the ones that wait for a foundation or for their replacement, by the service whose step they await.
     parked_behind: HashMap<ServiceId, Vec<UnitId>>,
     alarms: BTreeSet<(Instant, Alarm)>,
     /// A server stops waiting for slow renders at this time, and goes on without pruning.
@@ -102,6 +106,8 @@ impl Scheduler {
         let (sender, receiver) = mpsc::unbounded_channel();
         let mut scheduler = Self {
             foresight: Arc::new(Foresight::new(revision.project.clone(), None)),
+            latest_ledger: Arc::new(LatestLedger::new(&context.home, &revision.project.name)),
+            project_rename: None,
             revision: revision.clone(),
             units: records.into_iter().map(|record| (UnitId::of(&record), Unit::new(record))).collect(),
             context,
@@ -135,6 +141,12 @@ impl Scheduler {
 
     pub fn with_head_start(self, head_start: Option<Arc<Live>>) -> Self {
         Self { head_start, ..self }
+    }
+
+    pub fn with_project_rename(mut self, hold: Option<Hold>) -> Self {
+        self.project_rename = hold;
+        self.read_ledger();
+        self
     }
 
     pub fn sender(&self) -> mpsc::UnboundedSender<Message> {

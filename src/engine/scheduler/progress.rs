@@ -76,7 +76,8 @@ impl Scheduler {
     pub(super) fn drop_spent_confirmations(&mut self) {
         let is_settled = |(stage, service): &(String, String)| {
             let service = ServiceId::new(stage, service);
-            self.is_in_scope(&service) && self.units_of(&service).all(|(_, unit)| unit.is_at_rest())
+            self.is_in_scope(&service)
+                && self.units_of(&service).all(|(_, unit)| unit.is_at_rest() || unit.only_keeps_secrets())
         };
         let spent =
             self.ledger.confirmations().filter(|(_, confirmation)| confirmation.services.iter().all(is_settled));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Alarm, Mode, Scheduler};
+use super::{Alarm, Message, Mode, Scheduler};
 use crate::config::ClusterRef;
 use crate::engine::step::Done;
 use crate::engine::targets::Target;
@@ -58,7 +58,15 @@ impl Scheduler {
     }
 
     fn finish_step(&mut self, id: UnitId, done: Done) {
-        let Done { record, is_unsaved, outcome, health, plan, repaired, departed, is_removed } = done;
+        let Done { record, is_unsaved, outcome, health, plan, repaired, departed, is_removed, newer_ledger } = done;
+        if let Some(ledger) = newer_ledger {
+            self.take_in(Message::Ledger(ledger));
+        }
+        for waiting in self.parked_behind.remove(&id.service).unwrap_or_default() {
+            if self.parked.remove(&waiting) {
+                self.dirty.insert(waiting);
+            }
+        }
         if let Some(record) = departed {
             let departed = UnitId::of(&record);
             self.units.insert(departed.clone(), Unit::new(record));
@@ -78,6 +86,11 @@ impl Scheduler {
         }
         if is_removed && unit.placement.is_none() {
             self.remove_unit(&id);
+            if id.service.is_stage() {
+                // The stage's Namespace has taken along the claims for which its services kept Secrets.
+                let keepers = self.units.iter().filter(|(_, unit)| unit.record.status.has_only_kept_secrets());
+                self.dirty.extend(keepers.map(|(keeper, _)| keeper.clone()));
+            }
             return self.report_progress(is_first);
         }
         unit.record = if is_removed { Unit::blank_record(&self.revision.project.name, &id.service) } else { record };
@@ -94,10 +107,7 @@ impl Scheduler {
         }
         if let Some(Ok(declared)) = &mut unit.declaration {
             declared.rendered.take_if(|_| is_at_rest);
-            if !std::mem::take(&mut declared.foundations).is_empty() {
-                let behind = self.parked_behind.remove(&id.service).unwrap_or_default();
-                self.dirty.extend(behind.into_iter().filter(|id| self.parked.remove(id)));
-            }
+            declared.foundations.clear();
         }
         if let Some(Target { unrested, .. }) = self.targets.get_mut(&unit.cluster) {
             _ = if is_at_rest { unrested.remove(&id) } else { unrested.insert(id.clone()) };
@@ -136,6 +146,13 @@ fn next_alarms(id: &UnitId, unit: &mut Unit) -> Vec<(Instant, Alarm)> {
         unit.polls.reset();
     } else if !std::mem::replace(&mut unit.is_look_planned, true) {
         alarms.push((now + unit.polls.next_delay(), Alarm::Look(id.clone())));
+    }
+    if !unit.waits_for_others_objects() {
+        unit.rechecks.reset();
+    } else if unit.next_recheck.is_none_or(|time| time <= now) {
+        let time = now + unit.rechecks.next_delay();
+        unit.next_recheck = Some(time);
+        alarms.push((time, Alarm::Look(id.clone())));
     }
     alarms.extend(unit.fights.next_round(now).map(|time| (time, Alarm::Look(id.clone()))));
     alarms

@@ -12,7 +12,7 @@ use crate::engine::index::Index;
 use crate::engine::step::{Done, Duty, Step};
 use crate::engine::surroundings::Neighbourhood;
 use crate::engine::unit::{Unit, UnitId};
-use crate::plan::{Live, Surroundings};
+use crate::plan::{Live, Replacement, Surroundings};
 use crate::problem::Result;
 use crate::render::Scopes;
 
@@ -155,8 +155,13 @@ impl Scheduler {
         let surroundings = self.surroundings(&id, unit);
         // Stepping before those that it needs would only record a wait that is over in a moment.
         let is_founder = unit.declared().is_some_and(|declared| !declared.foundations.is_empty());
-        if let Some(founder) = surroundings.coming.values().next().filter(|_| self.mode != Mode::Plan && !is_founder) {
-            self.parked_behind.entry(founder.clone()).or_default().push(id.clone());
+        let goes_first = match &surroundings.replacement {
+            Some(Replacement::Untried(new_service)) => Some(new_service),
+            _ if self.mode == Mode::Plan || is_founder => None,
+            _ => surroundings.coming.values().next(),
+        };
+        if let Some(other) = goes_first {
+            self.parked_behind.entry(other.clone()).or_default().push(id.clone());
             self.parked.insert(id);
             return;
         }
@@ -169,6 +174,8 @@ impl Scheduler {
             context: self.context.clone(),
             revision: self.revision.clone(),
             foresight: self.foresight.clone(),
+            latest_ledger: self.latest_ledger.clone(),
+            started: Instant::now(),
             duty: match self.mode {
                 _ if !self.is_in_scope(&id.service) => Duty::Observe,
                 Mode::Plan => Duty::Preview,
@@ -250,6 +257,7 @@ impl Scheduler {
             is_unsettled: self.is_unsettled(cluster),
             is_preview: self.mode == Mode::Plan,
             confirmed: &self.confirmed,
+            project_rename: self.project_rename.as_ref(),
         };
         neighbourhood.around(id, unit)
     }

@@ -4,7 +4,7 @@ use super::{Duty, Step};
 use crate::cluster::{Record, Records};
 use crate::engine::index::relocation_subject;
 use crate::engine::unit::{Declaration, has_lost_its_cluster};
-use crate::plan::Live;
+use crate::plan::{Live, Replacement};
 use crate::problem::{Problem, Result};
 use crate::resources::{Hold, Status};
 
@@ -35,6 +35,14 @@ impl Step {
         record.spec.cluster.kubeconfig_secret = self.cluster.secret().map(str::to_owned);
         record.spec.cluster.uid.clone_from(&live.cluster.uid);
         Ok(hold)
+    }
+
+    /// The hold on a project that has a new name, or on a removed service that may have one.
+    pub(super) fn rename_hold(&self) -> Option<Hold> {
+        match &self.surroundings.replacement {
+            Some(Replacement::Held(hold)) => self.surroundings.unconfirmed(hold.clone()),
+            _ => self.surroundings.holds.project_rename.clone(),
+        }
     }
 
     pub(super) fn downgrade_hold(&mut self, declaration: &Declaration) -> Option<Hold> {

@@ -8,17 +8,20 @@ mod terraform;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
+use super::earlier_output::render_again;
 use super::foresight::Foresight;
 use super::targets::is_unclaimed;
 use super::unit::{Declaration, has_lost_its_cluster};
-use super::{Context, Revision, declare};
-use crate::cluster::{Record, Records, Suspension};
+use super::{Context, Revision};
+use crate::cluster::{LatestLedger, Ledger, Record, Records, Suspension};
 use crate::config::{ClusterRef, Placement};
 use crate::object::{ObjectId, ServiceId};
 use crate::plan::{self, Health, Live, ServicePlan, Subject, Surroundings};
 use crate::problem::{Problem, Result};
-use crate::resources::{HealthState, Hold};
-use crate::sync::{Outcome, Syncer, let_finished_jobs_expire};
+use crate::resources::{HealthState, Hold, Status};
+use crate::sync::{Outcome, SuspensionCheck, Syncer, let_finished_jobs_expire};
 
 pub enum Duty {
     Sync,
@@ -31,6 +34,8 @@ pub struct Step {
     pub context: Context,
     pub revision: Revision,
     pub foresight: Arc<Foresight>,
+    pub latest_ledger: Arc<LatestLedger>,
+    pub started: Instant,
     pub duty: Duty,
     pub cluster: ClusterRef,
     pub live: Result<Arc<Live>>,
@@ -59,13 +64,25 @@ pub struct Done {
     /// The record of what stays on the old cluster, once a move is confirmed.
     pub departed: Option<Record>,
     pub is_removed: bool,
+    /// The ledger, if it has a suspension that the scheduler has not heard of.
+    pub newer_ledger: Option<Ledger>,
 }
 
 impl Done {
     pub fn starting_from(record: Record, is_unsaved: bool) -> Self {
         let plan = ServicePlan::of(&record.spec.id());
         let (outcome, health) = (Outcome::Synced(None), Health::default());
-        Self { record, is_unsaved, outcome, health, plan, repaired: Vec::new(), departed: None, is_removed: false }
+        Self {
+            record,
+            is_unsaved,
+            outcome,
+            health,
+            plan,
+            repaired: Vec::new(),
+            departed: None,
+            is_removed: false,
+            newer_ledger: None,
+        }
     }
 }
 
@@ -84,6 +101,7 @@ impl Step {
             }
             Ok(live) => {
                 let outcome = self.reconcile(&live).await.unwrap_or_else(Outcome::Failed);
+                self.forget_all_but_kept_secrets();
                 let expiry = self.expire_jobs(&live).await;
                 self.judge_health(&live, &before).await;
                 let outcome = expiry.map_or_else(Outcome::from, |()| outcome);
@@ -104,6 +122,7 @@ impl Step {
                 problem.into()
             }
         };
+        self.write_notes();
         self.describe(is_unreachable);
         if matches!(self.duty, Duty::Sync)
             && let Err(problem) = self.store(&before).await
@@ -119,6 +138,15 @@ impl Step {
 
     fn id(&self) -> ServiceId {
         self.done.record.spec.id()
+    }
+
+    /// A removed service that comes back is installed anew, hooks included, even if a Secret has stayed for it.
+    fn forget_all_but_kept_secrets(&mut self) {
+        let status = &mut self.done.record.status;
+        if self.placement.is_none() && status.has_only_kept_secrets() {
+            let Status { inventory, conditions, .. } = std::mem::take(status);
+            *status = Status { inventory, conditions, ..Status::default() };
+        }
     }
 
     fn reached(&self) -> Result<Arc<Live>> {
@@ -150,6 +178,7 @@ impl Step {
             self.done.is_unsaved = false;
         }
         let hold = self.settle_cluster(live).await?.or_else(|| self.downgrade_hold(&declaration));
+        let hold = hold.or_else(|| self.rename_hold());
         let hold = match hold {
             None => self.pinned_module_hold(&declaration).await?,
             hold => hold,
@@ -166,9 +195,15 @@ impl Step {
             (_, Some(reason)) if declaration.foundations.is_empty() => return Ok(Outcome::Blocked(reason.clone())),
             _ => {}
         }
+        let mut is_unchanged = false;
+        if let Some(wanted) = &declaration.wanted
+            && wanted.is_applied(&self.done.record.status)
+        {
+            // The two keys differ if an API has come or gone that the chart does not ask about.
+            self.done.record.status.render_key.clone_from(&wanted.render_key);
+            is_unchanged = self.done.record.status.has_only_its_own();
+        }
         let status = &self.done.record.status;
-        let is_unchanged = declaration.wanted.as_ref().is_some_and(|wanted| wanted.render_key == status.render_key)
-            && status.has_only_its_own();
         let has_work_left = is_preview
             && self.is_terraform()
             && (self.is_examined || !live.health(status.applied(), false).await?.is_good());
@@ -188,14 +223,14 @@ impl Step {
         let inputs = self.placement.as_ref().and_then(|placement| placement.inputs.as_ref().ok());
         let mut rendered = match (&declaration.rendered, inputs.zip(declaration.wanted.as_ref())) {
             (None, Some((inputs, wanted))) => {
-                Some(Arc::new(declare::render(&self.context, live, inputs, wanted.is_upgrade, &wanted.outputs).await?))
+                Some(Arc::new(render_again(&self.context, live, inputs, wanted, &self.done.record.status).await?))
             }
             (rendered, _) => rendered.clone(),
         };
         if let Some(rendered) =
             rendered.as_mut().filter(|rendered| rendered.all().any(|object| !object.generated.is_empty()))
         {
-            plan::share_generated(live, Arc::make_mut(rendered)).await?;
+            plan::share_generated(live, Arc::make_mut(rendered), &self.surroundings.dropped_secrets).await?;
         }
         let (id, record) = (self.id(), self.done.record.clone());
         let at_head =
@@ -222,9 +257,10 @@ impl Step {
             self.done.plan = plan;
             return Ok(Outcome::Synced(None));
         }
-        let synced = Syncer::new(&self.context.home, live, &subject, &self.context.listener, self.may_retry)
-            .carry_out(&plan)
-            .await;
+        let check = SuspensionCheck { ledger: &self.latest_ledger, started: self.started };
+        let syncer = Syncer::new(&self.context.home, live, &subject, &self.context.listener, self.may_retry, check);
+        let synced = syncer.carry_out(&plan).await;
+        self.done.newer_ledger = synced.newer_ledger;
         (self.done.record, self.done.repaired, self.done.plan.holds) = (synced.record, synced.repaired, plan.holds);
         if synced.is_complete {
             self.note_version(declaration, !subject.is_repair());
@@ -263,6 +299,7 @@ impl Step {
         }
         let applied = record.status.applied();
         self.done.health = match applied.is_empty() && record.status.inputs.is_empty() {
+            true if self.placement.is_none() && record.status.has_only_kept_secrets() => Health::healthy(),
             true => Health::new(HealthState::Missing, "nothing of it is applied"),
             // Pods have nothing to tell in the moment that their workload was applied.
             false => live.health(applied, before.status.inventory == record.status.inventory).await.unwrap_or_default(),

@@ -32,6 +32,18 @@ impl Step {
         record.spec.depends_on = placement.dependencies().map(ToString::to_string).collect();
     }
 
+    pub(super) fn write_notes(&mut self) {
+        let mut notes = Vec::new();
+        if let Outcome::Synced(Some(why_objects_stay)) = &self.done.outcome {
+            notes.push(why_objects_stay.chars().take(LONGEST_MESSAGE).collect());
+        }
+        if let Some(warning) = self.placement.as_ref().and_then(|placement| placement.tag_warning.as_ref()) {
+            notes.push(warning.clone());
+            self.done.plan.notes.push(warning.clone());
+        }
+        self.done.record.status.notes = notes;
+    }
+
     pub(super) fn describe(&mut self, is_unreachable: bool) {
         let (sync, reason) = self.state_and_reason();
         let Done { record: Record { status, .. }, outcome, health, plan, .. } = &mut self.done;

@@ -1,0 +1,45 @@
+//! Tells the config which commits the cluster's records say were applied, so that a moved tag changes no stage.
+
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+
+use super::unit::Unit;
+use crate::cluster::{Cluster, Record, Records};
+use crate::config::{Project, Version};
+use crate::problem::Result;
+use crate::threads::blocking;
+
+/// For more changed pins than this, one list of all records is cheaper than a request for each.
+const MAX_SINGLE_READS: usize = 20;
+
+/// The project with each service whose tag has moved at the commit that its record names.
+pub async fn keep_applied_commits(project: Arc<Project>, records: &[Record]) -> Result<Arc<Project>> {
+    let mut moved = Vec::new();
+    for Record { spec, status, .. } in records {
+        let applied = Version { name: status.version.clone(), commit: Some(status.commit.clone()) };
+        if !spec.departed && !status.commit.is_empty() && project.has_other_commit_for(&spec.id(), &applied) {
+            moved.push((spec.id(), applied));
+        }
+    }
+    if moved.is_empty() {
+        return Ok(project);
+    }
+    blocking(move || Ok(project.with_applied_commits(moved)?.map_or(project, Arc::new))).await?
+}
+
+/// The records of the services that `project` pins to another commit than `in_force` does.
+pub async fn records_of_changed_pins(home: &Cluster, project: &Project, in_force: &Project) -> Result<Vec<Record>> {
+    let mut changed = Vec::new();
+    for (id, placement) in &project.placements {
+        let before = in_force.placements.get(id).map(|before| &before.version);
+        if placement.version.commit.is_some() && before != Some(&placement.version) {
+            changed.push(Records::query(Some(&project.name)).named(&Unit::blank_record(&project.name, id).name()));
+        }
+    }
+    let records = Records(home);
+    if changed.len() > MAX_SINGLE_READS {
+        return records.list(Some(&project.name)).await;
+    }
+    Ok(try_join_all(changed.iter().map(|query| records.find(query))).await?.concat())
+}
