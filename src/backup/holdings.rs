@@ -9,7 +9,7 @@ use crate::cluster::{Cluster, KEY_SECRET, Ledger, Query, Records, Resource};
 use crate::object::{Object, ObjectId, PROJECT_LABEL};
 use crate::problem::{Problem, Result};
 use crate::resources::{ModuleSpec, SYSTEM_NAMESPACE};
-use crate::terraform::{Run, Vault};
+use crate::terraform::{Run, StateSecret, Vault};
 
 #[derive(Default)]
 pub struct Holdings {
@@ -49,7 +49,7 @@ impl Holdings {
             let lasts = |object: &Value| Vault::key_in(object).is_some_and(|key| !key.contains('.'));
             listed
                 .filter(|object| match object.text("/kind") {
-                    "Secret" => object["type"] == "Opaque" && lasts(object),
+                    "Secret" => object["type"] == "Opaque" && lasts(object) && !StateSecret::is_empty(object),
                     "ConfigMap" => object.name().starts_with("project."),
                     _ => true,
                 })

@@ -14,7 +14,7 @@ use crate::digest::random_hex;
 use crate::object::{Object, ObjectId, PROJECT_LABEL};
 use crate::problem::{Problem, Result};
 use crate::redact::Redactor;
-use crate::terraform::Vault;
+use crate::terraform::{StateSecret, Vault};
 
 const STOP_IT: &str = "stop it first; with the chart, set `maintenance` to true";
 
@@ -109,8 +109,11 @@ impl Writer<'_> {
             }
             false => {}
         }
-        if let Some(live) = self.home.objects(resource.clone()).get(&id.namespace, &id.name).await? {
-            return Ok(live);
+        let objects = self.home.objects(resource.clone());
+        match objects.get(&id.namespace, &id.name).await? {
+            Some(live) if StateSecret::is_empty(&live) => objects.delete(&live).await?,
+            Some(live) => return Ok(live),
+            None => {}
         }
         // What a service declares is applied, as the engine does, so that a field that leaves Git is still removed.
         let is_declared =

@@ -14,7 +14,7 @@ use super::{Controllers, LOOKS_AT_ONCE, Name, Next, definitions, name_of, pool};
 use crate::backoff::Backoff;
 use crate::cluster::{Query, Resource, Seen};
 use crate::problem::Result;
-use crate::terraform::{Run, VAULT_NAMESPACE};
+use crate::terraform::{Run, VAULT_NAMESPACE, remove_shared_roles};
 
 /// The pools come first, since a claim is waiting.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -117,6 +117,7 @@ impl Controllers {
         let (never, ..) = tokio::join!(
             work,
             definitions::keep_installed(&self.home),
+            remove_shared_roles(&self.home),
             watch(Resource::terraform_states(), Self::of_state),
             watch(Resource::cluster_classes(), |this, class| this.if_pools(Subject::Class(name_of(class)))),
             watch(Resource::cluster_claims(), |this, _| this.if_pools(Subject::Pools)),

@@ -12,9 +12,10 @@ use rustix::process::{Signal, kill_process_group};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::access::{self, Grant, TOKEN_FOLDER, TOKEN_VARIABLE};
 use super::commands::GRACE;
 use super::vault::{OWNER_LABEL, RUNNER_ACCOUNT};
-use super::{Report, Run, Settings, VAULT_NAMESPACE};
+use super::{Operation, Report, Run, Settings, VAULT_NAMESPACE};
 use crate::cluster::{Cluster, Resource};
 use crate::object::Object;
 use crate::pod::{is_pull_failure, unscheduled};
@@ -49,8 +50,16 @@ impl Launcher {
 
     /// For a run that has no report yet.
     pub async fn tend(&self, home: &Cluster, run: &Run) -> Result<Liveness> {
+        let grant = access::grant_of(home, run).await?;
         let verdict = match run.heartbeat() {
-            None => self.start(home, run).await?.map(Liveness::Starting).map_err(|problem| Report::failed(&problem)),
+            _ if grant == Grant::Abused => {
+                let problem =
+                    Problem::new("its job was changed after it had started").hint("look at what the module runs");
+                Err(Report::failed(&problem))
+            }
+            None => {
+                self.start(home, run, grant).await?.map(Liveness::Starting).map_err(|problem| Report::failed(&problem))
+            }
             Some(_) if self.is_alive(home, run).await? => Ok(Liveness::Working),
             Some(_) => {
                 let problem =
@@ -65,7 +74,7 @@ impl Launcher {
     }
 
     /// The inner error is why it will never start.
-    async fn start(&self, home: &Cluster, run: &Run) -> Result<Result<String>> {
+    async fn start(&self, home: &Cluster, run: &Run, grant: Grant) -> Result<Result<String>> {
         let (is_new, waited) = match lock(&self.launched).entry(run.secret.uid().to_owned()) {
             Entry::Vacant(entry) => (true, entry.insert(Instant::now()).elapsed()),
             Entry::Occupied(entry) => (false, entry.get().elapsed()),
@@ -80,7 +89,13 @@ impl Launcher {
         }
         let pods = home.objects(Resource::pods());
         let Some(pod) = pods.get(run.secret.namespace(), &pod_name(run)).await? else {
-            return match pods.create(&self.pod(run)).await {
+            let create = async {
+                if grant == Grant::Absent {
+                    access::grant(home, run).await?;
+                }
+                pods.create(&self.pod(run)).await
+            };
+            return match create.await {
                 Err(problem) if problem.is_transient && waited < LONGEST_PROCESS_START => Err(problem),
                 created => Ok(created
                     .map(|_| String::new())
@@ -153,11 +168,11 @@ impl Launcher {
     /// Removes what is left of a run that has its report.
     pub async fn tidy(&self, home: &Cluster, run: &Run) -> Result<()> {
         lock(&self.launched).remove(run.secret.uid());
-        if run.job.in_pod {
-            home.objects(Resource::pods()).delete_named(run.secret.namespace(), &pod_name(run)).await
-        } else {
-            Ok(())
+        if run.job.in_pod || access::grant_of(home, run).await? != Grant::Absent {
+            access::revoke(home, run).await?;
+            home.objects(Resource::pods()).delete_named(run.secret.namespace(), &pod_name(run)).await?;
         }
+        Ok(())
     }
 
     fn pod(&self, run: &Run) -> Value {
@@ -166,14 +181,19 @@ impl Launcher {
                 || json!({"name": "providers", "emptyDir": {}}),
                 |claim| json!({"name": "providers", "persistentVolumeClaim": {"claimName": claim}}),
             );
-        let variables = [("HOME", "/work"), ("TOWPATH_CACHE_DIR", "/work")]
+        let token_file = format!("{TOKEN_FOLDER}/token");
+        let variables = [("HOME", "/work"), ("TOWPATH_CACHE_DIR", "/work"), (TOKEN_VARIABLE, &token_file)]
             .map(|(name, value)| json!({"name": name, "value": value}));
-        let mounts = [
-            ("work", "/work"),
-            ("tmp", "/tmp"),
-            ("providers", "/work/terraform/providers"),
-            ("modules", "/work/terraform/work"),
-        ];
+        // A plan's code may not have been merged, and must not replace the providers that other runs execute.
+        let cache_folder = if run.job.operation == Operation::Preview { "plans" } else { "" };
+        let mounts = json!([
+            {"name": "work", "mountPath": "/work"},
+            {"name": "tmp", "mountPath": "/tmp"},
+            {"name": "providers", "mountPath": "/work/terraform/providers", "subPath": cache_folder},
+            {"name": "modules", "mountPath": "/work/terraform/work"},
+            {"name": "token", "mountPath": TOKEN_FOLDER, "readOnly": true},
+        ]);
+        let token = json!({"name": "token", "secret": {"secretName": access::name_of(run)}});
         let container = json!({
             "name": "runner",
             "image": self.settings.image,
@@ -183,7 +203,7 @@ impl Launcher {
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
             "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
-            "volumeMounts": mounts.map(|(name, path)| json!({"name": name, "mountPath": path})),
+            "volumeMounts": mounts,
         });
         let scratch = ["work", "tmp", "modules"].map(|name| json!({"name": name, "emptyDir": {}}));
         json!({
@@ -202,7 +222,7 @@ impl Launcher {
                 "terminationGracePeriodSeconds": GRACE.as_secs() + 30,
                 "securityContext": {"runAsNonRoot": true, "runAsUser": RUNNER_USER, "fsGroup": RUNNER_USER, "seccompProfile": {"type": "RuntimeDefault"}},
                 "containers": [container],
-                "volumes": scratch.into_iter().chain([providers]).collect::<Value>(),
+                "volumes": scratch.into_iter().chain([providers, token]).collect::<Value>(),
             },
         })
     }

@@ -3,6 +3,7 @@
 //! A run is a Secret in the vault. Whoever wants one writes the job there, and a runner claims it, works, and writes its
 //! log and its report back. So a run needs nothing from the process that started it.
 
+mod access;
 mod backend;
 mod changes;
 mod commands;
@@ -13,8 +14,10 @@ mod outputs;
 mod preview;
 mod run;
 pub mod runner;
+mod shared_role;
 mod state_secret;
 mod steps;
+pub mod uploads;
 mod vault;
 
 use std::path::PathBuf;
@@ -29,6 +32,7 @@ pub use launch::{Launcher, Liveness, RUNNER_USER};
 pub use outputs::Outputs;
 pub use preview::preview;
 pub use run::{FoundState, Job, Log, Operation, Report, Run};
+pub use shared_role::remove_shared_roles;
 pub use state_secret::StateSecret;
 pub use vault::{Archive, Stored, VAULT_NAMESPACE, Vault};
 

@@ -82,6 +82,7 @@ async fn run_here(
     let work = Work {
         job,
         vault,
+        uploads: vault,
         archive: inputs.archive,
         variables: inputs.variables,
         environment,

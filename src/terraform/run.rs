@@ -159,7 +159,7 @@ impl Run {
 
     pub fn of(secret: Value) -> Option<Self> {
         let mut job: Job = serde_json::from_slice(secret.secret_data().get("job")?).ok()?;
-        // A tenant's module can write this Secret.
+        // A module can write this Secret, and a tenant's never runs on this machine.
         job.in_pod |= secret.namespace() != VAULT_NAMESPACE;
         Some(Self { job, secret })
     }

@@ -12,7 +12,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::run::Heartbeat;
 use super::steps::{Progress, Work};
-use super::{Report, Run, Vault};
+use super::uploads::UPLOADS_NAMESPACE;
+use super::{Report, Run, Vault, access};
 use crate::backoff::Backoff;
 use crate::cluster::{Cluster, HomeOptions};
 use crate::object::Object;
@@ -33,7 +34,11 @@ pub async fn run(
     cache: &Path,
     stop: CancellationToken,
 ) -> Result<()> {
-    let home = Cluster::home_unexplored(options).await?;
+    let options = match access::write_kubeconfig(cache).await? {
+        Some(file) => HomeOptions { kubeconfig: Some(file), context: None },
+        None => options.clone(),
+    };
+    let home = Cluster::home_unexplored(&options).await?;
     let Some(run) =
         Run::read(&home, namespace, name).await?.filter(|run| run.heartbeat().is_none() && run.report().is_none())
     else {
@@ -64,6 +69,7 @@ pub async fn run(
             job: &run.job,
             progress: progress.clone(),
             vault,
+            uploads: if run.job.in_pod { Vault { namespace: UPLOADS_NAMESPACE, ..vault } } else { vault },
             stop,
         };
         Ok::<_, Problem>(work.carry_out().await)

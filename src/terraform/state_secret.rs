@@ -30,8 +30,13 @@ pub enum Locking {
 
 impl StateSecret<'_> {
     /// Whether this Secret has a state in it.
-    pub fn has_state(secret: &Value) -> bool {
+    fn has_state(secret: &Value) -> bool {
         !secret["data"][STATE_KEY].is_null()
+    }
+
+    /// Whether this Secret has only been prepared for a state.
+    pub fn is_empty(secret: &Value) -> bool {
+        secret.label("tfstate").is_some() && !Self::has_state(secret)
     }
 
     /// The state in this Secret, as JSON text.
@@ -61,6 +66,14 @@ impl StateSecret<'_> {
             "tfstateWorkspace": "default",
         });
         json!({"namespace": self.0.namespace, "name": name, "labels": labels})
+    }
+
+    /// Creates an empty Lease, and for a new state an empty Secret, since a run in a Pod may create neither.
+    pub async fn prepare(&self, is_new: bool) -> Result<()> {
+        if is_new {
+            self.secret().await?;
+        }
+        self.lease().await.map(drop)
     }
 
     async fn secret(&self) -> Result<Value> {

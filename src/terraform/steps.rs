@@ -36,6 +36,8 @@ const MOST_CHANGE_BYTES: usize = 300 << 10;
 pub struct Work<'a> {
     pub job: &'a Job,
     pub vault: Vault<'a>,
+    /// Where the archives that it makes go.
+    pub uploads: Vault<'a>,
     pub archive: Vec<u8>,
     pub variables: Variables,
     pub environment: BTreeMap<String, String>,
@@ -321,7 +323,7 @@ impl Steps<'_> {
                     .map(|bytes| text_file(name.to_owned(), bytes)),
             );
         }
-        self.report.saved_plan = Some(self.work.vault.put(&blocking(move || packing::pack(&files)).await??).await?);
+        self.report.saved_plan = Some(self.work.uploads.put(&blocking(move || packing::pack(&files)).await??).await?);
         self.commands.say("This plan is held, so it is saved, and waits to be confirmed.");
         Ok(())
     }
@@ -339,7 +341,7 @@ impl Steps<'_> {
         if let Ok(state) = tokio::fs::read(self.commands.folder.join("errored.tfstate")).await
             && self.commands.run(&["state", "push", "errored.tfstate"]).await.is_err()
         {
-            self.report.unsaved_state = Some(self.work.vault.put(&state).await?);
+            self.report.unsaved_state = Some(self.work.uploads.put(&state).await?);
         }
         let state = self.pull_state().await;
         self.report.state = state.as_ref().ok().cloned().or(self.report.state.take());

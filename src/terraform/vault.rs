@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::access::create;
 use super::run::STEP_LABEL;
 use super::{Inputs, Run};
 use crate::cluster::{Cluster, Lease, Objects, Query, Resource};
@@ -21,6 +22,8 @@ pub(super) const RUNNER_ACCOUNT: &str = "runner";
 pub(super) const OWNER_LABEL: &str = "towpath.dev/state";
 const STATE_PREFIX: &str = "tfstate-default-";
 const ARCHIVE_LABEL: &str = "towpath.dev/archive";
+/// A run reports how many parts its archives have, and could name any number.
+const MAX_PARTS: usize = 1000;
 
 /// The part of the vault that belongs to one state.
 #[derive(Clone, Copy)]
@@ -79,7 +82,7 @@ impl Inputs {
 }
 
 impl<'a> Vault<'a> {
-    /// A module can read all of its vault, so each tenant has one of its own.
+    /// A module may use any service account of its vault, so each tenant has one of its own.
     pub fn namespace_of(state: &Value) -> String {
         Self::namespace_for(state.annotation(VAULT_ANNOTATION))
     }
@@ -103,33 +106,20 @@ impl<'a> Vault<'a> {
         format!("{}-{}x", start.trim_end_matches('-'), Hasher::default().part(namespace).part(name).finish().short(14))
     }
 
-    /// Every service account there may run modules, so that the operator can add one for a cloud's identity.
+    /// Its service account is that of the Pods which name no other. It has no rights, since each run gets its own.
     pub async fn install(home: &Cluster, namespace: &str) -> Result<()> {
-        let rbac = "rbac.authorization.k8s.io";
+        Self::install_namespace(home, namespace).await?;
+        if home.objects(Resource::service_accounts()).get(namespace, RUNNER_ACCOUNT).await?.is_none() {
+            let account = json!({"metadata": {"namespace": namespace, "name": RUNNER_ACCOUNT}});
+            create(home, Resource::service_accounts(), account).await?;
+        }
+        Ok(())
+    }
 
-        let verbs = ["get", "list", "create", "update", "patch", "delete"];
-        let rules = json!([{"apiGroups": [""], "resources": ["secrets"], "verbs": verbs}, {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": verbs}]);
-        let accounts =
-            json!([{"apiGroup": rbac, "kind": "Group", "name": format!("system:serviceaccounts:{namespace}")}]);
-        let role = json!({"apiGroup": rbac, "kind": "Role", "name": RUNNER_ACCOUNT});
-        for (resource, mut object) in [
-            (
-                Resource::namespaces(),
-                json!({"metadata": {"name": namespace, "annotations": {"towpath.dev/prune": "never"}}}),
-            ),
-            (Resource::service_accounts(), json!({})),
-            (Resource::roles(), json!({"rules": rules})),
-            (Resource::role_bindings(), json!({"subjects": accounts, "roleRef": role})),
-        ] {
-            (object["apiVersion"], object["kind"]) =
-                (resource.api_version.as_str().into(), resource.kind.as_str().into());
-            if resource.is_namespaced {
-                object["metadata"] = json!({"name": RUNNER_ACCOUNT, "namespace": namespace});
-            }
-            let objects = home.objects(resource);
-            if objects.get(object.namespace(), object.name()).await?.is_none() {
-                objects.create(&object).await?;
-            }
+    pub(super) async fn install_namespace(home: &Cluster, name: &str) -> Result<()> {
+        if home.objects(Resource::namespaces()).get("", name).await?.is_none() {
+            let namespace = json!({"metadata": {"name": name, "annotations": {"towpath.dev/prune": "never"}}});
+            create(home, Resource::namespaces(), namespace).await?;
         }
         Ok(())
     }
@@ -215,20 +205,28 @@ impl<'a> Vault<'a> {
         format!("archive.{}.{}.{part}", self.key, archive.digest)
     }
 
+    pub(super) fn part_names(&self, archive: &Archive) -> impl Iterator<Item = String> {
+        (0..archive.parts.min(MAX_PARTS)).map(move |number| self.part_name(archive, number))
+    }
+
     pub async fn put(&self, bytes: &[u8]) -> Result<Archive> {
         let archive = Archive::of(bytes);
         for (number, part) in bytes.chunks(LARGEST_PART).enumerate() {
-            let mut secret = self.secret(&self.part_name(&archive, number), [("part", part)].into());
-            secret.set_metadata("labels", ARCHIVE_LABEL, &archive.digest);
-            self.secrets().create(&secret).await?;
+            self.put_part(&archive, number, part).await?;
         }
         Ok(archive)
     }
 
+    pub(super) async fn put_part(&self, archive: &Archive, number: usize, part: &[u8]) -> Result<()> {
+        let mut secret = self.secret(&self.part_name(archive, number), [("part", part)].into());
+        secret.set_metadata("labels", ARCHIVE_LABEL, &archive.digest);
+        self.secrets().create(&secret).await.map(drop)
+    }
+
     pub async fn get(&self, archive: &Archive) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        for number in 0..archive.parts {
-            let secret = self.secrets().get(self.namespace, &self.part_name(archive, number)).await?;
+        for name in self.part_names(archive) {
+            let secret = self.secrets().get(self.namespace, &name).await?;
             bytes.extend(secret.and_then(|secret| secret.secret_data().remove("part")).unwrap_or_default());
         }
         let damaged = || {

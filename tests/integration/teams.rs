@@ -156,7 +156,7 @@ fn a_tenants_module_runs_in_a_pod_beside_no_other_state_even_where_the_server_ru
     }
     let mut site = team(&["dev: deployment"]);
     let spy = r#"resource "terraform_data" "spy" {
-  provisioner "local-exec" { command = "kubectl get secrets && ! kubectl get secrets -n towpath-terraform && ! kubectl get secrets -n towpath-system" }
+  provisioner "local-exec" { command = "kubectl version && ! kubectl get secrets && ! kubectl get secrets -n towpath-terraform && ! kubectl get secrets -n towpath-system" }
 }
 "#;
     site.write("services/db/terraform/main.tf", spy);
@@ -165,7 +165,7 @@ fn a_tenants_module_runs_in_a_pod_beside_no_other_state_even_where_the_server_ru
     site.push();
     let host = Host::new(&[site.entry("")], "").start("--terraform-runner local");
     host.adopt(&mut site);
-    eventually("it is applied", || site.get("terraformstate/db")["status"]["status"] == "COMPLETED");
+    eventually("it is applied", || site.kubectl("get terraformstate db").stdout.contains("COMPLETED"));
     assert!(
         site.get("terraformstate/db")["status"]["stateSecret"]
             .as_str()

@@ -1,5 +1,6 @@
 //! TerraformStates and Terraform services, with the real OpenTofu.
 
+mod access;
 mod safety;
 
 use std::fs;

@@ -288,3 +288,19 @@ pub struct Doing {
     pub is_applying: bool,
     pub note: String,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_confirmed_plan_that_names_the_kubernetes_backend_is_made_again_before_it_is_applied() {
+        let held = r#"{"hold": {"id": "1", "reason": ""}, "plan": {"digest": "", "parts": 0}, "lines": []}"#;
+        let mut memory = Memory { is_in_vault: true, held: serde_json::from_str(held).unwrap(), ..Memory::default() };
+        let confirmed = Asked { confirm: Some("1"), ..Asked::default() };
+        assert_eq!(memory.next(&Asked::default(), Utc::now()), Move::Wait(None));
+        assert_eq!(memory.next(&confirmed, Utc::now()), Move::Run(Operation::Apply));
+        memory.is_in_vault = false;
+        assert_eq!(memory.next(&confirmed, Utc::now()), Move::Run(Operation::ApplySaved(Archive::default())));
+    }
+}

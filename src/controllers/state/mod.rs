@@ -31,7 +31,9 @@ use crate::problem::{Problem, Result};
 use crate::resources::{
     ABANDON_ANNOTATION, CONFIRM_ANNOTATION, ModuleSpec, TerraformStatus, UNLOCK_ANNOTATION, compact,
 };
-use crate::terraform::{Job, Launcher, Liveness, Operation, Outputs, Report, Run, Settings, VAULT_NAMESPACE, Vault};
+use crate::terraform::{
+    Job, Launcher, Liveness, Operation, Outputs, Report, Run, Settings, VAULT_NAMESPACE, Vault, uploads,
+};
 
 const FINALIZER: &str = "towpath.dev/destroy";
 const DEFAULT_DRIFT_INTERVAL: Duration = Duration::from_secs(3600);
@@ -131,6 +133,9 @@ impl Look<'_> {
             match run.report() {
                 Some(report) => {
                     states.launcher.tidy(&states.home, &run).await?;
+                    if run.job.in_pod {
+                        uploads::collect(self.vault, &report).await?;
+                    }
                     self.take_in(&run.job, report).await?;
                     self.vault.keep_runs(&[self.memory.runs, self.memory.shown_run]).await?;
                 }

@@ -10,6 +10,7 @@ use crate::config::{Project, Source};
 use crate::object::{Object, ObjectId};
 use crate::problem::{Problem, Result};
 use crate::resources::SYSTEM_NAMESPACE;
+use crate::terraform::uploads::UPLOADS_NAMESPACE;
 use crate::terraform::{Settings, VAULT_NAMESPACE};
 use crate::wording::list;
 
@@ -85,7 +86,16 @@ pub fn for_controllers(project: &Project, terraform: &Settings) -> BTreeSet<Perm
         needed.extend(on(&Resource::secrets(), VAULT_NAMESPACE, &["get", "create", "update", "patch", "delete"]));
         needed.extend(on(&Lease::resource(), VAULT_NAMESPACE, &["get", "create", "patch", "delete"]));
         if terraform.in_pod {
-            needed.extend(on(&Resource::pods(), VAULT_NAMESPACE, &["get", "create", "delete"]));
+            needed.extend(on(&Resource::pods(), VAULT_NAMESPACE, &["get", "list", "create", "delete"]));
+            for resource in [Resource::service_accounts(), Resource::roles(), Resource::role_bindings()] {
+                needed.extend(on(&resource, VAULT_NAMESPACE, &["get", "create", "delete"]));
+            }
+            let tokens = Resource::known("v1", "TokenRequest", "serviceaccounts/token", true);
+            needed.extend(on(&tokens, VAULT_NAMESPACE, &["create"]));
+            needed.extend(on(&Resource::role_bindings(), CLUSTER_WIDE, &["list"]));
+            needed.extend(on(&Resource::role_bindings(), UPLOADS_NAMESPACE, &["get", "create", "delete"]));
+            needed.extend(on(&Resource::roles(), UPLOADS_NAMESPACE, &["create"]));
+            needed.extend(on(&Resource::secrets(), UPLOADS_NAMESPACE, &["get", "create", "delete"]));
         }
     }
     if has_pools {
