@@ -64,6 +64,8 @@ pub enum Reason {
     Unclaimed,
     /// Two projects of a server could use the same namespace.
     Overlap,
+    /// A pull request's commit has to be allowed first.
+    NotAllowed,
 }
 
 impl Problem {

@@ -19,6 +19,9 @@ pub struct ForgeFlags {
     /// The repository there [default: as in its URL]
     #[arg(long, env = "TOWPATH_FORGE_REPOSITORY", value_name = "OWNER/NAME")]
     forge_repository: Option<String>,
+    /// Let people `/towpath allow` their own commits, as a team of one has to
+    #[arg(long, env = "TOWPATH_FORGE_SELF_ALLOW")]
+    forge_self_allow: bool,
 }
 
 impl ForgeFlags {
@@ -38,6 +41,7 @@ impl ForgeFlags {
             forge: self.forge.or(Some(kind)),
             forge_url: self.forge_url.or(Some(api)),
             forge_repository: self.forge_repository.or(repository),
+            ..self
         }
     }
 
@@ -47,9 +51,9 @@ impl ForgeFlags {
 
     /// `None` if no forge is named. `remote` is the repository's URL.
     pub fn settings(self, remote: Option<&str>) -> Result<Option<Settings>> {
-        self.forge
-            .map(|kind| Settings::new(kind, (self.forge_url, self.forge_repository), remote, credentials(kind)?))
-            .transpose()
+        let Some(kind) = self.forge else { return Ok(None) };
+        let settings = Settings::new(kind, (self.forge_url, self.forge_repository), remote, credentials(kind)?)?;
+        Ok(Some(Settings { may_self_allow: self.forge_self_allow, ..settings }))
     }
 }
 

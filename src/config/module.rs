@@ -1,5 +1,9 @@
 //! Gathers a Terraform module, with the modules that it refers to by relative paths.
 
+mod code_variables;
+mod hcl;
+mod variables_files;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;

@@ -92,13 +92,27 @@ pub trait Dialect: Send + Sync {
         matches!(answer.text("/permission"), "write" | "admin" | "owner")
     }
 
+    fn commit(&self, id: &str) -> Call {
+        Call::get(format!("{}/commits/{}", self.root(), escaped(id)))
+    }
+
+    /// `None` where a commit names its accounts itself.
+    fn profile(&self, _user: &User) -> Option<Call> {
+        None
+    }
+
+    fn is_made_by(&self, commit: &Value, user: &User, _profile: &Value) -> bool {
+        ["author", "committer"].iter().any(|role| commit[role]["id"] == user.id)
+    }
+
     fn read_user(&self, user: &Value) -> User {
         User { id: user.number("/id").unwrap_or(0), name: user.text("/login").to_owned() }
     }
 
     fn read_comment(&self, comment: &Value) -> Option<Comment> {
         let (id, author) = (comment["id"].as_u64()?, self.read_user(&comment["user"]));
-        Some(Comment { id, author, body: comment.text("/body").to_owned() })
+        let is_edited = comment["updated_at"] != comment["created_at"];
+        Some(Comment { id, author, body: comment.text("/body").to_owned(), is_edited })
     }
 
     /// `None` unless it is a branch of the repository itself.
@@ -120,6 +134,7 @@ pub trait Dialect: Send + Sync {
         Some(Pull {
             number: pull["number"].as_u64()?,
             url: pull.text("/html_url").to_owned(),
+            author: self.read_user(&pull["user"]),
             head: pull.text("/head/sha").to_owned(),
             head_branch: branch.unwrap_or("").to_owned(),
             base_branch: pull.text("/base/ref").to_owned(),

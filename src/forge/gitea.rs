@@ -1,7 +1,7 @@
 use http::Method;
 use serde_json::Value;
 
-use super::dialect::{Call, Dialect, escaped_path};
+use super::dialect::{Call, Dialect, escaped, escaped_path};
 use crate::object::Object;
 
 /// Gitea or Forgejo, with the repository's `owner/name`.
@@ -19,6 +19,10 @@ impl Dialect for Gitea {
 
     fn delete_branch(&self, branch: &str) -> Call {
         Call::new(Method::DELETE, format!("{}/branches/{}", self.root(), escaped_path(branch)), Value::Null)
+    }
+
+    fn commit(&self, id: &str) -> Call {
+        Call::get(format!("{}/git/commits/{}?stat=false&files=false", self.root(), escaped(id)))
     }
 
     /// Anyone who may read can open a pull request by pushing to `refs/for/`. It names this repository, and no branch.

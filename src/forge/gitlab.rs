@@ -1,3 +1,4 @@
+use chrono::{DateTime, TimeDelta};
 use http::Method;
 use serde_json::{Value, json};
 
@@ -80,13 +81,37 @@ impl Dialect for GitLab {
         answer.number("/access_level") >= Some(DEVELOPER)
     }
 
+    fn commit(&self, id: &str) -> Call {
+        Call::get(format!("{}/repository/commits/{}", self.root(), escaped(id)))
+    }
+
+    fn profile(&self, user: &User) -> Option<Call> {
+        Some(Call::get(format!("users/{}", user.id)))
+    }
+
+    /// GitLab does not say whose a commit's addresses are, so they and its names are compared with the profile.
+    fn is_made_by(&self, commit: &Value, user: &User, profile: &Value) -> bool {
+        let known = ["/name", "/username", "/public_email", "/commit_email", "/email"].map(|field| profile.text(field));
+        let private_address = format!("{}-{}@users.noreply.", user.id, user.name);
+        let is_theirs = |text: &str| {
+            text.starts_with(&private_address)
+                || (!text.is_empty() && known.iter().any(|own| own.eq_ignore_ascii_case(text)))
+        };
+        ["/author_name", "/author_email", "/committer_name", "/committer_email"]
+            .iter()
+            .any(|field| is_theirs(commit.text(field)))
+    }
+
     fn read_user(&self, user: &Value) -> User {
         User { id: user.number("/id").unwrap_or(0), name: user.text("/username").to_owned() }
     }
 
     fn read_comment(&self, note: &Value) -> Option<Comment> {
         let (id, author) = (note["id"].as_u64().filter(|_| note["system"] != true)?, self.read_user(&note["author"]));
-        Some(Comment { id, author, body: note.text("/body").to_owned() })
+        // Its times have milliseconds, in which a new note's two may differ.
+        let time = |field: &str| DateTime::parse_from_rfc3339(note.text(field)).unwrap_or_default();
+        let is_edited = time("/updated_at") - time("/created_at") > TimeDelta::seconds(1);
+        Some(Comment { id, author, body: note.text("/body").to_owned(), is_edited })
     }
 
     fn read_pull(&self, request: &Value) -> Option<Pull> {
@@ -104,6 +129,7 @@ impl Dialect for GitLab {
         Some(Pull {
             number: request["iid"].as_u64()?,
             url: request.text("/web_url").to_owned(),
+            author: self.read_user(&request["author"]),
             head: request.text("/sha").to_owned(),
             head_branch: request.text("/source_branch").to_owned(),
             base_branch: request.text("/target_branch").to_owned(),

@@ -35,6 +35,8 @@ pub struct Pull {
     pub number: u64,
     pub state: PullState,
     pub url: String,
+    /// Who opened it.
+    pub author: User,
     /// The commit.
     pub head: String,
     pub head_branch: String,
@@ -58,9 +60,10 @@ pub struct Comment {
     pub id: u64,
     pub author: User,
     pub body: String,
+    pub is_edited: bool,
 }
 
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct User {
     pub id: i64,
     pub name: String,
@@ -82,6 +85,8 @@ pub struct Check {
 }
 
 pub struct Forge {
+    /// Whether the operator lets people allow their own commits.
+    pub may_self_allow: bool,
     dialect: Box<dyn Dialect>,
     transport: Transport,
     /// `None` for a token that belongs to no user, such as that of a CI job.
@@ -95,7 +100,8 @@ impl Forge {
             Kind::Gitlab => Box::new(gitlab::GitLab(settings.repository.clone())),
             Kind::Gitea | Kind::Forgejo => Box::new(gitea::Gitea(settings.repository.clone())),
         };
-        Ok(Arc::new(Self { dialect, transport: Transport::new(settings).await?, me: OnceCell::new() }))
+        let may_self_allow = settings.may_self_allow;
+        Ok(Arc::new(Self { may_self_allow, dialect, transport: Transport::new(settings).await?, me: OnceCell::new() }))
     }
 
     /// Gives Git the same token. It blocks, as Git does.
@@ -205,6 +211,21 @@ impl Forge {
                 Err(failure.while_trying(&format!("ask whether {} may write to the repository", user.name)))
             }
         }
+    }
+
+    /// Whether the commit names this user as its author or its committer.
+    pub async fn has_made(&self, user: &User, commit: &str) -> Result<bool> {
+        let commit = match self.transport.send(&self.dialect.commit(commit)).await {
+            Ok(commit) => commit,
+            // A CI job may have made the commit itself, and then it is no account's.
+            Err(failure) if failure.is(404) => return Ok(false),
+            Err(failure) => return Err(failure.while_trying(&format!("ask who made commit {commit:.10}"))),
+        };
+        let profile = match self.dialect.profile(user) {
+            Some(call) => self.send(call, &format!("read the profile of {}", user.name)).await?,
+            None => Value::Null,
+        };
+        Ok(self.dialect.is_made_by(&commit, user, &profile))
     }
 
     /// Whether Towpath's own comments are by this user.

@@ -27,6 +27,8 @@ pub struct Settings {
     /// `owner/name`, or GitLab's longer path.
     pub repository: String,
     pub credentials: Credentials,
+    /// Whether people may allow their own commits.
+    pub may_self_allow: bool,
 }
 
 impl Settings {
@@ -52,7 +54,13 @@ impl Settings {
         let repository = repository.or_else(|| Some(path_within(kind, &api, remote.as_ref()?)));
         let repository =
             repository.filter(|path| path.contains('/')).ok_or_else(|| unknown("repository", "OWNER/NAME"))?;
-        Ok(Self { kind, api: api.as_str().trim_end_matches('/').to_owned(), repository, credentials })
+        Ok(Self {
+            kind,
+            api: api.as_str().trim_end_matches('/').to_owned(),
+            repository,
+            credentials,
+            may_self_allow: false,
+        })
     }
 }
 

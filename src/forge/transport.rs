@@ -68,7 +68,7 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub async fn new(Settings { kind, api, repository, credentials }: Settings) -> Result<Self> {
+    pub async fn new(Settings { kind, api, repository, credentials, .. }: Settings) -> Result<Self> {
         let login = match credentials {
             Credentials::Token(token) => Login::Token(token),
             Credentials::GitHubApp { id, key_file } => Login::App(App::load(id, &key_file).await?.into(), None.into()),

@@ -9,6 +9,7 @@ pub mod markdown;
 mod previews;
 mod proposal;
 mod states;
+mod terraform_code;
 mod trust;
 mod verdict;
 
@@ -61,6 +62,9 @@ pub struct Review {
     pub problems: Vec<Problem>,
     #[serde(skip)]
     pub is_from_stranger: bool,
+    /// Whether the operator lets people allow their own commits.
+    #[serde(skip)]
+    pub may_self_allow: bool,
 }
 
 #[derive(Clone, Serialize)]

@@ -1,8 +1,10 @@
 //! What a change may have Towpath do before it is merged.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use super::proposal::Sides;
+use super::terraform_code::changed_code;
 use crate::config::{Chart, Placement, Project, Source, TerraformService};
 use crate::digest::{Digest, Hasher};
 use crate::forge::Pull;
@@ -51,6 +53,8 @@ pub struct Limits<'a> {
     known_sources: HashSet<String>,
     /// The services whose charts could `lookup` what the base's do not.
     prying: HashSet<ServiceId>,
+    /// The Terraform services whose plan would execute code that the base lacks, each with the reason.
+    new_code: HashMap<ServiceId, String>,
 }
 
 impl<'a> Limits<'a> {
@@ -67,7 +71,15 @@ impl<'a> Limits<'a> {
                 prying.extend(renderer.looks_up(chart).await.then(|| id.clone()));
             }
         }
-        Self { trust, sides, known_sources, prying }
+        let mut new_code = HashMap::new();
+        if trust == Trust::Member {
+            for placement in sides.touched.iter().filter_map(|id| sides.merged.placements.get(id)) {
+                if let Some(reason) = new_terraform_code(&sides.base, placement).await {
+                    new_code.insert(placement.id.clone(), reason);
+                }
+            }
+        }
+        Self { trust, sides, known_sources, prying, new_code }
     }
 
     /// A remote source that it may not fetch.
@@ -88,6 +100,9 @@ impl<'a> Limits<'a> {
         } else if self.prying.contains(id) {
             return Limit::Offline("is planned offline: its templates change, and they use `lookup`".to_owned());
         }
+        if let Some(reason) = self.new_code.get(id) {
+            return Limit::Offline(format!("is planned offline: {reason}"));
+        }
         let cluster =
             merged.cluster_of(placement).filter(|cluster| cluster.secret().is_some() && !cluster.is_claimed());
         if let Some(cluster) = cluster.filter(|cluster| base.stages.iter().all(|stage| stage.cluster != *cluster)) {
@@ -99,6 +114,26 @@ impl<'a> Limits<'a> {
             None => Limit::None,
         }
     }
+}
+
+/// Why this is Terraform code that the base neither runs in that stage nor has at its head, if it is.
+async fn new_terraform_code(base: &Arc<Project>, placement: &Arc<Placement>) -> Option<String> {
+    placement.terraform()?;
+    let base = base.clone();
+    let placement = placement.clone();
+    let compare = move || {
+        let id = &placement.id;
+        let proposed = placement.inputs.as_ref().ok()?;
+        let pinned = base.placements.get(id).and_then(|known| known.inputs.clone().ok());
+        let at_head = base.stage(&id.stage).and_then(|stage| base.at_head(stage, &id.service)?.inputs.ok());
+        let mut reason = None;
+        for known in pinned.iter().chain(&at_head) {
+            let change = changed_code(known, proposed)?;
+            reason.get_or_insert(format!("{change} changes, which counts as Terraform code"));
+        }
+        Some(reason.unwrap_or_else(|| "its Terraform code is new, and a plan would execute it".to_owned()))
+    };
+    blocking(compare).await.unwrap_or_else(|problem| Some(problem.message))
 }
 
 /// Those of the pinned versions, and those that the `edited` services have at the head. This blocks.

@@ -207,3 +207,26 @@ fn a_webhook_needs_the_secret_and_is_only_a_hint() {
     }
     eventually("each was applied once", || site.server().log().matches("updated ConfigMap").count() == 4);
 }
+
+#[test]
+fn on_github_and_gitlab_a_maintainer_cannot_allow_their_own_commit() {
+    for kind in ["github", "gitlab"] {
+        let mut site = Site::new(&["dev: deployment"]);
+        let forge = StandIn::new(kind);
+        site.pin("dev", "web", "HEAD");
+        site.push();
+        site.world.set("TOWPATH_FORGE_TOKEN", &forge.state().token);
+        let (number, head) = open(&site, &forge, "theirs", true);
+        forge.state().comments.push((number, "maintainer".to_owned(), format!("/towpath allow {head}")));
+        site.git(&format!("checkout -q {head}"));
+        let api = forge.api();
+        let job = format!(
+            "plan -o markdown --offline --comment --pull-request {number} --forge {kind} --forge-url {api} --forge-repository shop/config"
+        );
+
+        site.towpath(&job).ok().omits("from a fork");
+        forge.state().commits_of_maintainer.push(head);
+        site.towpath(&job).ok().says("from a fork").says("That must not be its author");
+        site.towpath(&format!("{job} --forge-self-allow")).ok().omits("from a fork");
+    }
+}

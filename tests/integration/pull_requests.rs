@@ -160,3 +160,57 @@ fn a_branch_looks_nothing_up_in_the_cluster_that_the_base_does_not() {
     let number = shop.propose("spy", || shop.chart("spy", "", &[config_map("spy", looked_up)]));
     assert!(!shop.await_comment(number, "they use `lookup`").contains("only-in-the-cluster"));
 }
+
+#[test]
+fn terraform_plans_new_values_at_once_and_new_code_only_once_another_person_has_allowed_it() {
+    let module = |more: &str| {
+        format!("variable \"note\" {{}}\nresource \"terraform_data\" \"it\" {{ input = var.note }}\n{more}")
+    };
+    let mut shop = Forged::new(&["dev: deployment"], |site| {
+        site.write("services/db/terraform/main.tf", &module(""));
+        site.write("services/db/values.yaml", "note: one\n");
+        site.pin("dev", "db", "HEAD");
+    });
+    let second = Second::take();
+    shop.world.kubeconfig = second.kubeconfig.clone();
+    shop.world.set("TOWPATH_TERRAFORM_RUNNER", "local");
+    shop.start();
+    eventually("the base is applied", || shop.kubectl("get terraformstate db").stdout.contains("COMPLETED"));
+    let number = shop.propose("change", || shop.write("services/db/values.yaml", "note: two\n"));
+    shop.await_comment(number, r#""one" -> "two""#);
+
+    let opener = shop.gitea.user.clone();
+    let author = shop.add_writer("author");
+    let reviewer = shop.add_writer("reviewer");
+    let remark = shop.say(&reviewer, number, "I have not read it yet.");
+    shop.world.set("GIT_AUTHOR_EMAIL", format!("{author}@example.com"));
+    let add = |name: &str| {
+        let resource = format!("resource \"terraform_data\" \"{name}\" {{}}\n");
+        shop.amend("change", || shop.write("services/db/terraform/main.tf", &module(&resource)))
+    };
+    let allow = format!("/towpath allow {}", add("more"));
+    shop.await_comment(number, "terraform/main.tf changes, which counts as Terraform code");
+    shop.say(&opener, number, &allow);
+    shop.say(&author, number, &allow);
+    eventually("the other's comment counts as edited", || {
+        let edit = json!({"body": format!("{allow}\n{}", chrono::Utc::now())});
+        shop.call(&format!("PATCH issues/comments/{}", remark["id"]), edit)["updated_at"] != remark["created_at"]
+    });
+
+    // A job reads all comments before it ends, so it shows that these three have no effect.
+    shop.git("checkout -q change");
+    let job = format!("plan --comment --forge gitea --pull-request {number}");
+    shop.towpath(&job).ok().omits("terraform_data.more");
+    shop.towpath(&format!("{job} --forge-self-allow")).ok().says("create terraform_data.more");
+    for comment in
+        shop.plans(number).iter().filter(|comment| comment["body"].as_str().unwrap().starts_with("<!-- towpath job"))
+    {
+        shop.call(&format!("DELETE issues/comments/{}", comment["id"]), json!({}));
+    }
+    shop.await_comment(number, "That must not be its author");
+    shop.await_check(number, "pending");
+
+    shop.say(&reviewer, number, &allow);
+    shop.await_comment(number, "terraform_data.more");
+    shop.await_check(number, "success");
+}

@@ -236,3 +236,28 @@ fn a_bounded_project_opens_its_files_with_its_own_key_and_never_with_the_servers
     eventually("the other has failed", || other.record("dev.keys")["status"]["sync"] == "Failed");
     assert!(!other.has("secret/keys"));
 }
+
+#[test]
+fn a_preview_that_would_decrypt_a_file_waits_until_its_commit_is_allowed() {
+    let mut shop = Forged::new(&["dev: deployment"], |site| {
+        let key = Key::new(site, "key");
+        key.write(site, "services/keys/manifests/it.yaml", ONLY_DATA, &secret("keys", &format!("password: {MARKER}")));
+        site.pin("dev", "keys", "HEAD");
+        site.pin("dev", "web", "HEAD");
+        site.write("project.yaml", "previews: {like: dev}\n");
+    });
+    let key_file = shop.home().join("key");
+    shop.world.set("SOPS_AGE_KEY_FILE", key_file);
+    shop.start();
+
+    // It changes another service, whose Pods could mount the Secret.
+    let number = shop.propose("change", || shop.manifests("web", &[config_map("web", "changed")]));
+    shop.call("POST labels", json!({"name": "preview", "color": "#00aabb"}));
+    shop.call(&format!("POST issues/{number}/labels"), json!({"labels": ["preview"]}));
+    let allow = format!("/towpath allow {}", shop.git("rev-parse change"));
+    assert!(shop.await_comment(number, "it would decrypt .keptn/services/keys/manifests/it.yaml").contains(&allow));
+    assert!(!shop.has(&format!("namespace/PROJECT-pr-{number}")));
+
+    shop.say(&shop.add_writer("reviewer"), number, &allow);
+    eventually("it has the Secret", || shop.secret_text(&format!("keys -n PROJECT-pr-{number}"), "password") == MARKER);
+}

@@ -137,7 +137,7 @@ impl Plan {
         let head = proposal.head.clone().unwrap_or_default();
         let mut thread = Thread::new(pull.number, &format!("job {} {}", proposal.project, self.narrow.scope().key()));
         let trust = thread.trust_in(&forge, &Pull { head, ..pull.clone() }).await?;
-        let review = self.review(global, &proposal, trust).await?;
+        let review = Review { may_self_allow: forge.may_self_allow, ..self.review(global, &proposal, trust).await? };
         let exit = self.print(global, &review);
         thread.post(&forge, "", Some(&Thread::plan_text(&review))).await?;
         output::aside(output::paint(output::PLAIN, format!("The comment on {} has this plan.", pull.url)));

@@ -143,7 +143,8 @@ impl Follower {
     async fn tend(&mut self, pull: &Pull, is_listing_new: bool) -> Result<bool> {
         let forge = self.shared.pulls.forge.clone();
 
-        let awaits_permission = self.planned.as_ref().is_some_and(|planned| planned.review.awaits_permission());
+        let awaits_permission = self.planned.as_ref().is_some_and(|planned| planned.review.awaits_permission())
+            || self.does_preview_await_permission();
         let may_have_news = is_listing_new && awaits_permission && self.seen.iter().any(|seen| *seen != pull.updated);
         let trust = match self.trust.as_ref().filter(|(head, _)| *head == pull.head && !may_have_news) {
             Some((_, trust)) => *trust,

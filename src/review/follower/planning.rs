@@ -53,7 +53,8 @@ impl Follower {
             }
             None => {
                 let reviewer = Reviewer::online(self.shared.context.clone(), self.shared.scope.clone(), trust);
-                let review = reviewer.review(&proposal).await;
+                let may_self_allow = self.shared.pulls.forge.may_self_allow;
+                let review = Review { may_self_allow, ..reviewer.review(&proposal).await };
                 let earlier = self.planned.as_ref().filter(|planned| planned.proposal.head == proposal.head);
                 let rounds = earlier.map_or(0, |planned| planned.rounds);
                 let again_at = review.is_unsettled().then(|| Instant::now() + AGAIN.delay(rounds));

@@ -6,11 +6,12 @@ use super::Follower;
 use crate::config::{self, Project, preview_stage};
 use crate::forge::Pull;
 use crate::history::format_time;
-use crate::problem::{Problem, Result};
+use crate::problem::{Problem, Reason, Result};
 use crate::review::Trust;
-use crate::review::comment::LONGEST_NEWS;
+use crate::review::comment::{LONGEST_NEWS, how_to_allow};
 use crate::review::markdown::text::{code, link};
 use crate::review::previews::Phase;
+use crate::review::proposal::Sides;
 use crate::review::states::{self, State};
 use crate::threads::blocking;
 use crate::wording::count;
@@ -22,7 +23,26 @@ fn settings_for<'a>(base: &'a Project, pull: &Pull) -> Option<&'a config::Previe
         .filter(|previews| pull.labels.iter().any(|label| label.eq_ignore_ascii_case(&previews.label)))
 }
 
+/// Whatever the pull request puts into the preview can read every Secret there, also those of unchanged services.
+fn check_decryption(preview: &Project, sides: &Sides, trust: Trust) -> Result<()> {
+    if trust == Trust::Allowed || (sides.touched.is_empty() && sides.edited.is_empty()) {
+        return Ok(());
+    }
+    let inputs = preview.placements.values().flat_map(|placement| &placement.inputs);
+    match inputs.flat_map(|inputs| inputs.encrypted_files()).next() {
+        Some(file) => {
+            let message = format!("it would decrypt {}, so it waits for someone to allow this commit", file.path);
+            Err(Problem::new(message).because(Reason::NotAllowed))
+        }
+        None => Ok(()),
+    }
+}
+
 impl Follower {
+    pub(super) fn does_preview_await_permission(&self) -> bool {
+        matches!(&self.preview, Some(Err(problem)) if problem.reason == Some(Reason::NotAllowed))
+    }
+
     /// This comes before the plan, which may fail.
     pub(super) fn release_unless_wanted(&mut self, pull: &Pull) -> Result<()> {
         if settings_for(&*self.base()?, pull).is_none() {
@@ -45,7 +65,9 @@ impl Follower {
                 }
                 Ok(sides) => {
                     sides.merged.snapshot.check_commit(&head)?;
-                    settings.project(number, (&sides.base, &sides.merged), &sides.edited, &head).map(Arc::new)
+                    let preview = settings.project(number, (&sides.base, &sides.merged), &sides.edited, &head)?;
+                    check_decryption(&preview, sides, trust)?;
+                    Ok(Arc::new(preview))
                 }
                 Err(_) => Err(Problem::new("this commit conflicts with its base, or is invalid")
                     .hint("mend what the plan reports")),
@@ -97,6 +119,10 @@ impl Follower {
                 false,
             ),
         };
-        Ok((title + &text, is_in_motion))
+        let mut news = title + &text;
+        if self.does_preview_await_permission() {
+            news += &format!("\n{}\n", how_to_allow(&pull.head, self.shared.pulls.forge.may_self_allow));
+        }
+        Ok((news, is_in_motion))
     }
 }

@@ -6,7 +6,7 @@ use super::text::code;
 use crate::events::Verb;
 use crate::plan::{ServicePlan, Totals};
 use crate::problem::Problem;
-use crate::review::comment::ALLOW;
+use crate::review::comment::how_to_allow;
 use crate::review::{Review, Unreached};
 use crate::wording::{count, list};
 
@@ -167,9 +167,7 @@ fn limits(review: &Review, room: Room) -> String {
         text += "\nThis plan is offline: no cluster and no Terraform has checked it.\n";
     }
     if let Some(commit) = review.commit.as_ref().filter(|_| review.awaits_permission()) {
-        text += &format!(
-            "\nSomeone with write access who has read this commit can allow it, by a comment that says `/{ALLOW} {commit}`.\n"
-        );
+        text += &format!("\n{}\n", how_to_allow(commit, review.may_self_allow));
     }
     text
 }

@@ -90,6 +90,24 @@ impl Forged {
         answer.1["number"].as_u64().unwrap_or_else(|| panic!("{answer:?}"))
     }
 
+    /// Makes an account with write access, whose address is its name at example.com, and returns that name.
+    pub fn add_writer(&self, name: &str) -> String {
+        let name = self.fill(&format!("{name}-PROJECT"));
+        let email = format!("{name}@example.com");
+        let account =
+            json!({"username": name, "email": email, "password": "a-long-password", "must_change_password": false});
+        self.call("POST /admin/users", account);
+        self.call(&format!("PUT collaborators/{name}"), json!({"permission": "write"}));
+        name
+    }
+
+    /// Returns the comment.
+    pub fn say(&self, user: &str, number: u64, text: &str) -> Value {
+        let (code, comment) = self.call_as(user, &format!("POST issues/{number}/comments"), &json!({"body": text}));
+        assert_eq!(code, 201, "{comment}");
+        comment
+    }
+
     /// Returns the new commit.
     pub fn amend(&self, branch: &str, edit: impl FnOnce()) -> String {
         self.git(&format!("checkout -q {branch}"));

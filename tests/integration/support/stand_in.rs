@@ -39,6 +39,7 @@ pub struct State {
     /// The only token that is taken.
     pub token: String,
     pub is_job_token: bool,
+    pub commits_of_maintainer: Vec<String>,
 }
 
 pub struct StandIn {
@@ -122,6 +123,9 @@ impl State {
             _ if bearer != self.token => refusal(401, "Bad credentials"),
             ("GET", "user") if self.me().ends_with("[bot]") => refusal(403, "Resource not accessible by integration"),
             ("GET", "user") => Answer::new(200, self.user(self.me())),
+            ("GET", "users/10") if self.is_gitlab => {
+                Answer::new(200, json!({"username": "maintainer", "name": "Main Tainer"}))
+            }
             (method, _) => {
                 match path.strip_prefix(if self.is_gitlab { "projects/shop%2Fconfig/" } else { "repos/shop/config/" }) {
                     Some(rest) => self.in_repository(method, &rest.split('/').collect::<Vec<_>>(), request),
@@ -195,6 +199,15 @@ impl State {
                 Answer::new(200, json!({"id": number(id)}))
             }
             (_, "POST", ["statuses", commit]) => self.set_status(commit, text("state"), body, request),
+            (false, "GET", ["commits", id]) => {
+                let author = self.commits_of_maintainer.iter().any(|own| own == id).then(|| self.user("maintainer"));
+                Answer::new(200, json!({"sha": id, "author": author, "committer": null}))
+            }
+            (true, "GET", ["repository", "commits", id]) => {
+                let author =
+                    if self.commits_of_maintainer.iter().any(|own| own == id) { "Main Tainer" } else { "test" };
+                Answer::new(200, json!({"id": id, "author_name": author, "author_email": "test@example.com"}))
+            }
             (false, "GET", ["collaborators", name, "permission"]) => {
                 Answer::new(200, json!({"permission": if *name == "maintainer" { "write" } else { "read" }}))
             }
