@@ -46,6 +46,7 @@ mod sync;
 mod tenant;
 mod terraform;
 mod threads;
+mod triggers;
 mod web;
 mod wording;
 mod workers;

@@ -32,7 +32,7 @@ spec:
             - name: deployment
               properties:
                 deploymentstrategy: direct
-            - name: test # Runs workflows/test.yaml of a service that has one.
+            - name: test # Runs the service's workflows/test.yaml, and fails without one.
               properties:
                 path: /checkout
 

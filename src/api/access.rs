@@ -1,9 +1,12 @@
 //! Who may do what, in which project and stage.
 
+mod visibility;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, Refusal};
+use crate::delivery::Impact;
 use crate::history::Role;
 use crate::problem::Problem;
 
@@ -90,6 +93,29 @@ impl Caller {
             .any(|grant| grant.gives(permission) && covers(grant))
             .then_some(())
             .ok_or_else(|| self.refusal(permission, &place()))
+    }
+
+    /// Requires the role deployer in each other stage that a request would affect. `way_out` is the refusal's hint.
+    pub fn require_for(&self, impacts: &[Impact], way_out: &str) -> Answer<()> {
+        for Impact { stage, effect } in impacts {
+            if self.require(Permission::Deploy, Some(stage)).is_err() {
+                let message = format!(
+                    "it would {effect}, and that needs the role deployer in stage {stage}, which {} lacks",
+                    self.name
+                );
+                return Err(Refusal::new(403, Problem::new(message).hint(way_out)));
+            }
+        }
+        Ok(())
+    }
+
+    /// The stages where the caller has the permission. `None` if that is all of them.
+    pub fn stages_with(&self, permission: Permission) -> Option<Vec<String>> {
+        let mut stages = Vec::new();
+        for grant in self.grants.iter().filter(|grant| grant.gives(permission)) {
+            stages.extend(grant.stages.clone()?);
+        }
+        Some(stages)
     }
 
     pub fn require_in<'a>(&self, permission: Permission, stages: impl IntoIterator<Item = &'a str>) -> Answer<()> {

@@ -60,6 +60,7 @@ impl Operation for ReceiveAlerts {
                 Err(problem) => answer.ignored.push(problem.about(alert.label("alertname")).to_string()),
             }
         }
+        caller.conceal_runs(&mut answer.runs);
         Ok(answer)
     }
 }
@@ -95,12 +96,19 @@ impl Alert {
         let (id, actor, reason) = (ServiceId::new(&stage, &service), caller.name.clone(), format!("alert {title}"));
         let (stage, sequence, data) =
             (Some(stage), Some(SEQUENCE.to_owned()), Map::from_iter([("problem".to_owned(), problem)]));
-        let order = Order { service, stage, sequence, actor, reason, context, data, ..Order::default() };
+        let permitted = caller.stages_with(Permission::Deploy);
+        let order = Order { service, stage, sequence, actor, permitted, reason, context, data, ..Order::default() };
+        let caller = caller.clone();
         let start = move |desk: &mut Desk| {
             if desk.open_runs().any(|run| run.lane() == id && run.sequence == SEQUENCE) {
                 return Err(Problem::new(format!("a remediation of {id} is under way")));
             }
-            desk.start(order).inspect_err(|problem| tracing::warn!(alert = title, "{problem}"))
+            let checked_start = || {
+                let allowed = caller.require_for(&desk.impacts_of_order(&order)?, "give the alerts' token that role");
+                allowed.map_err(|refusal| Problem::new(refusal.message))?;
+                desk.start(order)
+            };
+            checked_start().inspect_err(|problem| tracing::warn!(alert = title, "{problem}"))
         };
         api.delivery.ask(start).await
     }

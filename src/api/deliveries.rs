@@ -1,17 +1,22 @@
 //! What people ask of delivery. Each answers once the request is stored, and the work goes on behind it.
 
+mod approvers;
+
+use chrono::Utc;
 use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Map;
 
-use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, reason_or};
-use crate::config::DELIVERY;
+use super::{Answer, Api, Caller, Operation, Permission, Route, reason_or};
+use crate::cluster::Suspension;
+use crate::config::{DELIVERY, Project};
 use crate::delivery::{Control, Desk, Order, TaskAnswer};
-use crate::history::{Run, RunFilter, Verdict};
+use crate::history::{Run, RunState, Task, Verdict, format_time};
 use crate::object::ServiceId;
 use crate::problem::Problem;
-use crate::threads::blocking;
+
+const ASK_ANOTHER: &str = "ask someone who has that role to do it";
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Started {
@@ -25,6 +30,9 @@ pub struct Started {
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Affected {
     pub runs: Vec<Run>,
+    /// After an approval: why the version does not move yet.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 impl From<Vec<Run>> for Started {
@@ -39,58 +47,60 @@ impl Api {
         let project = self.only_project().await?;
         let first = project.shipyard.first_stages(order.sequence.as_deref().unwrap_or(DELIVERY));
         caller.require_in(Permission::Deploy, order.stage.as_deref().map_or(first, |stage| vec![stage]))?;
-        let start = |order: Order| self.delivery.ask(move |desk| desk.start(order));
-        match start(order.clone()).await {
+        let order = Order { permitted: caller.stages_with(Permission::Deploy), ..order };
+        let start = || {
+            let order = order.clone();
+            let caller = caller.clone();
+            self.delivery.ask(move |desk| {
+                let way_out = "ask someone who has that role, or keep it to your own stage with --stage and --only";
+                match caller.require_for(&desk.impacts_of_order(&order)?, way_out) {
+                    Ok(()) => desk.start(order).map(Ok),
+                    Err(refusal) => Ok(Err(refusal)),
+                }
+            })
+        };
+        let mut runs = match start().await {
             Err(problem) if !problem.is_transient => {
                 self.delivery.settings.source.refresh().await;
-                Ok(start(order).await?.into())
+                start().await??
             }
-            started => Ok(started?.into()),
-        }
-    }
-
-    /// For a stage that asks for a separate approver.
-    pub async fn refuse_own_version(&self, caller: &Caller, id: &ServiceId, version: &str) -> Answer<()> {
-        let project = self.only_project().await?;
-        if project.stage(&id.stage).is_none_or(|stage| !stage.separate_approver && stage.problems.is_empty()) {
-            return Ok(());
-        }
-        let (tag, service, version) =
-            (format!("{}-{version}", id.service), Some(id.service.clone()), Some(version.to_owned()));
-        let runs = self
-            .history(&project.name)
-            .await?
-            .runs(&RunFilter { service, version, ..RunFilter::default() }, None, 500)
-            .await?;
-        let mut publishers: Vec<String> = runs
-            .into_iter()
-            .filter(|run| run.cause.reason == format!("tag {tag}"))
-            .map(|run| run.cause.actor)
-            .collect();
-        publishers.extend(
-            blocking(move || project.snapshot.tag(&tag))
-                .await??
-                .into_iter()
-                .flat_map(|tag| [tag.maker, tag.maker_email]),
-        );
-        if publishers.iter().any(|name| Caller::is_admins_name(name)) {
-            publishers.push(Caller::ADMIN.to_owned());
-        }
-        let problem = if caller.identities.is_empty() {
-            Problem::new(format!("stage {} needs an approver who is known by name", id.stage))
-                .hint("run `towpath login`, or use a named token")
-        } else if caller
-            .identities
-            .iter()
-            .any(|own| publishers.iter().any(|publisher| publisher.to_lowercase() == own.to_lowercase()))
-        {
-            Problem::new(format!("stage {} needs an approver other than the version's publisher", id.stage))
-                .hint("ask someone else")
-        } else {
-            return Ok(());
+            started => started??,
         };
-        Err(Refusal::new(403, problem))
+        caller.conceal_runs(&mut runs);
+        Ok(runs.into())
     }
+}
+
+/// Says what keeps a run that was just approved from going on.
+fn obstacles(run: &Run, project: &Project, suspensions: &[Suspension]) -> Vec<String> {
+    let mut found = Vec::new();
+    if run.state == RunState::WaitingForApproval && run.running_task().is_some_and(|task| task.first_approver.is_some())
+    {
+        found.push(
+            "Nothing will happen yet: the version's publisher is not authenticated, so it needs a second approver."
+                .to_owned(),
+        );
+    }
+    if let Some(by) = &run.paused_by {
+        let resume = format!("towpath sequence resume {}", run.id);
+        found.push(format!("Nothing will happen yet: the run is paused by {by}. `{resume}` lets it go on."));
+    }
+    let will_deploy = |task: &Task| matches!(task.name.as_str(), "deployment" | "release") && task.finished.is_none();
+    if !run.is_open() || !run.tasks.iter().any(will_deploy) {
+        return found;
+    }
+    if let Some((end, reason)) = project.stage(&run.stage).and_then(|stage| stage.freeze(Utc::now())) {
+        let reason = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+        found.push(format!(
+            "Nothing will be deployed yet: {} is frozen until {}{reason}.",
+            run.stage,
+            format_time(end)
+        ));
+    }
+    if let Some(suspension) = suspensions.iter().find(|suspension| suspension.scope.covers(&run.lane())) {
+        found.push(format!("Nothing will be applied yet: {suspension}."));
+    }
+    found
 }
 
 /// Start a sequence for a version. One that repeats an open run joins it.
@@ -152,11 +162,19 @@ impl Operation for RollBack {
         api.project(&self.project).await?;
         let reason = reason_or(self.reason, "rollback")?;
         api.delivery.settings.source.refresh().await;
-        let (run, aborted) = api
-            .delivery
-            .ask(move |desk| desk.roll_back(&self.service, &self.stage, self.from.as_deref(), caller.name, reason))
-            .await?;
-        Ok(Started { aborted, ..vec![run].into() })
+        let asker = caller.clone();
+        let roll_back = move |desk: &mut Desk| {
+            let impacts = desk.impacts_of_rollback(&self.service, &self.stage)?;
+            if let Err(refusal) = asker.require_for(&impacts, ASK_ANOTHER) {
+                return Ok(Err(refusal));
+            }
+            desk.roll_back(&self.service, &self.stage, self.from.as_deref(), asker.name, reason).map(Ok)
+        };
+        let (run, aborted) = api.delivery.ask(roll_back).await??;
+        let mut started = Started { aborted, ..vec![run].into() };
+        caller.conceal_runs(&mut started.runs);
+        caller.conceal_runs(&mut started.aborted);
+        Ok(started)
     }
 }
 
@@ -184,13 +202,29 @@ impl Operation for Decide {
         let (result, message) =
             (if self.approved { Verdict::Pass } else { Verdict::Fail }, reason_or(self.reason, "")?);
         let id = ServiceId::new(&self.stage, &self.service);
-        if self.approved {
-            api.refuse_own_version(&caller, &id, &self.version).await?;
-        }
+        let decider = if self.approved {
+            api.refuse_own_version(&caller, &id, &self.version).await?
+        } else {
+            caller.as_decider()
+        };
+        let suspensions = api.delivery.statuses.read().await.suspensions;
         let answer = move || TaskAnswer::Finished { result, message: message.clone(), data: Map::new() };
-        Ok(Affected {
-            runs: api.delivery.ask(move |desk| desk.decide(&id, &self.version, &caller.name, answer)).await?,
-        })
+        let decide = move |desk: &mut Desk| {
+            let runs = desk.decide(&id, &self.version, &decider, answer)?;
+            let mut notes = Vec::new();
+            if self.approved {
+                // Where the approval was a run's last task, it is the runs that follow which have to wait.
+                let is_next = |other: &&Run| runs.iter().any(|run| other.triggered_by.as_ref() == Some(&run.id));
+                for run in runs.iter().chain(desk.open_runs().filter(is_next)) {
+                    notes.extend(obstacles(run, desk.project(), &suspensions));
+                }
+                notes.dedup();
+            }
+            Ok(Affected { runs, notes })
+        };
+        let mut affected = api.delivery.ask(decide).await?;
+        caller.conceal_runs(&mut affected.runs);
+        Ok(affected)
     }
 }
 
@@ -230,13 +264,18 @@ impl Operation for ControlRuns {
                 && fits(&self.version, &run.version)
                 && fits(&self.stage, &run.stage)
         };
-        let control = move |desk: &mut Desk| {
-            let allowed = caller.require_in(
-                Permission::Deploy,
-                desk.open_runs().filter(|run| is_meant(run)).map(|run| run.stage.as_str()),
-            );
-            Ok(allowed.and_then(|()| Ok(desk.control(is_meant, action, &by)?)))
+        let asker = caller.clone();
+        let control = move |desk: &mut Desk| -> Answer<Vec<Run>> {
+            for run in desk.open_runs().filter(|run| is_meant(run)) {
+                asker.require(Permission::Deploy, Some(&run.stage))?;
+                if action == Control::Abort {
+                    asker.require_for(&desk.impacts_of_abort(run), ASK_ANOTHER)?;
+                }
+            }
+            Ok(desk.control(is_meant, action, &by)?)
         };
-        Ok(Affected { runs: api.delivery.ask(control).await?? })
+        let mut runs = api.delivery.ask(move |desk| Ok(control(desk))).await??;
+        caller.conceal_runs(&mut runs);
+        Ok(Affected { runs, notes: Vec::new() })
     }
 }

@@ -130,12 +130,20 @@ impl Operation for GetInfrastructure {
             objects_of(&home, Resource::cluster_claims(), &self.project),
             objects_of(&home, Resource::terraform_states(), &self.project)
         )?;
-        let (mut claims, mut states): (Vec<_>, Vec<_>) =
-            (claims.iter().map(claim_view).collect(), states.iter().map(state_view).collect());
+        // The message of a claim or a pool can quote Terraform's errors.
+        let visible_claim = |claim: &Value| {
+            let mut view = claim_view(claim);
+            caller.conceal_message(claim.label(STAGE_LABEL).unwrap_or(""), &mut view.message);
+            view
+        };
+        let mut claims: Vec<_> = claims.iter().map(visible_claim).collect();
+        let mut pools: Vec<_> = classes.iter().map(PoolStatus::of).collect();
+        pools.iter_mut().for_each(|pool| caller.conceal_message("", &mut pool.message));
+        let mut states: Vec<_> = states.iter().map(state_view).collect();
         states.retain(|state: &StateView| caller.require(Permission::View, state.stage.as_deref()).is_ok());
         claims.sort_by(|one, other| one.created.cmp(&other.created));
         states.sort_by_key(|state| (state.hold.is_none(), state.status != Phase::Failed, state.service.is_none()));
-        Ok(Infrastructure { pools: classes.iter().map(PoolStatus::of).collect(), claims, states })
+        Ok(Infrastructure { pools, claims, states })
     }
 }
 

@@ -58,10 +58,11 @@ impl Operation for SendEvent {
                 let find = move |desk: &mut Desk| {
                     Ok(desk.open_runs().find(|run| run.tasks.iter().any(|task| task.id == id)).cloned())
                 };
+                let mut decider = (task == "approval").then(|| caller.as_decider());
                 if let Some(run) = api.delivery.ask(find).await? {
                     caller.require(permission, Some(&run.stage))?;
                     if task == "approval" && !answer.is_failure() {
-                        api.refuse_own_version(&caller, &run.lane(), &run.version).await?;
+                        decider = Some(api.refuse_own_version(&caller, &run.lane(), &run.version).await?);
                     }
                 }
                 let source = Some(format!("{:.LONGEST_SOURCE$}", event.source)).filter(|source| !source.is_empty());
@@ -69,8 +70,11 @@ impl Operation for SendEvent {
                     Some(source) if task == "approval" => format!("{} through {source}", caller.name),
                     source => source.unwrap_or(caller.name),
                 };
+                if let Some(decider) = &mut decider {
+                    decider.approver.name.clone_from(&source);
+                }
                 let answer = move |desk: &mut Desk| {
-                    desk.answer(&event.triggeredid, (&task, &event.shkeptncontext), &source, answer)
+                    desk.answer(&event.triggeredid, (&task, &event.shkeptncontext), &source, decider.as_ref(), answer)
                 };
                 api.delivery.ask(answer).await?
             }

@@ -117,10 +117,13 @@ impl Operation for GetCommit {
         Route::new(Method::GET, "/api/v1/projects/{project}/commits/{id}", Permission::View)
     }
 
-    async fn run(self, api: &Api, _: Caller) -> Answer<CommitDetails> {
+    async fn run(self, api: &Api, caller: Caller) -> Answer<CommitDetails> {
         let project = api.project(&self.project).await?;
         let unknown = Problem::new(format!("the repository has no commit `{:.100}`", self.id))
             .hint("it may have been dropped by a forced push");
-        blocking(move || project.snapshot.describe(&self.id)).await??.ok_or_else(|| Refusal::new(404, unknown))
+        let found = blocking(move || project.snapshot.describe(&self.id)).await??;
+        let mut commit = found.ok_or_else(|| Refusal::new(404, unknown))?;
+        caller.conceal_commit(&mut commit);
+        Ok(commit)
     }
 }

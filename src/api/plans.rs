@@ -214,7 +214,7 @@ impl Operation for PreviewMove {
         .slow()
     }
 
-    async fn run(self, api: &Api, _: Caller) -> Answer<MovePreview> {
+    async fn run(self, api: &Api, caller: Caller) -> Answer<MovePreview> {
         let ((project, context), id) = (api.reach(&self.project).await?, ServiceId::new(&self.stage, &self.service));
         project.known_stage(&id.stage)?;
         let live = project.placements.get(&id).map(|placement| placement.version.name.clone());
@@ -227,7 +227,8 @@ impl Operation for PreviewMove {
             }
             None => desk.foresee_rollback(&self.service, &self.stage).map(|(bad, pin, runs)| (Some(bad), pin, runs)),
         };
-        let (from, pin, aborted) = api.delivery.ask(decide).await?;
+        let (from, pin, mut aborted) = api.delivery.ask(decide).await?;
+        caller.conceal_runs(&mut aborted);
         let (to, base) = (pin.summary(), project.clone());
         let edits = blocking(move || pin.edits(&base.snapshot, &id)).await??;
         Ok(MovePreview { from, to, aborted, plan: plan_edits(context, project, edits).await? })

@@ -238,6 +238,7 @@ impl Operation for Publish {
         };
         let published = publication.publish(&origin, &api.renderer).await?;
         if published.created {
+            api.note_publisher(&self.project, &published, &caller).await;
             let event = Event::new(
                 EventKind::VersionPublished,
                 format!("{} published it as commit {:.10}", caller.name, published.commit),

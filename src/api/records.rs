@@ -70,12 +70,13 @@ impl Operation for ListRuns {
         Route::new(Method::GET, "/api/v1/projects/{project}/runs", Permission::View).checking_stages()
     }
 
-    async fn run(self, api: &Api, _: Caller) -> Answer<Runs> {
+    async fn run(self, api: &Api, caller: Caller) -> Answer<Runs> {
         let Self { project, context, stage, service, version, open, before, limit } = self;
         let (history, filter) =
             (api.history(&project).await?, RunFilter { id: None, context, stage, service, version, only_open: open });
-        let (runs, next) =
+        let (mut runs, next) =
             page(limit, async move |limit| history.runs(&filter, before, limit).await, |run| run.number).await?;
+        caller.conceal_runs(&mut runs);
         Ok(Runs { runs, next })
     }
 }
@@ -94,10 +95,12 @@ impl Operation for GetRun {
         Route::new(Method::GET, "/api/v1/projects/{project}/runs/{id}", Permission::View)
     }
 
-    async fn run(self, api: &Api, _: Caller) -> Answer<Run> {
+    async fn run(self, api: &Api, caller: Caller) -> Answer<Run> {
         let unknown = Problem::new(format!("there is no run `{:.100}`", self.id)).hint("`towpath history` lists them");
         let filter = RunFilter { id: Some(self.id), ..RunFilter::default() };
-        api.history(&self.project).await?.runs(&filter, None, 1).await?.pop().ok_or_else(|| Refusal::new(404, unknown))
+        let mut runs = api.history(&self.project).await?.runs(&filter, None, 1).await?;
+        caller.conceal_runs(&mut runs);
+        runs.pop().ok_or_else(|| Refusal::new(404, unknown))
     }
 }
 
@@ -126,11 +129,12 @@ impl Operation for ListEvents {
         Route::new(Method::GET, "/api/v1/projects/{project}/events", Permission::View)
     }
 
-    async fn run(self, api: &Api, _: Caller) -> Answer<Events> {
+    async fn run(self, api: &Api, caller: Caller) -> Answer<Events> {
         let (history, before) = (api.history(&self.project).await?, self.before);
-        let (events, next) =
+        let (mut events, next) =
             page(self.limit, async move |limit| history.events_before(before, limit).await, |event| event.number)
                 .await?;
+        events.iter_mut().for_each(|event| caller.conceal_event(event));
         Ok(Events { events, next })
     }
 }

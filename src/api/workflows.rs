@@ -140,13 +140,7 @@ impl Operation for ListWorkflows {
         let (mut workflows, next) =
             page(limit, async move |limit| history.workflows(&filter, before, limit).await, |record| record.number)
                 .await?;
-        // That it ran is history. What its steps were given and put out is as private as its log.
-        for record in &mut workflows {
-            if caller.require(Permission::View, Some(&record.stage)).is_err() {
-                record.variables.clear();
-                record.status.steps.clear();
-            }
-        }
+        workflows.iter_mut().for_each(|record| caller.conceal_workflow(record));
         Ok(Workflows { workflows, next })
     }
 }

@@ -85,6 +85,24 @@ fn copied_sequences(editor: &Editor, model: &str, name: &str) -> Vec<Value> {
     sequences
 }
 
+fn waits_for_any(sequence: &Value) -> bool {
+    sequence["waitFor"] == "any"
+}
+
+/// Gives a follower the `waitFor` of a removed sequence, several of whose triggers it inherits.
+fn inherit_wait_for(editor: &mut Editor, follower: &Follower, removed: &Value, has_other_triggers: bool) -> Result<()> {
+    let mut path = follower.list.clone();
+    path.pop();
+    if editor.get(&path).is_some_and(waits_for_any) == waits_for_any(removed) {
+        return Ok(());
+    }
+    if has_other_triggers {
+        return Err(by_hand("one sequence waits for all of its triggers, and the other for any"));
+    }
+    path.push("waitFor".into());
+    if waits_for_any(removed) { editor.set(&path, &json!("any")) } else { editor.remove(&path) }
+}
+
 fn deploys(sequence: &Value) -> bool {
     sequence.items("/tasks").iter().any(|task| task["name"] == "deployment")
 }
@@ -139,7 +157,16 @@ pub fn add(editor: &mut Editor, name: &str, place: &Place, like: Option<&str>) -
                 .chain(own.items("/triggeredOn").iter().filter(|trigger| is_own(trigger)))
                 .cloned()
                 .collect();
-            if all.is_empty() { _ = own.remove("/triggeredOn") } else { own["triggeredOn"] = all.into() }
+            if all.is_empty() {
+                _ = own.remove("/triggeredOn")
+            } else {
+                own["triggeredOn"] = all.into()
+            }
+            // `waitFor` belongs to the triggers, which are the neighbour's and not the model's.
+            own.remove("/waitFor");
+            if matches!(place, Place::Beside(_)) && waits_for_any(carrier) {
+                own["waitFor"] = "any".into();
+            }
         }
     }
     editor.insert_after(&stages_path(), index, &json!({"name": name, "sequences": sequences}))
@@ -197,6 +224,11 @@ pub fn remove(editor: &mut Editor, name: &str) -> Result<()> {
                         || heir.get("selector").zip(selector).is_some_and(|(theirs, own)| theirs != own)
                 }) {
                     return Err(by_hand(&format!("{name} and a stage that follows it start on different results")));
+                }
+                if let Some(removed) = awaited
+                    && !rest.is_empty()
+                {
+                    inherit_wait_for(editor, &follower, removed, listed.len() > 1)?;
                 }
                 editor.set(&follower.at("event"), &first["event"])?;
                 first.get("selector").map_or(Ok(()), |selector| editor.set(&follower.at("selector"), selector))?;

@@ -91,5 +91,8 @@ fn report(done: &str, affected: &Affected, global: &Global) -> Exit {
         true => output::json(affected),
         false => affected.runs.iter().for_each(|run| output::line(format!("{done} {}", runs::one_line(run)))),
     }
+    if !global.is_json() {
+        affected.notes.iter().for_each(|note| output::line(output::paint(output::YELLOW, note)));
+    }
     Exit::Success
 }

@@ -78,6 +78,11 @@ fn run_row(run: &Run) -> Row {
     } else {
         run.message.clone()
     };
+    let note = match run.bypass_note() {
+        Some(bypass) if note.is_empty() => bypass,
+        Some(bypass) => format!("{bypass}; {note}"),
+        None => note,
+    };
     let names = [&run.id, &run.service, &run.version, &run.stage, &run.sequence].map(|name| (PLAIN, name.clone()));
     let rest = [
         runs::state(run),
@@ -102,6 +107,9 @@ fn print_run(run: &Run) {
         PLAIN,
         format!("Started {} by {}: {}{after}", format_time(run.created), run.cause.actor, run.cause.reason),
     ));
+    if let Some(bypass) = run.bypass_note() {
+        output::line(paint(PLAIN, format!("It {bypass}")));
+    }
     run.commit.iter().for_each(|commit| output::line(format!("The version is commit {commit:.10}")));
     output::line("");
     let row = |task: &Task| {

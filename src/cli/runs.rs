@@ -36,6 +36,7 @@ pub fn state(run: &Run) -> (Style, String) {
         (_, Some(result)) => return verdict(result),
         (RunState::Aborted, _) => (DIM, "aborted"),
         (RunState::WaitingForApproval, _) => (YELLOW, "needs approval"),
+        (RunState::WaitingForUpstream, _) => (PLAIN, "waiting"),
         (RunState::WaitingForMerge, _) => (YELLOW, "needs merge"),
         (RunState::Finished, _) => (PLAIN, "by hand"),
         (RunState::Frozen, _) => (YELLOW, "frozen"),

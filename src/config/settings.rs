@@ -26,7 +26,8 @@ pub struct ProjectFile {
     pub health: Vec<HealthRule>,
     /// Where evaluations get their data. By default, the server's `--prometheus-url`.
     pub prometheus: Option<PrometheusSettings>,
-    /// The tasks that outside executors answer. A `test` that is not among them is skipped. By default, those that
+    /// The tasks that outside executors answer. A `test` with no workflow fails unless it is among them.
+    /// By default, those that
     /// an executor has ever asked the server for.
     pub executors: Option<Vec<String>>,
     /// A temporary stage for each pull request that has a label.
@@ -93,7 +94,7 @@ pub enum Topic {
     Hold,
     /// An evaluation, a test or a deployment has failed.
     Gate,
-    /// A rollback has ended, well or not.
+    /// A rollback has ended, well or not, or waits for the merge of its pull request.
     Rollback,
     /// Drift was repaired.
     Drift,
@@ -252,7 +253,8 @@ pub struct StageFile {
     /// What script targets read from the ConfigMap `cap-values` in kube-system, such as `domain`.
     #[schemars(with = "BTreeMap<String, AsTyped>")]
     pub cap_values: BTreeMap<String, String>,
-    /// Whether an approval must come from someone other than the version's publisher.
+    /// Whether an approval must come from someone other than the version's publisher. It takes two approvers if
+    /// the publisher is not authenticated.
     pub separate_approver: bool,
     /// How delivery moves a pin. By default, it commits.
     pub promotion: Option<Promotion>,

@@ -52,8 +52,23 @@ pub struct Sequence {
     pub name: String,
     #[serde(default)]
     pub triggered_on: Vec<Trigger>,
+    /// With several triggers, whether it waits for `all` of them, which is the default, or starts on `any`.
+    #[serde(default)]
+    #[schemars(with = "Option<WaitFor>")]
+    pub wait_for: WaitFor,
     #[serde(default)]
     pub tasks: Vec<Task>,
+}
+
+/// How many of a sequence's triggers must fire before it starts.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum WaitFor {
+    /// It starts once, when the version has passed in every sequence that its triggers name.
+    #[default]
+    All,
+    /// It starts once for each trigger that fires, as in Keptn.
+    Any,
 }
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -85,8 +100,13 @@ impl Sequence {
         Self {
             name: name.to_owned(),
             triggered_on: Vec::new(),
+            wait_for: WaitFor::default(),
             tasks: vec![Task { name: name.to_owned(), ..Task::default() }],
         }
+    }
+
+    pub fn waits_for_any(&self) -> bool {
+        self.wait_for == WaitFor::Any
     }
 
     pub fn has_task(&self, name: &str) -> bool {
@@ -102,6 +122,11 @@ impl Trigger {
         };
         let wanted = ["result".to_owned(), format!("{last_task}.result")].map(|key| selector.matches.get(&key));
         wanted.into_iter().flatten().any(|wanted| wanted == result || (wanted == "failed" && result == "fail"))
+    }
+
+    /// Whether it fires for a sequence that ended with `result`, where a selector may name any of `last_tasks`.
+    pub fn selects_any(&self, result: &str, last_tasks: &[String]) -> bool {
+        self.selects(result, "") || last_tasks.iter().any(|task| self.selects(result, task))
     }
 
     pub fn is_for_failure(&self) -> bool {

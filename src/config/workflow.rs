@@ -1,5 +1,7 @@
 //! Finds and checks the workflow that runs a task.
 
+mod unrunnable;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
@@ -16,6 +18,8 @@ use crate::problem::{Problem, Result};
 use crate::resources::{ExecutorKind, Selector, Step, WorkflowRunSpec};
 use crate::wording::suggest;
 use crate::yaml::UnknownKeys;
+
+pub use unrunnable::unrunnable_tasks;
 
 const MOST_STEPS: usize = 50;
 const LONGEST_STEP_NAME: usize = 24;

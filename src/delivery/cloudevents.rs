@@ -144,6 +144,7 @@ impl CloudEvent {
         }
         let (stage, sequence) = place.split_once('.').unwrap_or_default();
         Ok(Order {
+            permitted: None,
             service: self.data.text("/service").to_owned(),
             version: given(self.data.text("/version")).or_else(|| given(self.data.text("/labels/version"))),
             stage: Some(stage.to_owned()),

@@ -37,8 +37,9 @@ use crate::problem::{Problem, Result};
 use crate::resources::SyncState;
 use crate::threads::lock;
 
-pub use desk::{Desk, Order};
-pub use machine::{Control, TaskAnswer, uuid};
+pub use desk::{Desk, Impact, Order};
+pub use machine::{Control, Decider, TaskAnswer, already_approved, uuid};
+pub use pins::trailer;
 pub use prometheus::Prometheus;
 
 /// How long a request waits for delivery to start, after a restart.

@@ -1,4 +1,4 @@
-//! Scores measured values against objectives, as Keptn's lighthouse does, except that missing data never passes.
+//! Scores measured values against objectives, as Keptn's lighthouse does, except that missing data fails.
 
 use std::collections::BTreeMap;
 
@@ -80,7 +80,8 @@ fn total(objectives: &[ObjectiveResult], pass: f64, warning: Option<f64>) -> (f6
     let score = 100.0 * (points / most);
     let result = match () {
         () if scored().any(|objective| objective.key && objective.result == Some(Verdict::Fail)) => Verdict::Fail,
-        () if score >= pass && scored().all(|objective| objective.value.is_some()) => Verdict::Pass,
+        () if scored().any(|objective| objective.value.is_none()) => Verdict::Fail,
+        () if score >= pass => Verdict::Pass,
         () if warning.is_some_and(|warning| score >= warning) => Verdict::Warning,
         () => Verdict::Fail,
     };
@@ -177,12 +178,12 @@ mod tests {
     }
 
     #[test]
-    fn weights_and_key_objectives_count_and_missing_data_never_passes() {
+    fn weights_and_key_objectives_count_and_missing_data_fails() {
         let heavy = ObjectiveResult { weight: 19.0, ..scored(19.0, Some(Pass)) };
         let with = |other: ObjectiveResult, warning| total(&[heavy.clone(), other], 90.0, warning);
         assert_eq!(with(scored(0.0, Some(Fail)), None), (95.0, Pass));
         assert_eq!(with(ObjectiveResult { key: true, ..scored(0.0, Some(Fail)) }, Some(50.0)).1, Fail);
-        assert_eq!(with(ObjectiveResult { value: None, ..scored(0.0, Some(Fail)) }, Some(50.0)).1, Warning);
+        assert_eq!(with(ObjectiveResult { value: None, ..scored(0.0, Some(Fail)) }, Some(50.0)).1, Fail);
         assert_eq!(with(ObjectiveResult { value: None, ..scored(0.0, Some(Fail)) }, None).1, Fail);
         assert_eq!(total(&[ObjectiveResult { value: None, ..scored(0.0, None) }], 90.0, None).1, Fail);
     }

@@ -14,8 +14,8 @@ pub struct Event {
     /// One of `action`, `run.created`, `run.joined`, `run.paused`, `run.resumed`, `run.frozen`, `run.finished`,
     /// `task.started`, `task.finished`, `approval.waiting`, `pin.moved`, `tag.moved`, `tag.deleted`,
     /// `version.published`, `shipyard.updated`, `pull-request.waiting`, `gate.failed`, `rollback.finished`,
-    /// `hold.waiting`, `hold.confirmed`, `sync.suspended`, `sync.resumed`, `shipyard.proposed` and `drift.repaired`.
-    /// More may follow.
+    /// `hold.waiting`, `hold.confirmed`, `sync.suspended`, `sync.resumed`, `shipyard.proposed`, `drift.repaired`,
+    /// `run.bypassed` and `rollback.waiting`. More may follow.
     #[serde(rename = "type")]
     pub kind: String,
     pub stage: Option<String>,
@@ -36,6 +36,7 @@ pub enum EventKind {
     RunPaused,
     RunResumed,
     RunFrozen,
+    RunBypassed,
     RunFinished,
     TaskStarted,
     TaskFinished,
@@ -47,6 +48,7 @@ pub enum EventKind {
     ShipyardUpdated,
     PullRequestWaiting,
     GateFailed,
+    RollbackWaiting,
     RollbackFinished,
     HoldWaiting,
     HoldConfirmed,
@@ -65,6 +67,7 @@ impl EventKind {
             Self::RunPaused => "run.paused",
             Self::RunResumed => "run.resumed",
             Self::RunFrozen => "run.frozen",
+            Self::RunBypassed => "run.bypassed",
             Self::RunFinished => "run.finished",
             Self::TaskStarted => "task.started",
             Self::TaskFinished => "task.finished",
@@ -76,6 +79,7 @@ impl EventKind {
             Self::ShipyardUpdated => "shipyard.updated",
             Self::PullRequestWaiting => "pull-request.waiting",
             Self::GateFailed => "gate.failed",
+            Self::RollbackWaiting => "rollback.waiting",
             Self::RollbackFinished => "rollback.finished",
             Self::HoldWaiting => "hold.waiting",
             Self::HoldConfirmed => "hold.confirmed",

@@ -2,10 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Time;
+use super::{Run, Time, Verdict};
 use crate::config::{Pin, Version};
+use crate::wording::clipped;
 
 const REMEMBERED_VERSIONS: usize = 50;
+const REMEMBERED_RESULTS: usize = 100;
+const MAX_REASON_LENGTH: usize = 300;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -23,6 +26,57 @@ pub struct Lane {
     pub abandoned: Option<String>,
     /// When a task that moved the pin last ended.
     pub settled: Option<Time>,
+    /// The newest end of each sequence for each version.
+    pub results: Vec<SequenceResult>,
+}
+
+/// How a run ended, as far as the sequences that follow it need to know.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SequenceResult {
+    pub version: String,
+    pub sequence: String,
+    /// The run's id.
+    pub run: String,
+    /// The run's number.
+    pub number: i64,
+    /// Absent if the run was aborted.
+    pub result: Option<Verdict>,
+    /// The tasks that a selector may name.
+    pub last_tasks: Vec<String>,
+    /// Why it did not pass, in words that other stages may see.
+    pub reason: String,
+    /// Whether its failure also outweighs an earlier pass of another sequence in the stage.
+    pub speaks_for_stage: bool,
+    pub at: Time,
+}
+
+impl SequenceResult {
+    fn of(run: &Run, at: Time) -> Self {
+        let is_repair = run.has_task("rollback") || run.has_task("get-action");
+        let is_a_check = run.has_task("evaluation") || run.has_task("test");
+        // A check that the shipyard triggers holds up only the sequences that name it.
+        let judges_anew = run.has_task("deployment") || (is_a_check && run.triggered_by.is_none());
+        Self {
+            version: run.version.clone(),
+            sequence: run.sequence.clone(),
+            run: run.id.clone(),
+            number: run.number,
+            result: run.result,
+            last_tasks: run.last_tasks(),
+            reason: clipped(&run.public_message(), MAX_REASON_LENGTH),
+            speaks_for_stage: judges_anew && !is_repair,
+            at,
+        }
+    }
+
+    fn is_of(&self, version: &str, sequence: &str) -> bool {
+        self.version == version && self.sequence == sequence
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.result == Some(Verdict::Fail)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,13 +98,44 @@ impl Stamp {
 }
 
 impl Lane {
+    /// Notes how a run has ended. An aborted run replaces neither a failure nor the result of a later run.
+    pub fn note_end(&mut self, run: &Run, at: Time) {
+        if let Some(known) = self.result(&run.version, &run.sequence)
+            && run.result.is_none()
+            && (known.has_failed() || known.number > run.number)
+        {
+            return;
+        }
+        self.results.retain(|known| !known.is_of(&run.version, &run.sequence));
+        self.results.drain(..self.results.len().saturating_sub(REMEMBERED_RESULTS - 1));
+        self.results.push(SequenceResult::of(run, at));
+    }
+
+    pub fn result(&self, version: &str, sequence: &str) -> Option<&SequenceResult> {
+        self.results.iter().find(|result| result.is_of(version, sequence))
+    }
+
+    /// The failure that keeps this sequence from counting as passed: its own, or a later one of the stage.
+    pub fn failure(&self, version: &str, sequence: &str) -> Option<&SequenceResult> {
+        for result in self.results.iter().rev().filter(|result| result.version == version) {
+            let is_own = result.sequence == sequence;
+            if result.has_failed() && (is_own || result.speaks_for_stage) {
+                return Some(result);
+            }
+            if is_own && result.result.is_some() {
+                break;
+            }
+        }
+        None
+    }
+
     pub fn note_pass(&mut self, stamp: Stamp) {
         self.unproven.retain(|other| other.version.name != stamp.version.name);
         self.rolled_back.retain(|other| other.version.name != stamp.version.name);
         stamp.add_to(&mut self.passed);
     }
 
-    /// For a version that a later sequence in the stage has failed.
+    /// For a version that a later run in the stage has failed.
     pub fn withdraw_pass(&mut self, stamp: Stamp) {
         self.passed.retain(|other| other.version.name != stamp.version.name);
         stamp.add_to(&mut self.unproven);

@@ -10,6 +10,8 @@ use serde_json::{Map, Value};
 use super::{Evaluation, Time};
 use crate::config::Version;
 use crate::object::ServiceId;
+use crate::triggers::SequenceId;
+use crate::wording::list;
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -42,6 +44,8 @@ pub enum RunState {
     #[default]
     Queued,
     Running,
+    /// The version has yet to pass in some of the sequences that its triggers name.
+    WaitingForUpstream,
     WaitingForApproval,
     /// A pull request that moves its pin is open.
     WaitingForMerge,
@@ -75,8 +79,10 @@ pub struct Run {
     pub cause: Cause,
     /// The run whose end started this one.
     pub triggered_by: Option<String>,
-    /// That run's result.
+    /// That run's result, or the worst of those that it waited for.
     pub incoming: Option<Verdict>,
+    /// Present if its sequence waits for several others.
+    pub wait: Option<UpstreamWait>,
     /// Whether a run before it in this stage has deployed the version, which this one goes on to judge or to undo.
     pub follows_deployment: bool,
     pub created: Time,
@@ -95,6 +101,38 @@ pub struct Run {
     pub has_turn: bool,
 }
 
+/// A run's wait for the version to pass in several sequences.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UpstreamWait {
+    pub sequences: Vec<SequenceId>,
+    pub state: WaitState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum WaitState {
+    Waiting,
+    Passed,
+    /// One of the sequences did not pass, which aborted the run.
+    Failed,
+    /// A person started the run in this stage.
+    Bypassed,
+}
+
+/// Someone who has approved a version.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Approver {
+    pub name: String,
+    /// Their names and addresses in lower case. Those of a token include its maker's.
+    pub identities: BTreeSet<String>,
+}
+
+impl Approver {
+    pub fn is_same_person(&self, other: &Self) -> bool {
+        !self.identities.is_disjoint(&other.identities)
+    }
+}
+
 /// Why a context was started.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -103,12 +141,20 @@ pub struct Cause {
     pub reason: String,
     /// When a person asked for this version. It may then replace what was newer, or rolled back, before that time.
     pub asked: Option<Time>,
+    /// The stages where that person may deploy. Elsewhere their request overrides nothing. Absent for all stages.
+    pub permitted: Option<Vec<String>>,
     /// By stage: what was pinned at that time.
     pub known: BTreeMap<String, Vec<String>>,
     /// Whether it stays in its stage.
     pub only: bool,
     /// The version's `stages`.
     pub stages: Option<Vec<String>>,
+}
+
+impl Cause {
+    pub fn skips(&self, stage: &str) -> bool {
+        self.stages.as_ref().is_some_and(|stages| !stages.iter().any(|name| name == stage))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -151,6 +197,8 @@ pub struct Task {
     pub finished: Option<Time>,
     /// Who approved, rejected or merged.
     pub actor: Option<String>,
+    /// Who gave the first approval, where two are needed.
+    pub first_approver: Option<Approver>,
     /// The branch head when it started.
     pub head: String,
     /// The last commit that it made.
@@ -188,6 +236,50 @@ impl Run {
 
     pub fn delivered(&self) -> Version {
         Version { name: self.version.clone(), commit: self.commit.clone() }
+    }
+
+    pub fn sequence_id(&self) -> SequenceId {
+        SequenceId::new(&self.stage, &self.sequence)
+    }
+
+    /// When a person who may deploy to this stage asked for the version.
+    pub fn asked(&self) -> Option<Time> {
+        let is_permitted = self.cause.permitted.as_ref().is_none_or(|stages| stages.contains(&self.stage));
+        if is_permitted { self.cause.asked } else { None }
+    }
+
+    pub fn wait_state(&self) -> Option<WaitState> {
+        self.wait.as_ref().map(|wait| wait.state)
+    }
+
+    /// Says which wait a person has bypassed, if they have.
+    pub fn bypass_note(&self) -> Option<String> {
+        let wait = self.wait.as_ref().filter(|wait| wait.state == WaitState::Bypassed)?;
+        Some(format!("bypassed the wait for {}", list(&wait.sequences, 8)))
+    }
+
+    /// The tasks that a selector may name: the last one with a result, and those that were skipped after it.
+    pub fn last_tasks(&self) -> Vec<String> {
+        let from = self.tasks.iter().rposition(|task| task.result.is_some()).unwrap_or(0);
+        let ended = self.tasks.iter().skip(from).filter(|task| task.state != TaskState::Pending);
+        ended.map(|task| task.name.clone()).collect()
+    }
+
+    /// Its message without anything that may come from a log, for other stages and for Git.
+    pub fn public_message(&self) -> String {
+        let last = self.tasks.iter().rfind(|task| task.result.is_some());
+        match (last, self.result) {
+            (Some(task), Some(result)) if task.may_quote_logs() && !self.message.is_empty() => {
+                let ending = match result {
+                    _ if task.state == TaskState::TimedOut => "timed out",
+                    Verdict::Fail => "failed",
+                    Verdict::Warning => "ended with a warning",
+                    Verdict::Pass => "passed",
+                };
+                format!("{} {ending}", task.name)
+            }
+            _ => self.message.clone(),
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -229,6 +321,13 @@ impl Run {
 }
 
 impl Task {
+    /// Whether its message may hold what a Pod, a workflow, Terraform or an executor has said.
+    pub fn may_quote_logs(&self) -> bool {
+        let is_worded_by_towpath = matches!(self.name.as_str(), "approval" | "evaluation")
+            || matches!(self.state, TaskState::Skipped | TaskState::Aborted);
+        !is_worded_by_towpath
+    }
+
     pub fn awaits_merge(&self) -> bool {
         self.pull_request.as_ref().is_some_and(|pull| pull.merged.is_none())
     }

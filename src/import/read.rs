@@ -27,6 +27,7 @@ pub fn project(origin: &Origin, base: &Snapshot, name: Option<String>) -> Result
     })?;
     let name = project_name(&mut root, name, &mut warnings)?;
     let shipyard = shipyard::upgrade(shipyard, &name, &mut warnings)?;
+    let shipyard = shipyard::keep_triggers_as_alternatives(shipyard)?;
     let (stages, indicator_files, leftovers) = Default::default();
     let mut keptn = Keptn { name, branch, shipyard, stages, indicator_files, leftovers, warnings };
 

@@ -1,14 +1,15 @@
-//! Spells out as sequences what a 0.1 shipyard left to Keptn's fixed workflow.
+//! Spells out in the shipyard what Keptn left unsaid: the fixed workflow of a 0.1 shipyard, and how triggers combine.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::keptn::BLUE_GREEN;
 use super::tree::Document;
-use crate::config::{self, DELIVERY, Sequence, SourceFile};
+use crate::config::{self, DELIVERY, Sequence, Shipyard, SourceFile};
 use crate::git::Blob;
 use crate::problem::{Problem, Result};
-use crate::yaml::{self, UnknownKeys};
+use crate::triggers::SequenceId;
+use crate::yaml::{self, Editor, Step, UnknownKeys};
 
 /// How long a remediation's action gets to work before it is judged.
 const REMEDIATION_WAIT: &str = "10m";
@@ -73,6 +74,31 @@ pub fn upgrade(shipyard: Document, project: &str, warnings: &mut Vec<Problem>) -
         "spec": {"stages": stages},
     });
     Ok(SourceFile { blob: Blob::new(yaml::to_string(&new).as_bytes()), ..file })
+}
+
+/// Keptn starts a sequence once for each of its triggers. This writes `waitFor: any` where Towpath would wait for all.
+pub fn keep_triggers_as_alternatives(source: SourceFile) -> Result<SourceFile> {
+    let file = source.text()?;
+    // A shipyard that does not read is reported when the project is loaded.
+    let shipyard = file.document()?.and_then(|root| file.read::<Shipyard>(&root, UnknownKeys::Warn, &mut Vec::new()));
+    let Some(shipyard) = shipyard else { return Ok(source) };
+    let mut paths: Vec<[Step; 6]> = Vec::new();
+    for (place, stage) in shipyard.spec.stages.iter().enumerate() {
+        for (number, sequence) in stage.sequences.iter().enumerate() {
+            if shipyard.prerequisites(&SequenceId::new(&stage.name, &sequence.name)).len() > 1 {
+                let sequences = "sequences".into();
+                paths.push(["spec".into(), "stages".into(), place.into(), sequences, number.into(), "waitFor".into()]);
+            }
+        }
+    }
+    if paths.is_empty() {
+        return Ok(source);
+    }
+    let mut editor = Editor::new(&source.path, &source.blob.bytes)?;
+    for path in paths {
+        editor.set(&path, &json!("any"))?;
+    }
+    Ok(SourceFile { blob: Blob::new(editor.bytes().as_slice()), ..source })
 }
 
 impl Stage {

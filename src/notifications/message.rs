@@ -12,6 +12,7 @@ fn topic(event: &Event) -> Option<(Topic, &'static str)> {
         "approval.waiting" | "pull-request.waiting" => (Topic::Approval, "Approval needed"),
         "hold.waiting" => (Topic::Hold, "Held"),
         "gate.failed" => (Topic::Gate, "Gate failed"),
+        "rollback.waiting" => (Topic::Rollback, "Urgent: a rollback needs a merge"),
         "rollback.finished" => (Topic::Rollback, "Rollback"),
         "drift.repaired" => (Topic::Drift, "Drift repaired"),
         _ => return None,

@@ -7,7 +7,7 @@ use crate::support::*;
 #[test]
 fn a_tag_is_judged_approved_and_reaches_production_by_commits() {
     let mut site = Site::new(&[
-        "dev: deployment, test, evaluation {timeframe: 1s}",
+        "dev: deployment, evaluation {timeframe: 1s}",
         "hardening: deployment, release",
         "production: approval, deployment",
     ]);
@@ -43,12 +43,9 @@ fn a_tag_is_judged_approved_and_reaches_production_by_commits() {
         "Deploy web 1.10 to production\nDeploy web 1.10 to hardening\nDeploy web 1.10 to dev"
     );
     assert!(site.git("log -1").contains(&format!("Towpath-Task: {}", run["tasks"][1]["id"].as_str().unwrap())));
-    site.towpath("history").ok().says("tag web-1.10").says("approved by test (admin): CHG-7").says("test skipped");
+    site.towpath("history").ok().says("tag web-1.10").says("approved by test (admin): CHG-7");
     let judged = site.await_run("dev delivery 1.10", "pass");
-    site.towpath(&format!("history {}", judged["id"].as_str().unwrap()))
-        .ok()
-        .says("nothing runs it")
-        .says("errors     1      <10   <20");
+    site.towpath(&format!("history {}", judged["id"].as_str().unwrap())).ok().says("errors     1      <10   <20");
 }
 
 #[test]

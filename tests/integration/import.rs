@@ -287,13 +287,38 @@ fn a_difference_is_named_without_its_values() {
 }
 
 #[test]
+fn a_sequence_with_several_triggers_goes_on_starting_for_each() {
+    let shipyard = "apiVersion: spec.keptn.sh/0.2.3
+spec:
+  stages:
+    - {name: eu, sequences: [{name: delivery}]}
+    - {name: us, sequences: [{name: delivery}]}
+    - name: production
+      sequences:
+        - name: delivery # Either region will do.
+          triggeredOn: [{event: eu.delivery.finished}, {event: us.delivery.finished}]
+";
+    let world = keptn(shipyard);
+    for stage in ["eu", "us", "production"] {
+        on_branch(&world, stage, || chart(&world, "carts", "size: 1\n", "{{ .Values.size }}"));
+    }
+    world.towpath("import keptn").ok();
+    assert_eq!(read(&world, "shipyard.yaml"), format!("{shipyard}          waitFor: any\n"));
+}
+
+#[test]
 fn an_old_shipyard_gets_the_sequences_that_keptn_ran() {
     let world = keptn(
         "stages:\n- {name: dev, deployment_strategy: direct, test_strategy: functional, approval_strategy: {pass: manual}}\n\
          - {name: live, deployment_strategy: blue_green_service, remediation_strategy: automated, approval_strategy: {warning: manual}}\n",
     );
     ["dev", "live"].into_iter().for_each(|stage| on_branch(&world, stage, || chart(&world, "carts", "", "1")));
-    world.towpath("import keptn").ok().says("live/carts is SERVICE-primary");
+    world
+        .towpath("import keptn")
+        .ok()
+        .says("live/carts is SERVICE-primary")
+        .says("nothing can run the task `test` in dev");
+    world.write("project.yaml", &(read(&world, "project.yaml") + "executors: [test, get-action, action]\n"));
     world.towpath("validate --strict").ok();
     let shipyard = read(&world, "shipyard.yaml");
     let names: Vec<&str> = shipyard.lines().filter_map(|line| line.trim().strip_prefix("- name: ")).collect();

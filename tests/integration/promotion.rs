@@ -86,6 +86,35 @@ fn a_version_is_merged_rejected_superseded_and_rolled_back_by_pull_requests() {
 }
 
 #[test]
+fn a_rollback_that_waits_for_a_merge_is_announced_and_is_an_urgent_failure_until_then() {
+    let slack = Http::serve(|_| Answer::new(200, "ok"));
+    let mut shop = Forged::new(&["production: deployment, evaluation {timeframe: 1s}, undo"], |site| {
+        site.write("stages/production/stage.yaml", "promotion: pull-request\n");
+        site.write("project.yaml", "notifications: [{secret: PROJECT-slack, format: slack, events: [rollback]}]\n");
+        site.objective("vector(99)");
+        site.release("web-1.0.0");
+        site.pin("production", "web", "1.0.0");
+    });
+    shop.start();
+    shop.kubectl(&format!("create secret generic PROJECT-slack -n towpath-system --from-literal url={}", slack.url))
+        .ok();
+    tag(&shop, "1.1.0");
+    shop.merge(await_pull_request(&shop, "production delivery 1.1.0"), "merge");
+    let back = await_pull_request(&shop, "production undo 1.1.0");
+    eventually("people are told", || !slack.seen().is_empty());
+    let told = &slack.seen()[0].0.body;
+    assert!(told.contains("Urgent") && told.contains("1.1.0 stays in production until someone merges"), "{told}");
+
+    let attention = || shop.api("GET /api/v1/projects/PROJECT/board", &Value::Null).1["attention"].clone();
+    assert_eq!(attention()["failures"][0]["run"]["urgent"], true);
+    assert_eq!(attention()["approvals"], json!([]));
+    Browser::sign_in(&shop).open("").says("Urgent failure").says("web 1.1.0 is still in production");
+    shop.merge(back, "merge");
+    shop.await_run("production undo 1.1.0", "pass");
+    assert!(attention()["failures"].as_array().unwrap().iter().all(|matter| matter["run"]["urgent"] != true));
+}
+
+#[test]
 fn a_release_is_one_pull_request_and_a_rollback_may_commit() {
     let mut shop = Forged::new(&["production: deployment {deploymentstrategy: blue_green_service}, release"], |site| {
         site.write("stages/production/stage.yaml", "promotion: pull-request\nrollback: commit\n");

@@ -139,6 +139,26 @@ fn git_verifies_what_towpath_signs_and_nothing_is_signed_on_an_unsigned_commit()
 }
 
 #[test]
+fn a_signed_tag_needs_one_approver_who_is_not_the_owner_of_its_key() {
+    let mut site = Site::new(&["prod: approval"]);
+    require_signatures(&mut site.world);
+    // The name in the tag is `test`, and only the list of signers says whose key it is.
+    let signers = format!("\"ann (token),ann@example.com\" {}", public_key(&site, "ann"));
+    fs::write(site.home().join("signers"), signers).unwrap();
+    site.write("stages/prod/stage.yaml", "separateApprover: true\n");
+    site.push();
+    site.start();
+    site.git("tag -s -m signed web-1");
+    site.git("push -q origin web-1");
+    site.await_run("prod delivery 1", "waitingForApproval");
+    let [ann, bob] =
+        ["ann", "bob"].map(|name| site.towpath(&format!("token create {name} --role approver")).ok().stdout);
+    site.towpath_as(&ann, "approve web 1 --stage prod").fails().says("other than the version's publisher");
+    site.towpath_as(&bob, "approve web 1 --stage prod").ok();
+    site.await_run("prod delivery 1", "pass");
+}
+
+#[test]
 fn a_server_keeps_the_last_signed_state_and_delivers_only_signed_tags() {
     let mut site = Site::new(&["dev: deployment"]);
     require_signatures(&mut site.world);

@@ -43,6 +43,33 @@ fn adding_a_stage_rewires_the_triggers_and_removing_it_undoes_that() {
 }
 
 #[test]
+fn a_stage_that_inherits_several_triggers_inherits_how_they_combine() {
+    let world = World::with_no_cluster();
+    let shipyard = "apiVersion: spec.keptn.sh/0.2.3
+metadata: {name: PROJECT}
+spec:
+  stages:
+    - {name: eu, sequences: [{name: delivery}]}
+    - {name: us, sequences: [{name: delivery}]}
+    - name: qa
+      sequences:
+        - name: delivery
+          triggeredOn: [{event: eu.delivery.finished}, {event: us.delivery.finished}]
+          waitFor: any
+    - name: production
+      sequences:
+        - name: delivery
+          triggeredOn:
+            - event: qa.delivery.finished
+";
+    world.write("shipyard.yaml", shipyard);
+    world.commit();
+    world.towpath("stage remove qa").ok();
+    let rewired = world.read("shipyard.yaml");
+    assert!(rewired.ends_with("us.delivery.finished\n          waitFor: any\n"), "{rewired}");
+}
+
+#[test]
 fn every_shipyard_in_the_corpus_gains_and_loses_a_stage() {
     let Some(corpus) = corpus("shipyards/0.2") else { return };
     let (world, mut tried) = (World::with_no_cluster(), 0);

@@ -17,7 +17,7 @@ pub struct Attention {
     pub approvals: Vec<Matter>,
     /// Each once, however many services it spans.
     pub holds: Vec<Matter>,
-    /// What is broken now, and then the runs that failed.
+    /// The rollbacks that wait for a merge, then what is broken now, and then the runs that failed.
     pub failures: Vec<Matter>,
     /// With those that the lists leave out.
     pub total: usize,
@@ -46,7 +46,8 @@ impl Attention {
                     hold: None,
                 };
                 let of_run = |run: &RunSummary| Matter { run: Some(run.clone()), ..matter(&run.message) };
-                approvals.extend(cell.runs.iter().filter(|run| run.awaits_a_person()).map(of_run));
+                approvals.extend(cell.runs.iter().filter(|run| run.awaits_a_person() && !run.urgent).map(of_run));
+                failures.extend(cell.runs.iter().filter(|run| run.urgent).map(of_run));
                 for hold in cell.statuses().flat_map(|status| &status.holds) {
                     holds
                         .entry(&hold.id)
@@ -58,7 +59,10 @@ impl Attention {
             }
         }
         approvals.sort_by_key(|matter| matter.run.as_ref().map(|run| run.since));
-        failures.sort_by_key(|matter| matter.run.as_ref().map(|run| std::cmp::Reverse(run.since)));
+        failures.sort_by_key(|matter| {
+            let is_urgent = matter.run.as_ref().is_some_and(|run| run.urgent);
+            (!is_urgent, matter.run.as_ref().map(|run| std::cmp::Reverse(run.since)))
+        });
         let total = approvals.len() + holds.len() + failures.len();
         approvals.truncate(MOST_OF_A_KIND);
         failures.truncate(MOST_OF_A_KIND);

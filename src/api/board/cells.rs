@@ -6,6 +6,7 @@ use chrono::TimeDelta;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::api::Caller;
 use crate::cluster::Record;
 use crate::config::Project;
 use crate::engine::Reading;
@@ -35,7 +36,7 @@ pub enum Mark {
     /// A run waits for an approval or a merge.
     Approval,
     Held,
-    /// It does not sync, is not healthy, or its last run failed within a day.
+    /// It does not sync, is not healthy, its last run failed within a day, or its rollback waits for a merge.
     Failing,
     InFlight,
     /// It differs from Git, or was repaired within an hour.
@@ -76,6 +77,9 @@ pub struct RunSummary {
     pub since: Time,
     /// The URL of the one that it waits for.
     pub pull_request: Option<String>,
+    /// Whether it is a rollback that waits for a merge, so that the bad version stays meanwhile.
+    #[serde(default)]
+    pub urgent: bool,
 }
 
 impl RunSummary {
@@ -90,6 +94,7 @@ impl RunSummary {
             message: run.message.clone(),
             since: run.finished.or(task.and_then(|task| task.started)).unwrap_or(run.created),
             pull_request: task.and_then(|task| Some(task.pull_request.as_ref()?.url.clone())),
+            urgent: task.is_some_and(|task| task.name == "rollback" && task.awaits_merge()),
         }
     }
 
@@ -126,10 +131,11 @@ impl Cell {
             || self
                 .statuses()
                 .any(|status| status.health == HealthState::Progressing && status.sync == SyncState::Synced);
+        let has_failed_run = self.failed_run.is_some() || self.runs.iter().any(|run| run.urgent);
         let marks = [
             (Mark::Approval, self.runs.iter().any(RunSummary::awaits_a_person)),
             (Mark::Held, self.statuses().any(|status| !status.holds.is_empty())),
-            (Mark::Failing, self.failed_run.is_some() || self.statuses().any(is_failing)),
+            (Mark::Failing, has_failed_run || self.statuses().any(is_failing)),
             (Mark::InFlight, is_settling || self.runs.iter().any(|run| !run.awaits_a_person())),
             (Mark::Drift, is(SyncState::Drifted) || self.repaired.is_some()),
             (Mark::Suspended, is(SyncState::Suspended)),
@@ -142,10 +148,11 @@ fn cell<'a>(grid: &'a mut Grid, service: &str, stage: &str) -> &'a mut Cell {
     grid.entry(service.to_owned()).or_default().entry(stage.to_owned()).or_default()
 }
 
-pub(super) fn grid(project: &Project, facts: &Facts) -> Grid {
+pub(super) fn grid(project: &Project, facts: &Facts, caller: &Caller) -> Grid {
     let mut grid: Grid = project.services.iter().map(|service| (service.clone(), BTreeMap::new())).collect();
     for recorded in &facts.reading.services {
         let (cell, mut status) = (cell(&mut grid, &recorded.service, &recorded.stage), ServiceStatus::clone(recorded));
+        caller.conceal_status(&mut status);
         status.heed(&facts.reading.suspensions);
         if status.departed { cell.departed.push(status) } else { cell.status = Some(status) }
     }

@@ -78,6 +78,10 @@ pub struct Row {
 }
 
 impl Row {
+    fn is_urgent(&self) -> bool {
+        self.cells.values().flat_map(|cell| &cell.runs).any(|run| run.urgent)
+    }
+
     fn marks(&self) -> std::collections::BTreeSet<Mark> {
         self.cells.values().flat_map(|cell| cell.marks.iter().copied()).collect()
     }
@@ -90,7 +94,7 @@ impl Operation for GetBoard {
         Route::new(Method::GET, "/api/v1/projects/{project}/board", Permission::View).checking_stages()
     }
 
-    async fn run(self, api: &Api, _: Caller) -> Answer<Board> {
+    async fn run(self, api: &Api, caller: Caller) -> Answer<Board> {
         let (project, history) = (api.project(&self.project).await?, api.history(&self.project).await?);
         page_length(self.limit, "page")?;
         let any = RunFilter { service: self.service.clone(), ..RunFilter::default() };
@@ -109,11 +113,13 @@ impl Operation for GetBoard {
             let problem = Problem::warning("this server is not watching its cluster, so these states may be old");
             problems.push(problem.hint("see its /readyz and its log"));
         }
-        let (open, recent, events) = past.unwrap_or_default();
+        let (mut open, mut recent, events) = past.unwrap_or_default();
+        caller.conceal_runs(&mut open);
+        caller.conceal_runs(&mut recent);
         let facts = Facts { reading, open, recent, events, now: chrono::Utc::now() };
         let board = blocking(move || {
             let stages: Vec<&str> = project.stages.iter().map(|stage| stage.name.as_str()).collect();
-            let grid = cells::grid(&project, &facts);
+            let grid = cells::grid(&project, &facts, &caller);
             let mut board = self.select(&stages, grid);
             for stage in board.stages.iter_mut().filter(|stage| facts.reading.previews.contains(&stage.name)) {
                 (stage.removed, stage.preview) = (false, true);
@@ -132,7 +138,7 @@ impl GetBoard {
         let (attention, mut marks) = (Attention::of(&rows), BTreeMap::new());
         rows.iter().flat_map(Row::marks).for_each(|mark| *marks.entry(mark).or_default() += 1);
         rows.retain(|row| self.only.is_none_or(|mark| row.marks().contains(&mark)));
-        rows.sort_by_cached_key(|row| !row.marks().iter().any(|mark| mark.needs_a_person()));
+        rows.sort_by_cached_key(|row| (!row.is_urgent(), !row.marks().iter().any(|mark| mark.needs_a_person())));
         let (total, limit) = (rows.len(), self.limit.unwrap_or(USUAL_PAGE) as usize);
         let pages = total.div_ceil(limit).max(1);
         let page = self.page.unwrap_or(1).clamp(1, pages);

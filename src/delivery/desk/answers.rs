@@ -1,7 +1,7 @@
 //! What people and executors say to runs that are open: decisions, results, and pausing or aborting.
 
 use super::Desk;
-use crate::delivery::machine::{Control, TaskAnswer};
+use crate::delivery::machine::{Control, Decider, TaskAnswer};
 use crate::history::{Run, RunState};
 use crate::object::ServiceId;
 use crate::problem::{Problem, Result};
@@ -13,7 +13,7 @@ impl Desk {
         &mut self,
         id: &ServiceId,
         version: &str,
-        actor: &str,
+        decider: &Decider,
         answer: impl Fn() -> TaskAnswer,
     ) -> Result<Vec<Run>> {
         self.project().known_stage(&id.stage)?;
@@ -32,17 +32,25 @@ impl Desk {
                 Problem::new(format!("no approval waits for {} {version} in {}", id.service, id.stage)).hint(hint)
             );
         }
-        meant.iter().try_for_each(|(_, task)| self.machine.answer(task, actor, answer()))?;
+        // A person who has given the first approval to some of the runs can still give it to the others.
+        let outcomes: Vec<Result<()>> =
+            meant.iter().map(|(_, task)| self.machine.decide(task, decider, answer())).collect();
+        if outcomes.iter().all(Result::is_err) {
+            outcomes.into_iter().collect::<Result<()>>()?;
+        }
         self.advance();
         Ok(self.runs(&meant.iter().map(|(number, _)| *number).collect::<Vec<_>>()))
     }
 
     /// `id` finds the task. Its `name`, and its `context` unless that is empty, must agree. Returns the context.
+    ///
+    /// An approval is answered by `decider`, and any other task by `source`.
     pub fn answer(
         &mut self,
         id: &str,
         (name, context): (&str, &str),
         source: &str,
+        decider: Option<&Decider>,
         answer: TaskAnswer,
     ) -> Result<String> {
         let run = self.open_runs().find(|run| run.running_task().is_some_and(|task| task.id == id));
@@ -53,7 +61,10 @@ impl Desk {
             let problem = Problem::new(format!("that id is of a `{own_name}` task in the context {own_context}"));
             return Err(problem.hint("mend `type`, `shkeptncontext` or `triggeredid`"));
         }
-        self.machine.answer(id, source, answer)?;
+        match decider {
+            Some(decider) => self.machine.decide(id, decider, answer)?,
+            None => self.machine.answer(id, source, answer)?,
+        }
         Ok(found.unwrap_or_default().1)
     }
 

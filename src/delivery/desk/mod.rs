@@ -1,6 +1,7 @@
 //! The machine together with the project and its tags: where requests are checked and become runs.
 
 mod answers;
+mod impacts;
 mod orders;
 mod repository;
 mod rollbacks;
@@ -10,6 +11,7 @@ mod tags;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use impacts::Impact;
 pub use orders::Order;
 
 use self::rules::ProjectRules;

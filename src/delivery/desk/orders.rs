@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 
 use super::{Desk, new_context};
-use crate::config::{DELIVERY, Pin, Sequence, Stage};
+use crate::config::{DELIVERY, Pin, Sequence, Stage, Version};
 use crate::delivery::machine::Trigger;
 use crate::history::{Cause, Event, EventKind, Run};
 use crate::object::ServiceId;
@@ -27,6 +27,8 @@ pub struct Order {
     /// Whether it goes on to no other stage.
     pub only: bool,
     pub actor: String,
+    /// The stages where the actor may deploy. Absent for all.
+    pub permitted: Option<Vec<String>>,
     pub reason: String,
     pub context: Option<String>,
     pub data: Map<String, Value>,
@@ -36,11 +38,7 @@ impl Desk {
     /// Returns the first runs. An order that repeats an open run joins it.
     pub fn start(&mut self, order: Order) -> Result<Vec<Run>> {
         let sequences = self.sequences_for(&order)?;
-        let version = match (&order.version, sequences.first()) {
-            (Some(name), _) => self.version(&order.service, name)?,
-            (None, Some((stage, sequence))) if !sequence.has_task("deployment") => self.pin(stage, &order.service)?.1,
-            _ => return Err(Problem::new("a sequence that deploys needs a version").hint("name one in `version`")),
-        };
+        let version = self.version_for(&order, &sequences)?;
         let stages = self.project().stages_of(&order.service, &version);
         if let (Some(stage), Some(stages)) = (&order.stage, &stages)
             && order.only
@@ -50,7 +48,11 @@ impl Desk {
             let problem = Problem::new(format!("{service} {name} is not meant for {stage}: its `stages` are {stages}"));
             return Err(problem.hint("publish a version whose metadata.yaml lists that stage"));
         }
-        let (asked, known) = (Some(self.machine.now()), self.pinned_by_stage(&order.service));
+        let asked = Some(self.machine.now());
+        let mut known = self.pinned_by_stage(&order.service);
+        if let Some(permitted) = &order.permitted {
+            known.retain(|stage, _| permitted.contains(stage));
+        }
 
         let repeated = self.repeated_by(&order, &version.name, &sequences);
         if repeated.len() >= sequences.len() && order.data.is_empty() && order.context.is_none() {
@@ -58,23 +60,40 @@ impl Desk {
             for number in &repeated {
                 self.machine.update(*number, |machine, run| {
                     (run.cause.asked, run.cause.known) = (asked, known.clone());
+                    run.cause.permitted.clone_from(&order.permitted);
                     machine.record(Event::new(EventKind::RunJoined, message.clone()).of_run(run));
                 });
+                self.machine.bypass_wait(*number, &order.actor, &self.rules);
             }
+            self.advance();
             return Ok(self.runs(&repeated));
         }
 
         sequences.iter().try_for_each(|(stage, _)| self.check_room(stage, &order.service))?;
-        let cause = Cause { actor: order.actor, reason: order.reason, asked, known, only: order.only, stages };
+        let Order { actor, reason, permitted, only, .. } = order;
+        let cause = Cause { actor, reason, asked, permitted, known, only, stages };
         let context = order.context.map_or_else(new_context, Ok)?;
         let trigger = Trigger { context, service: order.service, version, cause, data: order.data };
         let started: Vec<i64> =
             sequences.iter().map(|(stage, sequence)| self.machine.start(&trigger, stage, sequence)).collect();
+        for number in &started {
+            self.machine.bypass_wait(*number, &trigger.cause.actor, &self.rules);
+        }
         Ok(self.runs(&started))
     }
 
+    pub(super) fn version_for(&self, order: &Order, sequences: &[(String, Sequence)]) -> Result<Version> {
+        match (&order.version, sequences.first()) {
+            (Some(name), _) => self.version(&order.service, name),
+            (None, Some((stage, sequence))) if !sequence.has_task("deployment") => {
+                Ok(self.pin(stage, &order.service)?.1)
+            }
+            _ => Err(Problem::new("a sequence that deploys needs a version").hint("name one in `version`")),
+        }
+    }
+
     /// Each with its stage.
-    fn sequences_for(&self, order: &Order) -> Result<Vec<(String, Sequence)>> {
+    pub(super) fn sequences_for(&self, order: &Order) -> Result<Vec<(String, Sequence)>> {
         let (shipyard, name) = (&self.project().shipyard, order.sequence.as_deref().unwrap_or(DELIVERY));
         let Some(stage) = &order.stage else {
             let stages = shipyard.first_stages(name).into_iter();

@@ -4,7 +4,7 @@ use serde_json::Map;
 
 use super::{Desk, new_context};
 use crate::config::{Pin, Sequence};
-use crate::delivery::machine::Trigger;
+use crate::delivery::machine::{Trigger, is_on_its_way};
 use crate::delivery::tasks;
 use crate::history::{Cause, Run};
 use crate::object::ServiceId;
@@ -12,7 +12,7 @@ use crate::problem::{Problem, Result};
 
 impl Desk {
     /// The runs that rolling `bad` back aborts.
-    fn in_the_way(&self, id: &ServiceId, bad: &str) -> Vec<i64> {
+    pub(super) fn in_the_way(&self, id: &ServiceId, bad: &str) -> Vec<i64> {
         let is_in_the_way =
             |run: &&Run| run.has_turn || ((run.has_deployed() || run.is_rollback()) && run.version == bad);
         self.open_runs().filter(|run| run.lane() == *id).filter(is_in_the_way).map(|run| run.number).collect()
@@ -25,7 +25,8 @@ impl Desk {
             Some(name) => Pin { version: Some(self.version(service, &name)?), ..Pin::default() },
             None => Pin { candidate: None, serves_candidate: false, ..pin },
         };
-        let aborted = self.runs(&self.in_the_way(&id, &bad.name));
+        let mut aborted = self.runs(&self.in_the_way(&id, &bad.name));
+        aborted.extend(self.machine.relying_on(&id, &bad.name).into_iter().filter(|run| is_on_its_way(run)).cloned());
         Ok((bad.name, restored, aborted))
     }
 

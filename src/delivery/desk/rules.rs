@@ -45,9 +45,11 @@ impl Rules for ProjectRules {
     }
 
     fn has_executor(&self, task: &str) -> bool {
-        self.project
-            .executors
-            .as_ref()
-            .map_or_else(|| self.executors.contains(task), |named| named.iter().any(|name| name == task))
+        let has_polled = self.executors.contains(task);
+        match &self.project.executors {
+            // Leaving `test` out of the list is how a project retires its executor.
+            Some(listed) => listed.iter().any(|name| name == task) || (has_polled && task != "test"),
+            None => has_polled,
+        }
     }
 }

@@ -7,7 +7,7 @@ use super::timeouts::timeout;
 use super::waits::is_own;
 use super::{Machine, Rules};
 use crate::config::parse_duration;
-use crate::history::{EventKind, Run, RunState, Stamp, Task, TaskState, Verdict, format_time};
+use crate::history::{EventKind, Run, RunState, Stamp, Task, TaskState, Verdict, WaitState, format_time};
 use crate::object::ServiceId;
 
 /// For each service and stage, the run that others wait for: its number and its version.
@@ -48,12 +48,16 @@ impl Machine {
         let next = run.tasks.iter().position(|task| matches!(task.state, TaskState::Pending | TaskState::Running));
         if !rules.shipyard().spec.stages.iter().any(|stage| stage.name == run.stage) {
             self.abort(run, format!("stage {} was removed", run.stage));
-        } else if let Some(why) = (!has_failed).then(|| self.overtaken(run, rules)).flatten() {
+        } else if has_failed {
+            self.finish(run, rules);
+        } else if let Some(why) = self.overtaken(run, rules).or_else(|| self.lost_evidence(run, rules)) {
             self.abort(run, why);
-        } else if has_failed || (next.is_none() && run.paused_by.is_none()) {
+        } else if run.wait_state() == Some(WaitState::Waiting) {
+            return self.await_upstream(run, rules);
+        } else if next.is_none() && run.paused_by.is_none() {
             self.finish(run, rules);
         } else if let Some(index) = next.filter(|index| run.tasks[*index].state == TaskState::Running) {
-            return self.watch(run, index);
+            return self.watch(run, index, rules);
         } else if let Some(index) = next.filter(|_| run.paused_by.is_none()) {
             return self.try_to_start(run, index, turns, rules);
         } else {
@@ -62,8 +66,12 @@ impl Machine {
         false
     }
 
-    fn watch(&mut self, run: &mut Run, index: usize) -> bool {
+    fn watch(&mut self, run: &mut Run, index: usize, rules: &impl Rules) -> bool {
         let task = &run.tasks[index];
+        if self.executor_deadline(run, rules).is_some_and(|deadline| deadline <= self.now) {
+            self.end_task(run, index, TaskState::Finished, Some(Verdict::Fail), why_nothing_runs(&task.name));
+            return true;
+        }
         let is_overdue = self.deadline(run).is_some_and(|deadline| deadline <= self.now);
         if is_overdue {
             self.end_task(run, index, TaskState::TimedOut, Some(Verdict::Fail), why_it_timed_out(task));
@@ -76,9 +84,6 @@ impl Machine {
         let skipped = match name.as_str() {
             _ if run.skipped.is_some() => run.skipped.clone(),
             "approval" if run.is_rollback() => Some("a rollback needs no approval".to_owned()),
-            "test" if !rules.has_executor("test") && !rules.declares(run, &run.tasks[index]) => {
-                Some("nothing runs it: there is no workflows/test.yaml, and no executor is known for `test`".to_owned())
-            }
             _ => None,
         };
         if let Some(why) = skipped {
@@ -142,6 +147,9 @@ impl Machine {
                 run.tasks[index].message.clone_from(&message);
                 wait(run, RunState::WaitingForApproval, message);
             }
+            ("test", _) if !run.tasks[index].is_declared && !rules.has_executor("test") => {
+                self.end_task(run, index, TaskState::Finished, Some(Verdict::Fail), why_nothing_runs(&name));
+            }
             _ => {
                 if name == "deployment" {
                     Stamp { version: run.delivered(), at: self.now }.add_to(&mut self.lane_mut(run).unproven);
@@ -156,9 +164,17 @@ impl Machine {
 }
 
 /// A run that waits for anything but its own task lets the next one go first.
-fn wait(run: &mut Run, state: RunState, message: String) -> bool {
+pub(super) fn wait(run: &mut Run, state: RunState, message: String) -> bool {
     (run.state, run.message, run.has_turn) = (state, message, false);
     false
+}
+
+fn why_nothing_runs(task: &str) -> String {
+    let file = if task == "get-action" { "remediation.yaml".to_owned() } else { format!("workflows/{task}.yaml") };
+    format!(
+        "nothing runs it: there is no {file}, and no executor is known for `{task}`; add that file, list the task \
+         under `executors` in project.yaml, or take it out of the shipyard"
+    )
 }
 
 fn why_it_timed_out(task: &Task) -> String {

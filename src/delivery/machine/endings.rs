@@ -1,8 +1,10 @@
 //! The end of a task and of a run, and the sequences that an end triggers.
 
+use super::upstream::wait_of;
 use super::{Machine, Rules, Trigger};
 use crate::config;
-use crate::history::{Effect, EventKind, Run, RunState, Stamp, TaskState, Verdict};
+use crate::history::{Effect, EventKind, Run, RunState, Stamp, TaskState, Verdict, WaitState};
+use crate::triggers::SequenceId;
 
 /// How often one sequence may run in one stage for one trigger.
 pub const MOST_ROUNDS: usize = 10;
@@ -50,6 +52,8 @@ impl Machine {
     fn close(&mut self, run: &mut Run, state: RunState, result: Option<Verdict>, message: String) {
         (run.state, run.result, run.message) = (state, result, message);
         (run.finished, run.has_turn, run.paused_by) = (Some(self.now), false, None);
+        let now = self.now;
+        self.lane_mut(run).note_end(run, now);
         let told = format!("{} {}: {}", run.sequence, result.map_or("aborted", Verdict::as_str), run.message);
         self.tell(run, EventKind::RunFinished, told.trim_end_matches([':', ' ']).to_owned());
     }
@@ -68,8 +72,11 @@ impl Machine {
         let stamp = Stamp { version: run.delivered(), at: self.now };
         match result {
             _ if run.has_task("rollback") => {}
-            Verdict::Fail if run.follows_deployment => self.lane_mut(run).withdraw_pass(stamp),
-            Verdict::Fail => self.abandon_candidate(run),
+            Verdict::Fail if run.has_deployed() => {
+                self.lane_mut(run).withdraw_pass(stamp);
+                self.abandon_candidate(run);
+            }
+            Verdict::Fail => {}
             _ if run.has_had(Effect::Live) => self.lane_mut(run).note_pass(stamp),
             _ => {}
         }
@@ -90,12 +97,24 @@ impl Machine {
             run.tasks.iter().find(|task| task.name == "deployment").is_some_and(|task| task.started.is_none());
         followers.sort_by_key(|(_, sequence)| !sequence.has_task("rollback"));
         for (stage, sequence) in followers {
+            let id = SequenceId::new(stage, &sequence.name);
+            let mut wait = None;
+            // A trigger that selects a failure or loops back starts the sequence by itself.
+            if result != Verdict::Fail && sequence.triggered_on.len() > 1 {
+                wait = wait_of(rules.shipyard(), &id, WaitState::Waiting)
+                    .filter(|wait| wait.sequences.contains(&run.sequence_id()));
+            }
+            if wait.is_some() && self.has_started_once(run, &id) {
+                continue;
+            }
             let number = self.start(&trigger, stage, sequence);
             self.update(number, |_, follower| {
                 (follower.triggered_by, follower.incoming) = (Some(run.id.clone()), Some(result));
+                follower.wait = wait;
                 if result == Verdict::Fail {
+                    // The reason reaches other stages, and the messages of commits.
                     follower.cause.reason =
-                        shortened(&format!("{} failed in {}: {}", run.sequence, run.stage, run.message));
+                        shortened(&format!("{} failed in {}: {}", run.sequence, run.stage, run.public_message()));
                 }
                 if follower.stage != run.stage {
                     return;
@@ -117,27 +136,6 @@ impl Machine {
         }
     }
 
-    /// A version that is taken out of a stage goes no further on the strength of having passed there.
-    pub(super) fn recall(&mut self, rollback: &Run) {
-        let has_passed_there = |run: &Run| {
-            let parent = |run: &&Run| self.runs.values().find(|other| Some(&other.id) == run.triggered_by.as_ref());
-            let mut before = std::iter::successors(Some(run), parent).skip(1).take(self.runs.len());
-            before.find(|other| other.stage == rollback.stage).is_some_and(|other| other.result != Some(Verdict::Fail))
-        };
-        let is_on_its_way = |run: &&Run| {
-            (&run.service, &run.version) == (&rollback.service, &rollback.version)
-                && run.stage != rollback.stage
-                && run.tasks.iter().any(|task| task.name == "deployment" && task.state == TaskState::Pending)
-                && !run.has_deployed()
-                && has_passed_there(run)
-        };
-        for number in self.open_runs().filter(is_on_its_way).map(|run| run.number).collect::<Vec<_>>() {
-            self.update(number, |machine, run| {
-                machine.abort(run, format!("{} was rolled back in {}", rollback.version, rollback.stage))
-            });
-        }
-    }
-
     /// The sequences to start, and one that would start if it had not run often enough.
     fn followers<'r>(
         &self,
@@ -146,13 +144,9 @@ impl Machine {
         rules: &'r impl Rules,
     ) -> (Vec<(&'r str, &'r config::Sequence)>, Option<String>) {
         let event = format!("{}.{}.finished", run.stage, run.sequence);
-        // A selector looks at the last task. Where that was skipped, it also looks at the one before.
-        let from = run.tasks.iter().rposition(|task| task.result.is_some()).unwrap_or(0);
-        let last_tasks =
-            run.tasks[from..].iter().filter(|task| task.state != TaskState::Pending).map(|task| task.name.as_str());
-        let fires = |trigger: &config::Trigger| {
-            trigger.event == event && last_tasks.clone().chain([""]).any(|task| trigger.selects(result.as_str(), task))
-        };
+        let last_tasks = run.last_tasks();
+        let fires =
+            |trigger: &config::Trigger| trigger.event == event && trigger.selects_any(result.as_str(), &last_tasks);
         let triggered = rules.shipyard().sequences().filter(|(stage, sequence)| {
             sequence.triggered_on.iter().any(fires)
                 && (!run.cause.only || *stage == run.stage)

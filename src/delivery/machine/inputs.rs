@@ -17,6 +17,8 @@ const MOST_DATA: usize = 256 << 10;
 pub enum Report {
     /// What it is waiting for.
     Note(String),
+    /// What keeps it from measuring. This quotes no log, and is the run's message too.
+    Outage(String),
     /// It measures until this time, which its timeout counts from.
     Measuring(Time),
     Pinned {
@@ -80,7 +82,7 @@ pub enum Control {
 
 impl Machine {
     /// The run and the index of a task that is running.
-    fn running(&self, task: &str) -> Option<(&Run, usize)> {
+    pub(super) fn running(&self, task: &str) -> Option<(&Run, usize)> {
         let run = self.runs.get(self.tasks.get(task)?)?;
         Some((run, run.tasks.iter().position(|found| found.id == task && found.state == TaskState::Running)?))
     }
@@ -93,6 +95,10 @@ impl Machine {
         let Some((number, index)) = self.running(task).map(|(run, index)| (run.number, index)) else { return };
         self.update(number, |machine, run| match report {
             Report::Note(note) => run.tasks[index].message = shortened(&note),
+            Report::Outage(note) => {
+                run.tasks[index].message = shortened(&note);
+                run.message = shortened(&format!("{} is {note}", run.tasks[index].name));
+            }
             Report::Measuring(end) => {
                 let task = &mut run.tasks[index];
                 (task.not_before, task.message) = (Some(end), format!("measuring until {}", format_time(end)));
@@ -114,12 +120,14 @@ impl Machine {
                 _ => format!("commit {commit:.10} makes {} the version", version.name),
             };
             task.commit = Some(commit);
-            run.message.clone_from(&message);
+            // That the service is suspended is the more useful thing to say.
+            if run.suspension.is_none() {
+                run.message.clone_from(&message);
+            }
             self.tell(run, EventKind::PinMoved, message);
         }
         if run.has_gone_back() {
             Stamp { version: run.delivered(), at }.add_to(&mut self.lane_mut(run).rolled_back);
-            self.recall(run);
         }
         let lane = self.lane_mut(run);
         match effect {

@@ -3,10 +3,13 @@
 //! What is to be done is part of its state: a task that is `Running`. So recovery is loading the state.
 
 mod advance;
+mod approvals;
 mod endings;
+mod evidence;
 mod inputs;
 mod proposals;
 mod timeouts;
+mod upstream;
 mod waits;
 
 use std::cmp::Ordering;
@@ -14,6 +17,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::{Map, Value};
 
+pub use approvals::{Decider, already_approved};
+pub use evidence::is_on_its_way;
 pub use inputs::{Control, End, Outcome, Report, TaskAnswer};
 pub use waits::is_own;
 
@@ -32,6 +37,7 @@ pub trait Rules {
     fn order(&self, one: &Version, other: &Version) -> Option<Ordering>;
     /// The names of the version and the candidate that Git has there. `None` while that does not read.
     fn pinned(&self, id: &ServiceId) -> Option<Vec<String>>;
+    /// Whether an outside executor is known to answer tasks of this name.
     fn has_executor(&self, task: &str) -> bool;
     /// Whether the repository says how to carry a task out.
     fn declares(&self, run: &Run, task: &Task) -> bool;
@@ -75,7 +81,7 @@ fn run_id(context: &str, number: i64) -> String {
 
 impl Machine {
     pub fn new(runs: Vec<Run>, lanes: Vec<(ServiceId, Lane)>, last_event: i64, now: Time) -> Self {
-        Self {
+        let mut machine = Self {
             last_run: runs.iter().map(|run| run.number).max().unwrap_or(0),
             tasks: runs.iter().flat_map(|run| run.tasks.iter().map(|task| (task.id.clone(), run.number))).collect(),
             runs: runs.into_iter().map(|run| (run.number, run)).collect(),
@@ -86,6 +92,20 @@ impl Machine {
             changed_runs: BTreeSet::new(),
             changed_lanes: BTreeSet::new(),
             changes: Changes::default(),
+        };
+        machine.fill_in_results();
+        machine
+    }
+
+    /// A history from release 0.1.0 has no results in its lanes, so they are taken from the runs that were loaded.
+    fn fill_in_results(&mut self) {
+        for run in self.runs.values().filter(|run| !run.tasks.is_empty()) {
+            let Some(finished) = run.finished else { continue };
+            let lane = self.lanes.entry(run.lane()).or_default();
+            if lane.result(&run.version, &run.sequence).is_none_or(|known| known.at < finished) {
+                lane.note_end(run, finished);
+                self.changed_lanes.insert(run.lane());
+            }
         }
     }
 
@@ -120,7 +140,7 @@ impl Machine {
             triggered_after: task.triggered_after.clone(),
             ..Task::default()
         };
-        let is_elsewhere = trigger.cause.stages.as_ref().is_some_and(|stages| !stages.iter().any(|name| name == stage));
+        let is_elsewhere = trigger.cause.skips(stage);
         let run = Run {
             number: self.last_run,
             context: trigger.context.clone(),

@@ -22,6 +22,11 @@ impl Machine {
             task.message = format!("waiting for the merge of {}", pull.url);
             (run.state, run.message) = (RunState::WaitingForMerge, task.message.clone());
             self.tell(run, EventKind::PullRequestWaiting, run.message.clone());
+            if run.tasks[index].name == "rollback" {
+                let message = format!("{} stays in {} until someone merges {}", run.version, run.stage, pull.url);
+                run.message.clone_from(&message);
+                self.tell(run, EventKind::RollbackWaiting, message);
+            }
         }
         run.tasks[index].pull_request = Some(pull);
     }
@@ -37,7 +42,7 @@ impl Machine {
             match next.filter(|_| run.state == RunState::Queued && run.lane() == holder.lane()) {
                 Some("rollback") => !holder.is_rollback(),
                 Some("deployment") if run.version != holder.version => {
-                    run.cause.asked > Some(holder.created)
+                    run.asked() > Some(holder.created)
                         || rules.order(&run.delivered(), &holder.delivered()) != Some(Ordering::Less)
                 }
                 _ => false,

@@ -1,3 +1,5 @@
+mod gates;
+
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
@@ -15,6 +17,8 @@ struct Yard {
     shipyard: Shipyard,
     frozen_until: Time,
     pins: HashMap<ServiceId, Vec<String>>,
+    /// The tasks that have no executor.
+    unanswered: Vec<&'static str>,
 }
 
 impl Rules for Yard {
@@ -42,8 +46,8 @@ impl Rules for Yard {
         false
     }
 
-    fn has_executor(&self, _: &str) -> bool {
-        true
+    fn has_executor(&self, task: &str) -> bool {
+        !self.unanswered.contains(&task)
     }
 }
 
@@ -76,7 +80,7 @@ impl Bench {
         let shipyard = serde_json::from_value(json!({"apiVersion": "", "spec": {"stages": stages}})).unwrap();
         let machine = Machine::new(Vec::new(), Vec::new(), 0, Time::UNIX_EPOCH);
         Self {
-            yard: Yard { shipyard, frozen_until: Time::UNIX_EPOCH, pins: HashMap::new() },
+            yard: Yard { shipyard, frozen_until: Time::UNIX_EPOCH, pins: HashMap::new(), unanswered: Vec::new() },
             machine,
             runs: BTreeMap::new(),
             lanes: HashMap::new(),
@@ -392,8 +396,15 @@ proptest! {
             bench.check(&mut started);
         }
         for _ in 0..5000 {
-            let Some(number) = bench.machine.open_runs().map(|run| run.number).next() else { break };
-            bench.machine.control(number, Control::Resume, "x");
+            let open: Vec<i64> = bench.machine.open_runs().map(|run| run.number).collect();
+            if open.is_empty() {
+                break;
+            }
+            open.iter().for_each(|number| bench.machine.control(*number, Control::Resume, "x"));
+            // A sequence that a selector has passed over never runs, so only a person ends the wait for it.
+            if bench.machine.open_runs().all(|run| run.state == RunState::WaitingForUpstream) {
+                bench.machine.control(open[0], Control::Abort, "x");
+            }
             bench.make(if bench.running().is_empty() { Move::Wait(500) } else { Move::Complete(0, Verdict::Pass) });
         }
         prop_assert!(bench.runs.values().all(|run| !run.is_open()));

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use chrono::TimeDelta;
 
-use super::Machine;
+use super::{Machine, Rules, is_own};
 use crate::cluster::Suspension;
 use crate::config::parse_duration;
 use crate::history::{Run, RunState, Task, Time};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a task waits for an executor that the server has never heard from. One that is running polls sooner.
+const UNKNOWN_EXECUTOR_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An approval waits for ever unless it says otherwise, and a workflow has a timeout of its own.
 pub fn timeout(task: &Task) -> Option<Duration> {
@@ -57,13 +59,28 @@ impl Machine {
 
     /// When the run's running task times out, unless something changes first.
     pub(super) fn deadline(&self, run: &Run) -> Option<Time> {
+        self.time_after(run, timeout(run.running_task()?)?)
+    }
+
+    /// When the running task fails for want of anything that could run it.
+    pub(super) fn executor_deadline(&self, run: &Run, rules: &impl Rules) -> Option<Time> {
+        let task = run.running_task()?;
+        let is_taken = !task.executors.is_empty() || !task.answers.is_empty();
+        if is_own(task) || task.name == "approval" || is_taken || rules.has_executor(&task.name) {
+            return None;
+        }
+        self.time_after(run, UNKNOWN_EXECUTOR_TIMEOUT)
+    }
+
+    /// When the running task will have had this much time.
+    fn time_after(&self, run: &Run, limit: Duration) -> Option<Time> {
         let task = run.running_task()?;
         if run.suspension.is_some() || !can_time_out(task) {
             return None;
         }
         let restarts = [Some(self.resumed), run.resumed, task.not_before];
         let start = restarts.into_iter().flatten().fold(task.started?, Time::max);
-        start.checked_add_signed(TimeDelta::from_std(timeout(task)?).ok()?)
+        start.checked_add_signed(TimeDelta::from_std(limit).ok()?)
     }
 
     pub fn has_overdue_task(&self, now: Time) -> bool {

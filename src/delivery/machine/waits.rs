@@ -16,7 +16,7 @@ impl Machine {
     /// When time alone next changes something.
     pub fn next_alarm(&self, rules: &impl Rules) -> Option<Time> {
         let of_run = |run: &Run| match run.running_task() {
-            Some(_) => self.deadline(run),
+            Some(_) => self.deadline(run).into_iter().chain(self.executor_deadline(run, rules)).min(),
             None => {
                 let delay = run.tasks.iter().filter_map(|task| task.not_before).find(|end| *end > self.now);
                 delay.or_else(|| Some(rules.freeze(&run.stage, self.now)?.0))
@@ -32,7 +32,7 @@ impl Machine {
         let is_concerned =
             (run.has_task("deployment") || run.has_deployed()) && run.skipped.is_none() && !run.has_task("rollback");
         let lane = self.lanes.get(&run.lane()).filter(|_| is_concerned && !is_moving)?;
-        let is_unasked = |stamp: &&Stamp| run.cause.asked.is_none_or(|asked| asked < stamp.at);
+        let is_unasked = |stamp: &&Stamp| run.asked().is_none_or(|asked| asked < stamp.at);
         let again = || format!("{} deploys it anyway", deploy_command(&run.service, &run.version, &run.stage));
         if Stamp::find(&lane.rolled_back, &run.version).filter(is_unasked).is_some() {
             return Some(format!("{} was rolled back here; {}", run.version, again()));

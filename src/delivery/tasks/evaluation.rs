@@ -1,10 +1,10 @@
 //! `evaluation`: measures the indicators over a window, and scores them.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use tokio::time::Instant;
 
 use super::{Job, Stop, stop};
@@ -12,20 +12,24 @@ use crate::backoff::Backoff;
 use crate::cluster::read_secret;
 use crate::config::{Pin, Project, Slo, Version, first_problem, parse_duration};
 use crate::delivery::machine::{End, Outcome, Report};
+use crate::delivery::prometheus::QueryResult;
 use crate::delivery::query::{Facts, query};
 use crate::delivery::score::{Measures, score};
 use crate::delivery::{Prometheus, cloudevents};
 use crate::history::{Evaluation, TaskState, Time, Verdict};
 use crate::object::Object;
 use crate::problem::{Problem, Result};
+use crate::redact;
 use crate::threads::blocking;
 use crate::wording::{figure, list};
 
 /// The window of an evaluation that has none of its own, and follows no test.
 const DEFAULT_TIMEFRAME: Duration = Duration::from_secs(300);
 const QUERIES_AT_ONCE: usize = 4;
-/// A Prometheus that restarts should not cost a rollback.
-const PATIENCE: Duration = Duration::from_secs(15);
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(8));
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// A partial answer is asked for again for this long, so that a store that restarts does not cost a rollback.
+const PARTIAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Window = (Time, Time);
 
@@ -133,34 +137,46 @@ impl Job {
         facts.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(labels).collect()
     }
 
+    /// Queries each indicator. While Prometheus is unavailable it keeps trying, until the machine times the task out.
     async fn measure(&self, prometheus: &Prometheus, slo: &Slo, facts: &Facts, at: Time) -> Measures {
-        let indicators: BTreeSet<&String> = slo.objectives.iter().map(|objective| &objective.sli).collect();
-        let (mut backoff, gives_up) =
-            (Backoff::new(Duration::from_millis(500), Duration::from_secs(4)), Instant::now() + PATIENCE);
+        let mut measures = Measures::new();
+        let mut unanswered = BTreeMap::new();
+        for objective in &slo.objectives {
+            match query(slo, &objective.sli, facts) {
+                Ok(query) => _ = unanswered.insert(objective.sli.clone(), query),
+                Err(why) => _ = measures.insert(objective.sli.clone(), Err(why)),
+            }
+        }
+        let mut backoff = RETRIES;
+        let mut partial_since = None;
         loop {
-            let one = |indicator: &String| {
-                let (indicator, query) = (indicator.clone(), query(slo, indicator, facts));
-                async move {
-                    match query {
-                        Ok(query) => {
-                            Ok::<_, Problem>((indicator, prometheus.value(&self.workshop.http, &query, at).await?))
-                        }
-                        Err(why) => Ok((indicator, Err(why))),
+            let ask = |(indicator, query): (String, String)| async move {
+                (indicator, prometheus.query(&self.workshop.http, &query, at).await)
+            };
+            let answers: Vec<_> =
+                stream::iter(unanswered.clone()).map(ask).buffer_unordered(QUERIES_AT_ONCE).collect().await;
+            let mut pause = backoff.next_delay();
+            let mut outage = None;
+            for (indicator, answer) in answers {
+                match answer {
+                    QueryResult::Value(value) => _ = measures.insert(indicator, Ok(value)),
+                    QueryResult::Partial(why)
+                        if partial_since.get_or_insert_with(Instant::now).elapsed() < PARTIAL_ANSWER_TIMEOUT =>
+                    {
+                        outage = Some(why);
+                    }
+                    QueryResult::Missing(why) | QueryResult::Partial(why) => _ = measures.insert(indicator, Err(why)),
+                    QueryResult::Unavailable { cause, retry_after } => {
+                        pause = pause.max(retry_after.unwrap_or_default().min(MAX_RETRY_AFTER));
+                        outage = Some(cause);
                     }
                 }
-            };
-            let all: Vec<_> = indicators.iter().copied().map(one).collect();
-            match stream::iter(all).buffer_unordered(QUERIES_AT_ONCE).try_collect().await {
-                Ok(measures) => return measures,
-                Err(problem) if problem.is_transient && Instant::now() < gives_up => self.note(problem.to_string()),
-                Err(problem) => {
-                    return indicators
-                        .into_iter()
-                        .map(|indicator| (indicator.clone(), Err(problem.to_string())))
-                        .collect();
-                }
             }
-            tokio::time::sleep(backoff.next_delay()).await;
+            let Some(cause) = outage else { return measures };
+            unanswered.retain(|indicator, _| !measures.contains_key(indicator));
+            let url = redact::url(&prometheus.url);
+            self.report(Report::Outage(format!("waiting for Prometheus at {url}: {cause}")));
+            tokio::time::sleep(pause).await;
         }
     }
 }

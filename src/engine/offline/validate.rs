@@ -27,6 +27,7 @@ pub async fn validate(renderer: &Renderer, project: Arc<Project>, scope: &Scope)
         let mut unread = config::unread_files(&whole, &at_head);
         unread.extend(objective_problems(&whole, &at_head, &narrowed));
         unread.extend(config::task_file_problems(&whole));
+        unread.extend(unrunnable_tasks(&whole, &at_head, &narrowed));
         (at_head, unread)
     })
     .await?;
@@ -55,6 +56,7 @@ pub async fn validate_head(
             problem.location.as_ref().is_some_and(|place| crate::git::is_within(&place.file, &folder))
         };
         problems.extend(config::task_file_problems(&whole).into_iter().filter(is_its_own));
+        problems.extend(unrunnable_tasks(&whole, &at_head, &narrowed));
         (at_head, problems)
     })
     .await?;
@@ -115,6 +117,11 @@ fn objective_problems(project: &Project, at_head: &[Placement], scope: &Scope) -
         problems
     };
     at_head.iter().filter(|placement| scope.covers(&placement.id)).flat_map(of_one).collect()
+}
+
+fn unrunnable_tasks(project: &Project, at_head: &[Placement], scope: &Scope) -> Vec<Problem> {
+    let covered: Vec<&Placement> = at_head.iter().filter(|placement| scope.covers(&placement.id)).collect();
+    config::workflow::unrunnable_tasks(project, &covered)
 }
 
 fn each_once(mut problems: Vec<Problem>) -> Vec<Problem> {

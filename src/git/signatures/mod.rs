@@ -161,8 +161,13 @@ impl Snapshot {
 
     /// Fails if signatures are required, and the tag exists, and no allowed signer has signed it under this name.
     pub fn check_tag(&self, name: &str) -> Result<()> {
-        let (Some(signers), Some(id)) = (&self.store.policy.signers, self.tag_id(name)) else { return Ok(()) };
-        let Some(objects) = self.objects() else { return Ok(()) };
+        self.tag_signers(name).map(drop)
+    }
+
+    /// Checks the tag, and returns the names that the allowed signers give its key. Empty where none are required.
+    pub fn tag_signers(&self, name: &str) -> Result<Vec<String>> {
+        let (Some(signers), Some(id)) = (&self.store.policy.signers, self.tag_id(name)) else { return Ok(Vec::new()) };
+        let Some(objects) = self.objects() else { return Ok(Vec::new()) };
         let (object, store) = (objects.repository.find_object(id, None)?, objects.repository.odb()?);
         let checked = match object.as_tag() {
             None => Err("is not signed".to_owned()),
@@ -171,7 +176,7 @@ impl Snapshot {
             Some(tag) => {
                 let raw = store.read(id)?;
                 let (content, signature) = split_tag(raw.data());
-                signers.check(signature, content, tag.tagger().map_or(0, |tagger| tagger.when().seconds()))
+                signers.identify(signature, content, tag.tagger().map_or(0, |tagger| tagger.when().seconds()))
             }
         };
         checked.map_err(|why| {

@@ -13,6 +13,8 @@ pub struct Signers(Vec<Signer>);
 
 #[derive(Default, PartialEq)]
 struct Signer {
+    /// The names before the key, less those that are patterns.
+    names: Vec<String>,
     key: Vec<u8>,
     valid_after: Option<i64>,
     valid_before: Option<i64>,
@@ -33,6 +35,11 @@ impl Signers {
 
     /// The error says what is wrong, in words that follow the name of what was signed at `time`.
     pub fn check(&self, signature: Option<&[u8]>, content: &[u8], time: i64) -> Result<(), String> {
+        self.identify(signature, content, time).map(drop)
+    }
+
+    /// Checks the signature, and returns the names that the file gives its key.
+    pub fn identify(&self, signature: Option<&[u8]>, content: &[u8], time: i64) -> Result<Vec<String>, String> {
         let signature = String::from_utf8_lossy(signature.ok_or("is not signed")?);
         if !signature.starts_with("-----BEGIN SSH") {
             return Err("is signed, but not with an SSH key".to_owned());
@@ -40,13 +47,14 @@ impl Signers {
         let key = ssh::signer(&signature, content).ok_or("has a signature that does not hold")?;
         let mut listed = self.0.iter().filter(|signer| signer.key == key).peekable();
         let why = if listed.peek().is_some() { "is not valid at that date" } else { "is not an allowed signer" };
-        let is_valid = |signer: &Signer| {
+        let is_valid = |signer: &&Signer| {
             signer.valid_after.is_none_or(|start| start <= time) && signer.valid_before.is_none_or(|end| time <= end)
         };
-        match listed.any(is_valid) {
-            true => Ok(()),
-            false => Err(format!("is signed by the key {}, which {why}", ssh::fingerprint(&key))),
+        let valid: Vec<&Signer> = listed.filter(is_valid).collect();
+        if valid.is_empty() {
+            return Err(format!("is signed by the key {}, which {why}", ssh::fingerprint(&key)));
         }
+        Ok(valid.iter().flat_map(|signer| signer.names.clone()).collect())
     }
 }
 
@@ -63,6 +71,10 @@ impl Signer {
                 .hint("write a name and the content of a .pub file: Ed25519, ECDSA P-256 or P-384, or RSA")
         })?;
         let (mut signer, mut is_for_git) = (Self { key, ..Self::default() }, true);
+        if index > 0 {
+            let names = words[0].trim_matches('"').split(',').filter(|name| !name.contains(['*', '?', '!']));
+            signer.names = names.map(str::to_owned).collect();
+        }
         for option in split_outside_quotes(if index == 2 { words[1] } else { "" }, |c| c == ',') {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             let value = value.trim_matches('"');

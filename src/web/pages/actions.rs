@@ -131,9 +131,13 @@ pub async fn perform(visit: &Visit) -> Answer<Page> {
     match act(visit).await {
         Ok(started) => {
             let run = started.and_then(|started| started.runs.into_iter().next());
+            let mut done = visit.fields.text("action");
+            if action(visit)? == Action::Approve && run.is_some() {
+                done.push_str("-waits");
+            }
             let next = run.map_or_else(|| back(visit), |run| visit.path(&["runs", &run.id]));
             let joint = if next.contains('?') { '&' } else { '?' };
-            Ok(Page::Redirect(format!("{next}{joint}done={}", visit.fields.text("action"))))
+            Ok(Page::Redirect(format!("{next}{joint}done={done}")))
         }
         Err(refusal) => {
             let mut data = foresee(visit).await?;
@@ -149,7 +153,11 @@ async fn act(visit: &Visit) -> Answer<Option<Started>> {
     match action {
         Action::Approve | Action::Reject => {
             let (Run { service, version, stage, .. }, approved) = (named_run(visit).await?, action == Action::Approve);
-            visit.call(Decide { project, service, version, stage, approved, reason }).await?;
+            let affected = visit.call(Decide { project, service, version, stage, approved, reason }).await?;
+            // The run's page says what it still waits for.
+            if !affected.notes.is_empty() {
+                return Ok(Some(affected.runs.into()));
+            }
         }
         Action::Abort | Action::Pause | Action::Continue => {
             let action = match action {
