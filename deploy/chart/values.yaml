@@ -70,11 +70,15 @@ rbac:
       resources: ["*"]
       verbs: ["*"]
 
+# It publishes the console, the API and the webhooks, but not /metrics or /readyz.
 ingress:
   enabled: false
   host: ""
   className: ""
+  # A Secret with the host's certificate. The Ingress needs this or `externalTls`.
   tlsSecret: ""
+  # A load balancer in front holds the certificate, and refuses or redirects plain HTTP.
+  externalTls: false
   annotations: {}
 
 networkPolicy:

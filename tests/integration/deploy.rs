@@ -64,6 +64,33 @@ fn the_chart_renders_every_option_and_refuses_what_cannot_work() {
 }
 
 #[test]
+fn the_ingress_needs_tls_and_publishes_every_route_but_the_metrics_and_the_readiness() {
+    let with = |key: &str, value: Value| {
+        template(&json!({"ingress": {"enabled": true, "host": "towpath.example.com", key: value}}))
+    };
+    with("className", json!("nginx")).fails().says("set `ingress.tlsSecret`");
+    with("externalTls", json!(true)).ok().says("https://towpath.example.com").omits("secretName");
+    let rendered = with("tlsSecret", json!("tls")).ok().says(r#""kubernetes.io/ingress.allow-http":"false""#).stdout;
+
+    let ingress = rendered.split("---\n").find(|object| object.contains("kind: Ingress\n")).unwrap();
+    let object = World::new().run_with("kubectl create --dry-run=client -o json -f -", ingress).ok().json();
+    let paths = object["spec"]["rules"][0]["http"]["paths"].as_array().unwrap();
+    let is_published = |route: &str| {
+        paths.iter().any(|rule| {
+            let path = rule["path"].as_str().unwrap();
+            let below = format!("{}/", path.trim_end_matches('/'));
+            route == path || (rule["pathType"] == "Prefix" && route.starts_with(&below))
+        })
+    };
+    let found = in_root(r#"grep -rhoE route\("/[^"]* src/server src/web"#, "").ok().stdout;
+    let routes: Vec<&str> = found.lines().map(|line| line.split_once('"').unwrap().1).collect();
+    assert!(routes.contains(&"/metrics") && routes.contains(&"/sign-in"));
+    for route in routes.into_iter().chain(["/api/v1/projects"]) {
+        assert_eq!(is_published(route), !["/metrics", "/readyz"].contains(&route), "{route}");
+    }
+}
+
+#[test]
 fn the_alerts_pass_their_tests_and_the_manual_explains_each() {
     let (rules, manual) =
         ("deploy/chart/files/alerts.yaml", fs::read_to_string(in_checkout("docs/operations.md")).unwrap());

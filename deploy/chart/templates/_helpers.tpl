@@ -37,6 +37,8 @@ towpath.dev/prune: never
   {{- fail "a server with no volume needs `token.secret`, a Secret with the admin token" }}
 {{- else if and .Values.ingress.enabled (not .Values.ingress.host) }}
   {{- fail "the Ingress needs `ingress.host`" }}
+{{- else if and .Values.ingress.enabled (not .Values.ingress.tlsSecret) (not .Values.ingress.externalTls) }}
+  {{- fail "tokens must not travel over plain HTTP: set `ingress.tlsSecret`, or `ingress.externalTls: true` if a load balancer in front holds the certificate" }}
 {{- end }}
 {{- end }}
 
@@ -44,7 +46,7 @@ towpath.dev/prune: never
 {{- $env := dict "HOME" "/home/towpath" "TOWPATH_RUNNER_IMAGE" (include "towpath.image" .) }}
 {{- $ingress := .Values.ingress }}
 {{- if $ingress.enabled }}
-  {{- $_ := set $env "TOWPATH_PUBLIC_URL" (printf "%s://%s" (ternary "http" "https" (empty $ingress.tlsSecret)) $ingress.host) }}
+  {{- $_ := set $env "TOWPATH_PUBLIC_URL" (printf "https://%s" $ingress.host) }}
 {{- end }}
 {{- with .Values.publicUrl }}{{ $_ := set $env "TOWPATH_PUBLIC_URL" . }}{{ end }}
 {{- with .Values.logStore }}{{ $_ := set $env "TOWPATH_LOG_STORE" . }}{{ end }}
