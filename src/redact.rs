@@ -15,11 +15,15 @@ pub const MASK: &str = "***";
 pub const MASKED_FIELDS: &str = "towpath.dev/masked";
 /// Away from the Secret that holds it, a shorter value cannot be told from an ordinary word or number.
 const SHORTEST_RECOGNISABLE: usize = 6;
+/// At the edge of an excerpt, this much of a secret is masked. Less gives next to nothing away.
+const SHORTEST_FRAGMENT: usize = 4;
 
 /// Known secret values, in each spelling that a program might print.
 #[derive(Clone, Default)]
 pub struct Redactor {
     spellings: BTreeSet<String>,
+    /// The lines of values that have several. They are masked in messages, and not in diffs, where they are too common.
+    lines: BTreeSet<String>,
 }
 
 impl Redactor {
@@ -31,6 +35,7 @@ impl Redactor {
 
     pub fn extend(&mut self, other: &Self) {
         self.spellings.extend(other.spellings.iter().cloned());
+        self.lines.extend(other.lines.iter().cloned());
     }
 
     pub fn learn_object(&mut self, object: &Value) {
@@ -44,6 +49,10 @@ impl Redactor {
             let core = value.trim_matches(|c: char| !c.is_alphanumeric());
             self.spellings.extend((core.len() >= SHORTEST_RECOGNISABLE).then(|| core.to_owned()));
         }
+        if value.contains('\n') {
+            let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_RECOGNISABLE);
+            self.lines.extend(lines.map(str::to_owned));
+        }
     }
 
     /// For text that is masked a line at a time.
@@ -52,7 +61,32 @@ impl Redactor {
     }
 
     pub fn text(&self, text: &str) -> String {
-        replace_all(text, &self.spellings)
+        mask_spans(text, matches(text, &self.spellings))
+    }
+
+    /// For what a program said. That may have been cut at a line's end, or its lines may have been joined.
+    pub fn message(&self, text: &str) -> String {
+        mask_spans(text, matches(text, self.spellings.iter().chain(&self.lines)))
+    }
+
+    /// For a piece of a longer text, which may begin or end in the middle of a secret.
+    pub fn excerpt(&self, text: &str) -> String {
+        let mut spans = matches(text, self.spellings.iter().chain(&self.lines));
+        // A character that was cut in two has become the replacement character.
+        let start = text.len() - text.trim_start_matches(char::REPLACEMENT_CHARACTER).len();
+        let end = text.trim_end_matches([char::REPLACEMENT_CHARACTER, '\n']).len();
+        for spelling in &self.spellings {
+            for (place, _) in spelling.char_indices() {
+                let (front, back) = spelling.split_at(place);
+                if front.len() >= SHORTEST_FRAGMENT && text[..end].ends_with(front) {
+                    spans.push((end - front.len(), end));
+                }
+                if back.len() >= SHORTEST_FRAGMENT && text[start..].starts_with(back) {
+                    spans.push((start, start + back.len()));
+                }
+            }
+        }
+        mask_spans(text, spans)
     }
 
     /// For a text that was cut short, perhaps within a secret. It loses as much of its end as one could fill.
@@ -76,7 +110,7 @@ impl Redactor {
     }
 
     pub fn problem(&self, problem: Problem) -> Problem {
-        Problem { message: self.text(&problem.message), ..problem }
+        Problem { message: self.message(&problem.message), ..problem }
     }
 }
 
@@ -117,10 +151,14 @@ fn spellings(value: &str) -> Vec<String> {
     all
 }
 
-/// Masks the union of all matches, so that overlapping values leave no remainder of each other.
-fn replace_all(text: &str, needles: &BTreeSet<String>) -> String {
-    let found = needles.iter().flat_map(|needle| text.match_indices(needle.as_str()));
-    let mut spans: Vec<(usize, usize)> = found.map(|(start, needle)| (start, start + needle.len())).collect();
+/// Where each match starts and ends.
+fn matches<'a>(text: &str, needles: impl IntoIterator<Item = &'a String>) -> Vec<(usize, usize)> {
+    let found = needles.into_iter().flat_map(|needle| text.match_indices(needle.as_str()));
+    found.map(|(start, needle)| (start, start + needle.len())).collect()
+}
+
+/// Masks the union of the spans, so that overlapping values leave no remainder of each other.
+fn mask_spans(text: &str, mut spans: Vec<(usize, usize)>) -> String {
     spans.sort_unstable();
     let (mut masked, mut copied) = (String::new(), 0);
     for (start, end) in spans {
@@ -173,6 +211,30 @@ mod tests {
         redactor.learn("abcdefgh");
         redactor.learn("efghijkl");
         assert_eq!(redactor.text("-abcdefghijkl-"), "-***-");
+    }
+
+    #[test]
+    fn an_excerpt_shows_no_fragment_of_a_secret_wherever_it_is_cut() {
+        let secret = "SÉCRÈT-WÖRD\nKEY\nAND-MORE";
+        let mut redactor = Redactor::default();
+        redactor.learn(secret);
+        let text = format!("before {secret} after");
+        for cut in 0..text.len() {
+            let (front, back) = text.as_bytes().split_at(cut);
+            for piece in [front, back] {
+                let shown = redactor.excerpt(&String::from_utf8_lossy(piece));
+                assert!(shown.chars().filter(|c| c.is_uppercase()).count() < SHORTEST_FRAGMENT, "{shown}");
+            }
+        }
+        assert_eq!(redactor.excerpt("nothing of it"), "nothing of it");
+    }
+
+    #[test]
+    fn a_message_hides_the_lines_of_a_secret_that_was_cut_or_joined() {
+        let mut redactor = Redactor::default();
+        redactor.learn("first line\n  second line\nthird line");
+        assert_eq!(redactor.message("bad: first line second line"), "bad: *** ***");
+        assert_eq!(redactor.text("second line"), "second line");
     }
 
     #[test]

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::conduct::Conduct;
+use super::connect::safe_cause;
 use super::pace::Pace;
 use super::resource::encode;
 use super::{Access, ApiError, Catalog, Query, Resource};
@@ -83,7 +84,7 @@ impl Cluster {
         let request = request.header(header::USER_AGENT, concat!("towpath/", env!("CARGO_PKG_VERSION")));
         let request = user.iter().fold(request, |request, user| request.header("impersonate-user", *user));
         let request = request.body(Body::from(body)).map_err(|error| ApiError::unanswered(error.to_string()))?;
-        self.client.send(request).await.map_err(|error| self.silent(&root_cause(&error)))
+        self.client.send(request).await.map_err(|error| self.silent(&safe_cause(&error)))
     }
 
     pub(super) fn silent(&self, cause: &str) -> ApiError {

@@ -1,11 +1,14 @@
 //! Opens a connection from the user's kubeconfig, or from one in a Secret.
 
+use std::error::Error;
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use kube::Config;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::client::AuthError;
+use kube::config::{ExecInteractiveMode, KubeConfigOptions, Kubeconfig};
 
 use super::{ApiError, Cluster, Resource};
 use crate::object::{Object, ObjectId};
@@ -63,14 +66,17 @@ impl Cluster {
     async fn load(access: Access, config: impl FnOnce() -> Result<Config> + Send + 'static) -> Result<Self> {
         blocking(move || {
             let mut config = config()?;
+            // A plugin that may ask questions writes straight to this process's stderr, which is a server's log.
+            let can_be_answered = matches!(access, Access::Home(_)) && std::io::stdin().is_terminal();
+            if let Some(plugin) = &mut config.auth_info.exec
+                && !can_be_answered
+            {
+                plugin.interactive_mode = Some(ExecInteractiveMode::Never);
+            }
             config.default_retry = false;
             config.connect_timeout = Some(Duration::from_secs(5));
             let url = redact::url(config.cluster_url.to_string().trim_end_matches('/'));
-            let client = kube::Client::try_from(config).map_err(|error| match error {
-                // This error's text includes what the plugin printed.
-                kube::Error::Auth(_) => unusable("its credentials did not load, or its exec plugin failed"),
-                other => unusable(&root_cause(&other)),
-            })?;
+            let client = kube::Client::try_from(config).map_err(|error| unusable(&safe_cause(&error)))?;
             Ok(Cluster::new(client, access, url))
         })
         .await?
@@ -92,6 +98,15 @@ impl Cluster {
                 .while_trying("reach the cluster")
         })?
     }
+}
+
+/// The cause of a client's error. An error about credentials quotes what an exec plugin printed, which may be a token.
+pub(super) fn safe_cause(error: &kube::Error) -> String {
+    let mut causes = std::iter::successors(Some(error as &dyn Error), |&cause| cause.source());
+    if matches!(error, kube::Error::Auth(_)) || causes.any(|cause| cause.is::<AuthError>()) {
+        return "its credentials did not load, or its exec plugin failed".to_owned();
+    }
+    root_cause(error)
 }
 
 fn unusable(cause: &str) -> Problem {

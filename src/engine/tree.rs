@@ -122,7 +122,7 @@ impl Found<'_> {
             time: times.iter().map(|field| event.text(field)).find(|time| !time.is_empty()).unwrap_or("").to_owned(),
             warning: event.text("/type") == "Warning",
             reason: event.text("/reason").to_owned(),
-            message: self.redactor.text(event.text("/message")),
+            message: self.redactor.excerpt(event.text("/message")),
             count: event.number("/series/count").or(event.number("/count")).unwrap_or(1),
         });
     }
@@ -147,7 +147,7 @@ impl Found<'_> {
             name: object.name().to_owned(),
             role: None,
             health: health.state,
-            message: self.redactor.text(&health.message),
+            message: self.redactor.excerpt(&health.message),
             facts: facts(object).iter().map(|fact| self.redactor.text(fact)).collect(),
             created: object.at("/metadata/creationTimestamp").as_str().map(str::to_owned),
             events: events.into_iter().rev().take(MOST_EVENTS).collect(),

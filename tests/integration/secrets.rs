@@ -115,3 +115,30 @@ fn a_key_that_leaves_string_data_leaves_the_secret() {
     world.sync();
     assert_eq!(world.get("secret/web")["data"], serde_json::json!({"a": "Yg=="}));
 }
+
+#[test]
+fn what_an_exec_plugin_prints_is_not_shown_when_its_credentials_are_refreshed() {
+    for failure in ["echo '{token: [hunter2-output'", "echo hunter2-output; echo hunter2-errors >&2; exit 1"] {
+        let mut world = World::new();
+        world.service("web", &[config_map("web", "1")]);
+        let kubeconfig = std::fs::read_to_string(&world.kubeconfig).unwrap();
+        let line = kubeconfig.lines().find(|line| line.contains("token:")).unwrap().trim();
+        let token = line.rsplit(' ').next().unwrap().trim_matches('"');
+        // The credential has expired already, so each request runs the plugin again.
+        let status = serde_json::json!({"token": token, "expirationTimestamp": "2001-01-01T00:00:00Z"});
+        let answer = serde_json::json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status});
+        world.write("../../plugin", &format!("if [ -e ../broken ]; then {failure}; else echo '{answer}'; fi\n"));
+        let plugin = world.home().join("plugin");
+        let exec =
+            format!("exec: {{apiVersion: client.authentication.k8s.io/v1, command: sh, args: [{}]}}", plugin.display());
+        world.write("../../kubeconfig", &kubeconfig.replace(line, &exec));
+        world.kubeconfig = world.home().join("kubeconfig").display().to_string();
+
+        let server = world.serve(".");
+        server.await_log("in sync and healthy");
+        world.write("../../broken", "");
+        world.service("web", &[config_map("web", "2")]);
+        server.await_log("does not answer (its credentials did not load");
+        assert!(!server.log().contains("hunter2"));
+    }
+}

@@ -46,10 +46,10 @@ fn without_artifacts(raw: &[u8]) -> String {
         .collect()
 }
 
-/// Its head and its tail. Each cut is at a line's end, so that no secret is cut in two.
+/// Its head and its tail. It is masked before it is cut, since a secret may span several lines.
 fn bounded(raw: &[u8], redactor: &Redactor) -> String {
-    let first = head(raw, true);
-    let rest = without_artifacts(&raw[first.len()..]);
+    let masked = redactor.text(&without_artifacts(raw));
+    let (first, rest) = masked.split_at(head(masked.as_bytes(), true).len());
     let start = match rest.len().checked_sub(TAIL) {
         Some(start) => {
             rest.as_bytes()[start..].iter().position(|byte| *byte == b'\n').map_or(rest.len(), |end| start + end + 1)
@@ -61,7 +61,7 @@ fn bounded(raw: &[u8], redactor: &Redactor) -> String {
     } else {
         String::new()
     };
-    redactor.text(&format!("{}{gap}{}", without_artifacts(first), &rest[start..]))
+    format!("{first}{gap}{}", &rest[start..])
 }
 
 fn artifacts(raw: &[u8]) -> Option<Vec<u8>> {
@@ -116,7 +116,7 @@ pub(super) async fn archive(site: &Site<'_>, status: &mut WorkflowStatus) -> Res
             let masks = redactor.clone().unwrap_or_default();
             let (text, packed, masks) = blocking(move || (bounded(&raw, &masks), artifacts(&raw), masks)).await?;
             attempt.outputs.values_mut().for_each(|value| *value = masks.text(value));
-            attempt.message = masks.text(&attempt.message);
+            attempt.message = masks.excerpt(&attempt.message);
             let mut last: Vec<String> = text
                 .lines()
                 .rev()
@@ -237,13 +237,24 @@ impl Reader<'_> {
         }
         let Some((cluster, redactor)) = known.clone() else { return Ok(None) };
         let raw = fetch(&cluster, &Resource::pods().id(&status.target.namespace, &attempt.pod), HEAD, None).await?;
-        blocking(move || Some(redactor.text(&without_artifacts(head(&raw, false))))).await
+        blocking(move || Some(redactor.excerpt(&without_artifacts(head(&raw, false))))).await
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_secret_of_several_lines_is_masked_where_the_head_ends_and_where_the_tail_begins() {
+        let secret = "ABCD\nEFGH\nIJKL\nMNOP";
+        let mut redactor = Redactor::default();
+        redactor.learn_lines(secret);
+        let filler = |bytes: usize| format!("{}\n", "x".repeat(bytes - 1));
+        let raw = format!("{}{secret}\n{}{secret}\n{}", filler(HEAD - 12), filler(TAIL), filler(TAIL - 12));
+        let archived = bounded(raw.as_bytes(), &redactor);
+        assert!(archived.contains("left out") && !archived.contains(['A', 'E', 'J', 'N']));
+    }
 
     #[test]
     fn a_long_log_keeps_what_was_shown_live_and_its_end_and_no_secret() {

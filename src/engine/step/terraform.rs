@@ -36,7 +36,7 @@ impl Step {
         for state in objects.iter().filter(|object| object.group_kind().is_terraform_state()) {
             let report = self.terraform_plan(state, &objects).await?;
             let problem = |error: &String| {
-                Problem::new(rendered.redactor.text(error))
+                Problem::new(rendered.redactor.excerpt(error))
                     .about("Terraform")
                     .hint("mend the module, or what it is given")
             };

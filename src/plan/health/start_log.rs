@@ -62,7 +62,7 @@ pub async fn last_words(cluster: &Cluster, pod: &Value) -> Option<String> {
         let list: Value = serde_json::from_str(&text).unwrap_or_default();
         each_string(&list, &mut |item| redactor.learn_lines(item));
     }
-    let log = secrets.iter().fold(redactor.text(&log), |log, secret| redactor.text_about(secret, &log));
+    let log = secrets.iter().fold(redactor.excerpt(&log), |log, secret| redactor.text_about(secret, &log));
     let is_progress = |line: &str| line.strip_prefix(LOG_PREFIX).is_some_and(|said| said.starts_with(WAITING));
     let lines: Vec<&str> = log.lines().map(str::trim).filter(|line| !line.is_empty() && !is_progress(line)).collect();
     let printable = |line: &&str| line.chars().filter(|letter| !letter.is_control()).take(LONGEST_LINE).collect();
