@@ -39,7 +39,18 @@ pub(super) struct Conduct {
     tenant: Option<Arc<Tenant>>,
     /// Whether its requests are the tenant's own, and not Towpath's on its behalf.
     is_acting: bool,
+    /// A plan changes nothing, so it does not ready a namespace for the tenant.
+    is_planning: bool,
     admitted: Arc<Mutex<HashMap<String, Instant>>>,
+}
+
+/// Whether a tenant can act in a namespace.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Admission {
+    Ready,
+    NoNamespace,
+    /// The namespace lacks the tenant's role binding, which a plan does not make.
+    Unbound,
 }
 
 fn forbidden(problem: Problem) -> ApiError {
@@ -58,6 +69,14 @@ impl Cluster {
         self.with(Conduct { tenure: Some(lease.tenure.clone()), tenant, ..Conduct::default() })
     }
 
+    /// The same connection, for a plan. The connections that it reaches are for a plan too.
+    pub fn for_planning(self: &Arc<Self>) -> Arc<Self> {
+        if self.conduct.tenant.is_none() {
+            return self.clone();
+        }
+        self.with(Conduct { is_planning: true, admitted: Arc::default(), ..self.conduct.clone() })
+    }
+
     /// Where a stage's objects go: the cluster of that Secret, or else this one.
     pub async fn reach(self: &Arc<Self>, secret: Option<&str>, allow_exec_plugins: bool) -> Result<Arc<Self>> {
         let cluster = match secret {
@@ -70,6 +89,7 @@ impl Cluster {
         Ok(cluster.with(Conduct {
             tenure: self.conduct.tenure.clone(),
             is_acting: tenant.is_some(),
+            is_planning: self.conduct.is_planning,
             tenant,
             ..Conduct::default()
         }))
@@ -111,28 +131,44 @@ impl Cluster {
         let is_stages_limit = matches!(id.kind.pair(), ("", "ResourceQuota" | "LimitRange")) && id.name == "stage";
         if id.kind.is_namespace() || id.kind.group == "towpath.dev" || is_stages_limit {
             return Ok(None);
-        } else if !id.namespace.is_empty() && !self.admit(&id.namespace).await? {
-            let message = format!("namespaces \"{}\" not found", id.namespace);
-            return Err(ApiError { code: Some(404), reason: "NotFound".to_owned(), message });
+        } else if id.namespace.is_empty() {
+            return Ok(Some(tenant.user()));
         }
-        Ok(Some(tenant.user()))
+        match self.admission(&id.namespace).await? {
+            Admission::Ready => Ok(Some(tenant.user())),
+            Admission::NoNamespace => {
+                let message = format!("namespaces \"{}\" not found", id.namespace);
+                Err(ApiError { code: Some(404), reason: "NotFound".to_owned(), message })
+            }
+            Admission::Unbound => {
+                let message = format!("the project gets its role in namespace {} only when it is synced", id.namespace);
+                Err(ApiError { code: Some(403), reason: "Forbidden".to_owned(), message })
+            }
+        }
     }
 
-    /// Readies a namespace for the tenant. False if it does not exist yet.
-    pub fn admit<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<bool, ApiError>> {
+    /// Readies a namespace for the tenant, unless this is a plan. Returns whether the tenant has its rights there.
+    pub async fn admit(&self, name: &str) -> Result<bool, ApiError> {
+        Ok(self.admission(name).await? == Admission::Ready)
+    }
+
+    /// It is boxed because it writes, and every write asks for it.
+    fn admission<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Admission, ApiError>> {
         Box::pin(self.admit_now(name))
     }
 
-    async fn admit_now(&self, name: &str) -> Result<bool, ApiError> {
+    async fn admit_now(&self, name: &str) -> Result<Admission, ApiError> {
         let is_fresh = lock(&self.conduct.admitted).get(name).is_some_and(|time| time.elapsed() < ADMISSION_LASTS);
-        let Some(tenant) = self.tenant().filter(|_| self.conduct.is_acting && !is_fresh) else { return Ok(true) };
+        let Some(tenant) = self.tenant().filter(|_| self.conduct.is_acting && !is_fresh) else {
+            return Ok(Admission::Ready);
+        };
         tenant.check_namespace(name).map_err(forbidden)?;
         let own = self.with(Conduct { tenure: self.conduct.tenure.clone(), ..Conduct::default() });
 
         let Some(namespace) = own.get(&Resource::namespaces(), &ObjectId::namespace(name)).await? else {
-            return Ok(false);
+            return Ok(Admission::NoNamespace);
         };
-        if namespace.label(POD_SECURITY_LABEL).is_none() {
+        if namespace.label(POD_SECURITY_LABEL).is_none() && !self.conduct.is_planning {
             let patch = json!({"metadata": {"labels": {POD_SECURITY_LABEL: tenant.pod_security}}});
             own.merge(&Resource::namespaces(), &namespace.id(), &patch).await?;
         }
@@ -150,11 +186,14 @@ impl Cluster {
             )
         };
         if tenant.service_account.is_none() && !namespace.is_terminating() && !is_bound().await? {
+            if self.conduct.is_planning {
+                return Ok(Admission::Unbound);
+            }
             own.apply(&bindings, &binding, false).await?;
             // The server's authorizer learns of it through a watch.
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
         lock(&self.conduct.admitted).insert(name.to_owned(), Instant::now());
-        Ok(true)
+        Ok(Admission::Ready)
     }
 }

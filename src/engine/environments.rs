@@ -33,7 +33,8 @@ impl<'a> Environments<'a> {
         if candidate.into_iter().chain([inputs]).any(|inputs| matches!(inputs.source, Source::Helm(_))) {
             let name = &project.known_stage(stage)?.cluster;
             let connection = lock(&self.connections).entry(name.clone()).or_default().clone();
-            let reached = connection.get_or_init(|| connect(home, name, *allow_exec_plugins)).await.clone()?;
+            let home = home.for_planning();
+            let reached = connection.get_or_init(|| connect(&home, name, *allow_exec_plugins)).await.clone()?;
             environment = Environment::on(&reached, inputs).await?;
         }
         let key = if matches!(inputs.source, Source::Definitions(_)) { stored_hash_key(home).await? } else { None };

@@ -17,21 +17,54 @@ const LARGEST_SOURCE: usize = 256 << 20;
 /// Gives a token that is valid now.
 pub type Lender = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 
+/// The credentials that a remote may be offered.
 #[derive(Clone)]
-pub enum Trust {
-    /// The config repository.
-    Own(Option<Lender>),
-    /// Another repository on its host.
-    Neighbour(Option<Lender>),
-    /// One on another host, which must not see the config repository's token.
-    Stranger,
-    /// One that an object in the cluster names. It gets the credentials given here, and none of this machine's.
-    Guest(Option<Login>),
+pub struct Trust {
+    pub machine: MachineCredentials,
+    /// Given for this repository.
+    pub login: Option<Login>,
+    pub lender: Option<Lender>,
+    /// Any other repository may be a stranger's, so its size is limited.
+    pub is_config_repository: bool,
+}
+
+/// Which of the credentials in this process's environment and home folder may be used.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MachineCredentials {
+    All,
+    /// `TOWPATH_GIT_TOKEN` is for the config repository's host alone.
+    AllButTheToken,
+    None,
 }
 
 impl Trust {
-    pub fn lender(&self) -> Option<Lender> {
-        if let Self::Own(lender) | Self::Neighbour(lender) = self { lender.clone() } else { None }
+    pub fn of_config_repository() -> Self {
+        Self { machine: MachineCredentials::All, login: None, lender: None, is_config_repository: true }
+    }
+
+    /// For a repository that an object in the cluster names.
+    pub fn of_guest(login: Option<Login>) -> Self {
+        Self { machine: MachineCredentials::None, login, lender: None, is_config_repository: false }
+    }
+
+    /// For other content from the same host.
+    pub fn on_same_host(&self) -> Self {
+        Self { is_config_repository: false, ..self.clone() }
+    }
+
+    /// No token goes to another host. An SSH key may, since signing in does not give it away.
+    pub fn on_other_host(&self) -> Self {
+        let machine = match self.machine {
+            MachineCredentials::All => MachineCredentials::AllButTheToken,
+            narrower => narrower,
+        };
+        let login = self.login.clone().filter(|login| matches!(login, Login::Key(_)));
+        Self { machine, login, lender: None, is_config_repository: false }
+    }
+
+    /// A config repository with a login of its own is tried with that alone, so that a wrong one is noticed.
+    fn uses_the_machines(&self) -> bool {
+        self.machine != MachineCredentials::None && !(self.is_config_repository && self.login.is_some())
     }
 }
 
@@ -70,7 +103,7 @@ pub fn callbacks<'a>(url: &'a str, deadline: Instant, trust: &'a Trust) -> Remot
     let mut untried = attempts(url, trust).into_iter();
     let mut callbacks = RemoteCallbacks::new();
     callbacks.transfer_progress(move |progress| {
-        Instant::now() < deadline && (matches!(trust, Trust::Own(_)) || progress.received_bytes() < LARGEST_SOURCE)
+        Instant::now() < deadline && (trust.is_config_repository || progress.received_bytes() < LARGEST_SOURCE)
     });
     // libgit2 asks again after each refusal, for as long as it gets an answer.
     callbacks.credentials(move |_, user, allowed| {
@@ -84,18 +117,27 @@ pub fn callbacks<'a>(url: &'a str, deadline: Instant, trust: &'a Trust) -> Remot
 }
 
 fn attempts(url: &str, trust: &Trust) -> Vec<Attempt> {
-    if let Trust::Guest(login) = trust {
-        return login.iter().cloned().map(Attempt::Given).collect();
+    let is_http = url.starts_with("http");
+    let mut attempts = Vec::new();
+    match &trust.login {
+        Some(Login::Key(_)) if is_http => {}
+        login => attempts.extend(login.clone().map(Attempt::Given)),
     }
-    if url.starts_with("http") {
-        let token = setting("TOWPATH_GIT_TOKEN").filter(|_| !matches!(trust, Trust::Stranger));
-        return token
-            .map(Attempt::Token)
-            .into_iter()
-            .chain(trust.lender().map(Attempt::Lent))
-            .chain([Attempt::Helper])
-            .collect();
+    if is_http {
+        if trust.uses_the_machines() && trust.machine == MachineCredentials::All {
+            attempts.extend(setting("TOWPATH_GIT_TOKEN").map(Attempt::Token));
+        }
+        attempts.extend(trust.lender.clone().map(Attempt::Lent));
+        if trust.uses_the_machines() {
+            attempts.push(Attempt::Helper);
+        }
+    } else if trust.uses_the_machines() {
+        attempts.extend(machine_keys());
     }
+    attempts
+}
+
+fn machine_keys() -> Vec<Attempt> {
     if let Some(key) = setting("TOWPATH_GIT_SSH_KEY") {
         return vec![Attempt::Key(key.into())];
     }
@@ -129,7 +171,7 @@ fn ask_helper(url: &str) -> Option<Cred> {
     Cred::userpass_plaintext(field("username=")?, field("password=")?).ok()
 }
 
-pub fn explain(doing: Doing, url: &str, error: &git2::Error) -> Problem {
+pub fn explain(doing: Doing, url: &str, trust: &Trust, error: &git2::Error) -> Problem {
     let over_ssh = !url.starts_with("http");
     // libgit2 tells the HTTP status only in words.
     let has_status = |start: &str| error.message().contains(&format!("status code: {start}"));
@@ -140,6 +182,9 @@ pub fn explain(doing: Doing, url: &str, error: &git2::Error) -> Problem {
         (ErrorCode::Certificate, _) | (_, ErrorClass::Ssl) => "for a private CA, set TOWPATH_GIT_CA to its PEM file",
         _ if over_ssh && error.message().to_lowercase().contains("repository") => {
             "check the repository's name, and that this key may read it"
+        }
+        _ if is_refusal && !trust.uses_the_machines() => {
+            "check the URL, and have the server's operator give the project a `tokenFile` or `sshKeyFile` that allows this"
         }
         (ErrorCode::Auth, _) | (_, ErrorClass::Ssh) if over_ssh => {
             "set TOWPATH_GIT_SSH_KEY to a key file that the server knows, or add one to ssh-agent"
@@ -165,11 +210,29 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_project_with_bounds_is_offered_only_what_is_its_own_and_no_token_leaves_its_host() {
+        let lender: Lender = Arc::new(|| Some("lent".to_owned()));
+        let login = Login::Password { user: "user".to_owned(), password: "own".to_owned() };
+        let bare = Trust { machine: MachineCredentials::None, ..Trust::of_config_repository() };
+        let equipped = Trust { login: Some(login), lender: Some(lender), ..bare.clone() };
+        for url in ["https://example.com/config.git", "git@example.com:config.git"] {
+            for trust in [bare.clone(), bare.on_same_host(), bare.on_other_host(), equipped.on_other_host()] {
+                assert!(attempts(url, &trust).is_empty(), "{url}");
+            }
+        }
+        for trust in [equipped.clone(), equipped.on_same_host()] {
+            let offered = attempts("https://example.com/config.git", &trust);
+            assert!(matches!(offered[..], [Attempt::Given(_), Attempt::Lent(_)]));
+        }
+    }
+
+    #[test]
     fn a_busy_server_is_worth_another_try_and_a_refusal_is_not() {
         for (status, is_transient) in [(403, false), (404, false), (408, true), (429, true), (503, true)] {
             let message = format!("unexpected http status code: {status}");
             let error = git2::Error::new(ErrorCode::GenericError, ErrorClass::Http, message);
-            let problem = explain(Doing::Push, "https://example.com/config.git", &error);
+            let problem =
+                explain(Doing::Push, "https://example.com/config.git", &Trust::of_config_repository(), &error);
             assert_eq!(problem.is_transient, is_transient, "{status}");
             assert_eq!(problem.to_string().contains("TOWPATH_GIT_TOKEN"), !is_transient, "{status}");
         }

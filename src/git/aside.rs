@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use git2::{AutotagOption, Direction, FetchOptions, Repository};
 
-use super::access::{self, Doing, Trust};
+use super::access::{self, Doing};
 use super::{Origin, Snapshot, mirror};
 use crate::problem::{Problem, Result};
 
@@ -30,7 +30,8 @@ impl Origin {
         let repository = mirror::open(scratch.path())?;
         repository.reference("refs/heads/base", known.id.parse()?, true, "")?;
 
-        let (deadline, trust) = (Instant::now() + FETCH_DEADLINE, Trust::Neighbour(self.trust.lender()));
+        let deadline = Instant::now() + FETCH_DEADLINE;
+        let trust = self.trust.on_same_host();
         let download = || {
             let (mut remote, callbacks) =
                 (repository.remote_anonymous(url)?, || access::callbacks(url, deadline, &trust));
@@ -40,7 +41,7 @@ impl Origin {
             options.remote_callbacks(callbacks()).proxy_options(access::proxy()).download_tags(AutotagOption::None);
             head.map(|head| connection.remote().download(&[reference], Some(&mut options)).map(|()| head)).transpose()
         };
-        let head = download().map_err(|error| access::explain(Doing::Fetch, url, &error))?;
+        let head = download().map_err(|error| access::explain(Doing::Fetch, url, &trust, &error))?;
         let head = head.ok_or_else(|| {
             Problem::new(format!("{self} has no {reference} yet")).hint("wait for the forge to make it").transient()
         })?;

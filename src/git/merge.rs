@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use git2::{ErrorCode, IndexAddOption, Oid, Repository, Signature, Time};
+use git2::{ErrorCode, IndexAddOption, MergeFileInput, MergeFileOptions, Oid, Repository, Signature, Time};
 
 use super::Snapshot;
 use super::history::changed_paths;
@@ -20,6 +20,26 @@ pub enum Merge {
         paths: Vec<String>,
     },
     Conflicts(Vec<String>),
+}
+
+pub struct TextMerge {
+    /// With Git's markers around each conflict.
+    pub text: String,
+    pub has_conflicts: bool,
+}
+
+/// Merges two edits of the text `base`, as Git would.
+pub fn merge_text(base: &str, yours: &str, theirs: &str) -> Result<TextMerge> {
+    let [base, yours, theirs] = [base, yours, theirs].map(|text| {
+        let mut input = MergeFileInput::new();
+        input.content(text.as_bytes());
+        input
+    });
+    let mut options = MergeFileOptions::new();
+    options.our_label("yours").their_label("theirs");
+    let merged = git2::merge_file(&base, &yours, &theirs, Some(&mut options))?;
+    let text = String::from_utf8_lossy(merged.content()).into_owned();
+    Ok(TextMerge { text, has_conflicts: !merged.is_automergeable() })
 }
 
 impl Snapshot {

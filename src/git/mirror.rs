@@ -48,7 +48,7 @@ pub fn fetch(url: &str, revision: Option<&str>, cache: &Path, trust: &Trust) -> 
     }
     let repository = open(&folder)?;
     let listing = download(&repository, url, revision, deadline, trust);
-    let listing = listing.map_err(|error| access::explain(Doing::Fetch, url, &error))?;
+    let listing = listing.map_err(|error| access::explain(Doing::Fetch, url, trust, &error))?;
     let head = match (listing.followed(revision), revision) {
         (Some((_, id)), _) => repository.find_object(id, None)?.peel_to_commit()?.id(),
         (None, Some(revision)) => {

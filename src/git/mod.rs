@@ -34,7 +34,8 @@ pub use checkout::Upstream;
 pub use details::CommitDetails;
 pub use edits::{Edits, Files, below};
 pub use history::{Commit, Descent};
-pub use merge::Merge;
+pub use lfs::is_pointer as is_lfs_pointer;
+pub use merge::{Merge, TextMerge, merge_text};
 pub use options::{authority, start_library};
 #[cfg(test)]
 pub use signatures::Signers;
@@ -43,7 +44,7 @@ pub use trail::{Tracer, Trail};
 pub use tree::{Blob, Entry, Folder, Found, Weight, is_within};
 pub use write::{Author, Draft};
 
-use self::access::Trust;
+use self::access::{MachineCredentials, Trust};
 use crate::problem::{Problem, Result};
 use crate::redact;
 
@@ -72,7 +73,13 @@ impl Origin {
             false => Address::Folder(path.to_owned()),
         };
         let (revision, cache) = (revision.map(str::to_owned), cache.join("git"));
-        Self { address, revision, cache, trust: Trust::Own(None), signing: signatures::KeyFiles::default() }
+        Self {
+            address,
+            revision,
+            cache,
+            trust: Trust::of_config_repository(),
+            signing: signatures::KeyFiles::default(),
+        }
     }
 
     /// Another repository, to take files from. A revision may follow the URL after `#`.
@@ -82,24 +89,29 @@ impl Origin {
         let is_neighbour =
             matches!(&self.address, Address::Url(own) if site(own).is_some_and(|own| Some(own) == site(url)));
         Self {
-            trust: if is_neighbour { Trust::Neighbour(self.trust.lender()) } else { Trust::Stranger },
+            trust: if is_neighbour { self.trust.on_same_host() } else { self.trust.on_other_host() },
             ..Self::new(url, revision, cache)
         }
     }
 
     /// A remote repository that an object in the cluster names.
     pub fn guest(url: &str, revision: Option<&str>, login: Option<Login>, cache: &Path) -> Self {
-        Self { address: Address::Url(url.to_owned()), trust: Trust::Guest(login), ..Self::new(url, revision, cache) }
+        Self { address: Address::Url(url.to_owned()), trust: Trust::of_guest(login), ..Self::new(url, revision, cache) }
     }
 
     /// With a token for whenever the environment has none that the server takes.
     pub fn borrowing(self, lender: Lender) -> Self {
-        Self { trust: Trust::Own(Some(lender)), ..self }
+        Self { trust: Trust { lender: Some(lender), ..self.trust }, ..self }
     }
 
-    /// With these credentials, and none of this machine's.
+    /// With these credentials in place of this machine's.
     pub fn signing_in(self, login: Login) -> Self {
-        Self { trust: Trust::Guest(Some(login)), ..self }
+        Self { trust: Trust { login: Some(login), ..self.trust }, ..self }
+    }
+
+    /// For a project with bounds. Neither its repository nor any that it names gets this machine's credentials.
+    pub fn without_machine_credentials(self) -> Self {
+        Self { trust: Trust { machine: MachineCredentials::None, ..self.trust }, ..self }
     }
 
     /// With any credentials that it holds.

@@ -73,7 +73,7 @@ fn with_libgit2(
     let mut options = PushOptions::new();
     options.remote_callbacks(callbacks).proxy_options(access::proxy());
     let pushed = repository.remote_anonymous(url)?.push(specs, Some(&mut options));
-    pushed.map_err(|error| access::explain(access::Doing::Push, url, &error))?;
+    pushed.map_err(|error| access::explain(access::Doing::Push, url, trust, &error))?;
     drop(options);
     Ok(refusals.into_inner())
 }

@@ -4,9 +4,13 @@ use serde_json::Value;
 
 use super::declared::{WAVES, pointers};
 use super::hooks::is_hook;
-use crate::object::{LAST_APPLIED, Object, ObjectId, escape_segment};
+use crate::git::is_lfs_pointer;
+use crate::object::{LAST_APPLIED, Object, ObjectId, decoded_text, escape_segment};
 use crate::problem::{Problem, Result};
 use crate::wording::suggest;
+
+/// A longer value is no Git LFS pointer, even in base64, and is not worth decoding.
+const MAX_ENCODED_POINTER: usize = 2048;
 
 /// With the keys that lead to it.
 type Mistake = (Vec<&'static str>, Problem);
@@ -23,6 +27,9 @@ pub fn accept(value: &mut Value) -> Result<(), Mistake> {
     }
     if id.kind.is_secret() {
         check_secret(value, &id)?;
+    }
+    if id.kind.is_secret() || id.kind.pair() == ("", "ConfigMap") {
+        refuse_lfs_pointers(value, &id)?;
     }
     check_annotations(value).map_err(|problem| (vec!["metadata", "annotations"], problem.about(&id)))?;
 
@@ -89,6 +96,21 @@ fn check_secret(value: &Value, id: &ObjectId) -> Result<(), Mistake> {
         }
         if let Some(key) = first_not_text(&value[section]) {
             return fail(&[section], format!("`{key}` in {id} is not text"), "put its value in quotes");
+        }
+    }
+    Ok(())
+}
+
+/// The repository's own files are checked as they are read. These come from a packed chart or a remote base.
+fn refuse_lfs_pointers(value: &Value, id: &ObjectId) -> Result<(), Mistake> {
+    for section in ["data", "binaryData", "stringData"] {
+        for (key, text) in value[section].entries("") {
+            let Some(text) = text.as_str().filter(|text| text.len() < MAX_ENCODED_POINTER) else { continue };
+            let decoded = decoded_text(text).unwrap_or_default();
+            if is_lfs_pointer(text.as_bytes()) || is_lfs_pointer(decoded.as_bytes()) {
+                let hint = "use a chart or a base that holds the file itself";
+                return fail(&[section], format!("`{key}` in {id} is a Git LFS pointer, not the file"), hint);
+            }
         }
     }
     Ok(())

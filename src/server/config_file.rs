@@ -50,7 +50,8 @@ pub struct ProjectEntry {
     rev: Option<String>,
     /// By default, the server's.
     interval: Option<String>,
-    /// For Git over HTTPS, and for the forge. With neither this nor a key, it gets the server's own credentials.
+    /// For Git over HTTPS, and for the forge. With neither this nor a key, a trusted project has the server's own
+    /// credentials, and another has none.
     token_file: Option<PathBuf>,
     ssh_key_file: Option<PathBuf>,
     forge: Option<ForgeEntry>,

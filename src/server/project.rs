@@ -108,11 +108,16 @@ impl Running {
             let forge = Forge::connect(forge).await?;
             (origin, pulls) = (origin.borrowing(forge.lender()), Some(OpenPulls::new(forge, interval)));
         }
-        let source =
-            Source::follow(settings.login.into_iter().fold(origin, Origin::signing_in), name.clone(), interval);
-        let renderer = Arc::new(
-            Renderer::new(&cache, &shared.terraform.image).for_tenant(tenant.clone()).with_keys(settings.keys),
-        );
+        if let Some(login) = settings.login {
+            origin = origin.signing_in(login);
+        }
+        if tenant.is_some() {
+            origin = origin.without_machine_credentials();
+        }
+        let source = Source::follow(origin, name.clone(), interval);
+        let renderer =
+            Renderer::new(&cache, &shared.terraform.image).for_tenant(tenant.clone()).with_keys(settings.keys);
+        let renderer = Arc::new(renderer);
         let delivery = Delivery::new(delivery::Settings {
             source: source.clone(),
             database: shared.database.clone(),

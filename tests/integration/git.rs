@@ -201,4 +201,12 @@ fn a_git_lfs_pointer_fails_the_service_that_reads_it_and_deletes_nothing() {
     assert_eq!(world.kubectl("get configmaps -o name").ok().stdout, before);
     assert_eq!(world.value("other"), "2");
     world.towpath("validate").fails().says("nothing reads this file");
+
+    let template = object("v1", "Secret", "inner", "data: {model.bin: {{ .Files.Get `model.bin` | b64enc }} }");
+    world.write("../inner/Chart.yaml", "apiVersion: v2\nname: inner\nversion: 0.1.0\n");
+    world.write("../inner/templates/secret.yaml", &template);
+    world.write("../inner/model.bin", &pointer);
+    world.remove("services/chart/helm/files");
+    world.run("helm package inner -d .keptn/services/chart/helm/charts").ok();
+    world.towpath("sync --service chart").fails().says("`model.bin` in Secret").says("Git LFS pointer");
 }
