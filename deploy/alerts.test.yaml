@@ -141,3 +141,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "Over 5% of the requests to Towpath's API fail."}
+  - interval: 1m
+    input_series:
+      - {series: 'towpath_tokens_expiring{project="shop",instance="a"}', values: 0x30 1x90}
+    alert_rule_test:
+      - {alertname: TowpathTokenExpiring, eval_time: 80m}
+      - alertname: TowpathTokenExpiring
+        eval_time: 100m
+        exp_alerts:
+          - exp_labels: {severity: warning, project: shop}
+            exp_annotations: {summary: "A token of shop expires within two weeks."}

@@ -126,7 +126,11 @@ impl Hub {
         answer
     }
 
-    async fn carry_out<O: Operation>(&self, operation: O, Identity { caller, proof }: Identity) -> Answer<O::Output> {
+    async fn carry_out<O: Operation>(
+        &self,
+        operation: O,
+        Identity { caller, proof, .. }: Identity,
+    ) -> Answer<O::Output> {
         if proof == Proof::TokenCopy && !O::route().is_allowed_in_outage {
             return Err(unchecked_token().into());
         }
@@ -156,7 +160,7 @@ impl Hub {
             && let Some(server) = self.holder_of(&readiness)
         {
             fields.get_mut("project").into_iter().for_each(|name| *name = json!(hosted.name()));
-            let token = Some(self.identities.sign(&Claim::Forwarded(caller.clone()), FORWARDING));
+            let token = Some(self.identities.sign(&Claim::Forwarded(caller.clone()), FORWARDING)?);
             let hint = "that is the replica that holds the project; if this lasts, check its --peer-url";
             let remote = Remote { http: self.http.clone(), server, token, user: String::new(), hint };
             let answer = tokio::select! {
@@ -168,7 +172,10 @@ impl Hub {
                 Err(refusal) if refusal.code == 503 && route.method == Method::GET => {}
                 Err(refusal) if refusal.code == 401 => {
                     let problem = Problem::new("the replica that holds the project does not accept this one's word");
-                    return Err(Refusal::new(422, problem.hint("give every replica the same TOWPATH_TOKEN")));
+                    return Err(Refusal::new(
+                        422,
+                        problem.hint("give every replica the same TOWPATH_TOKEN and the same release"),
+                    ));
                 }
                 answer => return answer,
             }

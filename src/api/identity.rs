@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::home::Home;
+use super::session_key::SessionKey;
 use super::{Caller, Grant, token_copy};
 use crate::config::check_label;
 use crate::digest::{Digest, random_hex};
-use crate::history::{Database, History, Role, StoredToken, Time};
+use crate::history::{Database, History, Role, StoredToken, Time, format_time};
 use crate::problem::{Problem, Result};
 use crate::signing::{Signer, are_equal};
 use crate::threads::lock;
@@ -56,7 +57,8 @@ pub enum Claim {
 pub struct Identities {
     admin_token: String,
     database: Database,
-    home: Arc<Home>,
+    pub home: Arc<Home>,
+    pub session_key: SessionKey,
     pub bindings: Mutex<Vec<Binding>>,
 }
 
@@ -64,6 +66,36 @@ pub struct Identities {
 pub struct Identity {
     pub caller: Caller,
     pub proof: Proof,
+    /// When the caller's named token expires, if that is soon.
+    pub expires_soon: Option<Time>,
+}
+
+impl Identity {
+    pub fn new(caller: Caller, proof: Proof) -> Self {
+        Self { caller, proof, expires_soon: None }
+    }
+
+    /// For the holder of a token, who may be told why it no longer works.
+    fn of_token(project: &str, stored: StoredToken, proof: Proof) -> Result<Self> {
+        let StoredToken { view, makers, .. } = stored;
+        let now = Utc::now();
+        if let Some(end) = view.expires.filter(|end| *end <= now) {
+            let problem = Problem::new(format!("the token {} expired at {}", view.name, format_time(end)));
+            return Err(problem.hint("ask an admin of the project for a new one"));
+        }
+        if view.disabled {
+            let problem =
+                Problem::new(format!("the token {} has been disabled since a backup was restored", view.name));
+            return Err(
+                problem.hint(format!("ask an admin of the project to run `towpath token enable {}`", view.name))
+            );
+        }
+        let expires_soon = view.expires_soon(now);
+        let name = format!("{} (token)", view.name);
+        let grant = Grant { role: view.role, project: Some(project.to_owned()), stages: view.stages };
+        let identities = makers.into_iter().chain([name.clone()]).collect();
+        Ok(Self { caller: Caller { name, identities, grants: vec![grant] }, proof, expires_soon })
+    }
 }
 
 /// What shows that the caller is who they say.
@@ -94,41 +126,53 @@ pub fn hash_of(token: &str) -> String {
 
 impl Identities {
     pub fn new(admin_token: String, database: Database, home: Arc<Home>) -> Self {
-        Self { admin_token, database, home, bindings: Mutex::default() }
+        Self { admin_token, database, session_key: SessionKey::new(home.clone()), home, bindings: Mutex::default() }
     }
 
-    /// Replicas that share the admin token accept each other's sessions.
-    pub fn secret(&self, purpose: &str) -> String {
-        let mut signer = Signer::plain(&self.admin_token);
+    /// A secret for one purpose, which all replicas share. Its strength comes from the random session key.
+    ///
+    /// The admin token is mixed in. That keeps two installations on one cluster apart, and a new token ends all sessions.
+    pub fn secret(&self, purpose: &str) -> Result<String> {
+        let mut signer = Signer::plain(&self.session_key.get()?);
+        signer.add(Digest::of(&self.admin_token).as_ref());
         signer.add(purpose.as_bytes());
-        signer.hex()
+        Ok(signer.hex())
     }
 
-    pub fn sign(&self, claim: &Claim, lifetime: Duration) -> String {
+    pub fn sign(&self, claim: &Claim, lifetime: Duration) -> Result<String> {
         let body = format!("{PASS}{}", URL_SAFE_NO_PAD.encode(json!([claim, Utc::now() + lifetime]).to_string()));
-        format!("{body}.{}", self.secret(&body))
+        Ok(format!("{body}.{}", self.secret(&body)?))
     }
 
     pub fn verify(&self, pass: &str) -> Option<Claim> {
-        let (body, _) = pass.rsplit_once('.').filter(|(body, signature)| are_equal(&self.secret(body), signature))?;
+        let (body, signature) = pass.rsplit_once('.')?;
+        if !are_equal(&self.secret(body).ok()?, signature) {
+            return None;
+        }
         let (claim, expires): (Claim, Time) =
             serde_json::from_slice(&URL_SAFE_NO_PAD.decode(body.strip_prefix(PASS)?).ok()?).ok()?;
         (Utc::now() < expires).then_some(claim)
     }
 
-    /// `user` is the name that the holder of the admin token goes by. It fails only if the database does.
+    /// `user` is the name that the holder of the admin token goes by.
+    ///
+    /// A transient problem means that the token cannot be checked now. Any other says why a real token is refused.
     pub async fn identify(&self, token: &str, user: &str) -> Result<Option<Identity>> {
         let token = token.trim();
-        let direct = |caller| Identity { caller, proof: Proof::Checked };
         if are_equal(token, &self.admin_token) {
             let user: String = user.trim().chars().filter(|c| !c.is_control()).take(100).collect();
             let name = if user.is_empty() { Caller::ADMIN.to_owned() } else { format!("{user} (admin)") };
-            return Ok(Some(direct(Caller::admin(name))));
+            return Ok(Some(Identity::new(Caller::admin(name), Proof::Checked)));
         }
+        if !token.starts_with(PASS) {
+            return self.named(token).await;
+        }
+        // With no key, a good pass must not look like a bad one.
+        self.session_key.get()?;
         Ok(match self.verify(token) {
-            Some(Claim::SignedIn(person)) => Some(direct(self.caller_for(person))),
-            Some(Claim::Forwarded(caller)) => Some(Identity { caller, proof: Proof::Forwarded }),
-            _ => self.named(token).await?,
+            Some(Claim::SignedIn(person)) => Some(Identity::new(self.caller_for(person), Proof::Checked)),
+            Some(Claim::Forwarded(caller)) => Some(Identity::new(caller, Proof::Forwarded)),
+            _ => None,
         })
     }
 
@@ -138,18 +182,14 @@ impl Identities {
         if [project, name].iter().any(|label| check_label(label, "").is_err()) {
             return Ok(None);
         }
-        let is_valid = |stored: &StoredToken| {
-            are_equal(&stored.hash, &hash_of(token)) && stored.view.expires.is_none_or(|end| Utc::now() < end)
-        };
+        let is_genuine = |stored: &StoredToken| are_equal(&stored.hash, &hash_of(token));
         let history = History::new(&self.database, project);
         if let Ok(Ok(stored)) = tokio::time::timeout(DATABASE_TIMEOUT, history.token(name)).await {
-            let caller = stored.filter(is_valid).map(|stored| Caller::of_token(project, stored));
-            return Ok(caller.map(|caller| Identity { caller, proof: Proof::Checked }));
+            let stored = stored.filter(is_genuine);
+            return stored.map(|stored| Identity::of_token(project, stored, Proof::Checked)).transpose();
         }
         match token_copy::find(&self.home, project, name).await {
-            Ok(Some(stored)) if is_valid(&stored) => {
-                Ok(Some(Identity { caller: Caller::of_token(project, stored), proof: Proof::TokenCopy }))
-            }
+            Ok(Some(stored)) if is_genuine(&stored) => Identity::of_token(project, stored, Proof::TokenCopy).map(Some),
             _ => Err(unchecked_token()),
         }
     }
@@ -178,12 +218,6 @@ impl Caller {
 
     pub fn is_admins_name(name: &str) -> bool {
         name == Self::ADMIN || name.ends_with(" (admin)")
-    }
-
-    fn of_token(project: &str, stored: StoredToken) -> Self {
-        let name = format!("{} (token)", stored.view.name);
-        let grant = Grant { role: stored.view.role, project: Some(project.to_owned()), stages: stored.view.stages };
-        Self { identities: stored.makers.into_iter().chain([name.clone()]).collect(), name, grants: vec![grant] }
     }
 
     pub fn admin(name: String) -> Self {

@@ -21,7 +21,9 @@ pub mod plans;
 pub mod projects;
 pub mod records;
 pub mod remote;
+mod session_key;
 pub mod shipyard;
+pub mod shipyard_merge;
 mod token_copy;
 pub mod tokens;
 pub mod workflows;
@@ -52,6 +54,8 @@ pub use hub::Hub;
 
 /// Names the person behind a shared token, for the history. The server takes their word for it.
 pub const USER_HEADER: &str = "x-towpath-user";
+/// In an answer, it says when the caller's token expires, during that token's last two weeks.
+pub const EXPIRY_HEADER: &str = "x-towpath-token-expires";
 const USUAL_BODY: usize = 1 << 20;
 const LONGEST_REASON: usize = 1000;
 /// How long a request waits for the server to take the project, after a restart.
@@ -162,6 +166,7 @@ pub fn each_operation(visitor: &mut impl Visitor) {
     visitor.visit::<shipyard::GetShipyard>();
     visitor.visit::<shipyard::PreviewShipyard>();
     visitor.visit::<shipyard::SaveShipyard>();
+    visitor.visit::<shipyard_merge::MergeShipyard>();
     visitor.visit::<records::ListRuns>();
     visitor.visit::<records::GetRun>();
     visitor.visit::<records::ListEvents>();
@@ -177,6 +182,7 @@ pub fn each_operation(visitor: &mut impl Visitor) {
     visitor.visit::<tokens::CreateToken>();
     visitor.visit::<tokens::ListTokens>();
     visitor.visit::<tokens::RevokeToken>();
+    visitor.visit::<tokens::EnableToken>();
     visitor.visit::<keptn::SendEvent>();
     visitor.visit::<keptn::ListOpenTasks>();
     visitor.visit::<keptn::UpdateKeptnProject>();
@@ -199,6 +205,11 @@ pub struct Refusal {
 impl Refusal {
     pub fn new(code: u16, problem: Problem) -> Self {
         Self { code, ..problem.into() }
+    }
+
+    /// For a token that is refused, or that cannot be checked now.
+    pub fn of_token(problem: Problem) -> Self {
+        Self::new(if problem.is_transient { 503 } else { 401 }, problem)
     }
 }
 
@@ -246,7 +257,11 @@ impl Api {
     pub async fn hold(&self, context: Context, project: &str) -> Infallible {
         self.context.send_replace(Some(context));
         let _holding = Holding(&self.context);
-        self.token_copy.keep_current(History::new(&self.delivery.settings.database, project)).await
+        let history = History::new(&self.delivery.settings.database, project);
+        tokio::select! {
+            never = self.token_copy.keep_current(history.clone()) => never,
+            never = tokens::keep_warning_of_expiry(history) => never,
+        }
     }
 
     async fn only_project(&self) -> Answer<Arc<Project>> {

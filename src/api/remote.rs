@@ -1,12 +1,13 @@
 //! Asks another process for an operation: for the command line, and for a replica that lacks the project.
 
+use std::sync::Once;
 use std::time::Duration;
 
-use http::{HeaderValue, Method};
+use http::{HeaderMap, HeaderValue, Method};
 use serde_json::Value;
 use url::Url;
 
-use super::{Answer, Operation, Refusal, Route, USER_HEADER};
+use super::{Answer, EXPIRY_HEADER, Operation, Refusal, Route, USER_HEADER};
 use crate::object::Object;
 use crate::outbound;
 use crate::problem::{Problem, root_cause};
@@ -27,6 +28,16 @@ pub struct Remote {
     pub hint: &'static str,
 }
 
+/// A command makes many requests, and warns once.
+fn warn_of_expiry(headers: &HeaderMap) {
+    static WARNED: Once = Once::new();
+    if let Some(end) = headers.get(EXPIRY_HEADER).and_then(|value| value.to_str().ok()) {
+        WARNED.call_once(|| {
+            tracing::warn!("warning: your token expires at {end:.30}; ask an admin of the project for a new one")
+        });
+    }
+}
+
 impl Remote {
     pub async fn call<O: Operation>(&self, fields: Value) -> Answer<O::Output> {
         let shown = redact::url(self.server.as_str());
@@ -37,6 +48,7 @@ impl Remote {
         };
         let response = self.request(O::route(), fields).send().await.map_err(away)?;
         let status = response.status();
+        warn_of_expiry(response.headers());
         let body = outbound::body(response, LARGEST_ANSWER).await.map_err(away)?.unwrap_or_default();
         let is_transient = status.is_server_error();
         let strange = || {

@@ -29,7 +29,7 @@ pub(super) fn update_event(caller: &Caller, updated: &Updated) -> Event {
     Event::new(EventKind::ShipyardUpdated, message)
 }
 
-fn revision_of(text: &str) -> String {
+pub(super) fn revision_of(text: &str) -> String {
     Digest::of(text).short(16)
 }
 
@@ -40,7 +40,7 @@ fn overtaken() -> Refusal {
 
 impl Api {
     /// The project in force, and the repository's head, which is newer while that does not load.
-    async fn head(&self, project: &str) -> Answer<(Arc<Project>, Snapshot)> {
+    pub(super) async fn head(&self, project: &str) -> Answer<(Arc<Project>, Snapshot)> {
         let (project, source) = (self.project(project).await?, &self.delivery.settings.source);
         if source.latest.borrow().problems.is_empty() {
             return Ok((project.clone(), project.snapshot.clone()));

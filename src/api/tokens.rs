@@ -1,5 +1,8 @@
 //! Named tokens, and who the caller is.
 
+use std::convert::Infallible;
+use std::time::Duration;
+
 use chrono::Utc;
 use http::Method;
 use schemars::JsonSchema;
@@ -8,10 +11,13 @@ use serde::{Deserialize, Serialize};
 use super::identity::{hash_of, new_token};
 use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route};
 use crate::config::{check_label, parse_duration};
-use crate::history::{History, Role, StoredToken, TokenView};
+use crate::history::{History, Role, StoredToken, TokenView, format_time};
 use crate::problem::Problem;
 
 const MOST_TOKENS: usize = 500;
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
+const WARNING_INTERVAL: Duration = Duration::from_secs(24 * 3600);
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const COPY_IS_BEHIND: &str = "the cluster's copy of the tokens is behind";
 
 /// Show who the caller is, and their roles.
@@ -43,7 +49,7 @@ pub struct CreateToken {
     pub role: Role,
     /// By default, all.
     pub stages: Option<Vec<String>>,
-    /// Such as `90d`. By default it lasts until it is revoked.
+    /// A duration of up to a year such as `30d`, or `never`. By default, 90 days.
     pub lifetime: Option<String>,
 }
 
@@ -72,7 +78,14 @@ impl Operation for CreateToken {
                 Problem::new(format!("the project has a token {name} already, or the limit of {MOST_TOKENS}"));
             return Err(Refusal::new(409, problem.hint("revoke one, or choose another name")));
         }
-        let expires = self.lifetime.as_deref().map(parse_duration).transpose()?.map(|lifetime| Utc::now() + lifetime);
+        let expires = match self.lifetime.as_deref() {
+            None => Some(Utc::now() + DEFAULT_LIFETIME),
+            Some("never") => None,
+            Some(text) => {
+                let lifetime = parse_duration(text).map_err(|problem| problem.hint("write it like 30d, or `never`"))?;
+                Some(Utc::now() + lifetime)
+            }
+        };
         let view = TokenView {
             name: name.clone(),
             role: *role,
@@ -80,6 +93,7 @@ impl Operation for CreateToken {
             created: Utc::now(),
             created_by: caller.name,
             expires,
+            disabled: false,
         };
         let token = new_token(&project.name, name)?;
         let makers = if caller.identities.is_empty() { vec![Caller::ADMIN.to_owned()] } else { caller.identities };
@@ -129,20 +143,65 @@ impl Operation for RevokeToken {
 
     async fn run(self, api: &Api, _: Caller) -> Answer<TokenView> {
         let history = api.history(&self.project).await?;
-        let unknown = || {
-            Refusal::new(
-                404,
-                Problem::new(format!("there is no token `{:.100}`", self.name)).hint("`towpath token list` lists them"),
-            )
-        };
         // This comes first, so that it holds even if the database is away and the rest fails.
         if let Err(problem) = api.token_copy.remove(history.project(), &self.name).await {
             tracing::warn!("{}", problem.about(COPY_IS_BEHIND));
         }
-        let view = history.token(&self.name).await?.ok_or_else(unknown)?.view;
+        let view = history.token(&self.name).await?.ok_or_else(|| unknown(&self.name))?.view;
         history.set_token(&view.name, None).await?;
         api.refresh_token_copy(&history).await;
         Ok(view)
+    }
+}
+
+/// Let a token work again that a restore has disabled.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct EnableToken {
+    pub project: String,
+    pub name: String,
+}
+
+impl Operation for EnableToken {
+    type Output = TokenView;
+
+    fn route() -> Route {
+        Route::new(Method::POST, "/api/v1/projects/{project}/tokens/{name}/enable", Permission::Admin)
+    }
+
+    async fn run(self, api: &Api, _: Caller) -> Answer<TokenView> {
+        let history = api.history(&self.project).await?;
+        let mut token = history.token(&self.name).await?.ok_or_else(|| unknown(&self.name))?;
+        token.view.disabled = false;
+        if !history.update_token(&token).await? {
+            return Err(unknown(&self.name));
+        }
+        api.refresh_token_copy(&history).await;
+        Ok(token.view)
+    }
+}
+
+fn unknown(name: &str) -> Refusal {
+    Refusal::new(404, Problem::new(format!("there is no token `{name:.100}`")).hint("`towpath token list` lists them"))
+}
+
+/// `None` unless the token expires within two weeks.
+pub fn expiry_warning(token: &TokenView) -> Option<Problem> {
+    let end = token.expires_soon(Utc::now())?;
+    let problem = Problem::warning(format!("the token {} expires at {}", token.name, format_time(end)));
+    Some(problem.hint("make a new one with `towpath token create`, and revoke this one once nothing uses it"))
+}
+
+/// Logs the warnings at once, and then daily.
+pub(super) async fn keep_warning_of_expiry(history: History) -> Infallible {
+    loop {
+        let Ok(tokens) = history.tokens().await else {
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            continue;
+        };
+        for warning in tokens.iter().filter_map(|token| expiry_warning(&token.view)) {
+            tracing::warn!("{warning}");
+        }
+        tokio::time::sleep(WARNING_INTERVAL).await;
     }
 }
 

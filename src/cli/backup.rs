@@ -41,6 +41,9 @@ pub struct Restore {
     /// No server has run since the backup: go on with its open runs, and deliver the tags that have come since
     #[arg(long)]
     resume: bool,
+    /// Let the backup's tokens work at once, even those revoked since [default: each waits for `towpath token enable`]
+    #[arg(long)]
+    keep_tokens: bool,
 }
 
 #[derive(Args)]
@@ -173,7 +176,8 @@ impl Restore {
             Some(Place::Folder(folder)) => (Some(Database::as_it_is_in(folder)?), Some(DataFolder::open(folder)?)),
             None => (None, None),
         };
-        let (target, how) = (database.zip(history), Restoring { replaces: self.replace_history, resumes: self.resume });
+        let target = database.zip(history);
+        let how = Restoring { replaces: self.replace_history, resumes: self.resume, keeps_tokens: self.keep_tokens };
         if let Some((database, dump)) = &target {
             database.check_import(dump, how).await?;
         }
@@ -184,9 +188,10 @@ impl Restore {
             None => Restored::default(),
         };
         warnings.iter().for_each(output::problem);
+        let mut disabled_tokens = 0;
         if let Some((database, dump)) = &target {
             let interrupted = || Problem::new("the history was not restored").hint("restore again");
-            stop.run_until_cancelled(database.import(dump, how)).await.ok_or_else(interrupted)??;
+            disabled_tokens = stop.run_until_cancelled(database.import(dump, how)).await.ok_or_else(interrupted)??;
             database.close().await;
         }
 
@@ -194,7 +199,7 @@ impl Restore {
         if global.is_json() {
             let added: Vec<String> = added.iter().map(ToString::to_string).collect();
             output::json(
-                &json!({"taken": taken, "release": release, "rows": rows, "added": added, "warnings": warnings}),
+                &json!({"taken": taken, "release": release, "rows": rows, "added": added, "disabledTokens": disabled_tokens, "warnings": warnings}),
             );
             return Ok(Exit::Success);
         }
@@ -203,6 +208,13 @@ impl Restore {
         output::line(format!("Restored {} from the backup of {taken}.", restored.collect::<Vec<_>>().join(" and ")));
         if rows.is_some() && !self.resume {
             output::line("The server will abort the runs that were open, and deliver no tag from before its start.");
+        }
+        if disabled_tokens > 0 {
+            output::line(format!(
+                "Disabled {}, since the backup cannot know which were revoked later. Once the server runs, review \
+                 them with `towpath token list`, and then run `towpath token enable` or `towpath token revoke`.",
+                count(disabled_tokens, "token")
+            ));
         }
         Ok(Exit::Success)
     }

@@ -8,8 +8,8 @@ use serde_json::Value;
 use sqlx::any::AnyRow;
 use sqlx::{AnyConnection, AssertSqlSafe, Connection, Executor, Row};
 
-use super::Database;
 use super::connect::MIGRATIONS;
+use super::{Database, tokens};
 use crate::problem::{Problem, Result};
 
 /// Well below both databases' limits on the parameters of one statement.
@@ -42,6 +42,8 @@ pub struct Restoring {
     pub replaces: bool,
     /// Whether no server has run since the dump, so that what was open in it still is.
     pub resumes: bool,
+    /// Whether the dump's tokens work at once. Otherwise each waits for an admin, since it may have been revoked.
+    pub keeps_tokens: bool,
 }
 
 impl Dump {
@@ -190,7 +192,9 @@ impl Database {
     }
 
     /// All or nothing. The rows go into the schema that they came from, which is then migrated.
-    pub async fn import(&self, dump: &Dump, how: Restoring) -> Result<()> {
+    ///
+    /// Returns the number of tokens that it disabled.
+    pub async fn import(&self, dump: &Dump, how: Restoring) -> Result<usize> {
         let mut transaction = self.attempt(self.pool.begin()).await?;
         let tables = self.tables_to_drop(dump, how, &mut transaction).await?;
         for name in tables.iter().rev().map(|table| table.name.as_str()).chain(["towpath_migrations"]) {
@@ -209,7 +213,9 @@ impl Database {
                        UPDATE workflows SET cancelled_by = 'a restore' WHERE finished IS NULL AND cancelled_by IS NULL";
             self.attempt(transaction.execute(sqlx::raw_sql(sql))).await?;
         }
-        self.attempt(transaction.commit()).await
+        let disabled = if how.keeps_tokens { 0 } else { self.attempt(tokens::disable_all(&mut transaction)).await? };
+        self.attempt(transaction.commit()).await?;
+        Ok(disabled)
     }
 
     /// Leaves SQLite's file whole, with no log beside it.

@@ -59,7 +59,7 @@ pub async fn run(options: Options, shared: Shared, stop: CancellationToken) -> R
     let identities = Identities::new(admin_token, shared.database.clone(), shared.home.clone());
     let hub = Arc::new(Hub::new(identities, blocking(outbound::client).await??));
     let (is_config_ok, (turns, others_turns)) = (Arc::new(AtomicBool::new(true)), watch::channel(BTreeSet::new()));
-    let console = Console::new(hub.clone())?;
+    let console = Console::new(hub.clone());
     let routes = routes::api(hub.clone())
         .merge(probes::routes(hub.clone(), is_config_ok.clone()))
         .merge(webhook::routes(hub.clone()))
@@ -69,13 +69,20 @@ pub async fn run(options: Options, shared: Shared, stop: CancellationToken) -> R
     let controllers =
         tokio::spawn(controllers::serve(terraform.clone(), shared.workflows.clone(), identity.clone(), stop.clone()));
     let replica = peer_url.map(|url| Replica { identity, url, hub: hub.clone(), others_turns: turns });
+    let signing = hub.clone();
     let mut first_look = hub.projects.subscribe();
     let mut host = Host { shared, hub, config, public_url, is_config_ok, running: BTreeMap::new(), others_turns };
     let serve = async {
         let listen = async {
             // No request may find a server that does not know its projects yet.
             let _ = first_look.changed().await;
-            listen_on(&listen, routes).await
+            // A failure is tried again below. Tokens work without the key.
+            let session_key = &signing.identities.session_key;
+            let _ = session_key.load().await;
+            tokio::select! {
+                ended = listen_on(&listen, routes) => ended,
+                never = session_key.keep_loading() => match never {},
+            }
         };
         let ended = stop.run_until_cancelled(async { tokio::try_join!(host.run(project), listen) }).await;
         stop.cancel();

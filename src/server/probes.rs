@@ -9,6 +9,7 @@ use axum::Router;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
+use chrono::Utc;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use serde_json::json;
@@ -24,7 +25,7 @@ use crate::object::Object;
 
 const MOST_COUNTED_RUNS: u32 = 5000;
 const DATABASE_PATIENCE: Duration = Duration::from_secs(3);
-const GAUGES: [(&str, &str); 8] = [
+const GAUGES: [(&str, &str); 9] = [
     ("build_info", "The version of Towpath"),
     ("config_ok", "Whether all of the config file is in force"),
     ("database_ok", "Whether the database answers"),
@@ -33,6 +34,7 @@ const GAUGES: [(&str, &str); 8] = [
     ("services", "Services by their state, on the replica that holds them"),
     ("holds", "Services that wait for a confirmation"),
     ("runs_open", "Runs of sequences that have not ended"),
+    ("tokens_expiring", "Named tokens that expire within two weeks"),
 ];
 
 pub fn alive() -> Router {
@@ -62,9 +64,9 @@ async fn ready(State(hub): State<Arc<Hub>>) -> (StatusCode, String) {
 }
 
 async fn measure(hub: &Hub, is_config_ok: bool) -> String {
-    let (mut registry, gauges): (_, [Family<Labels, Gauge>; 8]) = (metrics::registry(), Default::default());
+    let (mut registry, gauges): (_, [Family<Labels, Gauge>; 9]) = (metrics::registry(), Default::default());
     GAUGES.iter().zip(&gauges).for_each(|((name, help), family)| registry.register(*name, *help, family.clone()));
-    let [build, config, database, held, repository, services, holds, runs] = &gauges;
+    let [build, config, database, held, repository, services, holds, runs, expiring] = &gauges;
     let add = |family: &Family<Labels, Gauge>, labels: &[(&'static str, &str)], counts: bool| {
         family
             .get_or_create(&labels.iter().map(|(name, value)| (*name, (*value).to_owned())).collect())
@@ -92,6 +94,10 @@ async fn measure(hub: &Hub, is_config_ok: bool) -> String {
                 .flatten()
                 .flatten()
                 .for_each(|run| add(runs, &[project, ("state", json!(run.state).text(""))], true));
+        }
+        if is_database_ok && let Ok(Ok(tokens)) = tokio::time::timeout(DATABASE_PATIENCE, history.tokens()).await {
+            let soon = tokens.iter().filter(|token| token.view.expires_soon(Utc::now()).is_some()).count();
+            expiring.get_or_create(&vec![("project", name.clone())]).set(soon as i64);
         }
         let Some(loaded) = settings.source.project().filter(|_| is_held) else { continue };
 

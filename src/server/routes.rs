@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::sse::{KeepAlive, Sse};
 use axum::response::{IntoResponse, Response, sse};
@@ -16,7 +16,8 @@ use tokio::sync::Semaphore;
 use super::requests;
 use crate::api::identity::Identity;
 use crate::api::records::STREAM_PATH;
-use crate::api::{Hub, Operation, Refusal, USER_HEADER, Visitor, each_operation};
+use crate::api::{EXPIRY_HEADER, Hub, Operation, Refusal, USER_HEADER, Visitor, each_operation};
+use crate::history::format_time;
 use crate::problem::Problem;
 
 /// Requests whose bodies may be large take turns, which bounds the memory that they hold.
@@ -41,8 +42,13 @@ impl IntoResponse for Refusal {
 async fn authenticate(State(hub): State<Arc<Hub>>, mut request: Request, next: Next) -> Response {
     match identity_of(&hub, request.headers()).await {
         Ok(Some(identity)) => {
+            let expiry = identity.expires_soon.and_then(|end| HeaderValue::from_str(&format_time(end)).ok());
             request.extensions_mut().insert(identity);
-            next.run(request).await
+            let mut response = next.run(request).await;
+            if let Some(expiry) = expiry {
+                response.headers_mut().insert(EXPIRY_HEADER, expiry);
+            }
+            response
         }
         Ok(None) => {
             let hint = "run `towpath login`, or set TOWPATH_TOKEN; the admin's is in the file `token` in the server's data folder unless it was given one";
@@ -52,7 +58,7 @@ async fn authenticate(State(hub): State<Arc<Hub>>, mut request: Request, next: N
             )
                 .into_response()
         }
-        Err(problem) => Refusal::from(problem).into_response(),
+        Err(problem) => Refusal::of_token(problem).into_response(),
     }
 }
 

@@ -95,8 +95,8 @@ async fn start(State(sign_on): State<Arc<SignOn>>, uri: Uri) -> Result<Response,
         None => Destination::Page(format!("{:.1000}", query.remove("next").unwrap_or_default())),
     };
     let (address, pending) = provider.begin(&hub.http, destination).await?;
-    let (sealed, secure) =
-        (hub.identities.sign(&Claim::Pending(pending), TIME_TO_SIGN_IN), provider.redirect.starts_with("https:"));
+    let sealed = hub.identities.sign(&Claim::Pending(pending), TIME_TO_SIGN_IN)?;
+    let secure = provider.redirect.starts_with("https:");
     let cookie = format!(
         "{COOKIE}={sealed}; Path=/oidc; Max-Age={}; HttpOnly; SameSite=Lax{}",
         TIME_TO_SIGN_IN.as_secs(),
@@ -118,12 +118,12 @@ async fn callback(State(sign_on): State<Arc<SignOn>>, uri: Uri, headers: HeaderM
     }
     Ok(match pending.destination {
         Destination::Page(next) => {
-            let pass = hub.identities.sign(&Claim::SignedIn(person?), PASS_LASTS);
+            let pass = hub.identities.sign(&Claim::SignedIn(person?), PASS_LASTS)?;
             sign_on.console.arrive(&pass, "", Some(&next), &headers)
         }
         Destination::CommandLine { port, challenge } => {
             let (key, value) = match person {
-                Ok(person) => ("code", hub.identities.sign(&Claim::Code(person, challenge), CODE_LASTS)),
+                Ok(person) => ("code", hub.identities.sign(&Claim::Code(person, challenge), CODE_LASTS)?),
                 Err(refusal) => ("refusal", refusal.message),
             };
             let value: String = url::form_urlencoded::byte_serialize(value.as_bytes()).collect();
@@ -136,7 +136,7 @@ async fn token(State(sign_on): State<Arc<SignOn>>, Json(body): Json<Value>) -> A
     let identities = &sign_on.hub.identities;
     match identities.verify(body.text("/code")) {
         Some(Claim::Code(person, challenge)) if challenge == challenge_of(body.text("/verifier")) => {
-            Ok(Json(json!({"token": identities.sign(&Claim::SignedIn(person), PASS_LASTS)})))
+            Ok(Json(json!({"token": identities.sign(&Claim::SignedIn(person), PASS_LASTS)?})))
         }
         _ => Err(refused("its code is old, or another command's")),
     }

@@ -61,6 +61,6 @@ async fn receive(State(hub): State<Arc<Hub>>, project: String, request: Request)
     if !proof.holds() {
         return Err(unproven());
     }
-    hub.call(Refresh { project }, Identity { caller, proof: identity::Proof::Checked }).await?;
+    hub.call(Refresh { project }, Identity::new(caller, identity::Proof::Checked)).await?;
     Ok(StatusCode::ACCEPTED)
 }

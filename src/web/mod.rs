@@ -10,6 +10,7 @@ mod links;
 mod pages;
 mod session;
 mod sign_in;
+mod sign_outs;
 mod templates;
 mod visit;
 
@@ -23,13 +24,14 @@ use crate::api::Hub;
 use crate::problem::Result;
 use pages::{actions, board, history, infrastructure, run, service, shipyard};
 use session::Sessions;
+use sign_outs::SignOuts;
 use visit::Visit;
 
 pub use session::cookies;
 
 pub struct Console {
     hub: Arc<Hub>,
-    sessions: Sessions,
+    sign_outs: SignOuts,
 }
 
 macro_rules! page {
@@ -39,8 +41,13 @@ macro_rules! page {
 }
 
 impl Console {
-    pub fn new(hub: Arc<Hub>) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { sessions: Sessions::new(&hub.identities.secret("sessions"))?, hub }))
+    pub fn new(hub: Arc<Hub>) -> Arc<Self> {
+        Arc::new(Self { sign_outs: SignOuts::new(hub.identities.home.clone()), hub })
+    }
+
+    /// With the key as it is now.
+    fn sessions(&self) -> Result<Sessions> {
+        Sessions::new(&self.hub.identities.secret("sessions")?)
     }
 
     pub fn routes(self: &Arc<Self>) -> Router {

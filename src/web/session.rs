@@ -1,8 +1,5 @@
 //! A session is its cookie: the token that signed in, sealed. So it outlives a restart, and ends when the token does.
 
-use std::collections::HashMap;
-use std::sync::Mutex;
-
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use chrono::{TimeDelta, Utc};
@@ -14,24 +11,21 @@ use super::guard::header;
 use crate::digest::{Hasher, random_hex};
 use crate::history::Time;
 use crate::problem::{Problem, Result};
-use crate::threads::lock;
 
 const COOKIE: &str = "towpath_session";
 const LIFETIME: TimeDelta = TimeDelta::hours(12);
 
 #[derive(Serialize, Deserialize)]
 pub struct Session {
-    /// Every form carries it, which another site cannot do.
+    /// Every form carries it, which another site cannot do. It is also the session's id.
     pub csrf: String,
     pub token: String,
     pub user: String,
-    expires: Time,
+    pub expires: Time,
 }
 
 pub struct Sessions {
     key: LessSafeKey,
-    /// Those that signed out, by `csrf`, until they would have expired.
-    ended: Mutex<HashMap<String, Time>>,
 }
 
 fn unsealable<E>(_: E) -> Problem {
@@ -56,7 +50,7 @@ impl Sessions {
     pub fn new(secret: &str) -> Result<Self> {
         let key = Hasher::default().part(COOKIE).part(secret).finish();
         let key = UnboundKey::new(&CHACHA20_POLY1305, key.as_ref()).map_err(unsealable)?;
-        Ok(Self { key: LessSafeKey::new(key), ended: Mutex::default() })
+        Ok(Self { key: LessSafeKey::new(key) })
     }
 
     /// Returns the `Set-Cookie` for the request with these headers.
@@ -67,18 +61,16 @@ impl Sessions {
     }
 
     /// Returns the `Set-Cookie` that removes it.
-    pub fn end(&self, session: &Session, headers: &HeaderMap) -> String {
-        let mut ended = lock(&self.ended);
-        ended.retain(|_, expires| *expires > Utc::now());
-        ended.insert(session.csrf.clone(), session.expires);
+    pub fn removal(headers: &HeaderMap) -> String {
         cookie("", TimeDelta::zero(), headers)
     }
 
+    /// Whether it has signed out is for the caller to check.
     pub fn find(&self, headers: &HeaderMap) -> Option<Session> {
         cookies(headers, COOKIE)
             .into_iter()
             .filter_map(|sealed| self.open(sealed))
-            .find(|session| session.expires > Utc::now() && !lock(&self.ended).contains_key(&session.csrf))
+            .find(|session| session.expires > Utc::now())
     }
 
     fn seal(&self, session: &Session) -> Result<String> {
@@ -107,7 +99,7 @@ mod tests {
     }
 
     #[test]
-    fn a_session_ends_with_its_time_its_secret_or_a_sign_out() {
+    fn a_session_ends_with_its_time_or_its_secret() {
         let sessions = Sessions::new("secret").unwrap();
         let session = |expires| Session { csrf: "c".into(), token: "t".into(), user: "u".into(), expires };
         let sealed = sessions.seal(&session(Utc::now() + LIFETIME)).unwrap();
@@ -115,7 +107,5 @@ mod tests {
         assert!(Sessions::new("another").unwrap().find(&carrying(&sealed)).is_none());
         assert!(sessions.find(&carrying(&sealed[4..])).is_none());
         assert!(sessions.find(&carrying(&sessions.seal(&session(Utc::now())).unwrap())).is_none());
-        sessions.end(&sessions.find(&carrying(&sealed)).unwrap(), &HeaderMap::new());
-        assert!(sessions.find(&carrying(&sealed)).is_none());
     }
 }

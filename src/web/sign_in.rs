@@ -8,11 +8,13 @@ use http::{HeaderMap, StatusCode};
 use serde_json::json;
 
 use super::fields::Fields;
+use super::session::Sessions;
 use super::visit::Visit;
 use super::{Console, guard, templates};
+use crate::api::Refusal;
 
-/// Anyone may send this form.
-const LARGEST_FORM: usize = 8 << 10;
+/// Anyone may send this form. Its `next` may hold an action's fields, encoded twice.
+const LARGEST_FORM: usize = 64 << 10;
 
 impl Console {
     async fn form(&self, code: u16, fields: &Fields) -> Response {
@@ -25,9 +27,9 @@ impl Console {
 
     /// Takes a browser to `next`, with a session for a token that is known to be good.
     pub fn arrive(&self, token: &str, user: &str, next: Option<&str>, headers: &HeaderMap) -> Response {
-        match self.sessions.begin(token, user, headers) {
+        match self.sessions().and_then(|sessions| sessions.begin(token, user, headers)) {
             Ok(cookie) => ([("set-cookie", cookie)], Redirect::to(guard::local(next).unwrap_or("/"))).into_response(),
-            Err(problem) => (StatusCode::INTERNAL_SERVER_ERROR, problem.to_string()).into_response(),
+            Err(problem) => (StatusCode::SERVICE_UNAVAILABLE, problem.to_string()).into_response(),
         }
     }
 }
@@ -42,10 +44,17 @@ pub async fn submit(State(console): State<Arc<Console>>, headers: HeaderMap, req
     match console.hub.identities.identify(&token, &name).await {
         Ok(Some(_)) => console.arrive(&token, &name, fields.get("next"), &headers),
         Ok(None) => console.form(401, &fields).await,
-        Err(problem) => templates::refuse(problem.into()).await,
+        Err(problem) => templates::refuse(Refusal::of_token(problem)).await,
     }
 }
 
 pub async fn leave(State(console): State<Arc<Console>>, headers: HeaderMap, visit: Visit) -> Response {
-    ([("set-cookie", console.sessions.end(&visit.session, &headers))], Redirect::to("/sign-in")).into_response()
+    let page = match console.sign_outs.add(&visit.session.csrf, visit.session.expires).await {
+        Ok(()) => Redirect::to("/sign-in").into_response(),
+        Err(problem) => {
+            let outcome = "this browser is signed out, but a copy of its cookie may work until the session expires";
+            templates::refuse(problem.about(outcome).into()).await
+        }
+    };
+    ([("set-cookie", Sessions::removal(&headers))], page).into_response()
 }

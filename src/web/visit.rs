@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use axum::RequestExt;
 use axum::extract::{FromRequest, RawPathParams, Request};
 use axum::response::{IntoResponse, Redirect, Response};
-use http::Method;
+use http::{HeaderMap, Method};
 use serde_json::{Value, json};
 
 use super::fields::{Fields, malformed};
@@ -16,10 +16,15 @@ use crate::api::identity::Identity;
 use crate::api::outline::{GetOutline, Outline};
 use crate::api::{Answer, Caller, Operation, Permission};
 use crate::object::ServiceId;
+use crate::problem::Problem;
 use crate::signing::are_equal;
 
 /// A shipyard of 1 MiB, as a form spells it.
 const LARGEST_FORM: usize = 3 << 20;
+/// Anyone may send one, since it is read before they have signed in.
+const MAX_ACTION_FORM: usize = 32 << 10;
+/// What an action is about comes first, because a sign-in with OIDC keeps only the start of a long address.
+const ACTION_FIELDS: [&str; 9] = ["stage", "service", "version", "run", "hold", "until", "onward", "back", "reason"];
 
 pub enum Page {
     Html { code: u16, template: &'static str, data: Value },
@@ -49,18 +54,14 @@ impl FromRequest<Arc<Console>> for Visit {
 
     async fn from_request(mut request: Request, console: &Arc<Console>) -> Result<Self, Response> {
         let address = request.uri().path_and_query().map(ToString::to_string).unwrap_or_default();
-        let session = console.sessions.find(request.headers());
-        let identity = match &session {
-            Some(session) => console.hub.identities.identify(&session.token, &session.user).await,
-            None => Ok(None),
-        };
-        let identity = match identity {
-            Ok(identity) => identity,
+        let (identity, session) = match signed_in(console, request.headers()).await {
+            Ok(Some(found)) => found,
+            Ok(None) => {
+                let next = way_back(request, address).await;
+                let query = url::form_urlencoded::Serializer::new(String::new()).append_pair("next", &next).finish();
+                return Err(Redirect::to(&format!("/sign-in?{query}")).into_response());
+            }
             Err(problem) => return Err(templates::refuse(problem.into()).await),
-        };
-        let Some((identity, session)) = identity.zip(session) else {
-            let next = url::form_urlencoded::Serializer::new(String::new()).append_pair("next", &address).finish();
-            return Err(Redirect::to(&format!("/sign-in?{next}")).into_response());
         };
         let is_form = request.method() == Method::POST;
         let read = async move {
@@ -79,6 +80,36 @@ impl FromRequest<Arc<Console>> for Visit {
             Err(refusal) => Err(templates::refuse(refusal).await),
         }
     }
+}
+
+/// `None` if the visitor has to sign in. It fails if that cannot be told now.
+async fn signed_in(console: &Console, headers: &HeaderMap) -> Result<Option<(Identity, Session)>, Problem> {
+    let Some(session) = console.sessions()?.find(headers) else { return Ok(None) };
+    if console.sign_outs.contains(&session.csrf).await? {
+        return Ok(None);
+    }
+    match console.hub.identities.identify(&session.token, &session.user).await {
+        Ok(identity) => Ok(identity.map(|identity| (identity, session))),
+        Err(problem) if problem.is_transient => Err(problem),
+        Err(_) => Ok(None),
+    }
+}
+
+/// The page to show after signing in. An action's form posts what it is about, and without that the page would offer
+/// the action for the whole project.
+async fn way_back(request: Request, address: String) -> String {
+    let path = request.uri().path().to_owned();
+    if request.method() != Method::POST || !path.contains("/actions/") {
+        return address;
+    }
+    let Ok(fields) = Fields::read(request, MAX_ACTION_FORM).await else { return "/".to_owned() };
+    let mut query = url::form_urlencoded::Serializer::new(String::new());
+    for name in ACTION_FIELDS {
+        if let Some(value) = fields.get(name) {
+            query.append_pair(name, value);
+        }
+    }
+    format!("{path}?{}", query.finish())
 }
 
 /// Where the caller may do what each role does.

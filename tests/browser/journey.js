@@ -174,9 +174,13 @@ async function overwritesNobody(page) {
   assert.equal(await editor.inputValue(), mine);
   await audit(page);
   await editor.fill(`${mine}# Typed since.\n`);
-  await page.getByRole("button", { name: "against theirs" }).click();
-  await page.getByText("-# Theirs.").waitFor();
+  await page.getByRole("button", { name: "with theirs" }).click();
+  await page.getByText("You both changed the same lines").waitFor();
+  await audit(page);
+  await editor.fill((await editor.inputValue()).replace(/^[<=>]{7}.*\n/gm, ""));
+  await page.getByRole("button", { name: "Preview the edit" }).click();
   await page.getByText("+# Typed since.").waitFor();
+  assert.equal(await page.getByText("-# Theirs.").count(), 0);
 }
 
 /** @param {Page} page */

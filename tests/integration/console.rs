@@ -218,6 +218,38 @@ fn the_shipyard_is_saved_by_commit_or_pull_request_and_never_over_another_edit()
 }
 
 #[test]
+fn an_edit_that_was_overtaken_is_merged_with_the_other_and_never_replaces_it() {
+    let site = Site::serving(&["dev: deployment"]);
+    let browser = Browser::sign_in(&site);
+    let revision = field(&browser.open("shipyard"), "basedOn");
+    let text = site.read("shipyard.yaml");
+    site.write("shipyard.yaml", &format!("{text}# Theirs.\n"));
+    site.push();
+    let merge = |based_on: &str, text: &str| {
+        browser.submit("shipyard", &[("basedOn", based_on), ("text", text), ("rebase", "newest")])
+    };
+
+    let mine = text.replace("# Ours.", "# Mine.");
+    merge(&revision, &format!("{text}# Mine.\n")).says("changed the same lines").says("# Theirs.").omits("Commit<");
+    merge("unknown", &mine).says("changed the same lines").says("# Theirs.").omits("Commit<");
+    let preview = merge(&revision, &mine).says("merged with theirs");
+    let merged = field(&preview, "text").replace("&#x2f;", "/");
+    let form = [("basedOn", &*field(&preview, "basedOn")), ("text", &merged), ("save", "commit")];
+    browser.submit("shipyard", &form).says("\n303");
+    assert_eq!(site.pushed("shipyard.yaml"), format!("{mine}# Theirs.\n"));
+}
+
+#[test]
+fn signing_in_again_in_the_middle_of_an_action_keeps_what_it_is_about() {
+    let site = Site::serving(&["dev: deployment"]);
+    let sent = site.curl("-i -d csrf=old&stage=dev&service=web&reason=incident", "/p/PROJECT/actions/suspend", "");
+    let location = sent.stdout.lines().find_map(|line| line.strip_prefix("location: /sign-in?")).unwrap().trim();
+    let page = site.curl(&format!("-L -c ../cookies -d token={TOKEN}&{location}"), "/sign-in", "");
+    assert_eq!(["stage", "service", "reason"].map(|name| field(&page, name)), ["dev", "web", "incident"]);
+    page.omits("the whole project");
+}
+
+#[test]
 fn infrastructure_shows_claims_and_errors_and_a_saved_plan_is_confirmed() {
     let (second, mut site) = (Second::take(), Site::new(&["dev: deployment"]));
     site.world.kubeconfig = second.kubeconfig.clone();
@@ -252,8 +284,7 @@ fn infrastructure_shows_claims_and_errors_and_a_saved_plan_is_confirmed() {
     // The controllers of the next test on this cluster would look after what is left.
     browser.act("suspend", &[("reason", "the end")], "the whole project");
     browser.await_text("", "Syncing is suspended");
-    site.kubectl("delete --wait=false terraformstate/db").ok();
-    site.kubectl("patch terraformstate db --type merge -p {\"metadata\":{\"finalizers\":null}}").ok();
+    site.kubectl("delete --timeout 100s terraformstate/db").ok();
     site.kubectl("delete --timeout 100s clusterclaim/PROJECT-wish").ok();
     site.kubectl("delete --timeout 100s clusterclass/PROJECT-pool -n towpath-system").ok();
 }

@@ -76,6 +76,12 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Runs of {{ $labels.project }} have failed for an hour, and none has passed."
+      - alert: TowpathTokenExpiring
+        expr: max by (project) (towpath_tokens_expiring) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "A token of {{ $labels.project }} expires within two weeks."
       - alert: TowpathApiErrors
         expr: >-
           sum(rate(towpath_api_request_seconds_count{code=~"5.."}[5m]))

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::api::Answer;
 use crate::api::shipyard::{GetShipyard, PreviewShipyard, SaveShipyard, ShipyardChange};
+use crate::api::shipyard_merge::MergeShipyard;
 use crate::web::drawing::Drawing;
 use crate::web::fields::Fields;
 use crate::web::visit::{Page, Visit};
@@ -34,11 +35,29 @@ fn change(fields: &Fields) -> ShipyardChange {
 }
 
 pub async fn submit(visit: &Visit) -> Answer<Page> {
-    let (project, change, mut data) = (visit.project(), change(&visit.fields), editor(visit).await?);
-    // Someone who has been shown the other edit may choose to go on from it.
-    let based_on = visit.fields.optional("rebase").unwrap_or_else(|| visit.fields.text("basedOn"));
+    let project = visit.project();
+    let mut change = change(&visit.fields);
+    let mut based_on = visit.fields.text("basedOn");
+    let mut merged_text = None;
+    let mut has_conflicts = false;
+    match (visit.fields.optional("rebase"), &mut change) {
+        // The text is the whole file, so it would replace the other edit unless the two are merged.
+        (Some(_), ShipyardChange::Text(text)) => {
+            let merged = visit.call(MergeShipyard { project: project.clone(), text: text.clone(), based_on }).await?;
+            merged_text = Some(merged.text.clone());
+            *text = merged.text;
+            based_on = merged.revision;
+            has_conflicts = merged.has_conflicts;
+        }
+        (Some(newest), _) => based_on = newest,
+        (None, _) => {}
+    }
+    let mut data = editor(visit).await?;
     data["basedOn"] = based_on.as_str().into();
+    data["mergedText"] = merged_text.into();
+    data["hasConflicts"] = has_conflicts.into();
     let outcome = match visit.fields.get("save") {
+        _ if has_conflicts => Ok(()),
         None if visit.fields.get("edit").is_some() => Ok(()),
         None => visit.call(PreviewShipyard { project, change, based_on }).await.map(|preview| {
             (data["newDrawing"], data["preview"]) = (json!(Drawing::of(&preview.stages)), json!(preview));
