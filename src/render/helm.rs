@@ -251,7 +251,7 @@ impl Run<'_> {
             });
         }
         let hint = problem.hint.unwrap_or_else(|| "mend the chart, or the values that it is given".to_owned());
-        let problem = Problem::new(format!("helm: {}", redactor.text(&message))).hint(hint);
+        let problem = Problem::new(format!("helm: {}", redactor.message(&message))).hint(hint);
         problem.at(self.culprit(&message).unwrap_or_else(|| Location::file(&self.chart.origin)))
     }
 

@@ -142,3 +142,12 @@ fn what_an_exec_plugin_prints_is_not_shown_when_its_credentials_are_refreshed() 
         assert!(!server.log().contains("hunter2"));
     }
 }
+
+#[test]
+fn a_key_of_several_lines_is_masked_in_helms_error_even_if_that_is_cut() {
+    let world = World::with_no_cluster();
+    let key: String = (0..40).map(|number| format!("  hunter2-line-{number}\n")).collect();
+    let template = r#"{{ fail (print (repeat 65200 "x") "\n" .Values.key) }}"#;
+    world.chart("web", &format!("key: |\n{key}"), &[template.to_owned()]);
+    world.towpath("validate").fails().says("***").omits("hunter2");
+}

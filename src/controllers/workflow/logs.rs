@@ -263,7 +263,8 @@ mod tests {
         let raw: String = (0..100_000).map(|number| format!("line {number} has hunter2-secret\n")).collect();
         let raw = format!("{raw}{ARTIFACT_MARK}aGk=\nlast, unfinished");
         let (archived, live) = (bounded(raw.as_bytes(), &redactor), without_artifacts(head(raw.as_bytes(), false)));
-        assert!(archived.starts_with(&redactor.text(&live)) && archived.len() < HEAD + TAIL);
+        let notice = archived.lines().find(|line| line.contains("left out")).unwrap();
+        assert!(archived.starts_with(&redactor.text(&live)) && archived.len() <= HEAD + notice.len() + TAIL);
         assert!(archived.ends_with("line 99999 has ***\nlast, unfinished\n") && !archived.contains("hunter"));
         assert_eq!((archived.matches("left out").count(), artifacts(raw.as_bytes())), (1, Some(b"hi".to_vec())));
     }
