@@ -66,6 +66,7 @@ impl Planner {
     }
 
     async fn with_key(context: Context, project: &str, key: HashKey) -> Result<Self> {
+        let context = Context { home: context.home.for_planning(), ..context };
         let (home, records) = (&context.home, Records(&context.home));
         let (ledger, records) = tokio::try_join!(Ledger::read(home, project), records.list(Some(project)))?;
         Ok(Self { context, key, ledger, records })

@@ -9,6 +9,7 @@ mod cached;
 mod checkout;
 mod details;
 mod edits;
+mod environment;
 mod history;
 mod lfs;
 mod listing;

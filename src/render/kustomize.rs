@@ -26,10 +26,13 @@ impl Renderer {
     pub(super) async fn build(&self, root: &str, files: Vec<SourceFile>) -> Result<Vec<u8>> {
         let _permit = self.programs.acquire().await;
         let scratch = Scratch::with(files).await?;
-        let program = Program::new("kustomize", RENDER_DEADLINE)
+        let mut program = Program::new("kustomize", RENDER_DEADLINE)
             .with_memory(MOST_RENDER_MEMORY)
             .args(["build", "."])
             .in_folder(&scratch.path().join(root));
+        for (name, value) in &self.git_environment {
+            program = program.env(name, value);
+        }
         // Remote bases are cloned by Git, which must neither prompt nor follow a submodule to this machine's files.
         let output = program.env("GIT_TERMINAL_PROMPT", "0").env("GIT_ALLOW_PROTOCOL", "https:http:ssh").run().await;
         let output = output.map_err(|problem| Problem {

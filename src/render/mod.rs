@@ -62,6 +62,8 @@ pub struct Renderer {
     /// Where `towpath-start` comes from, unless a service names another image.
     runner_image: String,
     keys: Keys,
+    /// Variables for the `git` that Kustomize runs.
+    git_environment: Vec<(&'static str, String)>,
     remembered: sops::Remembered,
     programs: Semaphore,
     /// Thousands of services are declared at once, and each would take a thread.
@@ -80,6 +82,7 @@ impl Renderer {
             cache: cache.join("charts"),
             runner_image: runner_image.to_owned(),
             keys: Keys::default(),
+            git_environment: Vec::new(),
             remembered: sops::Remembered::default(),
             programs,
             parsers: Semaphore::new(cores),
@@ -95,6 +98,10 @@ impl Renderer {
 
     pub fn with_keys(self, keys: Keys) -> Self {
         Self { keys, ..self }
+    }
+
+    pub fn with_git_environment(self, git_environment: Vec<(&'static str, String)>) -> Self {
+        Self { git_environment, ..self }
     }
 
     pub async fn render(&self, inputs: &Inputs, environment: &Environment) -> Result<Rendered, Vec<Problem>> {

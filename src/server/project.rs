@@ -31,6 +31,7 @@ use crate::review::Bot;
 use crate::sources::AllowedSource;
 use crate::tenant::Tenant;
 use crate::terraform;
+use crate::threads::blocking;
 
 pub struct ProjectSettings {
     /// With none, the repository tells.
@@ -114,9 +115,11 @@ impl Running {
         if tenant.is_some() {
             origin = origin.without_machine_credentials();
         }
-        let source = Source::follow(origin, name.clone(), interval);
-        let renderer =
-            Renderer::new(&cache, &shared.terraform.image).for_tenant(tenant.clone()).with_keys(settings.keys);
+        let source = Source::follow(origin.clone(), name.clone(), interval);
+        let renderer = Renderer::new(&cache, &shared.terraform.image)
+            .for_tenant(tenant.clone())
+            .with_keys(settings.keys)
+            .with_git_environment(blocking(move || origin.git_environment()).await?);
         let renderer = Arc::new(renderer);
         let delivery = Delivery::new(delivery::Settings {
             source: source.clone(),

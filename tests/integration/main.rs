@@ -5,6 +5,7 @@
 mod adoption;
 mod api;
 mod backup;
+mod bounds;
 mod cascades;
 mod clusters;
 mod commands;
