@@ -181,7 +181,8 @@ impl Pools {
     }
 
     async fn copy_outputs(&self, claim: &SeenClaim, member: &Value, revision: Option<u64>) -> Result<()> {
-        if self.is_checked(claim, revision) {
+        // A member that was just restored has no revision yet, and neither has the check made before binding.
+        if revision.is_some() && self.is_checked(claim, revision) {
             return Ok(());
         }
         let source = self
