@@ -103,6 +103,9 @@ struct ForgeEntry {
     repository: Option<String>,
     github_app_id: Option<String>,
     github_app_key_file: Option<PathBuf>,
+    /// Lets people `/towpath allow` their own commits, as a team of one has to.
+    #[serde(default)]
+    self_allow: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -225,7 +228,9 @@ impl Reader<'_> {
             (_, Some(token)) => forge::Credentials::Token(token),
             _ => return Err(Problem::new("there is no token for its forge").hint("add `tokenFile`")),
         };
-        forge::Settings::new(kind, (entry.url.clone(), entry.repository.clone()), Some(repository), credentials)
+        let settings =
+            forge::Settings::new(kind, (entry.url.clone(), entry.repository.clone()), Some(repository), credentials)?;
+        Ok(forge::Settings { may_self_allow: entry.self_allow, ..settings })
     }
 
     fn provider(&mut self, entry: OidcEntry, public_url: Option<&Url>) -> Result<Provider> {
