@@ -202,11 +202,8 @@ impl Operation for Decide {
         let (result, message) =
             (if self.approved { Verdict::Pass } else { Verdict::Fail }, reason_or(self.reason, "")?);
         let id = ServiceId::new(&self.stage, &self.service);
-        let decider = if self.approved {
-            api.refuse_own_version(&caller, &id, &self.version).await?
-        } else {
-            caller.as_decider()
-        };
+        let decider =
+            if self.approved { api.check_approver(&caller, &id, &self.version).await? } else { caller.as_decider() };
         let suspensions = api.delivery.statuses.read().await.suspensions;
         let answer = move || TaskAnswer::Finished { result, message: message.clone(), data: Map::new() };
         let decide = move |desk: &mut Desk| {

@@ -62,7 +62,7 @@ impl Operation for SendEvent {
                 if let Some(run) = api.delivery.ask(find).await? {
                     caller.require(permission, Some(&run.stage))?;
                     if task == "approval" && !answer.is_failure() {
-                        decider = Some(api.refuse_own_version(&caller, &run.lane(), &run.version).await?);
+                        decider = Some(api.check_approver(&caller, &run.lane(), &run.version).await?);
                     }
                 }
                 let source = Some(format!("{:.LONGEST_SOURCE$}", event.source)).filter(|source| !source.is_empty());

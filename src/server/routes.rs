@@ -17,6 +17,7 @@ use super::requests;
 use crate::api::identity::Identity;
 use crate::api::records::STREAM_PATH;
 use crate::api::{EXPIRY_HEADER, Hub, Operation, Refusal, USER_HEADER, Visitor, each_operation};
+use crate::history;
 use crate::history::format_time;
 use crate::problem::Problem;
 
@@ -107,13 +108,17 @@ async fn stream_events(
     let after = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
     let pages = hub.find(&project, identity.caller)?.0.api.follow_events(&project, after).await?;
     // A token that is revoked, or has lost its role, must not go on hearing. A page is read before this is asked.
-    let may_hear = move |_: &_| {
+    let as_visible = move |mut page: Vec<history::Event>| {
         let (hub, headers, project) = (hub.clone(), headers.clone(), project.clone());
         async move {
-            matches!(identity_of(&hub, &headers).await, Ok(Some(identity)) if hub.find(&project, identity.caller.clone()).is_ok())
+            let identity = identity_of(&hub, &headers).await.ok()??;
+            let (_, caller) = hub.find(&project, identity.caller).ok()?;
+            page.iter_mut().for_each(|event| caller.conceal_event(event));
+            Some(page)
         }
     };
-    let events = pages.take_while(may_hear).flat_map(futures::stream::iter).map(|event| {
+    let pages = pages.then(as_visible).take_while(|page| std::future::ready(page.is_some()));
+    let events = pages.flat_map(|page| futures::stream::iter(page.unwrap_or_default())).map(|event| {
         let data = serde_json::to_string(&event).unwrap_or_default();
         Ok::<_, Infallible>(sse::Event::default().id(event.number.to_string()).data(data))
     });

@@ -154,7 +154,7 @@ impl Visit {
     /// Why a stage that asks for a separate approver would refuse the visitor. Like `may`, it decides nothing.
     pub async fn objection(&self, id: &ServiceId, version: &str) -> Option<String> {
         let (hosted, caller) = self.found()?;
-        let refusal = hosted.api.refuse_own_version(caller, id, version).await.err()?;
+        let refusal = hosted.api.check_approver(caller, id, version).await.err()?;
         (refusal.code == 403).then_some(refusal.message)
     }
 

@@ -260,6 +260,11 @@ fn a_role_in_one_stage_neither_sets_back_nor_reads_another() {
         read(&insider, path).says("private-line");
         read(&developer, path).omits("private-line").says("the details need the role viewer in staging");
     }
+    let stream = format!("http://{}/api/v1/projects/PROJECT/events/stream", site.server().address());
+    let listen = format!("curl -sSN --max-time 200 -o /dev/stderr -H x-token:{developer} -H last-event-id:0 {stream}");
+    let heard = Background::start(&site, &listen);
+    heard.await_log("delivery fail; the details need the role viewer in staging");
+    assert!(!heard.log().contains("private-line"));
 }
 
 #[test]

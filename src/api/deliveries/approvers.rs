@@ -43,7 +43,7 @@ impl Caller {
 
 impl Api {
     /// Refuses a caller who may not approve this version, and otherwise says whether their approval is enough.
-    pub async fn refuse_own_version(&self, caller: &Caller, id: &ServiceId, version: &str) -> Answer<Decider> {
+    pub async fn check_approver(&self, caller: &Caller, id: &ServiceId, version: &str) -> Answer<Decider> {
         let project = self.only_project().await?;
         let decider = caller.as_decider();
         if project.stage(&id.stage).is_none_or(|stage| !stage.separate_approver && stage.problems.is_empty()) {
