@@ -58,6 +58,14 @@ fn style(service: &ServiceStatus) -> Style {
 }
 
 fn cell(service: &ServiceStatus) -> (Style, String) {
+    // Only a Secret is left of it, which the lines below the table name.
+    if is_well(service)
+        && service.version.is_empty()
+        && service.wanted_version.is_empty()
+        && !service.message.is_empty()
+    {
+        return (DIM, "removed".to_owned());
+    }
     let version = match (service.version.as_str(), service.wanted_version.as_str()) {
         (live, wanted) if live == wanted || wanted.is_empty() => live.to_owned(),
         (live, wanted) => format!("{live}->{wanted}"),

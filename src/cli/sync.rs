@@ -132,6 +132,9 @@ impl Sync {
     }
 
     fn print(&self, report: &Report, verbs: impl Iterator<Item = Verb>, took: Duration) {
+        for (service, note) in &report.notes {
+            output::aside(paint(PLAIN, format!("{service}: {note}")));
+        }
         let holds = engine::status::holds_by_id(&report.services);
         plan::print_holds(&holds);
         let mut totals: BTreeMap<Verb, usize> = BTreeMap::new();

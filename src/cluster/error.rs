@@ -17,7 +17,7 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    pub(super) fn unanswered(message: impl Into<String>) -> Self {
+    pub fn unanswered(message: impl Into<String>) -> Self {
         Self { code: None, reason: String::new(), message: message.into() }
     }
 

@@ -130,7 +130,8 @@ impl Declare {
         }
         let is_here = self.record.spec.cluster.uid == self.live.cluster.uid;
         let status = if is_here { &self.record.status } else { &Status::default() };
-        let rendered = render_again(&self.context, &self.live, inputs, wanted, status).await?;
+        let project = &self.revision.project;
+        let rendered = render_again(&self.context, &self.live, project, inputs, wanted, status).await?;
         match &inputs.source {
             Source::Helm(chart)
                 if !wanted.is_upgrade
@@ -138,7 +139,7 @@ impl Declare {
                     && self.is_installed(&chart.release, &rendered).await? =>
             {
                 wanted.is_upgrade = true;
-                Ok(Arc::new(render_again(&self.context, &self.live, inputs, wanted, status).await?))
+                Ok(Arc::new(render_again(&self.context, &self.live, project, inputs, wanted, status).await?))
             }
             _ => Ok(Arc::new(rendered)),
         }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use super::{Context, declare};
 use crate::cluster::Lookup;
-use crate::config::Inputs;
+use crate::config::{Inputs, Project};
 use crate::object::{Object, ObjectId};
-use crate::plan::{Live, Wanted};
+use crate::plan::{Live, Wanted, owner};
 use crate::problem::{Problem, Result};
 use crate::render::{Declared, Environment, Rendered};
 use crate::resources::{InventoryEntry, Role, Status};
@@ -19,6 +19,7 @@ use crate::resources::{InventoryEntry, Role, Status};
 pub async fn render_again(
     context: &Context,
     live: &Live,
+    project: &Project,
     inputs: &Arc<Inputs>,
     wanted: &Wanted,
     status: &Status,
@@ -33,7 +34,8 @@ pub async fn render_again(
     if !has_new_inputs {
         keep_generated_names(&mut rendered, &dropped);
     }
-    if !rendered.looks_up || (has_new_inputs && dropped.is_empty()) {
+    let is_new_service = status.inputs.is_empty();
+    if !rendered.looks_up || (has_new_inputs && dropped.is_empty() && !is_new_service) {
         return Ok(rendered);
     }
 
@@ -42,12 +44,24 @@ pub async fn render_again(
     for entry in dropped {
         let is_made_once = match &first_made {
             Some(ids) => ids.contains(&entry.id()),
-            // Without that render, keep what could not be made again, and what no commit has removed.
-            None => entry.role == Role::Object && (entry.generated || !has_new_inputs),
+            // Without that render, keep whatever the chart may have looked up, and what no commit has removed.
+            None => {
+                let may_be_found = entry.generated || rendered.looked_up_kinds.contains(&entry.kind);
+                entry.role == Role::Object && (may_be_found || !has_new_inputs)
+            }
         };
         if is_made_once && !entry.uid.is_empty() && exists(live, entry).await? {
             rendered.made_once.insert(entry.id());
+            if from_scratch.is_none() {
+                let warning = format!("{} stays, since the chart may leave it out only because it exists", entry.id());
+                rendered.warnings.push(Problem::warning(warning).hint("if it has left the chart, delete it yourself"));
+            }
         }
+    }
+    if let Some(from_scratch) = &from_scratch
+        && is_new_service
+    {
+        take_over_from_removed_services(live, project, &mut rendered, from_scratch).await?;
     }
     if let Some(from_scratch) = &from_scratch
         && !has_new_inputs
@@ -55,6 +69,33 @@ pub async fn render_again(
         copy_generated_marks(&mut rendered, from_scratch);
     }
     Ok(rendered)
+}
+
+/// A renamed service finds what its chart made under the old name, and so leaves it out. The service declares such an
+/// object once, with its live content, so that the object moves and is not deleted with the old service.
+async fn take_over_from_removed_services(
+    live: &Live,
+    project: &Project,
+    rendered: &mut Rendered,
+    from_scratch: &Rendered,
+) -> Result<()> {
+    let declared: HashSet<ObjectId> = rendered.ids().collect();
+    for object in from_scratch.objects.iter().filter(|object| !declared.contains(&object.value.id())) {
+        let Some(found) = live.counterpart(&object.value).await? else { continue };
+        let Some(owner) = owner(&found) else { continue };
+        if owner.project == project.name && !project.placements.contains_key(&owner.service) {
+            let is_content = |key: &&String| !matches!(key.as_str(), "apiVersion" | "kind" | "metadata" | "status");
+            let content = found.entries("").map(|(key, _)| key).filter(is_content);
+            rendered.redactor.learn_object(&found);
+            rendered.redactor.learn_object(&object.value);
+            rendered.objects.push(Declared {
+                generated: content.map(|key| format!("/{key}")).collect(),
+                from_clock: Vec::new(),
+                ..object.clone()
+            });
+        }
+    }
+    Ok(())
 }
 
 /// Helm does its own discovery, so the answer counts only if it was the same before and after the render.
@@ -99,11 +140,17 @@ fn keep_generated_names(rendered: &mut Rendered, dropped: &[&InventoryEntry]) {
             return true;
         }
         let applied = dropped.iter().filter(|entry| entry.role == Role::Object).map(|entry| entry.id());
-        let earlier: Vec<ObjectId> = applied.filter(|id| id.kind == object.value.group_kind()).collect();
+        let earlier: Vec<ObjectId> = applied.filter(|id| is_earlier_name(id, &object.value.id())).collect();
         let is_new = earlier.is_empty();
         made_once.extend(earlier);
         is_new
     });
+}
+
+/// A generated part of a name has the same length each time, and follows a fixed first word.
+fn is_earlier_name(earlier: &ObjectId, now: &ObjectId) -> bool {
+    let first_word = |id: &ObjectId| id.name.split_once('-').map(|(word, _)| word.to_owned());
+    earlier.kind == now.kind && earlier.name.len() == now.name.len() && first_word(earlier) == first_word(now)
 }
 
 /// Marks as generated whatever was generated before `lookup` could find it, so that its live value is kept.

@@ -1,5 +1,6 @@
 //! Tells the config which commits the cluster's records say were applied, so that a moved tag changes no stage.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
@@ -7,6 +8,7 @@ use futures::future::try_join_all;
 use super::unit::Unit;
 use crate::cluster::{Cluster, Record, Records};
 use crate::config::{Project, Version};
+use crate::object::ServiceId;
 use crate::problem::Result;
 use crate::threads::blocking;
 
@@ -15,11 +17,24 @@ const MAX_SINGLE_READS: usize = 20;
 
 /// The project with each service whose tag has moved at the commit that its record names.
 pub async fn keep_applied_commits(project: Arc<Project>, records: &[Record]) -> Result<Arc<Project>> {
+    let applied_records = records.iter().filter(|record| !record.status.commit.is_empty());
+    let has_record: HashSet<ServiceId> = applied_records.map(|record| record.spec.id()).collect();
     let mut moved = Vec::new();
     for Record { spec, status, .. } in records {
         let applied = Version { name: status.version.clone(), commit: Some(status.commit.clone()) };
-        if !spec.departed && !status.commit.is_empty() && project.has_other_commit_for(&spec.id(), &applied) {
-            moved.push((spec.id(), applied));
+        if spec.departed || status.commit.is_empty() {
+            continue;
+        }
+        let mut ids = vec![spec.id()];
+        if project.stage(&spec.stage).is_none() {
+            // The stage may have been renamed, so its record also counts for a stage that has none.
+            ids = project.stages.iter().map(|stage| ServiceId::new(&stage.name, &spec.service)).collect();
+            ids.retain(|id| !has_record.contains(id));
+        }
+        for id in ids {
+            if project.has_other_commit_for(&id, &applied) {
+                moved.push((id, applied.clone()));
+            }
         }
     }
     if moved.is_empty() {
@@ -38,7 +53,8 @@ pub async fn records_of_changed_pins(home: &Cluster, project: &Project, in_force
         }
     }
     let records = Records(home);
-    if changed.len() > MAX_SINGLE_READS {
+    let has_lost_a_stage = in_force.stages.iter().any(|stage| project.stage(&stage.name).is_none());
+    if has_lost_a_stage || changed.len() > MAX_SINGLE_READS {
         return records.list(Some(&project.name)).await;
     }
     Ok(try_join_all(changed.iter().map(|query| records.find(query))).await?.concat())

@@ -33,6 +33,8 @@ pub struct Report {
     pub services: Vec<ServiceStatus>,
     /// Why a service did not get where it was asked to.
     pub problems: Vec<(ServiceId, Problem)>,
+    /// Why objects stay that Git no longer has, and which tags have moved.
+    pub notes: Vec<(ServiceId, String)>,
 }
 
 /// What a plan is about.
@@ -205,7 +207,7 @@ async fn sync_as_holder(
         None => run.await?,
     };
 
-    let mut report = Report { services: Vec::new(), problems: Vec::new() };
+    let mut report = Report { services: Vec::new(), problems: Vec::new(), notes: Vec::new() };
     let overdue = format!("gave up after {}", humantime::format_duration(options.timeout));
     for (id, unit) in scheduler.units.iter().filter(|(id, _)| scheduler.is_in_scope(&id.service)) {
         let is_excused = match unit.record.status.sync {
@@ -228,6 +230,7 @@ async fn sync_as_holder(
             _ => Vec::new(),
         };
         report.problems.extend(problems.into_iter().map(|problem| (id.service.clone(), problem)));
+        report.notes.extend(unit.record.status.notes.iter().map(|note| (id.service.clone(), note.clone())));
         report.services.push(ServiceStatus::of(&unit.record));
     }
     report.services.sort_by_cached_key(|service| project.stage_rank(&service.stage));

@@ -30,20 +30,24 @@ pub async fn hold(home: &Cluster, project: &Arc<Project>, records: &[Record]) ->
     Ok(find(home, project, records).await?.map(|rename| rename.hold))
 }
 
-/// The same for the holder of the project's Lease, who also cleans up after a rename that has been undone.
+/// Finds that hold for the holder of the project's Lease, and notes the new name in the old project's ledger.
+/// It also cleans up after a rename that has been undone.
 pub async fn track(
     home: &Cluster,
     project: &Arc<Project>,
     ledger: &Ledger,
     records: &[Record],
 ) -> Result<Option<Hold>> {
-    if let Some(new_name) = ledger.fact::<String>(Ledger::RENAMED_TO)
-        && !Lease::is_served(home, &new_name).await?
-    {
-        delete_if_never_applied(home, &new_name).await?;
+    if let Some(new_name) = ledger.fact::<String>(Ledger::RENAMED_TO) {
+        clean_up(home, &new_name).await?;
         Ledger::write(home, &project.name, vec![(Ledger::RENAMED_TO.to_owned(), Value::Null)]).await?;
     }
     let Some(Rename { old_name, hold }) = find(home, project, records).await? else { return Ok(None) };
+    if let Some(earlier_name) = Ledger::read(home, &old_name).await?.fact::<String>(Ledger::RENAMED_TO)
+        && earlier_name != project.name
+    {
+        clean_up(home, &earlier_name).await?;
+    }
     Ledger::write(home, &old_name, vec![(Ledger::RENAMED_TO.to_owned(), json!(project.name))]).await?;
     Ok(Some(hold))
 }
@@ -55,16 +59,16 @@ async fn find(home: &Cluster, project: &Arc<Project>, records: &[Record]) -> Res
     let mut ledgers = Ledger::read_all(home).await?;
     ledgers.remove(&project.name);
     let loaded = project.clone();
-    let namesakes = blocking(move || {
+    let earlier_names = blocking(move || {
         let location = json!(loaded.snapshot.location());
-        ledgers.retain(|name, ledger| ledger.has(Ledger::REPOSITORY, &location) || was_called(&loaded, name, ledger));
+        ledgers.retain(|name, ledger| is_same_repository(&loaded, &location, name, ledger));
         ledgers.into_keys()
     });
-    for old_name in namesakes.await? {
+    for old_name in earlier_names.await? {
         let objects = objects_in(&Records(home).list(Some(&old_name)).await?);
         if objects > 0 {
             let reason = format!(
-                "this repository runs here as project {old_name}, and now names its project {}; that deploys a second copy, and abandons the {} of the first",
+                "this repository runs here as project {old_name}, and now names its project {}; that deploys a second copy, and abandons the {} of the first unless you put the old name back",
                 project.name,
                 count(objects, "object")
             );
@@ -75,19 +79,32 @@ async fn find(home: &Cluster, project: &Arc<Project>, records: &[Record]) -> Res
     Ok(None)
 }
 
-/// Whether the head descends from the other project's last commit, and this folder had that project's name there.
-/// One repository may hold several projects, each in a folder of its own.
-fn was_called(project: &Project, name: &str, ledger: &Ledger) -> bool {
+/// Whether the project called `name`, whose ledger this is, was applied from the same folder of the same repository.
+fn is_same_repository(project: &Project, location: &Value, name: &str, ledger: &Ledger) -> bool {
     let snapshot = &project.snapshot;
-    let Some((head, applied)) = snapshot.head_id().zip(ledger.fact::<Commit>(Ledger::APPLIED)) else { return false };
-    snapshot.descent(head, &applied.id) == Descent::Descends
-        && project_name_at(snapshot, &applied.id).as_deref() == Some(name)
+    let is_same_place = ledger.has(Ledger::REPOSITORY, location);
+    let Some((head, applied)) = snapshot.head_id().zip(ledger.fact::<Commit>(Ledger::APPLIED)) else {
+        return is_same_place;
+    };
+    match snapshot.descent(head, &applied.id) {
+        // One repository may hold several projects, each in a folder of its own.
+        Descent::Descends => is_same_place || project_name_at(snapshot, &applied.id).as_deref() == Some(name),
+        // Another repository has been put at that place, unless a forced push has kept some of the history.
+        Descent::Lacks => is_same_place && applied.ancestors.iter().any(|id| snapshot.commit(id).is_some()),
+        Descent::Precedes | Descent::Diverges | Descent::Unknown => is_same_place,
+    }
 }
 
-/// Such a project's records only carried the hold.
-async fn delete_if_never_applied(home: &Cluster, project: &str) -> Result<()> {
+/// Deletes the records of a project that the repository no longer names, if they only carried the hold.
+async fn clean_up(home: &Cluster, project: &str) -> Result<()> {
+    if Lease::is_served(home, project).await? {
+        return Ok(());
+    }
     let records = Records(home).list(Some(project)).await?;
     if objects_in(&records) > 0 {
+        tracing::warn!(
+            "this repository has also been deployed as project {project}; if nothing syncs that any more, delete its objects and run `towpath forget --project {project}` for each stage"
+        );
         return Ok(());
     }
     for record in &records {

@@ -24,7 +24,7 @@ fn is_being_removed(id: &UnitId, unit: &Unit) -> bool {
         && id.departed.is_none()
         && !id.service.is_stage()
         && !id.service.is_claim()
-        && !unit.inventory().is_empty()
+        && unit.inventory().iter().any(|entry| !entry.uid.is_empty())
         && !unit.record.status.has_only_kept_secrets()
 }
 
@@ -100,9 +100,9 @@ impl Replacements {
         }
         unapplied.reverse();
         let reason = format!(
-            "{} was removed when {} came, which has never been applied; if this is a rename, deleting it now leaves neither running",
-            id.service,
-            list(&unapplied, 3)
+            "{old} was removed when {new} was added, which may be a rename; {old} keeps its objects until {new} has been applied",
+            old = id.service,
+            new = list(&unapplied, 3)
         );
         Some(Replacement::Held(holds::single("replacement", format!("{} {}", id.service, unit.record.uid), reason)))
     }

@@ -88,10 +88,12 @@ impl OwnerGraph {
             for object in objects {
                 for owner in owners(&object) {
                     let kind = owner.group_kind();
-                    if let Lookup::Served(resource) = catalog.find(owner.api_version(), &kind)
-                        && known_kinds.insert(kind)
-                    {
-                        to_list.push(resource.clone());
+                    match catalog.find(owner.api_version(), &kind) {
+                        Lookup::Served(resource) if known_kinds.insert(kind.clone()) => to_list.push(resource.clone()),
+                        Lookup::Unknown => {
+                            return Err(ApiError::unanswered(format!("the API of {kind} is unavailable")));
+                        }
+                        _ => {}
                     }
                 }
                 graph.add(object);

@@ -144,7 +144,13 @@ impl Contents<'_> {
 /// Whether the object only serves another one, although it has no owner reference to say so.
 fn is_bookkeeping(object: &Value) -> bool {
     match object.group_kind().pair() {
-        ("coordination.k8s.io", "Lease") | ("", "Endpoints") => true,
+        ("coordination.k8s.io", "Lease") => true,
+        ("", "Endpoints") => {
+            let mut managers = object.items("/metadata/managedFields").iter().map(|entry| entry.text("/manager"));
+            managers.all(|manager| matches!(manager, "kube-controller-manager" | "k3s"))
+        }
+        // The objects of a Helm release are judged by themselves, and its history is of no use without them.
+        ("", "Secret") if object.name().starts_with("sh.helm.release.") => true,
         ("", "Secret") => object.annotation("kubernetes.io/service-account.name").is_some(),
         ("", "ConfigMap") => object.annotation("control-plane.alpha.kubernetes.io/leader").is_some(),
         _ => false,
@@ -167,7 +173,12 @@ mod tests {
             (object("v1", "PersistentVolumeClaim", owned.clone()), Verdict::AtStake),
             (object("apps/v1", "ReplicaSet", owned), Verdict::MayGo),
             (object("coordination.k8s.io/v1", "Lease", json!({})), Verdict::MayGo),
-            (object("v1", "Endpoints", json!({})), Verdict::MayGo),
+            (
+                object("v1", "Endpoints", json!({"managedFields": [{"manager": "kube-controller-manager"}]})),
+                Verdict::MayGo,
+            ),
+            (object("v1", "Endpoints", json!({"managedFields": [{"manager": "kubectl"}]})), Verdict::SomeoneElses),
+            (object("v1", "Secret", json!({"name": "sh.helm.release.v1.web.v1"})), Verdict::MayGo),
             (object("v1", "Secret", json!({"deletionTimestamp": "2030-01-01T00:00:00Z"})), Verdict::MayGo),
             (object("v1", "Secret", json!({"managedFields": [{"manager": "towpath"}]})), Verdict::MayGo),
         ];

@@ -34,6 +34,7 @@ use serde::Serialize;
 pub use autoscaling::scale_target;
 pub use cascade::{Cascades, usually_owns_data};
 pub use change::{Change, Work, is_foundation};
+pub use fields::owner;
 pub use generated::{keep_generated, share_generated};
 pub use health::{Health, assess, explain};
 pub use live::{Lens, Live, Notice};

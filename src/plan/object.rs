@@ -64,9 +64,7 @@ impl Planner<'_> {
 
     async fn compare(&self, declared: &Declared, mut change: Change) -> Result<Change> {
         let (id, lens) = (change.id.clone(), &self.live.lens);
-        // A chart that finds its Secret with `lookup` repeats the values that it generated earlier, perhaps under Helm.
-        let looks_up = self.subject.wanted.is_some_and(|(_, rendered)| rendered.looks_up);
-        change.entry.generated |= id.kind.is_secret() && (looks_up || !declared.generated.is_empty());
+        change.entry.generated |= id.kind.is_secret() && !declared.generated.is_empty();
         let is_coming = self.is_coming(&Foundation::Kind(id.kind.clone()));
         let (cluster, mut catalog) = (&self.live.cluster, self.live.cluster.catalog());
         if catalog.exactly(declared.value.api_version(), &id.kind).is_none() && !is_coming {

@@ -9,8 +9,8 @@ use std::collections::{BTreeSet, HashSet};
 use serde_json::Value;
 
 use super::{Change, Live, Planner, Work, claims};
-use crate::cluster::{Lookup, Resource};
-use crate::object::{Object, ObjectId, each_string};
+use crate::cluster::{Lookup, Query, Resource};
+use crate::object::{Object, ObjectId, PROJECT_LABEL, SERVICE_LABEL, each_string};
 use crate::problem::{Problem, Result};
 use crate::render::{Declared, Rendered};
 use crate::resources::{InventoryEntry, Role};
@@ -61,7 +61,18 @@ struct RemainingClaims {
     names: BTreeSet<String>,
     /// The claims that have left Git, or that belong to an object which has.
     dropped: HashSet<String>,
+    /// The service's own workloads that have claims, and every such StatefulSet of the namespace.
     workloads: Vec<Value>,
+    /// The Secrets in Git of each service that goes on running one of those workloads.
+    declared_secrets: Vec<Value>,
+}
+
+impl RemainingClaims {
+    /// Whether a Secret that stays has all of this one's values, as it has after a rename.
+    fn has_copy_of(&self, secret: &Value) -> bool {
+        let has_all_values = |other: &Value| secret.entries("/data").all(|(key, value)| other["data"][key] == *value);
+        self.declared_secrets.iter().any(|other| other.uid() != secret.uid() && has_all_values(other))
+    }
 }
 
 impl Planner<'_> {
@@ -75,7 +86,8 @@ impl Planner<'_> {
         for namespace in namespaces {
             let remaining = self.remaining_claims(&namespace, changes).await?;
             for change in changes.iter_mut() {
-                if is_dropped_password(change) && change.id.namespace == namespace {
+                let has_copy = change.before.as_ref().is_some_and(|secret| remaining.has_copy_of(secret));
+                if is_dropped_password(change) && change.id.namespace == namespace && !has_copy {
                     let claims = self.claims_unlocked_by(&change.entry, &remaining);
                     keep_for(change, claims);
                 }
@@ -86,7 +98,8 @@ impl Planner<'_> {
 
     async fn remaining_claims(&self, namespace: &str, changes: &[Change]) -> Result<RemainingClaims> {
         let here = || self.subject.record.status.inventory.iter().filter(|entry| entry.namespace == namespace);
-        let workloads = read_workloads(self.live, here().filter(|entry| entry.id().kind.is_workload())).await?;
+        let mut workloads = read_workloads(self.live, here().filter(|entry| entry.id().kind.is_workload())).await?;
+        workloads.extend(self.stateful_sets(namespace).await?.into_iter().filter(claims::has_any));
         let mut dropped = HashSet::new();
         let mut deleted = HashSet::new();
         for change in changes.iter().filter(|change| change.is_removal()) {
@@ -101,13 +114,31 @@ impl Planner<'_> {
             }
         }
         let mut names = BTreeSet::new();
+        let mut declared_secrets = Vec::new();
         let may_have_claims = !workloads.is_empty() || !dropped.is_empty() || here().any(|it| it.is_kept_for_claims());
         if may_have_claims && !self.is_terminating(namespace).await? {
             let claims = claims::list(&self.live.cluster, namespace).await?;
             names = claims.iter().map(|claim| claim.name().to_owned()).collect();
             names.retain(|name| !deleted.contains(name));
+            let query = Query::within(namespace).labelled(format!("{PROJECT_LABEL}={}", self.live.lens.project));
+            declared_secrets = self.live.cluster.objects(Resource::secrets()).list(&query).await?;
+            let stays = |object: &Value| !self.subject.surroundings.dropped_uids.contains(object.uid());
+            let staying = workloads.iter().filter(|workload| stays(workload));
+            let services: HashSet<&str> = staying.filter_map(|workload| workload.label(SERVICE_LABEL)).collect();
+            declared_secrets
+                .retain(|secret| stays(secret) && secret.label(SERVICE_LABEL).is_some_and(|it| services.contains(it)));
         }
-        Ok(RemainingClaims { names, dropped, workloads })
+        Ok(RemainingClaims { names, dropped, workloads, declared_secrets })
+    }
+
+    /// An operator or another service may run the database for which this service has generated the password.
+    async fn stateful_sets(&self, namespace: &str) -> Result<Vec<Value>> {
+        let resource = Resource::known("apps/v1", "StatefulSet", "statefulsets", true);
+        match self.live.cluster.list(&resource, &Query::within(namespace)).await {
+            // Whoever may not list StatefulSets does not deploy any.
+            Err(error) if error.is(403) => Ok(Vec::new()),
+            listed => listed.map_err(|error| error.while_trying(format_args!("list the StatefulSets of {namespace}"))),
+        }
     }
 
     async fn is_terminating(&self, namespace: &str) -> Result<bool> {
@@ -119,10 +150,18 @@ impl Planner<'_> {
         }
     }
 
-    /// A workload that is removed may have used the Secret in any way. One that stays counts only if it names it.
+    /// Whether the service removes this workload, or the custom object from which an operator has made it.
+    fn removes(&self, workload: &Value) -> bool {
+        let owners = workload.items("/metadata/ownerReferences");
+        self.inventory.iter().any(|(id, entry)| {
+            let is_it = *id == workload.id() || owners.iter().any(|owner| owner.text("/uid") == entry.uid);
+            is_it && !self.declared.contains(id)
+        })
+    }
+
+    /// A workload that is removed may have used the Secret in any way. Any other counts only if it names the Secret.
     fn claims_unlocked_by(&self, secret: &InventoryEntry, remaining: &RemainingClaims) -> Vec<String> {
-        let is_reader =
-            |workload: &&Value| !self.declared.contains(&workload.id()) || refers_to(workload, &secret.name);
+        let is_reader = |workload: &&Value| self.removes(workload) || refers_to(workload, &secret.name);
         let readers: Vec<&Value> = remaining.workloads.iter().filter(is_reader).collect();
         let is_unlocked = |claim: &&String| {
             secret.kept_for_claims.contains(claim)
@@ -142,7 +181,7 @@ fn keep_for(change: &mut Change, claims: Vec<String>) {
         change.work = Work::Linger;
         change.holds.clear();
         change.note = Some(format!(
-            "{} has generated values, and is kept until these volume claims are deleted: {}",
+            "{} may hold a generated password, and is kept until these volume claims are deleted: {}",
             change.id,
             list(&claims, 5)
         ));
@@ -190,17 +229,17 @@ pub async fn predecessor(
 /// Takes the Secret that has one of the generated keys. Among several, it takes the one whose name ends most alike,
 /// since charts put the release's name first.
 fn choose_predecessor(secret: &Declared, mut candidates: Vec<Value>) -> Result<Option<Value>> {
-    let has_a_key = |candidate: &Value| {
-        secret.generated.iter().any(|pointer| candidate.at(&pointer.replacen("/stringData/", "/data/", 1)).is_string())
-    };
-    candidates.retain(has_a_key);
+    let pointers = secret.generated.iter().map(|pointer| pointer.replacen("/stringData/", "/data/", 1));
+    let pointers: Vec<String> = pointers.collect();
+    candidates.retain(|candidate| pointers.iter().any(|pointer| candidate.at(pointer).is_string()));
     let likeness = |candidate: &Value| {
         let words = candidate.name().rsplit('-').zip(secret.value.name().rsplit('-'));
         words.take_while(|(one, other)| one == other).count()
     };
     let best = candidates.iter().map(likeness).max();
     candidates.retain(|candidate| Some(likeness(candidate)) == best);
-    if candidates.len() > 1 {
+    let differ = |pair: &[Value]| pointers.iter().any(|pointer| pair[0].at(pointer) != pair[1].at(pointer));
+    if candidates.windows(2).any(differ) {
         let names: Vec<&str> = candidates.iter().map(Object::name).collect();
         let problem = Problem::new(format!(
             "{} would get new values, although its volume claims go with one of the Secrets {}",
@@ -209,7 +248,7 @@ fn choose_predecessor(secret: &Declared, mut candidates: Vec<Value>) -> Result<O
         ));
         return Err(problem
             .at(secret.location())
-            .hint("give it the name of the right one, or set its values yourself"));
+            .hint("delete the Secrets that it does not continue, or set its values yourself"));
     }
     Ok(candidates.pop())
 }
@@ -222,7 +261,7 @@ mod tests {
     use crate::render::Provenance;
 
     fn chosen(name: &str, candidates: &[(&str, &str)]) -> Result<Option<String>> {
-        let secret = |name: &str, key: &str| json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": {key: "eA=="}});
+        let secret = |name: &str, key: &str| json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": {key: name}});
         let mut declared = Declared::new(secret(name, "password"), Provenance::Path("chart".to_owned()));
         declared.generated.push("/stringData/password".to_owned());
         let candidates = candidates.iter().map(|(name, key)| secret(name, key)).collect();

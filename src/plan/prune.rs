@@ -170,8 +170,14 @@ impl Planner<'_> {
         }
         let is_stages_own = is_stage_removed && self.subject.id.is_stage() && id.kind.is_namespace() && !entry.adopted;
         let stake = holds::data_at_stake(&id, live);
-        let reason = if !lost.is_empty() {
-            format!("deleting {id} destroys {}, with {}", stake.unwrap_or(holds::OWNED_DATA), Item::names(lost))
+        let reason = if is_stages_own && !lost.is_empty() {
+            let stage = &self.subject.id.stage;
+            format!(
+                "deleting {id} also deletes {}; `towpath forget --stage {stage}` leaves it in place",
+                Item::names(lost)
+            )
+        } else if !lost.is_empty() {
+            format!("deleting {id} destroys {}: {}", stake.unwrap_or(holds::OWNED_DATA), Item::names(lost))
         } else if is_stages_own || holds::is_free_to_go(live) {
             return None;
         } else {

@@ -16,8 +16,9 @@ impl Planner<'_> {
     /// Why changes have to wait, if they do.
     pub(super) fn unavailable_api_problem(&self) -> Option<Problem> {
         let (_, rendered) = self.subject.wanted?;
-        // A first install has nothing to lose, and is rendered again when the API answers.
-        if self.subject.record.status.inputs.is_empty() {
+        // A first install has nothing to lose, unless it is a rename. It is rendered again when the API answers.
+        let status = &self.subject.record.status;
+        if status.inputs.is_empty() && status.replaces.is_empty() {
             return None;
         }
         // The change may be the fix for the API's own server.

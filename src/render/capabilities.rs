@@ -28,9 +28,11 @@ impl ApiQuestions {
                 self.reads_whole_list = true;
                 continue;
             };
-            match argument.trim_start().strip_prefix('"').and_then(|text| text.split(['/', '"']).next()) {
-                Some(group) => _ = self.literal.insert(group.to_owned()),
-                None => self.has_computed_argument = true,
+            let literal = argument.trim_start().strip_prefix('"');
+            if let Some(group) = literal.and_then(|text| text.split(['/', '"']).next()) {
+                self.literal.insert(group.to_owned());
+            } else {
+                self.has_computed_argument = true;
             }
         }
     }

@@ -48,6 +48,7 @@ impl Renderer {
             blocking(move || Traits::of(&inspected, &text)).await?.map_err(|problem| in_repository(chart, problem))?;
 
         rendered.looks_up |= traits.looks_up;
+        rendered.looked_up_kinds.extend(traits.looked_up_kinds.iter().cloned());
         rendered.asked_groups.extend(traits.api_questions.named_groups().cloned());
         let values =
             if traits.reads_keptn_values { crate::yaml::to_string(&chart.values_with_keptns()) } else { values };

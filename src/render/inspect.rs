@@ -1,5 +1,6 @@
 //! Looks through a chart, packed parts included, for what decides how it must be rendered.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 
 use super::capabilities::ApiQuestions;
@@ -30,6 +31,7 @@ const GENERATORS: [&str; 12] = [
 #[derive(Default)]
 pub struct Traits {
     pub looks_up: bool,
+    pub looked_up_kinds: BTreeSet<String>,
     pub api_questions: ApiQuestions,
     pub reads_keptn_values: bool,
     /// It calls a function that gives something random.
@@ -106,6 +108,9 @@ impl Traits {
         let actions = text.split("{{").skip(1).map(|rest| rest.split("}}").next().unwrap_or(rest));
         for action in actions {
             self.api_questions.read_action(action);
+            // A call reads `lookup "VERSION" "KIND" NAMESPACE NAME`.
+            let kinds = action.split("lookup ").skip(1).filter_map(|call| call.split_whitespace().nth(1));
+            self.looked_up_kinds.extend(kinds.map(|kind| kind.trim_matches('"').to_owned()));
             for word in action.split(|c: char| !c.is_ascii_alphanumeric()) {
                 self.looks_up |= word == "lookup";
                 self.generates |= GENERATORS.contains(&word)

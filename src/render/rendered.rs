@@ -26,6 +26,8 @@ pub struct Rendered {
     pub is_provisional: bool,
     /// Whether it is of a chart that uses `lookup`, and so of the moment at which it was made.
     pub looks_up: bool,
+    /// The kinds that the chart's calls of `lookup` name.
+    pub looked_up_kinds: BTreeSet<String>,
     /// The API groups that the chart asks about by name.
     pub asked_groups: BTreeSet<String>,
     /// Those of them whose server did not answer. Helm has rendered the chart as if they did not exist.

@@ -232,8 +232,9 @@ impl InventoryEntry {
     }
 
     /// Whether it is a Secret whose values may exist nowhere else, such as a generated password.
+    /// An adopted Secret counts, since its chart may have generated the values under Helm and only repeats them now.
     pub fn is_generated_secret(&self) -> bool {
-        self.id().kind.is_secret() && (self.generated || self.role == Role::Hook)
+        self.id().kind.is_secret() && (self.generated || self.adopted || self.role == Role::Hook)
     }
 
     /// Whether it is what a hook left for others to use, such as a password, and not just its Job.

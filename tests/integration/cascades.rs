@@ -56,7 +56,7 @@ fn a_custom_object_is_held_only_if_claims_would_go_with_it() {
 
     world.service("db", &[custom("Widget", "renamed")]);
     let synced = world.sync().says("2 holds");
-    let hold = synced.hold(&world.fill("with PersistentVolumeClaim PROJECT-dev/disk"));
+    let hold = synced.hold(&world.fill("owns: PersistentVolumeClaim PROJECT-dev/disk"));
     synced.hold("/data-deleting-0");
     assert_eq!(names.map(|name| world.has(&widget(name))), [true, true, false, false]);
     world.confirm(&hold);
@@ -119,7 +119,7 @@ fn a_renamed_stages_namespace_stays_for_others_objects_and_for_nothing_else() {
     world.kubectl_with("create", &others);
     world.stages(&["test"]);
     std::fs::rename(world.path("stages/dev"), world.path("stages/test")).unwrap();
-    let kept_by = "with Secret PROJECT-dev/theirs, Widget.PROJECT.example.com PROJECT-dev/theirs\n";
+    let kept_by = "also deletes Secret PROJECT-dev/theirs, Widget.PROJECT.example.com PROJECT-dev/theirs; ";
     world.sync().says(&world.fill(kept_by));
     assert!(world.has("secret/theirs") && !world.has("deployment/web"));
 
@@ -154,14 +154,14 @@ fn a_generated_password_stays_until_the_last_claim_has_gone_and_a_revert_reuses_
     world.remove_service("db");
     world.sync().omits("Hold");
     assert!(!world.has("statefulset/db") && !world.has("secret/plain"));
-    world.status().says("/db-auth has generated values").says("data-db-0, data-db-1");
+    world.status().says("/db-auth may hold a generated password").says("data-db-0, data-db-1");
     world.assert_nothing_to_do();
 
     database(&world, "db");
     world.write("stages/dev/db/values.yaml", "changed: true");
     world.sync().says("started ConfigMap");
     assert_eq!(password(&world, "db"), first);
-    world.status().omits("generated values");
+    world.status().omits("generated password");
 
     world.remove_service("db");
     world.sync();
@@ -183,10 +183,24 @@ fn a_service_that_takes_the_same_claims_gets_their_password() {
 
     world.remove_service("renamed");
     world.sync();
-    world.kubectl("delete secret db-auth").ok();
+    assert!(!world.has("secret/db-auth") && world.record("dev.db").is_null());
     database(&world, "later");
     world.sync();
     assert_eq!(password(&world, "later"), first);
+}
+
+#[test]
+fn a_password_is_also_kept_for_an_operators_claims_and_if_it_was_generated_under_helm() {
+    let world = with_widgets();
+    world.kubectl_with("create", &[namespace("PROJECT-dev"), secret("adopted", "password: from-helm")]);
+    let generated = secret("generated", "password: '{{ randAlphaNum 20 }}'");
+    world.chart("db", "", &[custom("Widget", "db"), generated, secret("adopted", "password: from-helm")]);
+    world.sync();
+    world.kubectl_with("create", &[owned_by(&world, &widget("db"), stateful_set("db", 1, ""))]);
+    eventually("the claim exists", || world.has("pvc/data-db-0"));
+    world.remove_service("db");
+    world.sync().omits("Hold").says("data-db-0");
+    assert!(world.has("secret/generated") && world.has("secret/adopted") && !world.has(&widget("db")));
 }
 
 #[test]

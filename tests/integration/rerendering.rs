@@ -70,6 +70,30 @@ fn neither_a_new_api_nor_a_repair_deletes_or_regenerates_anything() {
 }
 
 #[test]
+fn what_a_chart_made_once_survives_a_rename_and_a_chart_that_needs_the_cluster() {
+    let world = World::new();
+    let once = unless_it_exists("Secret", "once", secret("once", "password: '{{ randAlphaNum 20 }}'"));
+    let seed = unless_it_exists("ConfigMap", "seed", config_map("seed", "1"));
+    let mut objects = vec![config_map("web", "1"), once, seed];
+    world.chart("db", "", &objects);
+    world.sync();
+    world.kubectl(r#"patch configmap seed -p {"data":{"value":"grown"}}"#).ok();
+    let state = || (world.uid("secret/once"), world.get("secret/once")["data"].clone(), world.value("seed"));
+    let before = state();
+
+    world.remove_service("db");
+    world.chart("renamed", "", &objects);
+    world.sync().says("3 moved.");
+    assert_eq!(state(), before);
+
+    objects.push(config_map("cluster", r#"{{ index (lookup "v1" "Namespace" "" "kube-system").metadata "uid" }}"#));
+    world.chart("renamed", "", &objects);
+    world.towpath("plan").ok().says("/seed stays");
+    world.sync();
+    assert_eq!(state(), before);
+}
+
+#[test]
 fn an_api_that_a_chart_never_asks_about_does_not_render_it_again() {
     let world = World::new();
     let reads = config_map("seen", "{{ empty (lookup \"v1\" \"ConfigMap\" .Release.Namespace \"later\") }}");
@@ -108,6 +132,12 @@ fn an_unavailable_api_is_not_taken_for_an_absent_one() {
         world.towpath("plan").fails().says("registered but unavailable");
         world.towpath("sync --timeout 3s").fails().says("registered but unavailable");
         assert_eq!([world.value("web"), world.value("other"), world.value("dependent")], ["1", "2", "1"]);
+
+        // A rename is no first install.
+        std::fs::rename(world.path("services/web"), world.path("services/renamed")).unwrap();
+        std::fs::rename(world.path("stages/dev/web"), world.path("stages/dev/renamed")).unwrap();
+        world.towpath("sync --timeout 3s").fails().says("registered but unavailable");
+        assert!(world.has("configmap/dependent"));
     });
     world.kubectl_with("delete", &absent_server);
     during_the_outage.unwrap();

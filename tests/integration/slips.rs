@@ -17,6 +17,9 @@ fn a_key_that_a_template_left_empty_is_an_error_and_removes_nothing() {
     world.towpath("sync").fails().says("`version` has no value");
     world.write("stages/dev/web/metadata.yaml", "version: HEAD\nnamespace:\n");
     world.towpath("sync").fails().says("`namespace` has no value");
+    world.pin("dev", "web", "HEAD");
+    world.write("services/web/metadata.yaml", "namespace:\n");
+    world.towpath("sync").fails().says("`namespace` has no value");
     assert!(world.has("configmap/web"));
 
     world.write("stages/dev/web/metadata.yaml", "previous: 1.0.0\n");
@@ -39,7 +42,7 @@ fn a_renamed_service_keeps_its_objects_until_the_new_one_is_applied() {
     world.remove_service("basket");
     world.service("carts", &[invalid("carts")]);
     world.service("web", &[config_map("web", "1")]);
-    let reason = "dev/basket was removed when dev/carts came";
+    let reason = "dev/basket was removed when dev/carts was added";
     let hold = world.towpath("plan").hold(reason);
     assert_eq!(world.towpath("sync").fails().hold(reason), hold);
     assert!(world.has("configmap/basket") && !world.has("configmap/extra"));
@@ -82,7 +85,7 @@ fn a_renamed_stage_keeps_a_service_that_its_successor_cannot_apply() {
     world.manifests("web", &[invalid("web")]);
     world.stages(&["test"]);
     std::fs::rename(world.path("stages/dev"), world.path("stages/test")).unwrap();
-    world.towpath("sync").fails().hold("dev/web was removed when test/web came");
+    world.towpath("sync").fails().hold("dev/web was removed when test/web was added");
     assert!(world.has("configmap/web"));
 }
 
@@ -158,6 +161,22 @@ fn a_stage_pinned_by_hand_keeps_its_commit_when_the_tag_moves() {
     world.write("stages/dev/web/metadata.yaml", &format!("version: 1.0.0\nresolved: 1.0.0@{third}\n"));
     eventually("the pin follows the tag on request", || world.value("web") == "third");
     eventually("the warning ends", || !world.status().stdout.contains("has moved"));
+}
+
+#[test]
+fn a_renamed_stage_does_not_follow_a_moved_tag() {
+    let world = World::new();
+    world.pin("dev", "web", "1.0.0");
+    for value in ["first", "second"] {
+        world.manifests("web", &[config_map("web", value)]);
+        world.commit();
+        world.git("tag -f web-1.0.0");
+        world.sync();
+    }
+    world.stages(&["test"]);
+    std::fs::rename(world.path("stages/dev"), world.path("stages/test")).unwrap();
+    world.sync().says("has moved");
+    assert_eq!(world.value("web -n PROJECT-test"), "first");
 }
 
 #[test]

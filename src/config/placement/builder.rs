@@ -94,8 +94,7 @@ impl<'a> Builder<'a> {
     fn pin(&self) -> Result<PinFile, Vec<Problem>> {
         let pin: PinFile = View::new(self.snapshot, None).settings(&staged_folder(&self.placement.id), "metadata")?;
         pin.refuse_empty(&["version"], "name a version, or delete the line to remove the service from the stage")?;
-        pin.refuse_empty(&["namespace"], "name a namespace, or delete the line to use the default")?;
-        pin.refuse_empty(&["helm", "releaseName"], "name the release, or delete the line to use the default")?;
+        refuse_empty_names(&pin)?;
         Ok(pin)
     }
 
@@ -177,6 +176,10 @@ impl<'a> Builder<'a> {
         let mut view = View::of_service(self.snapshot, self.service, version.commit.as_deref());
         let settings = view.service_settings(self.service)?;
         self.placement.depends_on = self.dependencies(&settings, pin);
+        // A tag's files cannot be corrected, so only the head's are checked.
+        if version.commit.is_none() {
+            refuse_empty_names(&settings)?;
+        }
         let namespace = match (&pin.value.namespace, &settings.value.namespace) {
             (Some(name), _) => checked_namespace(name, pin)?,
             (_, Some(name)) => checked_namespace(name, &settings)?,
@@ -239,6 +242,11 @@ impl<'a> Builder<'a> {
         let component = Component::gather(view, (&self.placement.id, *version), namespace, source_folder)?;
         Ok(self.stage.commons.adjusted(component))
     }
+}
+
+fn refuse_empty_names<T>(settings: &Settings<T>) -> Result<()> {
+    settings.refuse_empty(&["namespace"], "name a namespace, or delete the line to use the default")?;
+    settings.refuse_empty(&["helm", "releaseName"], "name the release, or delete the line to use the default")
 }
 
 fn checked_namespace<T>(name: &str, settings: &Settings<T>) -> Result<String> {

@@ -242,7 +242,11 @@ impl Scheduler {
         self.confirmed =
             Arc::new(self.ledger.confirmations().flat_map(|(_, confirmation)| confirmation.steps).collect());
         // The confirmation lapses once the project is in sync, and the hold must not come back then.
-        self.project_rename.take_if(|hold| hold.steps.iter().all(|step| self.confirmed.contains(step)));
+        if let Some(hold) = &self.project_rename
+            && hold.steps.iter().all(|step| self.confirmed.contains(step))
+        {
+            self.project_rename = None;
+        }
     }
 
     pub(super) fn ring_alarms(&mut self) {

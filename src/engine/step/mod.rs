@@ -222,9 +222,10 @@ impl Step {
     ) -> Result<Outcome, Vec<Problem>> {
         let inputs = self.placement.as_ref().and_then(|placement| placement.inputs.as_ref().ok());
         let mut rendered = match (&declaration.rendered, inputs.zip(declaration.wanted.as_ref())) {
-            (None, Some((inputs, wanted))) => {
-                Some(Arc::new(render_again(&self.context, live, inputs, wanted, &self.done.record.status).await?))
-            }
+            (None, Some((inputs, wanted))) => Some(Arc::new(
+                render_again(&self.context, live, &self.revision.project, inputs, wanted, &self.done.record.status)
+                    .await?,
+            )),
             (rendered, _) => rendered.clone(),
         };
         if let Some(rendered) =
@@ -288,6 +289,7 @@ impl Step {
     async fn expire_jobs(&mut self, live: &Live) -> Result<()> {
         let is_acting = matches!(self.duty, Duty::Sync)
             && self.suspension.is_none()
+            && self.done.newer_ledger.is_none()
             && self.done.record.spec.cluster.uid == live.cluster.uid;
         if is_acting { let_finished_jobs_expire(&self.context.home, live, &mut self.done.record).await } else { Ok(()) }
     }
