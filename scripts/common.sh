@@ -46,9 +46,9 @@ cargo_here() { (cd "$root" && cargo "$1" --locked --features "$cargo_features" "
 build_start() {
   local target
   target=$(cd "$root" && rustc --print host-tuple)
-  RUSTFLAGS='--cfg start_only -C target-feature=+crt-static' cargo_features='' \
-    cargo_here build --profile start --bin towpath-start --target "$target" >&2 || return
-  (cd "$root" && realpath "${CARGO_TARGET_DIR:-target}/$target/start/towpath-start")
+  RUSTFLAGS='-C target-feature=+crt-static' cargo_features='' \
+    cargo_here build --profile start --package towpath-start --example standalone --target "$target" >&2 || return
+  (cd "$root" && realpath "${CARGO_TARGET_DIR:-target}/$target/start/examples/standalone")
 }
 
 # use_sandbox COMMAND NAME [FLAG]: runs it, and takes on the environment that it prints.

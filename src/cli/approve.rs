@@ -4,9 +4,9 @@ use clap::{ArgGroup, Args, Subcommand};
 
 use super::args::{Global, Server};
 use super::{Exit, Outcome, output, runs};
-use crate::api::deliveries::{Affected, ControlRuns, Decide};
-use crate::delivery::Control;
-use crate::history::RunState;
+use towpath_delivery::Control;
+use towpath_delivery::history::RunState;
+use towpath_server::api::deliveries::{Affected, ControlRuns, Decide};
 
 #[derive(Args)]
 pub struct Decision {

@@ -8,15 +8,15 @@ use url::Url;
 
 use super::environment::{cache_folder, state_folder, variable};
 use super::runner::Runner;
-use crate::client::{Client, server_url};
-use crate::cluster::{Cluster, HomeOptions, Scope};
-use crate::config::Project;
-use crate::digest::Digest;
-use crate::engine::{self, Context};
-use crate::events::Listener;
-use crate::git::{Author, CONFIG_FOLDER, Origin};
-use crate::problem::{Problem, Result};
-use crate::threads::blocking;
+use towpath_config::Project;
+use towpath_core::digest::Digest;
+use towpath_core::problem::{Problem, Result};
+use towpath_crds::events::Listener;
+use towpath_engine::{self as engine, Context};
+use towpath_git::{Author, CONFIG_FOLDER, Origin};
+use towpath_io::threads::blocking;
+use towpath_kube::{Cluster, HomeOptions, Scope};
+use towpath_server::client::{Client, server_url};
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]

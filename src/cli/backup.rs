@@ -10,12 +10,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::args::Global;
 use super::{Exit, Outcome, output, secret_file};
-use crate::backup::{self, Contents, Header, Holdings, Restored, Writer};
-use crate::history::{Database, Restoring, format_time};
-use crate::problem::{Problem, Result};
-use crate::server::DataFolder;
-use crate::threads::blocking;
-use crate::wording::count;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::wording::count;
+use towpath_delivery::backup::{self, Contents, Header, Holdings, Restored, Writer};
+use towpath_delivery::history::{Database, Restoring, format_time};
+use towpath_io::threads::blocking;
+use towpath_server::DataFolder;
 
 /// Save the history, Towpath's records and Terraform's state to a file, which holds secrets
 #[derive(Args)]

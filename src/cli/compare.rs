@@ -4,8 +4,8 @@ use serde_json::json;
 use super::args::{Global, Narrow, Repository};
 use super::output::{self, BOLD, CYAN, paint};
 use super::{Outcome, environment, render};
-use crate::engine::compare::{self, ServiceDifference};
-use crate::wording::count;
+use towpath_core::wording::count;
+use towpath_engine::compare::{self, ServiceDifference};
 
 /// Show the versions and objects that differ between two stages, with no cluster
 #[derive(Args)]

@@ -7,13 +7,13 @@ use super::args::{Global, Narrow, Repository, Through};
 use super::output::{self, PLAIN, paint};
 use super::runner::Runner;
 use super::{Exit, Outcome};
-use crate::api::holds::{ConfirmHold, saved_plan_of};
-use crate::cluster::{Cluster, Holder, Lease, Scope};
-use crate::controllers;
-use crate::engine::status::records_by_project;
-use crate::engine::{self, control};
-use crate::object::{Object, PROJECT_LABEL};
-use crate::problem::{Problem, Result};
+use towpath_controllers as controllers;
+use towpath_core::object::{Object, PROJECT_LABEL};
+use towpath_core::problem::{Problem, Result};
+use towpath_engine::status::records_by_project;
+use towpath_engine::{self as engine, control};
+use towpath_kube::{Cluster, Holder, Lease, Scope};
+use towpath_server::api::holds::{ConfirmHold, saved_plan_of};
 
 /// Let a held step go ahead
 #[derive(Args)]

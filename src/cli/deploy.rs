@@ -4,8 +4,8 @@ use clap::Args;
 
 use super::args::{Global, Server};
 use super::{Exit, Outcome, output, runs};
-use crate::api::deliveries::{self, Started};
-use crate::history::{Run, RunState, Verdict};
+use towpath_delivery::history::{Run, RunState, Verdict};
+use towpath_server::api::deliveries::{self, Started};
 
 /// Start a version's delivery by hand
 #[derive(Args)]

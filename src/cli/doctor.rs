@@ -4,8 +4,8 @@ use serde_json::json;
 use super::args::{Global, Repository};
 use super::output::{self, CYAN, GREEN, PLAIN, RED, YELLOW, paint};
 use super::{Exit, Outcome, environment};
-use crate::engine::doctor::{self, Check};
-use crate::problem::Problem;
+use towpath_core::problem::Problem;
+use towpath_engine::doctor::{self, Check};
 
 /// Check the programs, Git access, the clusters and Towpath's permissions there
 #[derive(Args)]

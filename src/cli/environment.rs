@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 
 use super::runner::RUNNER_IMAGE;
-use crate::render::Renderer;
+use towpath_render::Renderer;
 
 /// Trimmed. An empty one counts as unset.
 pub fn variable(name: &str) -> Option<String> {

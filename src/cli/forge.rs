@@ -4,8 +4,8 @@ use clap::Args;
 use serde_json::Value;
 
 use super::environment::variable;
-use crate::forge::{Credentials, Kind, Settings};
-use crate::problem::{Problem, Result};
+use towpath_core::problem::{Problem, Result};
+use towpath_forge::{Credentials, Kind, Settings};
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Forge options")]

@@ -4,10 +4,10 @@ use serde_json::json;
 use super::args::Global;
 use super::output::{self, BOLD, PLAIN, paint};
 use super::{Exit, Outcome};
-use crate::cluster::{Record, Scope};
-use crate::engine::control;
-use crate::problem::Problem;
-use crate::resources::Role;
+use towpath_core::problem::Problem;
+use towpath_crds::Role;
+use towpath_engine::control;
+use towpath_kube::{Record, Scope};
 
 /// Drop the records of a stage or service, as when its cluster is gone. Its objects stay, and are no longer pruned
 #[derive(Args)]

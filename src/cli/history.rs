@@ -4,9 +4,9 @@ use super::args::{Global, Paging, Server};
 use super::output::{self, BOLD, DIM, PLAIN, paint};
 use super::table::{self, Row, print_page};
 use super::{Exit, Outcome, runs};
-use crate::api::records::{GetRun, ListEvents, ListRuns};
-use crate::history::{Event, Run, Task, TaskState, format_time};
-use crate::wording::clipped;
+use towpath_core::wording::clipped;
+use towpath_delivery::history::{Event, Run, Task, TaskState, format_time};
+use towpath_server::api::records::{GetRun, ListEvents, ListRuns};
 
 /// Show what ran where, when, by whom and why, newest first; or one run, with its tasks
 #[derive(Args)]

@@ -5,10 +5,10 @@ use super::args::{Global, Narrow, Repository};
 use super::output::{PLAIN, paint};
 use super::runner::RUNNER_IMAGE;
 use super::{Outcome, environment, output};
-use crate::engine;
-use crate::engine::offline;
-use crate::render::Renderer;
-use crate::threads::blocking;
+use towpath_engine as engine;
+use towpath_engine::offline;
+use towpath_io::threads::blocking;
+use towpath_render::Renderer;
 
 /// List every image that the stages need, one on each line, as imagelist.txt has them
 #[derive(Args)]

@@ -5,10 +5,10 @@ use clap::{Args, Subcommand};
 use super::args::{Global, Repository, SigningKey};
 use super::output::{self, BOLD, CYAN, DIM, GREEN, PLAIN, paint};
 use super::{Exit, Outcome, environment, table};
-use crate::config;
-use crate::git::CONFIG_FOLDER;
 use crate::import::{self, Leftover, Options, Report};
-use crate::wording::{count, list};
+use towpath_config as config;
+use towpath_core::wording::{count, list};
+use towpath_git::CONFIG_FOLDER;
 
 /// Convert another tool's repository, with no cluster
 #[derive(Subcommand)]

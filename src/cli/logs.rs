@@ -10,16 +10,16 @@ use serde_json::{Value, json};
 use super::args::{Global, Server};
 use super::output::{CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 use super::{Exit, Outcome, outage, output};
-use crate::api::workflows::{Artifacts, GetArtifacts, ReadLog};
-use crate::client::Client;
-use crate::cluster::{Cluster, Query, Resource};
-use crate::controllers;
-use crate::controllers::workflow::logs::{LogPage, LogPart, Reader};
-use crate::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL};
-use crate::problem::{Problem, Result};
-use crate::resources::{RUN_ID_LABEL, RunPhase, WorkflowStatus, is_on_request};
-use crate::terraform::Run;
-use crate::wording::{list, suggest};
+use towpath_controllers as controllers;
+use towpath_controllers::workflow::logs::{LogPage, LogPart, Reader};
+use towpath_core::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL};
+use towpath_core::problem::{Problem, Result};
+use towpath_core::wording::{list, suggest};
+use towpath_crds::{RUN_ID_LABEL, RunPhase, WorkflowStatus, is_on_request};
+use towpath_kube::{Cluster, Query, Resource};
+use towpath_server::api::workflows::{Artifacts, GetArtifacts, ReadLog};
+use towpath_server::client::Client;
+use towpath_terraform::Run;
 
 const POLL_EVERY: Duration = Duration::from_millis(300);
 

@@ -49,7 +49,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use self::args::Global;
-use crate::problem::{Problem, Result};
+use towpath_core::problem::{Problem, Result};
 
 /// What to do when the process cannot get threads or file descriptors.
 const LIMITS: &str = "raise the limits on open files and processes, which `ulimit -a` shows";
@@ -116,7 +116,7 @@ enum Command {
         /// The Secret that holds the run
         name: String,
         /// That Secret's namespace
-        #[arg(default_value = crate::terraform::VAULT_NAMESPACE)]
+        #[arg(default_value = towpath_terraform::VAULT_NAMESPACE)]
         vault: String,
     },
     Doctor(doctor::Doctor),
@@ -177,7 +177,7 @@ pub fn run() -> ExitCode {
     if !matches!(command, Command::Serve(_)) {
         logging::for_a_command();
     }
-    crate::git::start_library();
+    towpath_git::start_library();
     let outcome = match tokio::runtime::Runtime::new() {
         Ok(runtime) => {
             let outcome = runtime.block_on(command.run(&global));
@@ -203,7 +203,7 @@ impl Command {
             Self::Target(command) => return command.run(global).await,
             Self::Workflow(command) => return command.run(global, stop).await,
             Self::TerraformRun { name, vault } => {
-                crate::terraform::runner::run(
+                towpath_terraform::runner::run(
                     &global.home_options(),
                     &vault,
                     &name,
@@ -253,12 +253,12 @@ impl Command {
 }
 
 fn print_definitions(global: &Global) -> Exit {
-    let definitions = crate::resources::definitions();
+    let definitions = towpath_crds::definitions();
     match global.is_json() {
         true => output::json(&json!({"apiVersion": "v1", "kind": "List", "items": definitions})),
         false => definitions
             .iter()
-            .for_each(|definition| output::raw(&format!("---\n{}", crate::yaml::to_string(definition)))),
+            .for_each(|definition| output::raw(&format!("---\n{}", towpath_core::yaml::to_string(definition)))),
     }
     Exit::Success
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::problem::Problem;
+use towpath_core::problem::Problem;
 
 const LONGEST: Duration = Duration::from_secs(120);
 const ASK_EVERY: Duration = Duration::from_millis(250);

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
-use crate::object::ServiceId;
-use crate::problem::Problem;
+use towpath_core::object::ServiceId;
+use towpath_core::problem::Problem;
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -86,7 +86,7 @@ pub fn problems_by_service<'a>(problems: impl Iterator<Item = (ServiceId, &'a Pr
         affected.entry(problem).or_default().push(id);
     }
     for problem in order {
-        self::problem(&problem.clone().about(crate::wording::list(&affected[problem], 3)));
+        self::problem(&problem.clone().about(towpath_core::wording::list(&affected[problem], 3)));
     }
 }
 

@@ -3,12 +3,12 @@ use clap::Args;
 
 use super::args::{Global, Repository, Server, SigningKey};
 use super::{Exit, Outcome, environment, output};
-use crate::api::projects;
-use crate::authoring::{Bundle, Image, Publication, Published, Setting, source_path};
-use crate::config::{View, service_folder};
-use crate::git::{Author, CONFIG_FOLDER, Origin};
-use crate::problem::Problem;
-use crate::threads::blocking;
+use towpath_config::{View, service_folder};
+use towpath_core::problem::Problem;
+use towpath_delivery::authoring::{Bundle, Image, Publication, Published, Setting, source_path};
+use towpath_git::{Author, CONFIG_FOLDER, Origin};
+use towpath_io::threads::blocking;
+use towpath_server::api::projects;
 
 /// Make a version of a service: check it, commit its folder, tag it and push
 #[derive(Args)]

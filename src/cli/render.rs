@@ -3,9 +3,9 @@ use serde_json::json;
 
 use super::args::{Global, Narrow, Repository};
 use super::{Exit, Outcome, environment, output};
-use crate::engine::{self, offline};
-use crate::render::ConfigFile;
-use crate::yaml;
+use towpath_core::yaml;
+use towpath_engine::{self as engine, offline};
+use towpath_render::ConfigFile;
 
 /// Print the objects and hooks that the stages consist of, Secrets included, with no cluster
 #[derive(Args)]

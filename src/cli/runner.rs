@@ -7,12 +7,12 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use tokio::sync::Semaphore;
 
-use crate::cluster::HomeOptions;
-use crate::controllers::workflow;
-use crate::log_store::LogStore;
-use crate::render::Renderer;
-use crate::resources::ExecutorKind;
-use crate::terraform::Settings;
+use towpath_controllers::workflow;
+use towpath_crds::ExecutorKind;
+use towpath_io::log_store::LogStore;
+use towpath_kube::HomeOptions;
+use towpath_render::Renderer;
+use towpath_terraform::Settings;
 
 pub const RUNNER_IMAGE: &str = concat!("towpath-runner:", env!("CARGO_PKG_VERSION"));
 

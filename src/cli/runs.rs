@@ -8,11 +8,11 @@ use anstyle::Style;
 use super::outage;
 use super::output::{self, BOLD, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 use super::table::{self, Row};
-use crate::api::records::{LONGEST_PAGE, ListRuns};
-use crate::client::Client;
-use crate::history::{Evaluation, ObjectiveResult, Run, RunState, Target, Task, TaskState, Verdict};
-use crate::problem::Problem;
-use crate::wording::figure;
+use towpath_core::problem::Problem;
+use towpath_core::wording::figure;
+use towpath_delivery::history::{Evaluation, ObjectiveResult, Run, RunState, Target, Task, TaskState, Verdict};
+use towpath_server::api::records::{LONGEST_PAGE, ListRuns};
+use towpath_server::client::Client;
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
 

@@ -10,15 +10,16 @@ use super::args::{Global, Narrow, Signers, SigningKey};
 use super::forge::ForgeFlags;
 use super::runner::Runner;
 use super::{Exit, Outcome, environment, logging};
-use crate::api::home::Home;
-use crate::delivery::Prometheus;
-use crate::digest::Digest;
-use crate::history::Database;
-use crate::problem::Problem;
-use crate::render::Keys;
-use crate::server::{self, DataFolder, ProjectSettings, Shared, parse_interval};
-use crate::sources::AllowedSource;
-use crate::{redact, terraform};
+use towpath_core::digest::Digest;
+use towpath_core::problem::Problem;
+use towpath_core::redact;
+use towpath_core::sources::AllowedSource;
+use towpath_delivery::Prometheus;
+use towpath_delivery::history::Database;
+use towpath_render::Keys;
+use towpath_server::api::home::Home;
+use towpath_server::{self as server, DataFolder, ProjectSettings, Shared, parse_interval};
+use towpath_terraform as terraform;
 
 /// Keep the cluster equal to the repository, repair drift and deliver new versions, until stopped
 #[derive(Args)]

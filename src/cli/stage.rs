@@ -7,13 +7,13 @@ use clap::{ArgGroup, Subcommand};
 
 use super::args::{Global, Narrow, Repository, Server, SigningKey};
 use super::{Exit, Outcome, output};
-use crate::api::projects::UpdateProject;
-use crate::authoring::{Place, StageChange, Updated};
-use crate::files::read_at_most;
-use crate::git::{Author, Origin};
-use crate::problem::{Problem, Result};
-use crate::threads::blocking;
-use crate::wording::list;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::wording::list;
+use towpath_delivery::authoring::{Place, StageChange, Updated};
+use towpath_git::{Author, Origin};
+use towpath_io::files::read_at_most;
+use towpath_io::threads::blocking;
+use towpath_server::api::projects::UpdateProject;
 
 const LARGEST_SHIPYARD: u64 = 16 << 20;
 

@@ -7,9 +7,9 @@ use serde_json::json;
 use super::args::{Global, Narrow};
 use super::output::{self, BOLD, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 use super::{Exit, Outcome, plan, table};
-use crate::controllers::{self, Overview};
-use crate::engine::status::{self, ProjectStatus, ServiceStatus};
-use crate::resources::{HealthState, SyncState};
+use towpath_controllers::{self as controllers, Overview};
+use towpath_crds::{HealthState, SyncState};
+use towpath_engine::status::{self, ProjectStatus, ServiceStatus};
 
 /// Show each service in each stage: its version, sync and health, and why anything is not well
 #[derive(Args)]

@@ -5,10 +5,10 @@ use serde_json::json;
 use super::args::{Global, Narrow, Through};
 use super::output::{self, PLAIN, YELLOW, paint};
 use super::{Exit, Outcome};
-use crate::api::holds;
-use crate::cluster::Suspension;
-use crate::engine::control::{self, parse_end, parse_reason};
-use crate::problem::Problem;
+use towpath_core::problem::Problem;
+use towpath_engine::control::{self, parse_end, parse_reason};
+use towpath_kube::Suspension;
+use towpath_server::api::holds;
 
 /// Stop changing a service, a stage or the whole project, drift included
 #[derive(Args)]

@@ -11,13 +11,13 @@ use super::args::{Global, Narrow, Repository};
 use super::output::{self, BOLD, DIM, PLAIN, paint};
 use super::runner::Runner;
 use super::{Exit, Outcome, plan};
-use crate::engine::{self, Report, SyncOptions};
-use crate::events::{Event, Verb};
-use crate::object::{ObjectId, ServiceId};
-use crate::plan::count_failures;
-use crate::resources::{HealthState, SyncState};
-use crate::threads::lock;
-use crate::wording::count;
+use towpath_core::object::{ObjectId, ServiceId};
+use towpath_core::wording::count;
+use towpath_crds::events::{Event, Verb};
+use towpath_crds::{HealthState, SyncState};
+use towpath_engine::{self as engine, Report, SyncOptions};
+use towpath_io::threads::lock;
+use towpath_plan::count_failures;
 
 /// Make the cluster equal to the repository, once
 #[derive(Args)]

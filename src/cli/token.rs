@@ -5,9 +5,9 @@ use super::args::{Global, Server};
 use super::output::{PLAIN, paint};
 use super::table::{self, Row};
 use super::{Exit, Outcome, output};
-use crate::api::tokens::{CreateToken, EnableToken, ListTokens, RevokeToken, Tokens, expiry_warning};
-use crate::client::Client;
-use crate::history::{Role, TokenView, format_time};
+use towpath_delivery::history::{Role, TokenView, format_time};
+use towpath_server::api::tokens::{CreateToken, EnableToken, ListTokens, RevokeToken, Tokens, expiry_warning};
+use towpath_server::client::Client;
 
 /// Make, list, revoke and enable a project's named tokens
 #[derive(Subcommand)]

@@ -3,9 +3,9 @@ use serde_json::json;
 
 use super::args::Global;
 use super::{Exit, Outcome, output};
-use crate::controllers;
-use crate::object::Object;
-use crate::problem::Problem;
+use towpath_controllers as controllers;
+use towpath_core::object::Object;
+use towpath_core::problem::Problem;
 
 /// Release the lock on a Terraform state, and run it again
 #[derive(Args)]

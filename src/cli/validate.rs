@@ -6,10 +6,10 @@ use serde_json::json;
 use super::args::{Global, Narrow, Repository};
 use super::target::{holds_a_bundle, read_bundle};
 use super::{Exit, Outcome, environment, output};
-use crate::engine;
-use crate::problem::Problem;
-use crate::threads::blocking;
-use crate::wording::count;
+use towpath_core::problem::Problem;
+use towpath_core::wording::count;
+use towpath_engine as engine;
+use towpath_io::threads::blocking;
 
 /// Check the repository and render every service, with no cluster; or check a bundle of script targets
 #[derive(Args)]

@@ -9,11 +9,11 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::Target;
-use crate::authoring::Bundle;
-use crate::config::SourceFile;
-use crate::git::Blob;
-use crate::packing;
-use crate::render::Traits;
+use towpath_config::SourceFile;
+use towpath_config::packing;
+use towpath_delivery::authoring::Bundle;
+use towpath_git::Blob;
+use towpath_render::Traits;
 
 const WORDS: &[&str] =
     &["../", "/", "./", "\\", ".git/", "S", "L", "x", "2", "77777777777", "PK\x05\x06", "PK\x06\x06"];

@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use super::Target;
-use crate::config::{Criterion, SourceFile};
-use crate::git::Blob;
-use crate::render::Sealed;
-use crate::yaml::{self, Duplicates, Editor, File, Node, Step};
+use towpath_config::{Criterion, SourceFile};
+use towpath_core::yaml::{self, Duplicates, Editor, File, Node, Step};
+use towpath_git::Blob;
+use towpath_render::Sealed;
 
 pub const YAML_WORDS: &[&str] = &[
     "&a ",

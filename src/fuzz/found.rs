@@ -1,8 +1,8 @@
 //! Inputs that once broke a parser.
 
 use super::repository::{Fixture, edits};
-use crate::config::{Criterion, Slo, Window};
-use crate::object::ServiceId;
+use towpath_config::{Criterion, Slo, Window};
+use towpath_core::object::ServiceId;
 
 #[test]
 fn a_criterion_whose_target_would_be_infinite_is_refused() {

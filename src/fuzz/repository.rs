@@ -7,11 +7,11 @@ use git2::{ObjectType, Oid, Repository};
 use tempfile::TempDir;
 
 use super::Target;
-use crate::config::{self, Pin, Slo, Version};
-use crate::delivery::query::{Facts, query};
-use crate::git::{Author, Draft, Edits, Entry, Origin, Signers, Snapshot};
-use crate::object::ServiceId;
-use crate::render::{Environment, Renderer};
+use towpath_config::{self as config, Pin, Slo, Version};
+use towpath_core::object::ServiceId;
+use towpath_delivery::query::{Facts, query};
+use towpath_git::{Author, Draft, Edits, Entry, Origin, Signers, Snapshot};
+use towpath_render::{Environment, Renderer};
 
 /// Each file's path in `.keptn` is its first line.
 const FILES: [&str; 13] = [

@@ -3,12 +3,12 @@
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::Target;
-use crate::api::alerts::ReceiveAlerts;
-use crate::authoring::{Image, Setting};
-use crate::delivery::cloudevents::{CloudEvent, Meaning, task_of};
-use crate::forge::webhook::Proof;
-use crate::signing::Signer;
-use crate::sources::AllowedSource;
+use towpath_core::signing::Signer;
+use towpath_core::sources::AllowedSource;
+use towpath_delivery::authoring::{Image, Setting};
+use towpath_delivery::cloudevents::{CloudEvent, Meaning, task_of};
+use towpath_forge::webhook::Proof;
+use towpath_server::api::alerts::ReceiveAlerts;
 
 const SECRET: &str = "whsec_c2VjcmV0";
 const BODY: &str = r#"{"ref": "refs/heads/main"}"#;
@@ -70,6 +70,6 @@ pub fn flags() -> Target {
     Target::of_text(&seeds, &["[", "]", "=", ",", ".", ":", "@", "/", "://", "%2e"], |text| {
         let _ = (text.parse::<Setting>(), text.parse::<AllowedSource>());
         assert!(text.parse::<Image>().ok().is_none_or(|image| !image.as_str().contains(char::is_whitespace)));
-        assert!(!crate::redact::url(&format!("https://u:Zq7Marker@{text}")).contains("Zq7Marker"));
+        assert!(!towpath_core::redact::url(&format!("https://u:Zq7Marker@{text}")).contains("Zq7Marker"));
     })
 }

@@ -8,10 +8,10 @@ use super::keptn::{BLUE_GREEN, Keptn, Service};
 use super::layout::{Layout, chart_folder};
 use super::proof::Renders;
 use super::values::image_keys;
-use crate::config::{service_folder, staged_folder};
-use crate::object::{Object, ServiceId};
-use crate::problem::Problem;
-use crate::wording::list;
+use towpath_config::{service_folder, staged_folder};
+use towpath_core::object::{Object, ServiceId};
+use towpath_core::problem::Problem;
+use towpath_core::wording::list;
 
 pub fn of(keptn: &Keptn, layout: &Layout, renders: &Renders) -> Vec<Problem> {
     let mut warnings = keptn.warnings.clone();

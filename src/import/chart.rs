@@ -6,10 +6,10 @@ use std::io::{self, Read};
 use serde_json::{Value, json};
 
 use super::tree::{Document, Tree};
-use crate::config::{SourceFile, is_document};
-use crate::git::{Blob, Entry, Files};
-use crate::problem::{Problem, Result};
-use crate::yaml::{self, Duplicates, Node};
+use towpath_config::{SourceFile, is_document};
+use towpath_core::problem::{Problem, Result};
+use towpath_core::yaml::{self, Duplicates, Node};
+use towpath_git::{Blob, Entry, Files};
 
 /// Helm's limit on a chart, and Towpath's on a file and on folders, with room for those above the chart.
 const MOST_UNPACKED: u64 = 100 << 20;

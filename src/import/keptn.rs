@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use super::chart::{self, Chart};
 use super::leftovers::{self, Leftover};
 use super::tree::{Document, Tree};
-use crate::config;
-use crate::git::{Blob, CONFIG_FOLDER, Entry, Files};
-use crate::object::{Object, ServiceId};
-use crate::problem::{Problem, Result};
+use towpath_config as config;
+use towpath_core::object::{Object, ServiceId};
+use towpath_core::problem::{Problem, Result};
+use towpath_git::{Blob, CONFIG_FOLDER, Entry, Files};
 
 pub const BLUE_GREEN: &str = "blue_green_service";
 /// Keptn's Helm service kept a release's name below this length.
@@ -85,7 +85,10 @@ impl Keptn {
     pub fn project_files(&self) -> Files {
         Files::from([
             (format!("{CONFIG_FOLDER}/shipyard.yaml"), Entry::File(self.shipyard.blob.clone())),
-            (format!("{CONFIG_FOLDER}/project.yaml"), Entry::file(crate::yaml::to_string(&json!({"name": self.name})))),
+            (
+                format!("{CONFIG_FOLDER}/project.yaml"),
+                Entry::file(towpath_core::yaml::to_string(&json!({"name": self.name}))),
+            ),
         ])
     }
 
@@ -93,7 +96,7 @@ impl Keptn {
     pub fn take_indicators(&mut self, tree: &mut Tree, weaker: &Indicators) -> Result<Indicators> {
         let Some(Document { file, root, value }) = tree.take_yaml("prometheus/sli")? else { return Ok(weaker.clone()) };
         let listed = root.get("indicators").map_or(&[][..], |indicators| indicators.entries());
-        let query = |(name, query): &(crate::yaml::Node, crate::yaml::Node)| {
+        let query = |(name, query): &(towpath_core::yaml::Node, towpath_core::yaml::Node)| {
             Some((name.as_typed()?.to_owned(), query.as_typed()?.to_owned()))
         };
         let is_map = value.is_object() && (value["indicators"].is_object() || value["indicators"].is_null());

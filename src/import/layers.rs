@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::config::{base_folder, service_folder, stage_folder, staged_folder};
-use crate::object::ServiceId;
+use towpath_config::{base_folder, service_folder, stage_folder, staged_folder};
+use towpath_core::object::ServiceId;
 
 /// The value that most have, the first of those that tie, and how many have it.
 pub fn commonest<'a, T: PartialEq>(values: &[&'a T]) -> Option<(&'a T, usize)> {

@@ -9,10 +9,10 @@ use super::keptn::{Indicators, Keptn, Service};
 use super::layers;
 use super::tree::Document;
 use super::values;
-use crate::config::{self, service_folder, staged_folder};
-use crate::git::{CONFIG_FOLDER, Edits, Entry, Files, below};
-use crate::object::ServiceId;
-use crate::yaml;
+use towpath_config::{self as config, service_folder, staged_folder};
+use towpath_core::object::ServiceId;
+use towpath_core::yaml;
+use towpath_git::{CONFIG_FOLDER, Edits, Entry, Files, below};
 
 /// SemVer puts it before any version that a team would publish.
 pub const IMPORTED: &str = "0.0.0-imported";

@@ -21,10 +21,10 @@ use serde::Serialize;
 use self::keptn::Keptn;
 use self::layout::Layout;
 pub use self::leftovers::Leftover;
-use crate::git::{CONFIG_FOLDER, Origin, Snapshot};
-use crate::problem::{Problem, Result};
-use crate::render::Renderer;
-use crate::threads::blocking;
+use towpath_core::problem::{Problem, Result};
+use towpath_git::{CONFIG_FOLDER, Origin, Snapshot};
+use towpath_io::threads::blocking;
+use towpath_render::Renderer;
 
 pub struct Options {
     pub project: Option<String>,

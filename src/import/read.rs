@@ -6,9 +6,9 @@ use super::keptn::{Indicators, Keptn, Stage};
 use super::leftovers::{self, Leftover};
 use super::shipyard;
 use super::tree::{Tree, trace};
-use crate::config;
-use crate::git::{CONFIG_FOLDER, Descent, Edits, Origin, Snapshot};
-use crate::problem::{Problem, Result};
+use towpath_config as config;
+use towpath_core::problem::{Problem, Result};
+use towpath_git::{CONFIG_FOLDER, Descent, Edits, Origin, Snapshot};
 
 const STAGES_FOLDER: &str = ".keptn-stages";
 

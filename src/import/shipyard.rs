@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 
 use super::keptn::BLUE_GREEN;
 use super::tree::Document;
-use crate::config::{self, DELIVERY, Sequence, Shipyard, SourceFile};
-use crate::git::Blob;
-use crate::problem::{Problem, Result};
-use crate::triggers::SequenceId;
-use crate::yaml::{self, Editor, Step, UnknownKeys};
+use towpath_config::triggers::SequenceId;
+use towpath_config::{self as config, DELIVERY, Sequence, Shipyard, SourceFile};
+use towpath_core::problem::{Problem, Result};
+use towpath_core::yaml::{self, Editor, Step, UnknownKeys};
+use towpath_git::Blob;
 
 /// How long a remediation's action gets to work before it is judged.
 const REMEDIATION_WAIT: &str = "10m";

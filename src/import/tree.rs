@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::config::SourceFile;
-use crate::git::{Entry, Files, is_within};
-use crate::problem::{Problem, Result};
-use crate::yaml::Node;
+use towpath_config::SourceFile;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::yaml::Node;
+use towpath_git::{Entry, Files, is_within};
 
 #[derive(Clone)]
 pub struct Tree {

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value};
 
 use super::layers::commonest;
-use crate::git::Blob;
-use crate::object::Object;
-use crate::problem::Result;
-use crate::yaml::{self, Editor, Step};
+use towpath_core::object::Object;
+use towpath_core::problem::Result;
+use towpath_core::yaml::{self, Editor, Step};
+use towpath_git::Blob;
 
 /// For each key what most stages have, the first stage deciding a tie. With `is_cautious` only what all have, so that
 /// no stage needs a `null`, which would remove a subchart's own default too.

@@ -6,10 +6,10 @@
 use super::Report;
 use super::keptn::Keptn;
 use super::layout::{IMPORTED, Layout};
-use crate::authoring::NO_DELIVERY;
-use crate::config::{self, Pin, first_problem, service_folder};
-use crate::git::{Author, CONFIG_FOLDER, Draft, Origin, Snapshot};
-use crate::problem::{Problem, Result};
+use towpath_config::{self as config, Pin, first_problem, service_folder};
+use towpath_core::problem::{Problem, Result};
+use towpath_delivery::authoring::NO_DELIVERY;
+use towpath_git::{Author, CONFIG_FOLDER, Draft, Origin, Snapshot};
 
 const TRAILER: &str = "Towpath-Import: keptn";
 

@@ -114,24 +114,21 @@ fn each_promise_in_the_safety_page_names_a_test_that_exists() {
     }
 }
 
+/// Cargo refuses a cycle. This test keeps the page's table equal to the order that Cargo enforces.
 #[test]
-fn each_module_uses_only_those_above_it_in_the_architecture_page() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let page = fs::read_to_string(root.join("docs/architecture.md")).unwrap();
+fn each_crate_uses_only_those_above_it_in_the_architecture_page() {
+    let page = fs::read_to_string(in_checkout("docs/architecture.md")).unwrap();
     let rows = page.lines().filter_map(|line| line.strip_prefix("| `")?.split(" | ").next());
-    let rank: Vec<Vec<&str>> = rows.map(|row| row.split(", ").map(|name| name.trim_matches('`')).collect()).collect();
-    let rank_of = |module: &str| {
-        rank.iter().position(|row| row.contains(&module)).unwrap_or_else(|| panic!("the page lacks {module}"))
-    };
-    let uses = run(
-        std::process::Command::new("grep")
-            .args(["-roE", "--exclude-dir=bin", "crate::[a-z_]+", "."])
-            .current_dir(root.join("src")),
-        "",
-    )
-    .ok();
-    for (file, used) in uses.stdout.lines().filter_map(|line| line.strip_prefix("./")?.split_once(":crate::")) {
-        let user = file.split(['/', '.']).next().unwrap();
-        assert!(user == used || rank_of(used) < rank_of(user), "src/{file} uses {used}");
+    let rows: Vec<Vec<&str>> = rows.map(|row| row.split(", ").map(|name| name.trim_matches('`')).collect()).collect();
+    let row_of =
+        |name: &str| rows.iter().position(|row| row.contains(&name)).unwrap_or_else(|| panic!("the page lacks {name}"));
+    for folder in fs::read_dir(in_checkout("crates")).unwrap() {
+        let folder = folder.unwrap();
+        let name = folder.file_name().into_string().unwrap();
+        let own_row = row_of(&name);
+        let manifest = fs::read_to_string(folder.path().join("Cargo.toml")).unwrap();
+        for used in manifest.lines().filter_map(|line| line.strip_prefix("towpath-")?.split(['.', ' ']).next()) {
+            assert!(row_of(used) < own_row, "{name} uses {used}");
+        }
     }
 }

@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::args::Global;
 use super::{Exit, Outcome, output};
-use crate::config::{self, ProjectFile, ServiceFile, Shipyard, StageFile, StagedServiceFile};
-use crate::git::CONFIG_FOLDER;
-use crate::problem::Problem;
+use towpath_config::{self as config, ProjectFile, ServiceFile, Shipyard, StageFile, StagedServiceFile};
+use towpath_core::problem::Problem;
+use towpath_git::CONFIG_FOLDER;
 
 const TEMPLATES: [(&str, &str); 6] = [
     ("shipyard.yaml", include_str!("shipyard.yaml")),
@@ -105,8 +105,8 @@ fn schemas() -> [(String, String); 7] {
         of::<Shipyard>("shipyard"),
         of::<ProjectFile>("project"),
         of::<ServiceFile>("service"),
-        of::<crate::config::WorkflowFile>("workflow"),
-        of::<crate::server::ServerFile>("server"),
+        of::<towpath_config::WorkflowFile>("workflow"),
+        of::<towpath_server::ServerFile>("server"),
         of::<StageFile>("stage"),
         of::<StagedServiceFile>("staged-service"),
     ]

@@ -11,14 +11,14 @@ use super::args::{Global, Narrow, Repository};
 use super::forge::{ForgeFlags, pull_request_of_job};
 use super::runner::Runner;
 use super::{Exit, Outcome, environment, output};
-use crate::config;
-use crate::engine;
-use crate::forge::{Forge, LONGEST_TEXT, Pull};
-use crate::git::Origin;
-use crate::problem::{Problem, Result};
-use crate::review::{Proposal, Review, Reviewer, Thread, Trust, markdown};
-use crate::threads::blocking;
-use crate::wording::list;
+use towpath_config as config;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::wording::list;
+use towpath_delivery::review::{Proposal, Review, Reviewer, Thread, Trust, markdown};
+use towpath_engine as engine;
+use towpath_forge::{Forge, LONGEST_TEXT, Pull};
+use towpath_git::Origin;
+use towpath_io::threads::blocking;
 
 /// Show what a sync would change, or what merging a branch would, and change nothing
 #[derive(Args)]

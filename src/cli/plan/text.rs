@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use anstyle::Style;
 
 use crate::cli::output::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
-use crate::events::Verb;
-use crate::plan::{ServicePlan, Totals};
-use crate::review::{Review, Unreached};
-use crate::terraform::Action;
-use crate::wording::list;
+use towpath_core::wording::list;
+use towpath_crds::events::Verb;
+use towpath_delivery::review::{Review, Unreached};
+use towpath_plan::{ServicePlan, Totals};
+use towpath_terraform::Action;
 
 pub fn print_changes(review: &Review) {
     let print_stages = |services: &[ServicePlan]| {

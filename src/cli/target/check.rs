@@ -10,10 +10,10 @@ use super::folders::read_folder;
 use super::scripts::Scripts;
 use crate::cli::args::Global;
 use crate::cli::{Exit, Outcome, output};
-use crate::digest::Digest;
-use crate::problem::{Problem, Result};
-use crate::threads::blocking;
-use crate::wording::{count, list};
+use towpath_core::digest::Digest;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::wording::{count, list};
+use towpath_io::threads::blocking;
 
 type Contents = BTreeMap<String, Digest>;
 

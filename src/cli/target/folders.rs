@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::cli::output;
-use crate::config::{SourceFile, TargetBundle, starts_like_a_script};
-use crate::files::read_at_most;
-use crate::git::{Blob, CONFIG_FOLDER};
-use crate::packing;
-use crate::problem::{Problem, Result};
+use towpath_config::packing;
+use towpath_config::{SourceFile, TargetBundle, starts_like_a_script};
+use towpath_core::problem::{Problem, Result};
+use towpath_git::{Blob, CONFIG_FOLDER};
+use towpath_io::files::read_at_most;
 
 /// Marks a chart as one that this command has put there, and may replace.
 const SUPPLIED: &str = "chart/.supplied";

@@ -13,9 +13,9 @@ use self::scripts::Scripts;
 use super::args::Global;
 use super::output::{BOLD, PLAIN, paint};
 use super::{Exit, Outcome, output};
-use crate::config::{REQUIRED_TARGETS, TargetBundle, chart_name, check_chart_name};
-use crate::problem::Problem;
-use crate::threads::blocking;
+use towpath_config::{REQUIRED_TARGETS, TargetBundle, chart_name, check_chart_name};
+use towpath_core::problem::Problem;
+use towpath_io::threads::blocking;
 
 pub use folders::{holds_a_bundle, read_bundle};
 

@@ -14,7 +14,7 @@ use tokio::signal::unix::SignalKind;
 use super::folders::Bench;
 use crate::cli::output::{DIM, paint};
 use crate::cli::{Exit, listen, output};
-use crate::problem::{Problem, Result};
+use towpath_core::problem::{Problem, Result};
 
 const HANDED_ON: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 

@@ -1,0 +1,229 @@
+//! Gathers a Helm chart with its dependencies, and the layered values.
+
+use serde_json::{Value, json};
+
+use super::settings::HelmSettings;
+use super::values::merge;
+use super::view::{Settings, View, child, is_document, join};
+use super::{ServiceFile, SourceFile, Version};
+use towpath_core::digest::Hasher;
+use towpath_core::object::Object;
+use towpath_core::problem::{Location, Problem, Result};
+use towpath_core::wording::list;
+use towpath_core::yaml::{Duplicates, Node};
+
+const DEEPEST_DEPENDENCY: usize = 8;
+const MOST_FILES: usize = 50_000;
+
+#[derive(Clone, Default)]
+pub struct Chart {
+    pub release: String,
+    /// Where the chart, or the setting that names it, is in the repository.
+    pub origin: String,
+    /// Set in place of `files`.
+    pub remote: Option<RemoteChart>,
+    /// By path within the chart, with local dependencies copied under `charts/`.
+    pub files: Vec<SourceFile>,
+    /// Remote dependencies, each with the `charts/` folder that it goes in.
+    pub dependencies: Vec<(String, RemoteChart)>,
+    pub values: Value,
+    /// What Keptn gave every chart under `keptn`.
+    pub keptn_values: Value,
+    /// Where the values came from.
+    pub values_files: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct RemoteChart {
+    pub repository: String,
+    pub name: String,
+    pub version: String,
+    pub named_at: Location,
+}
+
+impl RemoteChart {
+    pub fn new(repository: &str, name: &str, version: &str, named_at: Location) -> Result<Self> {
+        let is_known =
+            ["https://", "http://", "oci://", "@", "alias:"].iter().any(|start| repository.starts_with(start));
+        let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
+            && !name.contains("..");
+        match (is_known, is_name) {
+            (false, _) => Err(Problem::new("a chart repository is an https://, http:// or oci:// URL")
+                .hint("write it like oci://example.com/charts")
+                .at(named_at)),
+            (_, false) => Err(Problem::new(format!("`{name}` is not a chart's name"))
+                .hint("write it as its Chart.yaml does")
+                .at(named_at)),
+            _ => {
+                let repository = repository.trim_end_matches('/').to_owned();
+                Ok(Self { repository, name: name.to_owned(), version: version.to_owned(), named_at })
+            }
+        }
+    }
+
+    pub fn is_exact(&self) -> bool {
+        Version::semver(&self.version).is_some()
+    }
+}
+
+impl std::fmt::Display for RemoteChart {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {} from {}", self.name, self.version, self.repository)
+    }
+}
+
+impl Chart {
+    pub(super) fn hash_settings<'h>(&self, hasher: &'h mut Hasher) -> &'h mut Hasher {
+        for remote in self.remotes() {
+            hasher.part(&remote.repository).part(&remote.name).part(&remote.version);
+        }
+        hasher.part(&self.release).json(&self.values).json(&self.keptn_values)
+    }
+
+    /// Only a chart that reads Keptn's values gets them, since a schema may forbid other keys.
+    pub fn values_with_keptns(&self) -> Value {
+        let mut values = json!({"keptn": self.keptn_values});
+        merge(&mut values, self.values.clone());
+        values
+    }
+
+    pub fn remotes(&self) -> impl Iterator<Item = &RemoteChart> {
+        self.remote.iter().chain(self.dependencies.iter().map(|(_, remote)| remote))
+    }
+
+    /// The remote chart that a service's `helm` setting names.
+    pub(super) fn named_by(settings: &Settings<ServiceFile>) -> Result<Self> {
+        let place = settings.locate(&["helm"]);
+        let HelmSettings { repository: Some(repository), chart: Some(name), version: Some(version), .. } =
+            &settings.value.helm
+        else {
+            return Err(Problem::new("a remote chart needs `repository`, `chart` and `version`")
+                .at(place)
+                .hint("add what is missing"));
+        };
+        let remote = RemoteChart::new(repository, name, version, place.clone())?;
+        if !remote.is_exact() {
+            return Err(Problem::new(format!("`{version}` is a range, so Git would not say what runs"))
+                .at(settings.locate(&["helm", "version"]))
+                .hint("write an exact version, such as 2.0.1"));
+        }
+        Ok(Self { origin: place.file, remote: Some(remote), ..Self::default() })
+    }
+
+    pub(super) fn local(view: &View, source: &str) -> Result<Self> {
+        let origin = match folders_with_a_chart(view, source)?.as_slice() {
+            [one] => one.clone(),
+            [] => {
+                return Err(Problem::new("there is no Chart.yaml here or in a subfolder")
+                    .in_file(source)
+                    .hint("add the chart"));
+            }
+            several => {
+                let problem = Problem::new(format!("there are several charts: {}", list(several, 5)));
+                return Err(problem.in_file(source).hint("keep one for each service"));
+            }
+        };
+        let mut chart = Self { origin: origin.clone(), ..Self::default() };
+        chart.add(view, &origin, "", 0)?;
+        Ok(chart)
+    }
+
+    fn add(&mut self, view: &View, folder: &str, inside: &str, depth: usize) -> Result<()> {
+        let missing = || Problem::new(format!("there is no chart in {folder}")).hint("mend the path");
+        let manifest = view.yaml_file(folder, "Chart")?.ok_or_else(missing)?;
+        if depth > DEEPEST_DEPENDENCY || self.files.len() > MOST_FILES {
+            let limit = format!("{DEEPEST_DEPENDENCY} levels of dependencies or {MOST_FILES} files");
+            return Err(Problem::new(format!("the chart is over the limit of {limit}"))
+                .hint("look for a chart that depends on itself"));
+        }
+        // This refuses a values.yaml beside a values.yml, which would get the same name below.
+        view.yaml_file(folder, "values")?;
+        let first = self.files.len();
+        for file in view.files(folder, &|name, _| !name.starts_with("._") && !name.starts_with(".#"))? {
+            let name = file.path[folder.len()..].trim_start_matches('/');
+            // Helm would pass over values.yml without a word.
+            let name = if matches!(name, "Chart.yml" | "values.yml") {
+                name.replace(".yml", ".yaml")
+            } else {
+                name.to_owned()
+            };
+            let file = match name.rsplit('/').next() {
+                Some("Chart.yaml" | "values.yaml") => file.into_one_document(),
+                _ if is_read_as_text(&name) => file.normalised(),
+                _ => file,
+            };
+            self.files.push(SourceFile { path: child(inside, &name), blob: file.blob });
+        }
+        let charts = child(inside, "charts");
+        let vendored: Vec<String> =
+            self.files[first..].iter().filter_map(|file| Some(file.path.strip_prefix(&charts)?.to_owned())).collect();
+
+        let listing = view.yaml_file(folder, "requirements")?.unwrap_or(manifest).text()?;
+        let lock = view.file(&child(folder, "Chart.lock"))?.or(view.file(&child(folder, "requirements.lock"))?);
+        let lock = lock.map(|lock| lock.text()?.document()).transpose()?.flatten().map(|lock| lock.to_json());
+        let root = listing.documents(Duplicates::LastWins)?;
+        let mut added = Vec::new();
+        for dependency in root.iter().flat_map(|root| root.list("dependencies")) {
+            let field = |key| dependency.get(key).and_then(Node::as_typed).unwrap_or("");
+            let (name, repository) = (field("name"), field("repository"));
+            let key = (name, repository, field("version"));
+            if repository.is_empty() || added.contains(&key) || vendored.iter().any(|path| is_copy_of(path, name)) {
+                continue;
+            }
+            added.push(key);
+            let place = listing.locate(dependency);
+            if let Some(path) = repository.strip_prefix("file://") {
+                let inside = format!("{charts}/dependency-{}", added.len());
+                join(folder, path)
+                    .and_then(|path| self.add(view, &path, &inside, depth + 1))
+                    .map_err(|problem| problem.or_at(|| place))?;
+            } else {
+                let version = locked_version(lock.as_ref(), name, field("version"));
+                self.dependencies.push((charts.clone(), RemoteChart::new(repository, name, &version, place)?));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn folders_with_a_chart(view: &View, source: &str) -> Result<Vec<String>> {
+    if view.yaml_file(source, "Chart")?.is_some() {
+        return Ok(vec![source.to_owned()]);
+    }
+    let subfolders = view.subfolders(source)?.into_iter().map(|name| child(source, &name));
+    Ok(subfolders.filter(|folder| !matches!(view.yaml_file(folder, "Chart"), Ok(None))).collect())
+}
+
+/// A chart's other files are data that templates may embed byte for byte.
+fn is_read_as_text(name: &str) -> bool {
+    is_document(name) || name.split('/').any(|part| matches!(part, "templates" | ".helmignore"))
+}
+
+/// Whether `path`, below `charts`, is the unpacked or packed chart `name`.
+fn is_copy_of(path: &str, name: &str) -> bool {
+    let Some(rest) = path.strip_prefix('/').and_then(|path| path.strip_prefix(name)) else { return false };
+    let version = rest.strip_prefix('-').and_then(|rest| rest.strip_suffix(".tgz"));
+    rest == "/Chart.yaml"
+        || version.is_some_and(|version| version.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit()))
+}
+
+/// The lock narrows a range. An exact version stands, so that a stale lock cannot hide an edit.
+fn locked_version(lock: Option<&Value>, name: &str, wanted: &str) -> String {
+    let is_exact = semver::Version::parse(wanted.trim_start_matches('v')).is_ok();
+    let range = semver::VersionReq::parse(wanted).ok();
+    let fits = |version: &&str| match (&range, semver::Version::parse(version.trim_start_matches('v'))) {
+        (Some(range), Ok(version)) => range.matches(&version),
+        _ => true,
+    };
+    let locked =
+        lock.into_iter().flat_map(|lock| lock.items("/dependencies")).filter(|entry| entry.text("/name") == name);
+    locked.map(|entry| entry.text("/version")).find(fits).filter(|_| !is_exact).unwrap_or(wanted).to_owned()
+}
+
+/// The `name` in a chart's `Chart.yaml`.
+pub fn chart_name(chart: &[SourceFile]) -> Option<String> {
+    let root =
+        chart.iter().find(|file| file.path == "Chart.yaml")?.text().ok()?.lenient_document(&mut Vec::new()).ok()??;
+    root.get("name")?.as_typed().map(str::to_owned)
+}

@@ -1,0 +1,152 @@
+//! What one container or one `single` command reads, and its config files as it will get them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use minijinja::{Captured, Environment, Error};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::templates::{MOST_BYTES, Reading, Templates, within_limit};
+use super::{Command, Container, Definition, Secret};
+use towpath_core::problem::{Problem, Result};
+use towpath_core::redact::MASK;
+use towpath_start::templates::{Facts, Library, MOST_STEPS, environment};
+use towpath_start::workflow::{File, Parameters, insert, placeholders};
+
+#[derive(Serialize)]
+pub struct Role {
+    /// Each with its text, in which secrets are masked and what only a Pod knows is named in angle brackets.
+    pub files: Vec<(File, String)>,
+    pub library: Library,
+    pub parameters: Parameters,
+    /// Those of its files, its commands and its variables, by their keys.
+    pub secrets: BTreeMap<String, Secret>,
+}
+
+pub fn of(definition: &Definition, templates: &Templates) -> Result<BTreeMap<String, Role>> {
+    let mut roles = BTreeMap::new();
+    for container in &definition.containers {
+        let singles = container.singles().map(|single| (&single.name, vec![single], json!(container.env)));
+        let own = (&container.name, container.own_commands().collect(), json!([container.env, container.probes]));
+        for (name, commands, around) in std::iter::once(own).chain(singles) {
+            let role = Maker { definition, container, name, templates }.role(&commands, &around);
+            roles.insert(
+                name.clone(),
+                role.map_err(|problem| problem.or_at(|| definition.place(container.daemon.line)))?,
+            );
+        }
+    }
+    Ok(roles)
+}
+
+struct Maker<'a> {
+    definition: &'a Definition,
+    container: &'a Container,
+    name: &'a str,
+    templates: &'a Templates<'a>,
+}
+
+impl Maker<'_> {
+    /// `around` is what else may have placeholders for secrets.
+    fn role(&self, commands: &[&Command], around: &Value) -> Result<Role> {
+        let keys: BTreeSet<&String> = commands.iter().flat_map(|command| &command.files).collect();
+        let files = keys.into_iter().filter_map(|key| self.definition.files.get(key)).map(|file| File {
+            template: file.content.clone(),
+            path: file.path.clone(),
+            perm: format!("{:0>4}", file.perm.as_deref().unwrap_or("644")),
+            user: file.user.clone(),
+        });
+        let files: Vec<File> = files.collect();
+        let reading = self.templates.reading(files.iter().map(|file| file.template.clone()).collect())?;
+        let texts = self.render(&files, &reading)?;
+
+        let interfaces = self.interfaces().filter(|_| reading.names.contains("network_topology"));
+        let Reading { library, values, mut secrets, addresses, .. } = reading;
+        let lines: Vec<_> = commands.iter().map(|command| &command.command).collect();
+        for key in placeholders(&json!([lines, files, around]).to_string()) {
+            let unknown = || Problem::new(format!("`{key}` is no secret parameter")).hint("write it as {{ name }}");
+            let secret = self.definition.secret_parameters.get(&key).ok_or_else(unknown)?;
+            secrets.insert(key, secret.clone());
+        }
+        let (library, parameters) = (Arc::unwrap_or_clone(library), Parameters { values, addresses, interfaces });
+        Ok(Role { files: files.into_iter().zip(texts).collect(), library, parameters, secrets })
+    }
+
+    fn interfaces(&self) -> Option<[String; 2]> {
+        let named = |name| self.templates.parameters.text(name).unwrap_or_else(|| "eth0".to_owned());
+        self.definition.host_network.then(|| ["private_interface", "public_interface"].map(named))
+    }
+
+    /// With masks for the secrets, so that nothing made from one can show. Once more with the real ones, for errors.
+    fn render(&self, files: &[File], reading: &Reading) -> Result<Vec<String>> {
+        if files.is_empty() {
+            return Ok(Vec::new());
+        }
+        let environment = |is_masked| {
+            self.environment(reading, is_masked)
+                .map_err(|error| Problem::new(error.to_string()).hint("report this, with the templates"))
+        };
+        let (masked, real) =
+            (environment(true)?, (!reading.secrets.is_empty()).then(|| environment(false)).transpose()?);
+        let lacks_outputs = reading.secrets.values().any(Secret::is_filled_later);
+        let mut written = 0;
+        let render = |File { template, .. }: &File| {
+            self.templates.within_budget()?;
+            let by = |jinja: &Environment| {
+                let rendered = jinja.get_template(template).and_then(|template| template.render_captured(()));
+                let steps = rendered.as_ref().ok().and_then(|rendered| rendered.state().fuel_levels());
+                // What fails does not say how far it got.
+                self.templates.spend(steps.map_or(MOST_STEPS, |(spent, _)| spent));
+                rendered.map(Captured::into_output)
+            };
+            let here = |problem: Problem| problem.at(self.templates.place(template, None));
+            let text = match (by(&masked), real.as_ref().map(by)) {
+                (Err(error), Some(Err(_)))
+                    if lacks_outputs && error.kind() == minijinja::ErrorKind::InvalidOperation =>
+                {
+                    "(not shown: it computes with an output or an encrypted value)\n".to_owned()
+                }
+                (Err(error), None | Some(Err(_))) => return Err(self.templates.problem(&error, template, true)),
+                (Ok(_), Some(Err(error))) if !lacks_outputs => {
+                    return Err(self.templates.problem(&error, template, false));
+                }
+                (Err(_), Some(Ok(_))) => "(not shown: it computes with a secret)\n".to_owned(),
+                (Ok(text), _) => text,
+            };
+            within_limit(&text).map_err(here)?;
+            written += text.len();
+            let too_much = Problem::new(format!("the files of {} are together over the limit of 1 MiB", self.name));
+            if written > MOST_BYTES { Err(here(too_much.hint("put what is large into the image"))) } else { Ok(text) }
+        };
+        files.iter().map(render).collect()
+    }
+
+    fn environment(&self, reading: &Reading, is_masked: bool) -> Result<Environment<'static>, Error> {
+        let mut values = reading.values.clone();
+        for Secret { path, value, .. } in reading.secrets.values() {
+            insert(&mut values, path, if is_masked { masked(value) } else { value.clone() });
+        }
+        let interfaces = self.interfaces().unwrap_or_else(|| ["eth0", "eth0"].map(str::to_owned));
+        let facts = Facts {
+            service: &self.definition.name,
+            role: self.name,
+            node: "<node_name>".to_owned(),
+            pod: "<pod_name>".to_owned(),
+            cpu_limit: self.container.cpu.map_or(1, |millicores| millicores.div_ceil(1000)).to_string(),
+            memory_limit: (u64::from(self.container.ram.unwrap_or(1024)) << 20).to_string(),
+            networks: interfaces.map(|interface| (interface.clone(), format!("<address of {interface}>"))),
+        };
+        facts.add_to(&mut values);
+        environment(reading.library.clone(), &values, reading.addresses.clone().unwrap_or_default())
+    }
+}
+
+/// A list keeps its shape, so that a loop over it still works.
+fn masked(value: &Value) -> Value {
+    match value {
+        Value::Array(items) => items.iter().map(masked).collect(),
+        Value::Object(map) => map.iter().map(|(key, value)| (key.clone(), masked(value))).collect(),
+        _ => MASK.into(),
+    }
+}

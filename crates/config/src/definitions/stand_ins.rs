@@ -1,0 +1,44 @@
+//! A definition ends up in objects that anyone may read, so it has only a placeholder for a secret. This finds where
+//! it computes with one, which would change the placeholder and not the secret.
+
+use std::collections::BTreeMap;
+
+use super::parameters::Secret;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::yaml::File;
+use towpath_start::mentions::Mentions;
+use towpath_start::workflow::placeholder;
+
+const HINT: &str = "do that in one of its files, which are rendered in the container";
+
+/// The plain case, in which the secret can be named.
+pub fn refuse_filtered_secrets(file: &File, secrets: &BTreeMap<String, Secret>) -> Result<()> {
+    let filtered = Mentions::of(file.text()).filtered;
+    let found = filtered.iter().find(|(path, _)| secrets.values().any(|secret| secret.path == *path));
+    found.map_or(Ok(()), |(path, line)| {
+        Err(Problem::new(format!("`{}` is secret, so a definition cannot put it through a filter", path.join(".")))
+            .at(file.line(*line))
+            .hint(HINT))
+    })
+}
+
+/// A second stand-in. It has every printable character, so that whatever would change some secret changes it.
+pub fn decoy(key: &str) -> String {
+    format!("Z{}{key}~Z", (' '..='~').collect::<String>())
+}
+
+/// The first line of the output at which the one made with decoys differs by more than those.
+pub fn first_difference(output: &str, mut decoyed: String, secrets: &BTreeMap<String, Secret>) -> Option<u32> {
+    for key in secrets.keys() {
+        let (decoy, placeholder) = (decoy(key), placeholder(key));
+        // A map or a list prints as JSON.
+        let escaped = decoy.replace('\\', "\\\\").replace('"', "\\\"");
+        decoyed = decoyed.replace(&decoy, &placeholder).replace(&escaped, &placeholder);
+    }
+    let alike = output.lines().zip(decoyed.lines()).take_while(|(one, other)| one == other).count();
+    (output != decoyed).then_some(alike as u32 + 1)
+}
+
+pub fn computes_with_secret() -> Problem {
+    Problem::new("this computes with a secret, for which a definition has only a placeholder").hint(HINT)
+}

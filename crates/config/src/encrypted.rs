@@ -1,0 +1,63 @@
+//! Recognises the files that SOPS has encrypted. Only a render decrypts them.
+
+use serde_json::Value;
+
+use super::{Inputs, Source, SourceFile};
+use towpath_core::object::Object;
+use towpath_core::yaml::normalise;
+
+pub const OPENING: &str = "ENC[AES256_GCM,";
+
+pub fn is_ciphertext(text: &str) -> bool {
+    text.starts_with(OPENING) && text.ends_with(']')
+}
+
+/// SOPS's own operator decrypts its kind in the cluster.
+pub fn is_encrypted(document: &Value) -> bool {
+    is_ciphertext(document.text("/sops/mac")) && document["kind"] != "SopsSecret"
+}
+
+/// Leaves what has a counterpart in the decrypted document: no metadata, and none of the comments in lists.
+pub fn strip_metadata(document: &mut Value) {
+    fn drop_comments(value: &mut Value) {
+        match value {
+            Value::Array(items) => {
+                items.retain(|item| !(is_ciphertext(item.text("")) && item.text("").ends_with(",type:comment]")));
+                items.iter_mut().for_each(drop_comments);
+            }
+            Value::Object(map) => map.values_mut().for_each(drop_comments),
+            _ => {}
+        }
+    }
+    document.remove("/sops");
+    drop_comments(document);
+}
+
+pub(super) fn holds_ciphertext(file: &SourceFile) -> bool {
+    normalise(&file.blob.bytes).is_ok_and(|text| text.contains(OPENING))
+}
+
+/// Those that a render may have to decrypt. What only a script, a module's provider or the application would read, with
+/// a key of its own, is left to that.
+pub(super) fn among(inputs: &Inputs) -> Vec<SourceFile> {
+    let is_read_by_helm = |file: &&SourceFile| {
+        file.path.split('/').any(|name| name == "templates") || file.path.rsplit('/').next() == Some("values.yaml")
+    };
+    let source: Vec<&SourceFile> = match &inputs.source {
+        Source::Manifests(files) => files.iter().collect(),
+        Source::Kustomize(kustomization) => kustomization.files.iter().collect(),
+        Source::Helm(chart) => chart.files.iter().filter(is_read_by_helm).collect(),
+        Source::Terraform(service) => service.module.variables_files().collect(),
+        Source::Pools(pools) => {
+            pools.files.iter().chain(pools.modules.values().flat_map(|module| module.variables_files())).collect()
+        }
+        _ => Vec::new(),
+    };
+    let others = inputs.overrides.iter().flatten().chain(inputs.patches.iter().map(|patch| &patch.file));
+    let in_repository = |file: &SourceFile| match &inputs.source {
+        Source::Helm(chart) => file.clone().below(&chart.origin),
+        _ => file.clone(),
+    };
+    let source = source.into_iter().filter(|file| holds_ciphertext(file)).map(in_repository);
+    source.chain(others.filter(|file| holds_ciphertext(file)).cloned()).collect()
+}

@@ -1,0 +1,180 @@
+//! Gathers a Terraform module, with the modules that it refers to by relative paths.
+
+mod code_variables;
+mod hcl;
+mod variables_files;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::SourceFile;
+use super::view::{View, join, parent};
+use towpath_core::object::Object;
+use towpath_core::problem::{Location, Problem, Result};
+
+const MOST_FOLDERS: usize = 1000;
+const MOST_BYTES: usize = 64 << 20;
+
+#[derive(Clone)]
+pub struct Module {
+    /// The root module's folder, from the repository's root, as are the files' paths.
+    pub path: String,
+    pub files: Vec<SourceFile>,
+}
+
+pub(super) fn is_code(name: &str) -> bool {
+    [".tf", ".tofu", ".tf.json", ".tofu.json"].iter().any(|ending| name.ends_with(ending))
+}
+
+/// What a run in that folder leaves behind, or an editor does.
+fn is_litter(name: &str) -> bool {
+    matches!(name, ".terraform" | ".git" | ".DS_Store")
+        || name.contains(".tfstate")
+        || name.starts_with("._")
+        || name.starts_with(".#")
+}
+
+impl Module {
+    pub fn gather(view: &View, path: &str) -> Result<Self> {
+        let (mut files, mut seen, mut bytes) = (BTreeMap::new(), BTreeSet::new(), 0);
+        let mut pending = vec![(path.to_owned(), Location::file(path))];
+        while let Some((folder, named_at)) = pending.pop() {
+            if !seen.insert(folder.clone()) {
+                continue;
+            }
+            let found = view.files(&folder, &|name, _| !is_litter(name))?;
+            let code: Vec<&SourceFile> =
+                found.iter().filter(|file| parent(&file.path) == folder && is_code(&file.path)).collect();
+            if code.is_empty() {
+                let problem = Problem::new(format!(
+                    "there is no .tf file in {}",
+                    if folder.is_empty() { "the repository's root" } else { &folder }
+                ));
+                return Err(problem.at(named_at).hint("mend the module's path, or add one"));
+            }
+            for (file, (line, source)) in
+                code.iter().flat_map(|file| relative_sources(file).into_iter().map(move |source| (file, source)))
+            {
+                let place = Location { line: Some(line), ..Location::file(&file.path) };
+                pending.push((join(&folder, &source).map_err(|problem| problem.at(place.clone()))?, place));
+            }
+            for file in found.into_iter().map(|file| if is_code(&file.path) { file.normalised() } else { file }) {
+                bytes += if files.contains_key(&file.path) { 0 } else { file.blob.bytes.len() };
+                files.insert(file.path.clone(), file);
+            }
+            if seen.len() > MOST_FOLDERS || bytes > MOST_BYTES {
+                let problem = Problem::new(format!(
+                    "the module is over the limit of {MOST_FOLDERS} folders or {} MiB",
+                    MOST_BYTES >> 20
+                ));
+                return Err(problem.in_file(path).hint("give it a folder of its own"));
+            }
+        }
+        Ok(Self { path: path.to_owned(), files: files.into_values().collect() })
+    }
+
+    /// The folders of the root module and of those that it uses.
+    pub fn folders(&self) -> BTreeSet<String> {
+        self.files.iter().filter(|file| is_code(&file.path)).map(|file| parent(&file.path).to_owned()).collect()
+    }
+
+    fn code(&self) -> impl Iterator<Item = &SourceFile> {
+        self.files.iter().filter(|file| parent(&file.path) == self.path && is_code(&file.path))
+    }
+
+    /// Those that Terraform reads unasked, weakest first.
+    pub fn variables_files(&self) -> impl Iterator<Item = &SourceFile> {
+        let named = |is_wanted: fn(&str) -> bool| {
+            self.files.iter().filter(move |file| {
+                let name = file.path.rsplit('/').next().unwrap_or("");
+                parent(&file.path) == self.path && is_wanted(name.strip_suffix(".json").unwrap_or(name))
+            })
+        };
+        named(|name| name == "terraform.tfvars").chain(named(|name| name.ends_with(".auto.tfvars")))
+    }
+
+    /// The names of its outputs.
+    pub fn outputs(&self) -> Vec<String> {
+        let name = |line: &str| {
+            Some(line.trim_start().strip_prefix("output ")?.split_once('{')?.0.trim().trim_matches('"').to_owned())
+        };
+        let names = |file| match as_json(file) {
+            Some(json) => json.entries("/output").map(|(name, _)| name.clone()).collect(),
+            None => without_comments(file).lines().filter_map(name).collect::<Vec<_>>(),
+        };
+        self.code().flat_map(names).collect()
+    }
+
+    /// Whether it says itself where its state lives.
+    pub fn has_backend(&self) -> bool {
+        let names_one = |file: &SourceFile| match as_json(file) {
+            Some(json) => ["backend", "cloud"].iter().any(|key| {
+                json["terraform"].get(key).is_some()
+                    || json.items("/terraform").iter().any(|block| block.get(key).is_some())
+            }),
+            None => {
+                let text = without_comments(file);
+                let mut is_in_settings = false;
+                text.lines().any(|line| {
+                    let word = line.trim_start().split([' ', '\t', '{', '"']).next().unwrap_or("");
+                    if matches!(
+                        word,
+                        "terraform" | "resource" | "data" | "module" | "provider" | "variable" | "locals" | "output"
+                    ) && line.contains('{')
+                        && !line.contains('=')
+                    {
+                        is_in_settings = word == "terraform";
+                    }
+                    is_in_settings
+                        && matches!(word, "backend" | "cloud")
+                        && line.split('{').next().is_some_and(|head| !head.contains('='))
+                })
+            }
+        };
+        self.code().any(names_one)
+    }
+}
+
+fn as_json(file: &SourceFile) -> Option<Value> {
+    file.path.ends_with(".json").then(|| serde_json::from_slice(&file.blob.bytes).unwrap_or_default())
+}
+
+/// Lines keep their numbers.
+fn without_comments(file: &SourceFile) -> String {
+    let text = String::from_utf8_lossy(&file.clone().normalised().blob.bytes).into_owned();
+    let (mut kept, mut is_in_comment) = (String::new(), false);
+    for line in text.lines() {
+        is_in_comment |= line.trim_start().starts_with("/*");
+        if !is_in_comment && !line.trim_start().starts_with('#') && !line.trim_start().starts_with("//") {
+            kept.push_str(line);
+        }
+        is_in_comment &= !line.contains("*/");
+        kept.push('\n');
+    }
+    kept
+}
+
+/// Each with its line. A `source` of anything but a module, such as a file to upload, is none.
+fn relative_sources(file: &SourceFile) -> Vec<(u32, String)> {
+    let mut sources = Vec::new();
+    if let Some(json) = as_json(file) {
+        sources.extend(json.entries("/module").map(|(_, module)| (1, module.text("/source").to_owned())));
+    }
+    let mut is_in_module = false;
+    for (number, line) in (1..).zip(without_comments(file).lines()) {
+        is_in_module |= line.trim_start().strip_prefix("module").is_some_and(|rest| {
+            rest.starts_with([' ', '"']) && rest.split('{').next().is_some_and(|head| !head.contains('='))
+        });
+        let value =
+            line.split('{').find_map(|part| part.trim_start().strip_prefix("source")?.trim_start().strip_prefix('='));
+        if let Some(source) =
+            value.filter(|_| is_in_module).and_then(|value| value.trim_start().strip_prefix('"')?.split('"').next())
+        {
+            sources.push((number, source.to_owned()));
+            is_in_module = false;
+        }
+    }
+    sources.retain(|(_, source)| source.starts_with("./") || source.starts_with("../"));
+    sources
+}

@@ -1,0 +1,53 @@
+//! Finds the states whose TerraformState has gone although their infrastructure stays.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+
+use super::memory::Memory;
+use towpath_core::object::Object;
+use towpath_core::problem::Result;
+use towpath_crds::DESTROY_ANNOTATION;
+use towpath_kube::{Cluster, Query, Resource};
+use towpath_terraform::Vault;
+
+/// On the record of a state that has a copy of its object.
+pub const HAS_COPY_LABEL: &str = "towpath.dev/has-object";
+
+pub struct KeptState {
+    /// The TerraformState as it last was, ready to be created again.
+    pub object: Value,
+    pub resources: u64,
+}
+
+/// The object without its status, and without what the API server gave it.
+pub fn copy_of(object: &Value) -> Value {
+    let mut copy = json!({"apiVersion": object["apiVersion"], "kind": object["kind"], "spec": object["spec"]});
+    copy["metadata"] = json!({"namespace": object.namespace(), "name": object.name()});
+    for section in ["labels", "annotations"] {
+        for (key, value) in object["metadata"][section].entries("").filter(|(key, _)| *key != DESTROY_ANNOTATION) {
+            copy.set_metadata(section, key, value.text(""));
+        }
+    }
+    copy
+}
+
+/// `live` are the TerraformStates that were listed just before.
+pub async fn kept_states(home: &Cluster, live: &[Value]) -> Result<Vec<KeptState>> {
+    let live: HashSet<String> = live.iter().map(|state| Vault::key_of(state.namespace(), state.name())).collect();
+    let query = Query { metadata_only: true, ..Query::default().labelled(HAS_COPY_LABEL) };
+    let mut kept = Vec::new();
+    for record in home.objects(Resource::secrets()).list(&query).await? {
+        let Some(key) = Vault::key_of_record(&record).filter(|key| !live.contains(*key)) else { continue };
+        let vault = Vault { home, namespace: record.namespace(), key };
+        if let Some((Memory { object: Some(object), resources, .. }, _)) = vault.read_record().await? {
+            // A record speaks only for an object that would use it.
+            if Vault::namespace_of(&object) == vault.namespace
+                && Vault::key_of(object.namespace(), object.name()) == key
+            {
+                kept.push(KeptState { object, resources });
+            }
+        }
+    }
+    Ok(kept)
+}

@@ -1,0 +1,50 @@
+//! What people ask of a state. Each request is an annotation with the id of what it is about, so kubectl can make it too.
+
+use serde_json::Value;
+
+use super::memory::Memory;
+use towpath_core::object::Object;
+use towpath_core::problem::Result;
+use towpath_crds::{ABANDON_ANNOTATION, CONFIRM_ANNOTATION, UNLOCK_ANNOTATION};
+use towpath_kube::{Cluster, Query, Resource};
+use towpath_terraform::{Run, Vault};
+
+pub const REQUESTS: [&str; 3] = [CONFIRM_ANNOTATION, UNLOCK_ANNOTATION, ABANDON_ANNOTATION];
+
+async fn request(home: &Cluster, annotation: &str, field: &str, id: &str) -> Result<Option<Value>> {
+    let states = home.objects(Resource::terraform_states());
+    match states.list(&Query::default()).await?.iter().find(|state| state.at(field) == id) {
+        Some(state) => states.annotate(state, annotation, Some(id)).await.map(Some),
+        None => Ok(None),
+    }
+}
+
+/// Returns the state whose saved plan has this hold, if any has.
+pub async fn confirm(home: &Cluster, hold: &str) -> Result<Option<Value>> {
+    request(home, CONFIRM_ANNOTATION, "/status/hold/id", hold).await
+}
+
+/// Returns the state that this lock is in the way of, if any.
+pub async fn unlock(home: &Cluster, lock: &str) -> Result<Option<Value>> {
+    request(home, UNLOCK_ANNOTATION, "/status/lock/id", lock).await
+}
+
+/// The run that is under way, or else the last that had something to say.
+pub async fn shown_run(home: &Cluster, state: &Value) -> Result<Option<Run>> {
+    let (key, namespace) = (Vault::key_of(state.namespace(), state.name()), &Vault::namespace_of(state));
+    let Some((memory, _)) = Vault { home, namespace, key: &key }.read_record::<Memory>().await? else {
+        return Ok(None);
+    };
+    match Run::read(home, namespace, &Run::name(&key, memory.runs + 1)).await? {
+        None => Run::read(home, namespace, &Run::name(&key, memory.shown_run)).await,
+        under_way => Ok(under_way),
+    }
+}
+
+/// The archive of the module that the state was last given, if the vault has one.
+pub async fn wanted_module(vault: Vault<'_>) -> Result<Option<Vec<u8>>> {
+    match vault.read_record::<Memory>().await?.and_then(|(memory, _)| memory.wanted) {
+        Some(inputs) => vault.get(&inputs.module).await.map(Some),
+        None => Ok(None),
+    }
+}

@@ -1,0 +1,40 @@
+//! What runs a workflow's steps.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::Site;
+use super::supplies::Supplies;
+use towpath_core::problem::Result;
+use towpath_crds::{StepAttempt, WorkflowStatus};
+
+#[derive(Default)]
+pub struct Observed {
+    /// By the step's name, oldest first. `None` stands for one whose Pod is gone.
+    pub attempts: BTreeMap<String, Vec<Option<StepAttempt>>>,
+    /// The steps that get no further attempt, whatever their `retries` say.
+    pub spent: BTreeSet<String>,
+    pub pods: Vec<Value>,
+    /// Why the executor has given up on the whole run.
+    pub failure: Option<String>,
+    /// Why nothing happens, where no step says so.
+    pub delay: Option<String>,
+}
+
+pub trait Executor: Sync {
+    fn observe(&self, site: &Site) -> impl Future<Output = Result<Observed>> + Send;
+
+    /// Creates what is missing. `due` has each step that may start, with the number of its attempt.
+    fn start(
+        &self,
+        site: &Site,
+        supplies: &Supplies,
+        status: &mut WorkflowStatus,
+        seen: &Observed,
+        due: &[(usize, usize)],
+    ) -> impl Future<Output = Result<()>> + Send;
+
+    /// Stops and deletes what it has made, and tells whether all of that is gone.
+    fn remove(&self, site: &Site) -> impl Future<Output = Result<bool>> + Send;
+}

@@ -1,0 +1,82 @@
+//! A bundle as a ZIP, which is how it travels to a server.
+
+use std::io::{Cursor, Read, Write};
+
+use zip::write::SimpleFileOptions;
+use zip::{ZipArchive, ZipWriter};
+
+use super::Bundle;
+use towpath_config::service_folder;
+use towpath_core::problem::{Problem, Result};
+use towpath_git::{Entry, Files};
+
+pub const LARGEST_ZIP: usize = 16 << 20;
+const MOST_UNPACKED: u64 = 64 << 20;
+const MOST_FILES: usize = 10_000;
+
+impl Bundle {
+    pub fn of_zip(bytes: &[u8], service: &str) -> Result<Self> {
+        let too_large = |limit: String| {
+            Problem::new(format!("the ZIP is over the limit of {limit}")).hint("pack only the service's folder")
+        };
+        let broken = |error: &dyn std::fmt::Display| {
+            Problem::new(format!("the ZIP cannot be read: {error}")).hint("pack it again, with no password")
+        };
+        if bytes.len() > LARGEST_ZIP {
+            return Err(too_large(format!("{} MiB", LARGEST_ZIP >> 20)));
+        }
+        let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(|error| broken(&error))?;
+        if archive.len() > MOST_FILES {
+            return Err(too_large(format!("{MOST_FILES} files")));
+        }
+        let (mut files, mut room) = (Files::new(), MOST_UNPACKED);
+        for index in 0..archive.len() {
+            let file = archive.by_index(index).map_err(|error| broken(&error))?;
+            let name = String::from_utf8_lossy(file.name_raw()).replace('\\', "/");
+            let names: Vec<&str> = name.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
+            if name.starts_with('/') || names.contains(&"..") || name.contains(char::is_control) || names.len() > 64 {
+                return Err(Problem::new(format!(
+                    "the path `{:.200}` leaves its folder, or is no usable name",
+                    name.escape_debug().to_string()
+                ))
+                .hint("pack the files by relative paths"));
+            }
+            let is_litter =
+                |name: &&str| matches!(*name, "__MACOSX" | ".DS_Store") || name.eq_ignore_ascii_case(".git");
+            if name.ends_with('/') || names.is_empty() || names.iter().any(is_litter) {
+                continue;
+            }
+            let (is_link, is_executable, mut content) =
+                (file.is_symlink(), file.unix_mode().is_some_and(|mode| mode & 0o100 != 0), Vec::new());
+            file.take(room + 1).read_to_end(&mut content).map_err(|error| broken(&error))?;
+            room = room
+                .checked_sub(content.len() as u64)
+                .ok_or_else(|| too_large(format!("{} MiB unpacked", MOST_UNPACKED >> 20)))?;
+            let entry = match is_link {
+                true => Entry::Link(String::from_utf8_lossy(&content).into_owned()),
+                false => {
+                    Entry::oversized(content.len() as u64).unwrap_or_else(|| Entry::of_content(&content, is_executable))
+                }
+            };
+            files.insert(names.join("/"), entry);
+        }
+        Self::choose(files, service)
+    }
+
+    pub fn to_zip(&self, service: &str) -> Result<Vec<u8>> {
+        let pack = || -> zip::result::ZipResult<Vec<u8>> {
+            let mut writer = ZipWriter::new(Cursor::new(Vec::new()));
+            for (name, entry) in &self.files {
+                let Entry::File(blob) = entry else { continue };
+                let options =
+                    SimpleFileOptions::default().unix_permissions(if blob.is_executable { 0o755 } else { 0o644 });
+                writer.start_file(format!("{}/{name}", service_folder(service)), options)?;
+                writer.write_all(&blob.bytes)?;
+            }
+            Ok(writer.finish()?.into_inner())
+        };
+        pack().map_err(|error| {
+            Problem::new(format!("cannot pack the service: {error}")).hint("check the names of its files")
+        })
+    }
+}

@@ -1,0 +1,223 @@
+//! Makes a version: one commit of the service's folder, and then its tag.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::content::Content;
+use super::{Bundle, Image, Setting};
+use towpath_config::{self as config, Project, Version, check_service};
+use towpath_core::problem::{Problem, Result};
+use towpath_core::wording::list;
+use towpath_engine::offline;
+use towpath_git::{Author, Edits, Origin, Snapshot, Upstream};
+use towpath_io::threads::blocking;
+use towpath_kube::Scope;
+use towpath_render::Renderer;
+
+/// A line in a tag's message that tells a server to leave the version where it is.
+pub const NO_DELIVERY: &str = "Towpath-Deliver: no";
+
+#[derive(Clone)]
+pub struct Publication {
+    pub service: String,
+    pub version: String,
+    /// By default, the service's folder as the repository has it.
+    pub bundle: Option<Bundle>,
+    pub images: Vec<Image>,
+    pub settings: Vec<Setting>,
+    pub delivers: bool,
+    pub author: Author,
+    /// Whether a clone publishes to its remote, and is then brought up to date. A server keeps to the folder that it
+    /// serves.
+    pub follows_remote: bool,
+    /// Where the bundle comes from a clone of the config repository: its head and the nearest ancestors.
+    pub lineage: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Published {
+    pub service: String,
+    pub version: String,
+    pub tag: String,
+    pub commit: String,
+    /// False if the version was there already, with the same content.
+    pub created: bool,
+    /// False in a repository that has no remote.
+    pub pushed: bool,
+    pub warnings: Vec<Problem>,
+}
+
+/// What is known before anything is written.
+struct Prepared {
+    local: Snapshot,
+    upstream: Option<Upstream>,
+    /// With none, the version is the branch's own files with the edits, whatever the branch has by then.
+    brought: Option<Brought>,
+    /// With the version at its head. `None` if the version exists.
+    project: Option<Arc<Project>>,
+    warnings: Vec<Problem>,
+}
+
+/// Files from a clone or a bundle, with the edits made.
+pub(super) struct Brought {
+    pub content: Content,
+    /// The newest commit that their clone shares with the branch.
+    pub fork: Option<String>,
+}
+
+impl Publication {
+    pub(super) fn tag(&self) -> String {
+        format!("{}-{}", self.service, self.version)
+    }
+
+    pub async fn publish(self, origin: &Origin, renderer: &Renderer) -> Result<Published, Vec<Problem>> {
+        self.check_names()?;
+        let (this, named) = (Arc::new(self), origin.clone());
+        let own = this.clone();
+        let (origin, mut prepared) = blocking(move || {
+            let origin = named.as_checked_out();
+            own.prepare(&origin, named.has_revision()).map(|prepared| (origin, prepared))
+        })
+        .await??;
+        if let Some(project) = prepared.project.take() {
+            prepared.warnings.extend(this.validate(renderer, project).await?);
+        }
+        Ok(blocking(move || this.land(&origin, prepared)).await??)
+    }
+
+    fn check_names(&self) -> Result<()> {
+        check_service(&self.service)?;
+        let version = &self.version;
+        let is_plain = version.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && version.chars().all(|c| c.is_ascii_alphanumeric() || "-_.+".contains(c));
+        let fits = is_plain
+            && version.len() <= 128
+            && version != Version::HEAD
+            && !version.contains("..")
+            && !version.ends_with('.')
+            && !version.ends_with(".lock");
+        let hint = "use up to 128 letters, digits, `-`, `_`, `+` and single inner dots, and not `HEAD`";
+        fits.then_some(()).ok_or_else(|| Problem::new(format!("`{version:.200}` is not a valid version")).hint(hint))
+    }
+
+    fn prepare(&self, origin: &Origin, is_branch_named: bool) -> Result<Prepared, Vec<Problem>> {
+        let local = origin.unchecked_snapshot()?;
+        let upstream = if self.follows_remote { origin.upstream(&local)? } else { None };
+        let base = match &upstream {
+            Some(upstream) => upstream.refuse_side_branch(upstream.origin.snapshot(), is_branch_named)?,
+            None => local.check_head().map(|()| local.clone())?,
+        };
+        base.check_tag(&self.tag())?;
+        if upstream.is_some()
+            && local.tagged_commit(&self.tag())?.is_some()
+            && base.tagged_commit(&self.tag())?.is_none()
+        {
+            let problem = Problem::new(format!("this clone has a tag {} that it has not pushed", self.tag()));
+            return Err(problem.hint("push it, or delete it with `git tag -d`").into());
+        }
+        let from_clone = upstream.is_some() && self.bundle.is_none();
+        let lineage = if from_clone { local.lineage() } else { self.lineage.clone() };
+        let given = match &self.bundle {
+            Some(bundle) => Some(Content::of_bundle(bundle, &self.service, &base)?),
+            None => from_clone.then(|| Content::of_snapshot(&local, &self.service)).transpose()?,
+        };
+        let brought = given.map(|given| self.bring(given, &lineage, &base)).transpose()?.flatten();
+        let content = self.content(brought.as_ref(), &base)?;
+        let mut warnings = content.warnings.clone();
+        warnings.extend(self.bundle.as_ref().and_then(Bundle::warning));
+        let project = match self.existing(&base, &content)? {
+            Some(_) => None,
+            None => Some(Arc::new(config::load(base.edited(&content.edits_from(&content.at(&base, None)?))?)?)),
+        };
+        Ok(Prepared { local, upstream, brought, project, warnings })
+    }
+
+    /// `None` if a clone brings nothing of its own but the edits, which then go onto the branch's newest files.
+    fn bring(&self, given: Content, lineage: &[String], base: &Snapshot) -> Result<Option<Brought>> {
+        let (fork, is_clone) = (base.fork_point(lineage), !lineage.is_empty());
+        let is_untouched =
+            fork.as_ref().is_some_and(|fork| given.at(base, Some(fork)).is_ok_and(|files| files == given.files));
+        let has_edits = !self.images.is_empty() || !self.settings.is_empty();
+        let content = given.edited(self, base)?;
+        if is_untouched && has_edits && !matches!(self.existing(base, &content), Ok(Some(_))) {
+            return Ok(None);
+        } else if is_clone && fork.is_none() && self.existing(base, &content)?.is_none() {
+            return Err(Problem::new(
+                "this clone shares no commit with the branch, so nothing tells what it would undo there",
+            )
+            .hint("fetch more of its history; or name the repository by its URL, and the files with --from"));
+        }
+        Ok(Some(Brought { content, fork }))
+    }
+
+    pub(super) fn content(&self, brought: Option<&Brought>, base: &Snapshot) -> Result<Content> {
+        match brought {
+            Some(brought) => Ok(brought.content.clone()),
+            None => Content::of_snapshot(base, &self.service)?.edited(self, base),
+        }
+    }
+
+    /// The version's commit, if it exists with this content.
+    pub(super) fn existing(&self, base: &Snapshot, content: &Content) -> Result<Option<String>> {
+        let Some(commit) = base.tagged_commit(&self.tag())? else { return Ok(None) };
+        let differences = content.edits_from(&self.stamped(content.at(base, Some(&commit))?));
+        let paths: Vec<&str> = differences.iter().map(|(path, _)| path).collect();
+        if paths.is_empty() {
+            return Ok(Some(commit));
+        }
+        let problem = Problem::new(format!(
+            "{} {} exists with other content, in {}",
+            self.service,
+            self.version,
+            list(&paths, 3)
+        ));
+        Err(problem.hint("a version never changes; publish this as a new one"))
+    }
+
+    /// Returns the warnings. What is wrong with a pinned version, or with another service, is not this one's fault.
+    async fn validate(&self, renderer: &Renderer, project: Arc<Project>) -> Result<Vec<Problem>, Vec<Problem>> {
+        let tag = self.tag();
+        if let Some(other) = project
+            .services
+            .iter()
+            .find(|other| other.len() > self.service.len() && tag.starts_with(&format!("{other}-")))
+        {
+            return Err(Problem::new(format!("the tag {tag} would be a version of {other}"))
+                .hint("choose another version")
+                .into());
+        }
+        let (mut problems, renders) =
+            offline::validate_head(renderer, project, &Scope { stage: None, service: Some(self.service.clone()) })
+                .await?;
+        problems.extend(self.images.iter().filter_map(|image| image.check(&renders)));
+        if problems.iter().any(Problem::is_error) { Err(problems) } else { Ok(problems) }
+    }
+
+    fn land(&self, origin: &Origin, prepared: Prepared) -> Result<Published> {
+        let Prepared { local, upstream, brought, mut warnings, .. } = prepared;
+        let target = upstream.as_ref().map_or(origin, |upstream| &upstream.origin);
+        let (commit, created) = self.commit_and_tag(target, brought.as_ref())?;
+        if let Some(upstream) = &upstream {
+            let mut published = Edits::default();
+            if let Some((Brought { content, .. }, head)) =
+                brought.as_ref().zip(local.head.as_ref()).filter(|_| self.bundle.is_none())
+            {
+                published = content
+                    .edits_from(&content.at(&local, Some(&head.id))?)
+                    .and(content.edits_from(&content.to_commit(&local)?));
+            }
+            if !upstream.catch_up(&local, &self.tag(), &published).unwrap_or(false) {
+                let problem =
+                    Problem::warning("this clone has commits or edits of its own, so it is not brought up to date");
+                warnings.push(
+                    problem.hint("only the service's files were pushed; `git pull --rebase --autostash` joins the two"),
+                );
+            }
+        }
+        let (service, version, pushed) = (self.service.clone(), self.version.clone(), target.folder().is_none());
+        Ok(Published { tag: self.tag(), service, version, commit, created, pushed, warnings })
+    }
+}

@@ -1,0 +1,107 @@
+//! Towpath's own objects on its cluster, as they are now or as a backup has them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::Value;
+
+use towpath_core::object::{Object, ObjectId, PROJECT_LABEL};
+use towpath_core::problem::{Problem, Result};
+use towpath_crds::{ModuleSpec, SYSTEM_NAMESPACE};
+use towpath_kube::{Cluster, KEY_SECRET, Ledger, Query, Records, Resource};
+use towpath_terraform::{Run, StateSecret, Vault};
+
+#[derive(Default)]
+pub struct Holdings {
+    /// The cluster's UID.
+    pub(super) cluster: String,
+    pub(super) objects: BTreeMap<ObjectId, Value>,
+}
+
+/// The Secrets that a record, a state or a class names.
+pub(super) fn secrets_of(object: &Value) -> Vec<ObjectId> {
+    let spec: ModuleSpec = object.part("/spec");
+    let kubeconfig: Option<String> = object.part("/spec/cluster/kubeconfigSecret");
+    spec.into_secrets().chain(kubeconfig).map(|name| Resource::secrets().id(object.namespace(), &name)).collect()
+}
+
+pub(super) fn hash_key() -> ObjectId {
+    Resource::secrets().id(SYSTEM_NAMESPACE, KEY_SECRET)
+}
+
+impl Holdings {
+    pub async fn read(home: &Cluster) -> Result<Self> {
+        let mut holdings = Self { cluster: home.uid.clone(), ..Self::default() };
+        // A claim before its member and a state before its vault, so that each finds what it refers to.
+        let kinds = [
+            (Records::resource(), Records::query(None)),
+            (Ledger::resource(), Query::within(SYSTEM_NAMESPACE).labelled(PROJECT_LABEL)),
+            (Resource::cluster_classes(), Query::default()),
+            (Resource::cluster_claims(), Query::default()),
+            (Resource::terraform_states(), Query::default()),
+        ];
+        let mut vaults = home.objects(Resource::namespaces()).list(&Query::default()).await?;
+        vaults.retain(|namespace| Vault::is_namespace(namespace.name()));
+        let contents: Vec<_> = vaults.iter().map(|vault| (Resource::secrets(), Query::within(vault.name()))).collect();
+        for (resource, query) in kinds.into_iter().chain(contents) {
+            let listed = home.objects(resource).list(&query).await?.into_iter();
+            // A key with a dot is a preview's.
+            let lasts = |object: &Value| Vault::key_in(object).is_some_and(|key| !key.contains('.'));
+            listed
+                .filter(|object| match object.text("/kind") {
+                    "Secret" => object["type"] == "Opaque" && lasts(object) && !StateSecret::is_empty(object),
+                    "ConfigMap" => object.name().starts_with("project."),
+                    _ => true,
+                })
+                .for_each(|object| holdings.add(object));
+        }
+        let named: BTreeSet<ObjectId> = holdings.objects.values().flat_map(secrets_of).chain([hash_key()]).collect();
+        let secrets = home.objects(Resource::secrets());
+        let reads = stream::iter(&named).map(|id| secrets.get(&id.namespace, &id.name)).buffered(16);
+        let found: Vec<Option<Value>> = reads.try_collect().await?;
+        // An owner makes its Secret again.
+        let unowned = found.into_iter().flatten().filter(|secret| secret.items("/metadata/ownerReferences").is_empty());
+        unowned.chain(vaults).for_each(|object| holdings.add(object));
+        Ok(holdings)
+    }
+
+    pub(super) fn add(&mut self, mut object: Value) {
+        object.remove("/metadata/managedFields");
+        self.objects.insert(object.id(), object);
+    }
+
+    pub(super) fn of_kind<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Value> {
+        self.objects.values().filter(move |object| object["kind"] == kind)
+    }
+
+    /// By the vault and the key of the state that they belong to.
+    pub(super) fn vaults(&self) -> BTreeMap<(&str, &str), Vec<&Value>> {
+        let mut parts: BTreeMap<(&str, &str), Vec<&Value>> = BTreeMap::new();
+        for secret in self.of_kind("Secret").filter(|secret| Vault::is_namespace(secret.namespace())) {
+            if let Some(key) = Vault::key_in(secret) {
+                parts.entry((secret.namespace(), key)).or_default().push(secret);
+            }
+        }
+        parts
+    }
+
+    pub fn projects(&self) -> BTreeSet<String> {
+        self.objects.values().filter_map(|object| object.label(PROJECT_LABEL)).map(str::to_owned).collect()
+    }
+
+    /// How many objects it has, and how many of those are Terraform states.
+    pub fn counts(&self) -> (usize, usize) {
+        (self.objects.len(), self.of_kind("TerraformState").count())
+    }
+
+    /// About each state that Terraform is changing.
+    pub fn warnings(&self) -> Vec<Problem> {
+        let runs = self.of_kind("Secret").filter(|secret| Run::is_under_way(secret)).cloned().filter_map(Run::of);
+        let warning = |run: Run| {
+            let (namespace, name) = &run.job.object;
+            Problem::warning(format!("Terraform is running for {namespace}/{name}, so its state may lack resources"))
+                .hint("back up again once it has ended")
+        };
+        runs.map(warning).collect()
+    }
+}

@@ -1,0 +1,109 @@
+//! Works out what a request would do beyond its own stage, so that the caller's role can be checked there too.
+//!
+//! A version that moves forward through the shipyard's triggers is no such thing. Stopping a delivery is, and so is
+//! putting a stage back.
+
+use std::cmp::Ordering;
+
+use super::{Desk, Order};
+use crate::history::{Run, Stamp};
+use crate::machine::is_on_its_way;
+use towpath_config::triggers::{Along, SequenceId};
+use towpath_config::{Pin, Version};
+use towpath_core::object::ServiceId;
+use towpath_core::problem::Result;
+
+pub struct Impact {
+    pub stage: String,
+    /// What the request would do there, in words that follow "it would".
+    pub effect: String,
+}
+
+impl Impact {
+    fn of_aborting(run: &Run) -> Self {
+        let effect = format!("abort the {} of {} in {}", run.sequence, run.version, run.stage);
+        Self { stage: run.stage.clone(), effect }
+    }
+}
+
+impl Desk {
+    /// Aborting a run ends the wait of the runs that need its result.
+    pub fn impacts_of_abort(&self, run: &Run) -> Vec<Impact> {
+        self.machine.waiting_for(run, &self.project().shipyard).into_iter().map(Impact::of_aborting).collect()
+    }
+
+    pub fn impacts_of_rollback(&self, service: &str, stage: &str) -> Result<Vec<Impact>> {
+        let id = ServiceId::new(stage, service);
+        let (_, bad) = self.pin(stage, service)?;
+        let mut impacts = self.impacts_of_taking_out(&id, &bad.name);
+        for run in self.runs(&self.in_the_way(&id, &bad.name)) {
+            impacts.extend(self.impacts_of_abort(&run));
+        }
+        Ok(impacts)
+    }
+
+    /// A version that is taken out of a stage goes no further on the strength of having passed there.
+    fn impacts_of_taking_out(&self, id: &ServiceId, version: &str) -> Vec<Impact> {
+        let mut impacts = Vec::new();
+        for run in self.machine.relying_on(id, version) {
+            if is_on_its_way(run) {
+                impacts.push(Impact::of_aborting(run));
+            }
+            if run.cause.only {
+                continue;
+            }
+            for later in self.project().shipyard.downstream_of(&run.sequence_id(), Along::Passes) {
+                if later.stage != run.stage && !run.cause.skips(&later.stage) {
+                    let effect = format!("keep {version} from reaching {}", later.stage);
+                    impacts.push(Impact { stage: later.stage, effect });
+                }
+            }
+        }
+        impacts
+    }
+
+    pub fn impacts_of_order(&self, order: &Order) -> Result<Vec<Impact>> {
+        let shipyard = &self.project().shipyard;
+        let sequences = self.sequences_for(order)?;
+        let version = self.version_for(order, &sequences)?;
+        let meant_for = self.project().stages_of(&order.service, &version);
+        let mut impacts = Vec::new();
+        for (stage, sequence) in &sequences {
+            let rolls_back = sequence.has_task("rollback");
+            if rolls_back {
+                impacts.extend(self.impacts_of_taking_out(&ServiceId::new(stage, &order.service), &version.name));
+            }
+            if order.only {
+                continue;
+            }
+            let along = if rolls_back { Along::AllTriggers } else { Along::Passes };
+            for later in shipyard.downstream_of(&SequenceId::new(stage, &sequence.name), along) {
+                let Some(follower) = shipyard.sequence(&later.stage, &later.sequence) else { continue };
+                if meant_for.as_ref().is_some_and(|stages| !stages.contains(&later.stage)) {
+                    continue;
+                }
+                let effect = if follower.has_task("rollback") {
+                    Some(format!("roll {} back in {}", version.name, later.stage))
+                } else if follower.has_task("deployment") {
+                    self.step_back(&ServiceId::new(&later.stage, &order.service), &version)
+                } else {
+                    None
+                };
+                impacts.extend(effect.map(|effect| Impact { stage: later.stage, effect }));
+            }
+        }
+        Ok(impacts)
+    }
+
+    /// Says how deploying the version would put the stage back, if it would.
+    fn step_back(&self, id: &ServiceId, version: &Version) -> Option<String> {
+        if Stamp::find(&self.machine.lane(id).rolled_back, &version.name).is_some() {
+            return Some(format!("return {} to {}, where it was rolled back", version.name, id.stage));
+        }
+        let snapshot = &self.project().snapshot;
+        let pin = Pin::read(snapshot, id).ok()?;
+        let mut pinned = pin.version.into_iter().chain(pin.candidate);
+        let newer = pinned.find(|pinned| pinned.order(version, snapshot) == Some(Ordering::Greater))?;
+        Some(format!("replace the newer {} in {}", newer.name, id.stage))
+    }
+}

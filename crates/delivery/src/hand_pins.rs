@@ -1,0 +1,54 @@
+//! Finds the pins that people have moved themselves, for the history.
+
+use super::pins::trailer;
+use towpath_config::Pin;
+use towpath_core::object::ServiceId;
+use towpath_core::problem::Result;
+use towpath_git::{CONFIG_FOLDER, Snapshot};
+
+pub struct HandPin {
+    pub id: ServiceId,
+    pub before: Pin,
+    pub after: Pin,
+    pub commit: String,
+    pub author: String,
+    pub subject: String,
+}
+
+/// Oldest first. A merged promotion is among them, since a merge need not keep the trailer.
+pub fn since(snapshot: &Snapshot, commit: &str) -> Result<Vec<HandPin>> {
+    let mut found = Vec::new();
+    for step in snapshot
+        .steps_since(commit)?
+        .into_iter()
+        .filter(|step| !step.message.lines().any(|line| line.starts_with(&trailer(""))))
+    {
+        let mut ids: Vec<ServiceId> = step.paths.iter().filter_map(|path| lane_of(path)).collect();
+        ids.dedup();
+        for id in ids {
+            let [before, after] = [&step.parent, &step.commit].map(|commit| Pin::at(snapshot, Some(commit), &id));
+            let before = before.unwrap_or_default();
+            if let Some(after) = after.ok().filter(|after| after.summary() != before.summary()) {
+                let subject = step.message.lines().next().unwrap_or("").chars().take(200).collect();
+                found.push(HandPin {
+                    id,
+                    before,
+                    after,
+                    commit: step.commit.clone(),
+                    author: step.author.clone(),
+                    subject,
+                });
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn lane_of(path: &str) -> Option<ServiceId> {
+    match path.split('/').collect::<Vec<_>>()[..] {
+        [CONFIG_FOLDER, "stages", stage, service, "metadata.yaml" | "metadata.yml"] => {
+            Some(ServiceId::new(stage, service))
+        }
+        _ => None,
+    }
+}

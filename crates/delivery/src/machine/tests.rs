@@ -1,0 +1,415 @@
+mod gates;
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::{Value, json};
+
+use super::endings::MOST_ROUNDS;
+use super::*;
+use crate::history::{Effect, RunState, TaskState, Verdict};
+use towpath_kube::{Scope, Suspension};
+
+struct Yard {
+    shipyard: Shipyard,
+    frozen_until: Time,
+    pins: HashMap<ServiceId, Vec<String>>,
+    /// The tasks that have no executor.
+    unanswered: Vec<&'static str>,
+}
+
+impl Rules for Yard {
+    fn shipyard(&self) -> &Shipyard {
+        &self.shipyard
+    }
+
+    fn head(&self) -> &str {
+        "head"
+    }
+
+    fn freeze(&self, _: &str, now: Time) -> Option<(Time, String)> {
+        (now < self.frozen_until).then(|| (self.frozen_until, String::new()))
+    }
+
+    fn order(&self, one: &Version, other: &Version) -> Option<Ordering> {
+        Version::semver_order(&one.name, &other.name)
+    }
+
+    fn pinned(&self, id: &ServiceId) -> Option<Vec<String>> {
+        self.pins.get(id).cloned()
+    }
+
+    fn declares(&self, _: &Run, _: &crate::history::Task) -> bool {
+        false
+    }
+
+    fn has_executor(&self, task: &str) -> bool {
+        !self.unanswered.contains(&task)
+    }
+}
+
+/// A machine, with a stand-in for the database and a log of every task that was started.
+struct Bench {
+    yard: Yard,
+    machine: Machine,
+    runs: BTreeMap<i64, Run>,
+    lanes: HashMap<ServiceId, Lane>,
+    events: Vec<Event>,
+}
+
+/// `tasks` are names with spaces between. A trigger is `EVENT` or `EVENT KEY VALUE`.
+fn sequence(name: &str, triggers: &[&str], tasks: &str) -> Value {
+    let trigger = |text: &&str| match text.split(' ').collect::<Vec<_>>()[..] {
+        [event, key, value] => json!({"event": format!("{event}.finished"), "selector": {"match": {key: value}}}),
+        _ => json!({"event": format!("{text}.finished")}),
+    };
+    let task = |name: &str| match name.split_once('+') {
+        Some((name, delay)) => json!({"name": name, "triggeredAfter": delay}),
+        None => json!({"name": name, "properties": {"pass": if name == "approval" { "manual" } else { "" }}}),
+    };
+    json!({"name": name, "triggeredOn": triggers.iter().map(trigger).collect::<Value>(), "tasks": tasks.split_whitespace().map(task).collect::<Value>()})
+}
+
+impl Bench {
+    fn new(stages: Vec<(&str, Vec<Value>)>) -> Self {
+        let stages: Value =
+            stages.into_iter().map(|(name, sequences)| json!({"name": name, "sequences": sequences})).collect();
+        let shipyard = serde_json::from_value(json!({"apiVersion": "", "spec": {"stages": stages}})).unwrap();
+        let machine = Machine::new(Vec::new(), Vec::new(), 0, Time::UNIX_EPOCH);
+        Self {
+            yard: Yard { shipyard, frozen_until: Time::UNIX_EPOCH, pins: HashMap::new(), unanswered: Vec::new() },
+            machine,
+            runs: BTreeMap::new(),
+            lanes: HashMap::new(),
+            events: Vec::new(),
+        }
+    }
+
+    fn settle(&mut self) {
+        self.machine.advance(&self.yard);
+        let changes = self.machine.take_changes();
+        self.runs.extend(changes.runs.into_iter().map(|run| (run.number, run)));
+        self.lanes.extend(changes.lanes);
+        self.events.extend(changes.events);
+    }
+
+    fn crash(&mut self) {
+        let (runs, lanes) = (self.runs.values().cloned().collect(), self.lanes.clone().into_iter().collect());
+        self.machine = Machine::new(runs, lanes, self.events.len() as i64, self.machine.now);
+        self.settle();
+    }
+
+    fn pass_time(&mut self, seconds: u64) {
+        self.machine.set_time(self.machine.now + Duration::from_secs(seconds));
+        self.settle();
+    }
+
+    fn tag(&mut self, service: &str, version: &str) {
+        let version = Version { name: version.to_owned(), commit: None };
+        let trigger = Trigger {
+            context: uuid(&[&self.events.len().to_string()]),
+            service: service.to_owned(),
+            version,
+            ..Trigger::default()
+        };
+        for stage in self.yard.shipyard.first_stages("delivery") {
+            self.machine.start(&trigger, stage, &self.yard.shipyard.sequence(stage, "delivery").unwrap());
+        }
+        self.settle();
+    }
+
+    fn running(&self) -> Vec<(Run, Task)> {
+        self.runs.values().filter_map(|run| Some((run.clone(), run.running_task()?.clone()))).collect()
+    }
+
+    fn summary(&self) -> Vec<String> {
+        self.running().iter().map(|(run, task)| format!("{} {} {}", run.stage, run.version, task.name)).collect()
+    }
+
+    fn complete(&mut self, run: &Run, task: &Task, result: Verdict) {
+        let effect = match task.name.as_str() {
+            "deployment" => Some((Effect::Live, run.delivered())),
+            "rollback" => Some((Effect::RolledBack, Version::default())),
+            _ => None,
+        };
+        self.yard.pins.extend(effect.iter().map(|(_, version)| (run.lane(), vec![version.name.clone()])));
+        effect.into_iter().for_each(|(effect, version)| {
+            self.machine.report(&task.id, Report::Pinned { effect, version, commit: None })
+        });
+        match is_own(task) {
+            true => self.machine.report(&task.id, Report::Done(Box::new(Outcome::new(End::With(result), "")))),
+            false => {
+                let answer = TaskAnswer::Finished { result, message: String::new(), data: Map::new() };
+                self.machine.answer(&task.id, "someone", answer).unwrap();
+            }
+        }
+        self.settle();
+    }
+
+    #[track_caller]
+    fn end(&mut self, which: &str, result: Verdict) {
+        let place =
+            self.summary().iter().position(|found| found == which).unwrap_or_else(|| panic!("{:?}", self.summary()));
+        let (run, task) = self.running().remove(place);
+        self.complete(&run, &task, result);
+    }
+}
+
+fn gated() -> Bench {
+    Bench::new(vec![
+        (
+            "dev",
+            vec![
+                sequence("delivery", &[], "deployment evaluation"),
+                sequence("undo", &["dev.delivery result failed"], "approval rollback"),
+            ],
+        ),
+        ("eu", vec![sequence("delivery", &["dev.delivery"], "approval deployment")]),
+        ("us", vec![sequence("delivery", &["dev.delivery evaluation.result pass"], "deployment+1m")]),
+    ])
+}
+
+#[test]
+fn selectors_choose_among_parallel_stages_and_a_delay_is_kept() {
+    let mut bench = gated();
+    bench.tag("carts", "1.0.0");
+    bench.end("dev 1.0.0 deployment", Verdict::Pass);
+    bench.end("dev 1.0.0 evaluation", Verdict::Warning);
+    assert_eq!((bench.summary(), bench.runs.len()), (vec!["eu 1.0.0 approval".to_owned()], 2));
+    bench.tag("carts", "1.1.0");
+    bench.end("dev 1.1.0 deployment", Verdict::Pass);
+    bench.end("dev 1.1.0 evaluation", Verdict::Pass);
+    assert_eq!(bench.machine.next_alarm(&bench.yard), Some(bench.machine.now + Duration::from_secs(60)));
+    bench.pass_time(60);
+    assert_eq!(bench.summary(), ["eu 1.0.0 approval", "eu 1.1.0 approval", "us 1.1.0 deployment"]);
+
+    bench.end("eu 1.1.0 approval", Verdict::Pass);
+    bench.end("eu 1.1.0 deployment", Verdict::Pass);
+    assert_eq!(bench.runs[&2].state, RunState::Aborted);
+    assert!(bench.runs[&2].message.contains("the newer 1.1.0 has passed"));
+}
+
+#[test]
+fn a_timeout_rolls_back_ahead_of_the_queue_and_through_a_freeze() {
+    let mut bench = gated();
+    bench.tag("carts", "1.0.0");
+    bench.tag("carts", "1.1.0");
+    bench.pass_time(599);
+    bench.crash();
+    bench.pass_time(599);
+    assert_eq!(bench.summary(), ["dev 1.0.0 deployment"]);
+    bench.yard.frozen_until = bench.machine.now + Duration::from_secs(100);
+    bench.pass_time(1);
+    assert_eq!((bench.runs[&1].state, bench.runs[&2].state), (RunState::TimedOut, RunState::Frozen));
+    bench.end("dev 1.0.0 rollback", Verdict::Pass);
+    bench.pass_time(99);
+    bench.tag("carts", "1.0.0");
+    assert_eq!(bench.summary(), ["dev 1.1.0 deployment"]);
+    assert!(bench.runs[&4].message.contains("was rolled back here"));
+}
+
+#[test]
+fn time_does_not_count_while_a_suspension_of_any_scope_covers_the_service() {
+    let suspension = |stage: Option<&str>, service: Option<&str>| Suspension {
+        scope: Scope { stage: stage.map(str::to_owned), service: service.map(str::to_owned) },
+        reason: "incident".to_owned(),
+        until: None,
+    };
+    for (stage, service) in [(None, None), (Some("dev"), None), (None, Some("carts")), (Some("dev"), Some("carts"))] {
+        let mut bench = gated();
+        bench.tag("carts", "1.0.0");
+        bench.pass_time(599);
+        bench.machine.set_suspensions(&[suspension(stage, service)]);
+        bench.pass_time(5000);
+        bench.crash();
+        bench.pass_time(5000);
+        assert!(bench.runs[&1].message.starts_with("deployment cannot time out while"), "{stage:?} {service:?}");
+        assert_eq!(bench.machine.next_alarm(&bench.yard), None);
+
+        bench.machine.set_suspensions(&[suspension(Some("eu"), None), suspension(None, Some("orders"))]);
+        bench.pass_time(599);
+        assert_eq!(bench.runs[&1].message, "deployment is running");
+        bench.pass_time(1);
+        assert_eq!(bench.runs[&1].state, RunState::TimedOut);
+    }
+}
+
+#[test]
+fn a_gate_in_a_sequence_of_its_own_judges_its_own_version_and_withdraws_the_pass() {
+    let gate = sequence("gate", &["dev.delivery"], "evaluation");
+    let mut bench = Bench::new(vec![("dev", vec![sequence("delivery", &[], "deployment"), gate])]);
+    ["1.0.0", "2.0.0"].into_iter().for_each(|version| bench.tag("carts", version));
+    bench.end("dev 1.0.0 deployment", Verdict::Pass);
+    bench.end("dev 1.0.0 evaluation", Verdict::Fail);
+    assert!(!bench.lanes[&ServiceId::new("dev", "carts")].is_good("1.0.0"));
+    assert_eq!(bench.summary(), ["dev 2.0.0 deployment"]);
+}
+
+#[test]
+fn a_version_that_is_unpinned_or_rolled_back_goes_no_further() {
+    let mut bench = gated();
+    bench.tag("carts", "1.0.0");
+    bench.end("dev 1.0.0 deployment", Verdict::Pass);
+    bench.yard.pins.insert(ServiceId::new("dev", "carts"), vec!["0.9.0".to_owned()]);
+    bench.settle();
+    assert!(bench.runs[&1].message.contains("the stage runs 0.9.0") && bench.runs.len() == 1);
+
+    bench.tag("carts", "1.1.0");
+    ["deployment", "evaluation"].into_iter().for_each(|task| bench.end(&format!("dev 1.1.0 {task}"), Verdict::Pass));
+    let trigger = Trigger { service: "carts".to_owned(), version: bench.runs[&2].delivered(), ..Trigger::default() };
+    bench.machine.start(&trigger, "dev", &Sequence::of_one_task("rollback"));
+    bench.settle();
+    bench.end("dev 1.1.0 rollback", Verdict::Pass);
+    assert_eq!([&bench.runs[&3].message, &bench.runs[&4].message], ["1.1.0 was rolled back in dev"; 2]);
+}
+
+#[test]
+fn a_delay_before_a_deployment_holds_no_rollback_up() {
+    let undo = sequence("undo", &["dev.delivery result fail"], "rollback");
+    let mut bench = Bench::new(vec![("dev", vec![sequence("delivery", &[], "deployment+1h approval"), undo])]);
+    bench.tag("carts", "1.0.0");
+    bench.pass_time(3600);
+    bench.end("dev 1.0.0 deployment", Verdict::Pass);
+    bench.tag("carts", "2.0.0");
+    bench.end("dev 1.0.0 approval", Verdict::Fail);
+    assert_eq!(bench.summary(), ["dev 1.0.0 rollback"]);
+}
+
+#[test]
+fn a_loop_ends() {
+    let mut bench = Bench::new(vec![(
+        "dev",
+        vec![sequence("delivery", &[], "a"), sequence("again", &["dev.delivery", "dev.again"], "b")],
+    )]);
+    bench.tag("carts", "1.0.0");
+    while let Some((run, task)) = bench.running().pop() {
+        bench.complete(&run, &task, Verdict::Pass);
+        bench.crash();
+    }
+    assert_eq!(bench.runs.len(), 1 + MOST_ROUNDS);
+    assert!(bench.runs.values().last().unwrap().message.contains("ends the loop"));
+}
+
+#[derive(Clone, Debug)]
+enum Move {
+    Tag(usize, u8),
+    Complete(usize, Verdict),
+    Control(usize, u8),
+    Wait(u64),
+    Freeze,
+    Crash,
+}
+
+fn any_move() -> impl Strategy<Value = Move> {
+    let verdict =
+        prop::sample::select(vec![Verdict::Pass, Verdict::Pass, Verdict::Pass, Verdict::Warning, Verdict::Fail]);
+    prop_oneof![
+        3 => (0..2_usize, 0..9_u8).prop_map(|(service, version)| Move::Tag(service, version)),
+        12 => (any::<usize>(), verdict).prop_map(|(which, verdict)| Move::Complete(which, verdict)),
+        2 => (any::<usize>(), 0..3_u8).prop_map(|(which, control)| Move::Control(which, control)),
+        2 => (0..700_u64).prop_map(Move::Wait),
+        1 => Just(Move::Freeze),
+        2 => Just(Move::Crash),
+    ]
+}
+
+fn any_shipyard() -> impl Strategy<Value = Vec<(&'static str, Vec<Value>)>> {
+    let stage = |name: &'static str, is_first: bool| {
+        let tasks =
+            prop::collection::vec(prop::sample::select(vec!["approval", "test+30s", "evaluation", "other"]), 0..3);
+        let events =
+            prop::sample::select(vec!["a.delivery", "b.delivery", "c.delivery", "a.delivery result pass", "b.undo"]);
+        (tasks, 0..3_usize, prop::collection::vec(events, 1..3)).prop_map(move |(mut tasks, place, triggers)| {
+            tasks.insert(place.min(tasks.len()), "deployment");
+            let undone = [format!("{name}.delivery result fail"), format!("{name}.undo result fail")];
+            let delivery = sequence("delivery", if is_first { &[] } else { &triggers }, &tasks.join(" "));
+            (name, vec![delivery, sequence("undo", &[&undone[0], &undone[1]], "rollback")])
+        })
+    };
+    vec![stage("a", true), stage("b", false), stage("c", false)]
+}
+
+impl Bench {
+    fn make(&mut self, step: Move) {
+        let open: Vec<i64> = self.machine.open_runs().map(|run| run.number).collect();
+        match step {
+            Move::Tag(service, version) => self.tag(["carts", "orders"][service], &format!("1.{version}.0")),
+            Move::Complete(which, verdict) if !self.running().is_empty() => {
+                let (run, task) = self.running().remove(which % self.running().len());
+                self.complete(&run, &task, verdict);
+            }
+            Move::Control(which, control) if !open.is_empty() => {
+                self.machine.control(
+                    open[which % open.len()],
+                    [Control::Pause, Control::Resume, Control::Abort][control as usize],
+                    "x",
+                );
+                self.settle();
+            }
+            Move::Wait(seconds) => self.pass_time(seconds),
+            Move::Freeze => self.yard.frozen_until = self.machine.now + Duration::from_secs(500),
+            _ => self.crash(),
+        }
+    }
+
+    fn check(&self, started: &mut HashSet<String>) {
+        let mut busy = HashSet::new();
+        for (run, task) in self.running().into_iter().filter(|(_, task)| task.name != "approval") {
+            assert!(busy.insert(run.lane()), "two tasks at once in {}", run.lane());
+            if started.insert(task.id.clone()) && task.name == "deployment" {
+                let lane = &self.lanes[&run.lane()];
+                let is_older = |stamp: &crate::history::Stamp| {
+                    self.yard.order(&run.delivered(), &stamp.version) == Some(Ordering::Less)
+                };
+                assert!(!lane.good_passes().next().is_some_and(is_older), "{} overtook a newer version", run.version);
+                assert!(
+                    lane.rolled_back.iter().all(|stamp| stamp.version.name != run.version),
+                    "{} came back",
+                    run.version
+                );
+                assert!(self.machine.now >= self.yard.frozen_until && run.paused_by.is_none());
+            }
+        }
+        for run in self.runs.values() {
+            let holds_it_up = |other: &Run| other.has_turn && other.lane() == run.lane();
+            assert!(run.state != RunState::Queued || self.runs.values().any(holds_it_up), "{run:#?} waits for nothing");
+            let parent = self.runs.values().find(|other| Some(&other.id) == run.triggered_by.as_ref());
+            assert!(
+                parent.is_none_or(|parent| parent.result.is_some() && !(parent.is_rollback() && run.is_rollback()))
+            );
+            assert!(run.tasks.is_sorted_by_key(|task| (task.state == TaskState::Pending, task.started)));
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 60, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn whatever_happens_the_rules_hold_and_every_run_ends(stages in any_shipyard(), moves in prop::collection::vec(any_move(), 1..50)) {
+        let (mut bench, mut started) = (Bench::new(stages), HashSet::new());
+        for step in moves {
+            bench.make(step);
+            bench.check(&mut started);
+        }
+        for _ in 0..5000 {
+            let open: Vec<i64> = bench.machine.open_runs().map(|run| run.number).collect();
+            if open.is_empty() {
+                break;
+            }
+            open.iter().for_each(|number| bench.machine.control(*number, Control::Resume, "x"));
+            // A sequence that a selector has passed over never runs, so only a person ends the wait for it.
+            if bench.machine.open_runs().all(|run| run.state == RunState::WaitingForUpstream) {
+                bench.machine.control(open[0], Control::Abort, "x");
+            }
+            bench.make(if bench.running().is_empty() { Move::Wait(500) } else { Move::Complete(0, Verdict::Pass) });
+        }
+        prop_assert!(bench.runs.values().all(|run| !run.is_open()));
+        let tasks = bench.runs.values().flat_map(|run| &run.tasks);
+        let starts = bench.events.iter().filter(|event| event.kind == "task.started").count();
+        prop_assert_eq!(starts, tasks.filter(|task| task.started.is_some() && task.name != "approval").count());
+    }
+}

@@ -1,0 +1,178 @@
+//! Runs whose sequence has several triggers. Such a run waits until its version has passed in all of them.
+
+use super::advance::wait;
+use super::evidence::describe;
+use super::{Machine, Rules};
+use crate::history::{EventKind, Run, RunState, SequenceResult, Stamp, UpstreamWait, Verdict, WaitState};
+use towpath_config::Shipyard;
+use towpath_config::triggers::{Prerequisite, SequenceId};
+use towpath_core::object::ServiceId;
+use towpath_core::wording::list;
+
+/// How a version stands in a sequence that a run waits for.
+enum Upstream {
+    Passed(Verdict),
+    Pending,
+    /// It will not pass, for this reason.
+    Failed(String),
+}
+
+/// The wait for a sequence's prerequisites, if it has several.
+pub(super) fn wait_of(shipyard: &Shipyard, id: &SequenceId, state: WaitState) -> Option<UpstreamWait> {
+    let sequences: Vec<SequenceId> = shipyard.prerequisites(id).into_iter().map(|found| found.id).collect();
+    (sequences.len() > 1).then_some(UpstreamWait { sequences, state })
+}
+
+impl Machine {
+    /// Ends the wait if it is over. Returns whether the run can go on.
+    pub(super) fn await_upstream(&mut self, run: &mut Run, rules: &impl Rules) -> bool {
+        let shipyard = rules.shipyard();
+        if shipyard.sequence(&run.stage, &run.sequence).is_none() {
+            self.abort(run, format!("the sequence {} was removed", run.sequence_id()));
+            return false;
+        }
+        let prerequisites = shipyard.prerequisites(&run.sequence_id());
+        let sequences: Vec<SequenceId> = prerequisites.iter().map(|found| found.id.clone()).collect();
+        let mut pending = Vec::new();
+        let mut worst = None;
+        for prerequisite in &prerequisites {
+            let id = &prerequisite.id;
+            match self.upstream(run, prerequisite, shipyard) {
+                Upstream::Passed(result) => worst = worst.max(Some(result)),
+                Upstream::Pending if shipyard.sequence(&id.stage, &id.sequence).is_none() => {
+                    pending.push(format!("{id}, which the shipyard lacks"));
+                }
+                Upstream::Pending => pending.push(id.to_string()),
+                Upstream::Failed(reason) => {
+                    run.wait = Some(UpstreamWait { sequences, state: WaitState::Failed });
+                    self.abort(run, reason);
+                    return false;
+                }
+            }
+        }
+        if pending.is_empty() {
+            run.wait = Some(UpstreamWait { sequences, state: WaitState::Passed });
+            run.incoming = worst.or(run.incoming);
+            return true;
+        }
+        run.wait = Some(UpstreamWait { sequences, state: WaitState::Waiting });
+        let message = format!("waiting for {} to pass {}", run.version, list(&pending, 8));
+        match run.paused_by.clone() {
+            Some(by) => wait(run, RunState::Paused, format!("paused by {by}, and {message}")),
+            None => wait(run, RunState::WaitingForUpstream, message),
+        }
+    }
+
+    fn upstream(&self, run: &Run, prerequisite: &Prerequisite, shipyard: &Shipyard) -> Upstream {
+        let id = &prerequisite.id;
+        let earlier = shipyard.upstream_of(id);
+        let newest = self.newest_result(run, id);
+        let may_change_it = |other: &Run| {
+            let is_same_delivery = other.context == run.context;
+            if other.sequence_id() == *id {
+                is_same_delivery || newest.is_none_or(|newest| other.number > newest.number)
+            } else {
+                earlier.contains(&other.sequence_id()) && !other.cause.only && (is_same_delivery || newest.is_none())
+            }
+        };
+        if self.others_of_version(run).any(may_change_it) {
+            return Upstream::Pending;
+        }
+        if let Some(objection) = self.objection(run, id) {
+            return Upstream::Failed(objection.reason);
+        }
+
+        let is_skipped = run.cause.skips(&id.stage);
+        let Some(newest) = newest else {
+            for before in &earlier {
+                if let Some(ended) = self.newest_result(run, before)
+                    && ended.result.is_none_or(|result| result == Verdict::Fail)
+                {
+                    return Upstream::Failed(describe(&before.stage, ended));
+                }
+            }
+            return if is_skipped { Upstream::Passed(Verdict::Pass) } else { self.older_pass(run, prerequisite) };
+        };
+        let is_selected = |result: Verdict| {
+            prerequisite.triggers.iter().any(|trigger| trigger.selects_any(result.as_str(), &newest.last_tasks))
+        };
+        match newest.result {
+            Some(result) if is_skipped || is_selected(result) => Upstream::Passed(result),
+            Some(result) => {
+                Upstream::Failed(format!("{id} ended with `{result}` (run {}), which no trigger selects", newest.run))
+            }
+            None => Upstream::Failed(describe(&id.stage, newest)),
+        }
+    }
+
+    /// A stage also remembers the versions that passed before its oldest result on record, but not how well. Such a
+    /// pass counts as a warning, so that it satisfies no selector or automatic approval that asks for more.
+    fn older_pass(&self, run: &Run, prerequisite: &Prerequisite) -> Upstream {
+        let Some(lane) = self.lanes.get(&ServiceId::new(&prerequisite.id.stage, &run.service)) else {
+            return Upstream::Pending;
+        };
+        let has_passed = Stamp::find(&lane.passed, &run.version).is_some();
+        let has_results = lane.results.iter().any(|result| result.version == run.version);
+        let takes_warnings = prerequisite.triggers.iter().any(|trigger| trigger.selects("warning", ""));
+        if has_passed && !has_results && takes_warnings {
+            Upstream::Passed(Verdict::Warning)
+        } else {
+            Upstream::Pending
+        }
+    }
+
+    fn newest_result(&self, run: &Run, id: &SequenceId) -> Option<&SequenceResult> {
+        self.lanes.get(&ServiceId::new(&id.stage, &run.service))?.result(&run.version, &id.sequence)
+    }
+
+    /// The other open runs of the same version of the same service.
+    fn others_of_version<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Run> {
+        self.open_runs()
+            .filter(|other| other.service == run.service && other.version == run.version && other.number != run.number)
+    }
+
+    /// Whether the end of `ended` must start no further run of a sequence that waits for several.
+    pub(super) fn has_started_once(&self, ended: &Run, id: &SequenceId) -> bool {
+        let is_of_it = |other: &&Run| {
+            other.service == ended.service && other.version == ended.version && other.sequence_id() == *id
+        };
+        self.runs.values().filter(is_of_it).any(|other| {
+            let is_same_delivery = other.context == ended.context;
+            match other.wait_state() {
+                // One that a person has aborted while it waited stays aborted.
+                Some(WaitState::Waiting) => other.is_open() || is_same_delivery,
+                Some(WaitState::Passed) => other.is_open() && !other.has_deployed(),
+                // One that a person let go ahead has stood in for this run.
+                Some(WaitState::Bypassed) => !other.cause.only && (other.is_open() || is_same_delivery),
+                Some(WaitState::Failed) | None => false,
+            }
+        })
+    }
+
+    /// Lets a run that a person has asked for in its own stage go ahead of its triggers.
+    pub fn bypass_wait(&mut self, number: i64, actor: &str, rules: &impl Rules) {
+        self.update(number, |machine, run| {
+            let is_in_its_way = run.triggered_by.is_none() || run.wait_state() == Some(WaitState::Waiting);
+            if !is_in_its_way || run.wait_state() == Some(WaitState::Bypassed) {
+                return;
+            }
+            run.wait = wait_of(rules.shipyard(), &run.sequence_id(), WaitState::Bypassed);
+            if let Some(note) = run.bypass_note() {
+                // The result of one upstream stage must not approve the version automatically.
+                run.incoming = None;
+                machine.tell(run, EventKind::RunBypassed, format!("{actor} {note}"));
+            }
+        });
+    }
+
+    /// The runs whose wait would end if this run were aborted.
+    pub fn waiting_for<'a>(&'a self, run: &'a Run, shipyard: &Shipyard) -> Vec<&'a Run> {
+        let own = run.sequence_id();
+        let needs_it = |id: &SequenceId| *id == own || shipyard.upstream_of(id).contains(&own);
+        let is_waiting_for_it = |other: &&Run| match &other.wait {
+            Some(UpstreamWait { sequences, state: WaitState::Waiting }) => sequences.iter().any(needs_it),
+            _ => false,
+        };
+        self.others_of_version(run).filter(is_waiting_for_it).collect()
+    }
+}

@@ -1,0 +1,133 @@
+//! Takes the events to one destination, in order, and at least once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::{TimeDelta, Utc};
+use tokio::sync::watch;
+
+use super::message;
+use crate::history::{Event, History};
+use towpath_config::{NotificationFormat, NotificationSettings};
+use towpath_core::backoff::Backoff;
+use towpath_core::digest::Hasher;
+use towpath_core::problem::{Problem, Result, root_cause};
+use towpath_core::signing::Signer;
+use towpath_io::outbound;
+use towpath_kube::{Cluster, read_secret};
+
+const DEADLINE: Duration = Duration::from_secs(15);
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(300));
+/// An older event is no longer worth a person's attention.
+const OLDEST: TimeDelta = TimeDelta::hours(24);
+/// However long a receiver asks it to wait.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+const EVENTS_AT_ONCE: u32 = 200;
+
+pub struct Courier {
+    pub home: Arc<Cluster>,
+    pub history: History,
+    pub http: reqwest::Client,
+    pub project: String,
+    pub settings: NotificationSettings,
+}
+
+/// The name under which a destination's progress is stored.
+pub fn bookmark(settings: &NotificationSettings) -> String {
+    let mut hasher = Hasher::default();
+    hasher
+        .part([settings.format as u8])
+        .part(settings.events.iter().flatten().map(|topic| *topic as u8).collect::<Vec<_>>());
+    settings.stages.iter().flatten().for_each(|stage| _ = hasher.part(stage));
+    format!("{} {}", settings.secret, hasher.finish().short(8))
+}
+
+impl Courier {
+    /// Never returns. With no bookmark yet, it starts after the event `first`.
+    pub async fn run(self, mut news: watch::Receiver<()>, first: i64) {
+        let (mut backoff, mut done) = (RETRIES, None);
+        loop {
+            news.mark_unchanged();
+            match self.catch_up(&mut done, first).await {
+                Ok(true) => backoff.reset(),
+                Ok(false) => _ = news.changed().await,
+                Err(problem) => {
+                    tracing::warn!("notifications wait: {problem}");
+                    tokio::time::sleep(backoff.next_delay()).await;
+                }
+            }
+        }
+    }
+
+    /// False if there was nothing new.
+    async fn catch_up(&self, done: &mut Option<i64>, first: i64) -> Result<bool> {
+        let bookmark = bookmark(&self.settings);
+        let after = match *done {
+            Some(number) => number,
+            None => {
+                let number = self.history.notified(&bookmark).await?.unwrap_or(first);
+                self.history.set_notified(&bookmark, Some(number)).await?;
+                *done.insert(number)
+            }
+        };
+        let events = self.history.events_after(after, EVENTS_AT_ONCE).await?;
+        for event in &events {
+            let body = message::body(&self.settings, &self.project, event);
+            if let Some(body) = &body {
+                self.deliver(event, body.to_string()).await;
+            }
+            *done = Some(event.number);
+            if body.is_some() {
+                self.history.set_notified(&bookmark, *done).await?;
+            }
+        }
+        Ok(!events.is_empty())
+    }
+
+    /// Until it has arrived, is refused, or is too old.
+    async fn deliver(&self, event: &Event, body: String) {
+        let (mut backoff, destination) = (RETRIES, &self.settings.secret);
+        while Utc::now() - event.time < OLDEST {
+            let (why, pause) = match self.send(event, &body).await {
+                Ok(response) if response.status().is_success() => return,
+                // Only these are about the message itself. A wrong URL or secret can still be mended.
+                Ok(response) if matches!(response.status().as_u16(), 400 | 413 | 422) => {
+                    return tracing::warn!(
+                        destination,
+                        "a notification is dropped: the receiver answers {}",
+                        response.status()
+                    );
+                }
+                Ok(response) => {
+                    (format!("the receiver answers {}", response.status()), outbound::retry_after(response.headers()))
+                }
+                Err(problem) => (problem.to_string(), None),
+            };
+            tracing::warn!(destination, "a notification waits: {why}");
+            tokio::time::sleep(backoff.next_delay().max(pause.unwrap_or_default().min(LONGEST_PAUSE))).await;
+        }
+        tracing::warn!(destination, "a notification is dropped, since it is over a day old");
+    }
+
+    /// The URL is a secret, and stays out of every error.
+    async fn send(&self, event: &Event, body: &str) -> Result<reqwest::Response> {
+        let secret = |key| read_secret(&self.home, &self.settings.secret, key);
+        let mut request =
+            self.http.post(secret("url").await?.trim()).header("content-type", "application/json").timeout(DEADLINE);
+        if self.settings.format == NotificationFormat::Webhook {
+            // The time tells it from an event of the same number in a database that was lost.
+            let id = format!("{}-{}-{}", self.project, event.number, event.time.timestamp());
+            let now = Utc::now().timestamp().to_string();
+            let mut signer = Signer::standard(secret("secret").await?.trim(), &id, &now);
+            signer.add(body.as_bytes());
+            request = request
+                .header("webhook-id", id)
+                .header("webhook-timestamp", now)
+                .header("webhook-signature", signer.versioned());
+        }
+        let unsent = |error: reqwest::Error| {
+            Problem::new(root_cause(&error.without_url())).hint("check the Secret's `url`, and that the receiver is up")
+        };
+        request.body(body.to_owned()).send().await.map_err(unsent)
+    }
+}

@@ -1,0 +1,164 @@
+//! The one writer of pins. Moves that come together share a commit.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::stopped;
+use towpath_config::{Pin, Project, View, stage_folder, stages_folder};
+use towpath_core::object::ServiceId;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::wording::count;
+use towpath_engine::Source;
+use towpath_git::{Author, CONFIG_FOLDER, Draft, Snapshot};
+use towpath_io::threads::blocking;
+use towpath_kube::Cluster;
+
+/// A commit waits for more moves until none has come for this long, and no longer than `LONGEST_GATHERING`.
+const QUIET: Duration = Duration::from_millis(40);
+const LONGEST_GATHERING: Duration = Duration::from_secs(1);
+
+pub struct Move {
+    pub id: ServiceId,
+    /// What it was decided from. It gives way if the pin, the stage's settings or the shipyard have changed since.
+    pub project: Arc<Project>,
+    pub expected: Pin,
+    pub wanted: Pin,
+    pub subject: String,
+    pub why: String,
+    pub task: String,
+}
+
+#[derive(Clone)]
+pub enum Landing {
+    /// As of this head, the pin is as wanted.
+    Landed {
+        head: Option<String>,
+        has_committed: bool,
+    },
+    GaveWay,
+}
+
+/// What a draft does with one move.
+#[derive(Clone, Copy)]
+enum Fate {
+    Drafted,
+    AlreadyInPlace,
+    GivesWay,
+}
+
+type Waiter = (Move, oneshot::Sender<Result<Landing>>);
+
+pub struct Pins {
+    queue: mpsc::UnboundedSender<Waiter>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// The line by which a task's commit is found again.
+pub fn trailer(task: &str) -> String {
+    format!("Towpath-Task: {task}")
+}
+
+impl Pins {
+    pub fn start(source: Source, home: Arc<Cluster>) -> Self {
+        let (queue, receiver) = mpsc::unbounded_channel();
+        Self { queue, _task: AbortOnDropHandle::new(tokio::spawn(keep_writing(source, home, receiver))) }
+    }
+
+    /// When it answers, the source has been read again.
+    pub async fn write(&self, wanted: Move) -> Result<Landing> {
+        let (sender, answer) = oneshot::channel();
+        let _ = self.queue.send((wanted, sender));
+        answer.await.map_err(|_| stopped("the writer has stopped"))?
+    }
+}
+
+async fn keep_writing(source: Source, home: Arc<Cluster>, mut queue: mpsc::UnboundedReceiver<Waiter>) {
+    while let Some(first) = queue.recv().await {
+        let (mut batch, latest) = (vec![first], Instant::now() + LONGEST_GATHERING);
+        while let Ok(Some(next)) = timeout_at(latest.min(Instant::now() + QUIET), queue.recv()).await {
+            batch.push(next);
+        }
+        let (origin, home) = (source.origin.clone(), home.clone());
+        let write = blocking(move || {
+            let written =
+                origin.write(&Author::named("Towpath"), |base| home.check_tenure().map(|()| draft(base, &batch)));
+            let landing = |index: usize| {
+                let written = written.as_ref().map_err(Problem::clone)?;
+                Ok(match written.verdict[index].clone()? {
+                    Fate::Drafted => Landing::Landed { head: written.head.clone(), has_committed: true },
+                    Fate::AlreadyInPlace => Landing::Landed { head: written.head.clone(), has_committed: false },
+                    Fate::GivesWay => Landing::GaveWay,
+                })
+            };
+            batch.into_iter().enumerate().map(|(index, (_, sender))| (sender, landing(index))).collect::<Vec<_>>()
+        });
+        let answers = write.await.unwrap_or_default();
+        source.refresh().await;
+        answers.into_iter().for_each(|(sender, landing)| _ = sender.send(landing));
+    }
+}
+
+/// The commit for a batch, and the fate of each of its moves.
+fn draft<'a>(base: &Snapshot, batch: &'a [Waiter]) -> (Draft, Vec<Result<Fate>>) {
+    let (mut draft, mut made, mut lanes) = (Draft::default(), Vec::new(), HashSet::new());
+    let mut add = |(wanted, asker): &'a Waiter| {
+        let pin = Pin::read(base, &wanted.id);
+        // The task of a move that nobody awaits was aborted, or has timed out.
+        if asker.is_closed() || !lanes.insert(wanted.id.clone()) || !has_same_rules(base, wanted) {
+            return Ok(Fate::GivesWay);
+        } else if pin.as_ref() == Ok(&wanted.wanted) {
+            return Ok(Fate::AlreadyInPlace);
+        } else if pin? != wanted.expected {
+            return Ok(Fate::GivesWay);
+        }
+        wanted.add_to(&mut draft, base)?;
+        made.push(wanted);
+        Ok(Fate::Drafted)
+    };
+    let fates = batch.iter().map(&mut add).collect();
+    draft.made_from.push(stages_folder());
+    draft.message = message(&made);
+    (draft, fates)
+}
+
+impl Move {
+    pub fn add_to(&self, draft: &mut Draft, base: &Snapshot) -> Result<()> {
+        let edits = self.wanted.edits(base, &self.id)?;
+        // Edits that cannot be made must fail this move alone, and not its whole batch.
+        base.edited(&edits)?;
+        draft.edits.extend(edits);
+        let versions = self.wanted.version.iter().chain(&self.wanted.candidate);
+        draft.keep.extend(versions.filter_map(|version| base.commit(version.commit.as_ref()?)));
+        Ok(())
+    }
+}
+
+pub fn message(moves: &[&Move]) -> String {
+    let trailers: String = moves.iter().map(|made| format!("{}\n", trailer(&made.task))).collect();
+    match moves {
+        [made] => format!("{}\n\n{}\n\n{trailers}", one_line(&made.subject), one_line(&made.why)),
+        all => {
+            let lines: String =
+                all.iter().map(|made| format!("- {} ({})\n", one_line(&made.subject), one_line(&made.why))).collect();
+            format!("Move {}\n\n{lines}\n{trailers}", count(all.len(), "pin"))
+        }
+    }
+}
+
+fn has_same_rules(base: &Snapshot, wanted: &Move) -> bool {
+    [(CONFIG_FOLDER.to_owned(), "shipyard"), (stage_folder(&wanted.id.stage), "stage")].iter().all(|(folder, name)| {
+        let digest =
+            |snapshot| View::new(snapshot, None).yaml_file(folder, name).ok().flatten().map(|file| file.blob.digest);
+        digest(base) == digest(&wanted.project.snapshot)
+    })
+}
+
+/// A reason must not be able to pose as a trailer.
+fn one_line(text: &str) -> String {
+    text.chars().take(500).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

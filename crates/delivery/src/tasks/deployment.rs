@@ -1,0 +1,148 @@
+//! `deployment`: pins the version, or a candidate, and waits for it to be healthy.
+
+use std::cmp::Ordering;
+
+use chrono::Utc;
+use serde_json::{Value, json};
+
+use super::moving::{Landed, Scene};
+use super::{Job, Stop, stop};
+use crate::deploy_command;
+use crate::history::{Effect, Verdict};
+use crate::machine::{End, Outcome};
+use towpath_config::{Pin, Version};
+use towpath_core::object::Object;
+use towpath_core::problem::{Problem, Result};
+use towpath_io::threads::blocking;
+use towpath_render::{Rendered, is_candidate};
+
+impl Job {
+    pub(super) async fn deploy(&self) -> Result<Outcome, Stop> {
+        let strategy = self
+            .task
+            .property("deploymentstrategy")
+            .or(self.task.property("strategy"))
+            .unwrap_or_else(|| "direct".to_owned());
+        let is_blue_green = match strategy.as_str() {
+            "direct" | "user_managed" => false,
+            "blue_green_service" => true,
+            other => Err(Problem::new(format!("`{other}` is not a deployment strategy"))
+                .hint("write direct or blue_green_service"))?,
+        };
+        let (version, Self { run, .. }) = (self.run.delivered(), self);
+        let (pin, rendered, Landed { head, commit }) = loop {
+            let scene = self.look().await?;
+            let is_in_place =
+                if is_blue_green { scene.pin.has_candidate(&version.name) } else { scene.pin.runs(&version.name) };
+            let wanted = match &scene.own_commit {
+                Some(_) if !is_in_place => {
+                    return stop(End::Superseded, format!("someone has changed the pin to {}", scene.pin.summary()));
+                }
+                None if !scene.pin.runs(Version::HEAD) => self.next_pin(&scene, is_blue_green).await?,
+                _ => scene.pin.clone(),
+            };
+            self.note("rendering".to_owned());
+            let rendered = self
+                .render(&scene, &wanted)
+                .await
+                .map_err(|problem| problem.about("it does not render, so nothing was committed"))?;
+            let subject = match is_blue_green {
+                true => format!("Try {} {} in {}", run.service, run.version, run.stage),
+                false => format!("Deploy {} {} to {}", run.service, run.version, run.stage),
+            };
+            if let Some(landed) = self.commit(&scene, &wanted, subject).await? {
+                break (wanted, rendered, Landed { commit: landed.commit.or(scene.own_commit), ..landed });
+            }
+        };
+        let is_at_head = pin.runs(Version::HEAD);
+        let has_candidate = is_blue_green && !is_at_head;
+        if !is_at_head {
+            self.report_pin(if has_candidate { Effect::Candidate } else { Effect::Live }, &version, commit);
+        }
+        self.await_cluster(&pin, head).await?;
+        let message = match (is_at_head, has_candidate) {
+            (true, _) => "the stage follows HEAD, so its pin stays as it is",
+            (_, true) => "the candidate is healthy",
+            _ => "it is healthy",
+        };
+        let names = [if has_candidate { "canary" } else { "direct" }];
+        let data = json!({
+            "deploymentstrategy": strategy,
+            "deploymentNames": names,
+            "deploymentURIsLocal": addresses(&rendered, has_candidate),
+            "deploymentURIsPublic": [],
+        });
+        Ok(Outcome { data, ..Outcome::new(End::With(Verdict::Pass), message) })
+    }
+
+    async fn next_pin(&self, scene: &Scene, is_blue_green: bool) -> Result<Pin, Stop> {
+        self.defer_if_frozen(scene)?;
+        let (pin, version) = (&scene.pin, self.run.delivered());
+        if let Some(newer) = self.newer_in_place(scene).await? {
+            let again = deploy_command(&self.run.service, &version.name, &self.run.stage);
+            return stop(End::Superseded, format!("the stage has the newer {newer}; {again} deploys this one anyway"));
+        }
+        Ok(match (is_blue_green, &pin.version) {
+            (true, Some(_)) => Pin { candidate: Some(version), serves_candidate: false, ..pin.clone() },
+            // With nothing to run beside, it still gets a candidate, so that the tasks after it find what they expect.
+            (true, None) => Pin { candidate: Some(version), ..self.live_pin(pin) },
+            (false, _) => self.live_pin(pin),
+        })
+    }
+
+    pub(super) fn defer_if_frozen(&self, scene: &Scene) -> Result<(), Stop> {
+        let is_frozen = scene.project.known_stage(&self.run.stage)?.freeze(Utc::now()).is_some();
+        if is_frozen && !self.run.is_rollback() { stop(End::Deferred, "") } else { Ok(()) }
+    }
+
+    /// The pin with this run's version live, and the way back noted.
+    pub(super) fn live_pin(&self, pin: &Pin) -> Pin {
+        let replaced = pin
+            .version
+            .as_ref()
+            .map(|version| &version.name)
+            .filter(|name| **name != self.run.version && self.lane.is_good(name));
+        let previous = replaced.cloned().or_else(|| self.lane.last_good(pin, &self.run.version));
+        Pin { version: Some(self.run.delivered()), previous, ..Pin::default() }
+    }
+
+    /// A newer version that the pin has. One that the asker knew of does not count, nor a candidate that has failed.
+    async fn newer_in_place(&self, scene: &Scene) -> Result<Option<String>> {
+        let mut known = self.run.cause.known.get(&self.run.stage).cloned().unwrap_or_default();
+        known.extend(self.lane.abandoned.clone().filter(|name| !scene.pin.runs(name)));
+        known.push(self.run.version.clone());
+        let (project, pin, service, own) =
+            (scene.project.clone(), scene.pin.clone(), self.run.service.clone(), self.run.delivered());
+        blocking(move || {
+            let resolved = |version: Version| match version.commit {
+                Some(_) => version,
+                None => Version::tagged(&project.snapshot, &service, &version.name).unwrap_or(version),
+            };
+            let mut in_place = pin.version.into_iter().chain(pin.candidate).map(resolved);
+            in_place
+                .find(|other| {
+                    !known.contains(&other.name) && other.order(&own, &project.snapshot) == Some(Ordering::Greater)
+                })
+                .map(|other| other.name)
+        })
+        .await
+    }
+}
+
+/// Where tests reach the version, from inside the cluster.
+fn addresses(rendered: &Rendered, of_candidate: bool) -> Vec<String> {
+    let services = rendered
+        .objects
+        .iter()
+        .map(|object| &object.value)
+        .filter(|object| object.group_kind().pair() == ("", "Service"));
+    let address = |service: &Value| {
+        Some(format!(
+            "http://{}.{}:{}",
+            service.name(),
+            service.text("/metadata/namespace"),
+            service.number("/spec/ports/0/port")?
+        ))
+    };
+    services.filter(|service| !of_candidate || is_candidate(service.name())).filter_map(address).take(20).collect()
+}

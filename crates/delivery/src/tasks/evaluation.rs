@@ -1,0 +1,214 @@
+//! `evaluation`: measures the indicators over a window, and scores them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use chrono::{TimeDelta, Utc};
+use futures::{StreamExt, stream};
+use tokio::time::Instant;
+
+use super::{Job, Stop, stop};
+use crate::history::{Evaluation, TaskState, Time, Verdict};
+use crate::machine::{End, Outcome, Report};
+use crate::prometheus::QueryResult;
+use crate::query::{Facts, query};
+use crate::score::{Measures, score};
+use crate::{Prometheus, cloudevents};
+use towpath_config::{Pin, Project, Slo, Version, first_problem, parse_duration};
+use towpath_core::backoff::Backoff;
+use towpath_core::object::Object;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::redact;
+use towpath_core::wording::{figure, list};
+use towpath_io::threads::blocking;
+use towpath_kube::read_secret;
+
+/// The window of an evaluation that has none of its own, and follows no test.
+const DEFAULT_TIMEFRAME: Duration = Duration::from_secs(300);
+const QUERIES_AT_ONCE: usize = 4;
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(8));
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// A partial answer is asked for again for this long, so that a store that restarts does not cost a rollback.
+const PARTIAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Window = (Time, Time);
+
+impl Job {
+    pub(super) async fn evaluate(&self) -> Result<Outcome, Stop> {
+        let (project, id, commit) = (self.project()?, self.run.lane(), self.run.commit.clone());
+        let read = blocking(move || {
+            let (pin, mut problems) = (Pin::read(&project.snapshot, &id)?, Vec::new());
+            let slo = Slo::find(
+                &project.snapshot,
+                &id,
+                commit.as_deref().filter(|_| !pin.runs(Version::HEAD)),
+                &mut problems,
+            );
+            if problems.iter().any(Problem::is_error) { Err(first_problem(problems)) } else { Ok((project, pin, slo)) }
+        });
+        let (project, pin, Some(slo)) = read.await?? else { return stop(End::Skipped, "no slo.yaml applies to it") };
+        let (prometheus, window) = (self.prometheus(&project).await?, self.window()?);
+        if let Ok(wait) = (window.1 - Utc::now()).to_std() {
+            self.report(Report::Measuring(window.1));
+            tokio::time::sleep(wait).await;
+        }
+        let measures = self.measure(&prometheus, &slo, &self.facts(&project, &pin, window), window.1).await;
+        let earlier = self.workshop.history.baselines(&self.run.lane(), slo.comparison).await?;
+        let evaluation = score(&slo, &measures, &earlier, window);
+        Ok(Outcome {
+            end: End::With(evaluation.result),
+            message: summary(&evaluation),
+            data: cloudevents::evaluation_data(&evaluation),
+            evaluation: Some(evaluation),
+        })
+    }
+
+    async fn prometheus(&self, project: &Project) -> Result<Prometheus> {
+        let Some(named) = &project.known_stage(&self.run.stage)?.prometheus else {
+            let none = Problem::new("it has an slo.yaml, and no Prometheus to measure it");
+            let hint = "set `prometheus.url` in project.yaml or stage.yaml, or give the server one: `prometheusUrl` in its config file, else --prometheus-url";
+            return self.workshop.delivery.settings.prometheus.clone().ok_or(none.hint(hint));
+        };
+        self.workshop.context.home.tenant().map_or(Ok(()), |tenant| tenant.check_source(&named.url))?;
+        let token = match &named.token_secret {
+            Some(secret) => Some(read_secret(&self.workshop.context.home, secret, "token").await?.trim().to_owned()),
+            None => None,
+        };
+        Ok(Prometheus { url: named.url.clone(), token })
+    }
+
+    /// The task's own, else the one that the trigger names, else the test's before it, else the default.
+    fn window(&self) -> Result<Window> {
+        let asked = self.run.data.get("evaluation").filter(|_| self.run.triggered_by.is_none());
+        let setting = |key: &str| {
+            self.task.property(key).or_else(|| Some(asked?[key].as_str()?.to_owned()).filter(|text| !text.is_empty()))
+        };
+        let time = |text: Option<String>| {
+            let malformed =
+                |text: &str| Problem::new(format!("`{text}` is not a time")).hint("write it like 2026-01-31T12:00:00Z");
+            text.map(|text| text.parse::<Time>().map_err(|_| malformed(&text))).transpose()
+        };
+        let timeframe = setting("timeframe").map(|text| parse_duration(&text)).transpose()?;
+        let (start, end) = match (time(setting("start"))?, time(setting("end"))?, timeframe, self.test_window()) {
+            (Some(start), Some(end), None, _) => (start, end),
+            (Some(start), None, Some(timeframe), _) => (start, end_of(start, timeframe)?),
+            (None, None, None, Some(window)) => window,
+            (None, None, timeframe, _) => {
+                // No part of the window may be from before the version was in place.
+                let (timeframe, started) =
+                    (timeframe.unwrap_or(DEFAULT_TIMEFRAME), self.task.started.unwrap_or(self.run.created));
+                let end = self.lane.settled.map_or(started, |settled| started.max(settled + timeframe));
+                (end - timeframe, end)
+            }
+            _ => {
+                return Err(Problem::new("the window is ambiguous")
+                    .hint("give `timeframe`, or `start` with one of `end` and `timeframe`"));
+            }
+        };
+        (start < end).then_some((start, end)).ok_or_else(|| {
+            Problem::new("the window does not end after it starts").hint("mend `start`, `end` or `timeframe`")
+        })
+    }
+
+    fn test_window(&self) -> Option<Window> {
+        let ran = self.run.tasks.iter().rfind(|task| task.name == "test" && task.state == TaskState::Finished);
+        let reported = self.run.data.get("test").filter(|_| ran.is_some() || self.run.triggered_by.is_none());
+        let reported =
+            reported.and_then(|test| Some((test.text("/start").parse().ok()?, test.text("/end").parse().ok()?)));
+        reported
+            .filter(|(start, end): &Window| start < end && ran.is_none_or(|ran| Some(*end) >= ran.started))
+            .or_else(|| ran?.started.zip(ran?.finished))
+    }
+
+    fn facts(&self, project: &Project, pin: &Pin, (start, end): Window) -> Facts {
+        let (run, placement) = (&self.run, project.placements.get(&self.run.lane()));
+        let namespace = placement.and_then(|placement| Some(placement.inputs.as_ref().ok()?.namespace.clone()));
+        let facts = [
+            ("PROJECT", project.name.clone()),
+            ("STAGE", run.stage.clone()),
+            ("SERVICE", run.service.clone()),
+            ("VERSION", run.version.clone()),
+            ("NAMESPACE", namespace.unwrap_or_default()),
+            ("DEPLOYMENT", if pin.has_candidate(&run.version) { "canary" } else { "direct" }.to_owned()),
+            ("DURATION_SECONDS", format!("{}s", (end - start).num_seconds().max(1))),
+        ];
+        let labels = run.data.get("labels").into_iter().flat_map(|labels| labels.entries(""));
+        let labels = labels.filter_map(|(name, value)| Some((format!("LABEL.{name}"), value.as_str()?.to_owned())));
+        facts.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(labels).collect()
+    }
+
+    /// Queries each indicator. While Prometheus is unavailable it keeps trying, until the machine times the task out.
+    async fn measure(&self, prometheus: &Prometheus, slo: &Slo, facts: &Facts, at: Time) -> Measures {
+        let mut measures = Measures::new();
+        let mut unanswered = BTreeMap::new();
+        for objective in &slo.objectives {
+            match query(slo, &objective.sli, facts) {
+                Ok(query) => _ = unanswered.insert(objective.sli.clone(), query),
+                Err(why) => _ = measures.insert(objective.sli.clone(), Err(why)),
+            }
+        }
+        let mut backoff = RETRIES;
+        let mut partial_since = None;
+        loop {
+            let ask = |(indicator, query): (String, String)| async move {
+                (indicator, prometheus.query(&self.workshop.http, &query, at).await)
+            };
+            let answers: Vec<_> =
+                stream::iter(unanswered.clone()).map(ask).buffer_unordered(QUERIES_AT_ONCE).collect().await;
+            let mut pause = backoff.next_delay();
+            let mut outage = None;
+            for (indicator, answer) in answers {
+                match answer {
+                    QueryResult::Value(value) => _ = measures.insert(indicator, Ok(value)),
+                    QueryResult::Partial(why)
+                        if partial_since.get_or_insert_with(Instant::now).elapsed() < PARTIAL_ANSWER_TIMEOUT =>
+                    {
+                        outage = Some(why);
+                    }
+                    QueryResult::Missing(why) | QueryResult::Partial(why) => _ = measures.insert(indicator, Err(why)),
+                    QueryResult::Unavailable { cause, retry_after } => {
+                        pause = pause.max(retry_after.unwrap_or_default().min(MAX_RETRY_AFTER));
+                        outage = Some(cause);
+                    }
+                }
+            }
+            let Some(cause) = outage else { return measures };
+            unanswered.retain(|indicator, _| !measures.contains_key(indicator));
+            let url = redact::url(&prometheus.url);
+            self.report(Report::Outage(format!("waiting for Prometheus at {url}: {cause}")));
+            tokio::time::sleep(pause).await;
+        }
+    }
+}
+
+/// An event can name any start, and adding to the last times that there are would panic.
+fn end_of(start: Time, timeframe: Duration) -> Result<Time> {
+    let end = TimeDelta::from_std(timeframe).ok().and_then(|timeframe| start.checked_add_signed(timeframe));
+    end.ok_or_else(|| Problem::new(format!("the window from {start} ends too far ahead")).hint("mend `start`"))
+}
+
+fn summary(evaluation: &Evaluation) -> String {
+    let short = evaluation
+        .objectives
+        .iter()
+        .filter(|objective| objective.value.is_none() || objective.result > Some(Verdict::Pass));
+    let short: Vec<String> = short
+        .map(|objective| match objective.value.map(figure) {
+            Some(value) => format!("{} is {value}", objective.sli),
+            None => format!("{} has no value ({})", objective.sli, objective.problem.as_deref().unwrap_or("")),
+        })
+        .collect();
+    let score = format!("score {}%, and {}% passes", (evaluation.score * 10.0).round() / 10.0, evaluation.pass_score);
+    if short.is_empty() { score } else { format!("{score}: {}", list(&short, 3)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_that_would_end_beyond_all_times_is_refused() {
+        assert_eq!(end_of(Time::UNIX_EPOCH, DEFAULT_TIMEFRAME).unwrap().timestamp(), 300);
+        assert!(end_of(Time::MAX_UTC, DEFAULT_TIMEFRAME).is_err());
+    }
+}

@@ -1,0 +1,43 @@
+//! `get-action`: picks the next thing to try against a problem, as Keptn's remediation does.
+
+use serde_json::{Value, json};
+
+use super::workflow::commit_of;
+use super::{Job, Stop, stop};
+use crate::history::Verdict;
+use crate::machine::{End, Outcome};
+use towpath_config::{Remediation, first_problem};
+use towpath_core::object::Object;
+use towpath_io::threads::blocking;
+
+impl Job {
+    pub(super) async fn choose_action(&self) -> Result<Outcome, Stop> {
+        let (project, run) = (self.project()?, self.run.clone());
+        let read = blocking(move || {
+            let (file, mut problems) =
+                (Remediation::file(&project.snapshot, &run.lane(), commit_of(&project, &run).as_deref())?, Vec::new());
+            let Some(file) = file else { return Ok(Remediation::default()) };
+            Remediation::read(&file, &mut problems).ok_or_else(|| first_problem(problems))
+        });
+        let (remediation, data) = (read.await??, Value::from(self.run.data.clone()));
+        let (title, index) =
+            (data.text("/problem/problemTitle"), data["get-action"]["actionIndex"].as_u64().unwrap_or(0));
+        let Some(remedy) = remediation.remedy(&data["problem"]) else {
+            return stop(
+                End::With(Verdict::Fail),
+                format!("remediation.yaml has nothing for the problem `{title}`, and no `default`"),
+            );
+        };
+        let Some(action) = remedy.actions_on_open.get(index as usize) else {
+            return stop(
+                End::With(Verdict::Fail),
+                format!("every action for `{}` has been tried", remedy.problem_type),
+            );
+        };
+        let message = format!("action {} of {}: {}", index + 1, remedy.actions_on_open.len(), action.action);
+        Ok(Outcome {
+            data: json!({"actionIndex": index + 1, "action": action}),
+            ..Outcome::new(End::With(Verdict::Pass), message)
+        })
+    }
+}

@@ -1,0 +1,290 @@
+//! Takes in what happens outside: commits, clusters, live objects, people's decisions, and time.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::Utc;
+use tokio::time::Instant;
+
+use super::results::Finished;
+use super::{Alarm, Scheduler};
+use crate::foresight::Foresight;
+use crate::targets::Target;
+use crate::unit::{Unit, UnitId};
+use crate::{Focus, Revision, replacements};
+use towpath_config::ClusterRef;
+use towpath_core::object::{SERVICE_LABEL, STAGE_LABEL, ServiceId};
+use towpath_core::problem::Result;
+use towpath_kube::{Cluster, Ledger};
+use towpath_plan::{Lens, Live, Notice};
+
+const MOST_SELECTED_SERVICES: usize = 50;
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub enum Message {
+    Revision(Revision),
+    Ledger(Ledger),
+    Reached(ClusterRef, Result<Arc<Cluster>>),
+    Notice(ClusterRef, Notice),
+    /// By UID.
+    RecordDeleted(String),
+}
+
+impl Scheduler {
+    pub(super) fn take_in(&mut self, message: Message) {
+        match message {
+            Message::Revision(revision) => self.adopt(revision),
+            Message::Ledger(ledger) => {
+                self.ledger = ledger;
+                self.read_ledger();
+            }
+            Message::Reached(name, cluster) => self.reach(&name, cluster),
+            Message::Notice(_, Notice::Changed(service)) => {
+                let ids: Vec<UnitId> = self.units_of(&service).map(|(id, _)| id.clone()).collect();
+                self.dirty.extend(ids);
+            }
+            Message::Notice(name, Notice::Interrupted) => self.targets.get(&name).into_iter().for_each(Target::probe),
+            Message::RecordDeleted(uid) => {
+                if let Some((id, _)) = self.units.iter().find(|(_, unit)| unit.record.uid == uid) {
+                    self.dirty.insert(id.clone());
+                    self.forgotten.insert(uid);
+                }
+            }
+        }
+    }
+
+    fn adopt(&mut self, revision: Revision) {
+        let project = revision.project.clone();
+        let have_rules_changed = project.health_rules != self.revision.project.health_rules;
+        self.foresight = Arc::new(Foresight::new(project.clone(), Some(&self.foresight)));
+        self.revision = revision;
+        self.index = None;
+        self.patience_ends = Instant::now() + PATIENCE;
+        self.alarms.insert((self.patience_ends, Alarm::PatienceEnds));
+
+        for id in project.placements.keys() {
+            self.units.entry(UnitId::current(id)).or_insert_with(|| Unit::new(Unit::blank_record(&project.name, id)));
+        }
+        let mut changed = Vec::new();
+        let mut added = Vec::new();
+        for (id, unit) in &mut self.units {
+            let placement = project.placements.get(&id.service).filter(|_| id.departed.is_none()).cloned();
+            // One that does not load stays where it is or, if it is nowhere yet, counts as being with its stage.
+            let with_stage = || {
+                project
+                    .stage(&id.service.stage)
+                    .filter(|stage| stage.problems.is_empty() && unit.inventory().is_empty())
+            };
+            let cluster = placement
+                .as_ref()
+                .and_then(|placement| project.cluster_of(placement).or_else(|| Some(with_stage()?.cluster.clone())));
+            let cluster =
+                cluster.unwrap_or_else(|| ClusterRef::of_secret(unit.record.spec.cluster.kubeconfig_secret.as_deref()));
+            let is_same = unit.declaration.is_some()
+                && cluster == unit.cluster
+                && placement.as_ref().zip(unit.placement.as_ref()).is_some_and(|(now, before)| now.is_same_as(before));
+            if let Some(target) = self.targets.get_mut(&unit.cluster).filter(|_| !is_same) {
+                target.drop_unit(id);
+            }
+            let is_unknown = unit.record.spec.version.is_empty() && unit.record.status.inputs.is_empty();
+            if placement.is_some() && unit.placement.is_none() && is_unknown {
+                added.push(id.clone());
+            }
+            (unit.placement, unit.cluster) = (placement, cluster);
+            if !is_same {
+                (unit.may_retry, unit.failures, unit.has_looked_up_in_turn) = (true, 0, false);
+                unit.retries.reset();
+                changed.push(id.clone());
+            } else if !unit.is_at_rest() || self.revision.is_rewound() {
+                unit.needs_declaring = true;
+                self.dirty.insert(id.clone());
+            }
+        }
+        replacements::note(&project, &mut self.units, &added);
+        let dependencies = project
+            .placements
+            .values()
+            .filter(|placement| self.is_in_scope(&placement.id))
+            .flat_map(|placement| placement.dependencies());
+        self.depended_on = dependencies.cloned().collect();
+        self.open_targets();
+        changed.iter().for_each(|id| self.outdate(id));
+        if have_rules_changed {
+            let reached: Vec<_> = self
+                .targets
+                .iter()
+                .filter_map(|(name, target)| Some((name.clone(), target.reached()?.cluster.clone())))
+                .collect();
+            reached.into_iter().for_each(|(name, cluster)| self.reach(&name, Ok(cluster)));
+        }
+    }
+
+    /// Until it has been declared again, nothing on its cluster is pruned.
+    pub(super) fn outdate(&mut self, id: &UnitId) {
+        let Some(unit) = self.units.get_mut(id) else { return };
+        unit.needs_declaring = true;
+        self.targets.entry(unit.cluster.clone()).and_modify(|target| _ = target.undeclared.insert(id.clone()));
+        self.dirty.insert(id.clone());
+    }
+
+    pub(super) fn open_targets(&mut self) {
+        let concerned = self.units.iter().filter(|(id, _)| self.is_stepped(&id.service));
+        let needed: BTreeSet<ClusterRef> = concerned.map(|(_, unit)| unit.cluster.clone()).collect();
+        self.targets.retain(|name, target| needed.contains(name) || target.busy > 0);
+        for name in needed {
+            if !self.targets.contains_key(&name) {
+                self.targets.insert(name.clone(), self.open_target(name));
+            }
+        }
+    }
+
+    fn open_target(&self, name: ClusterRef) -> Target {
+        let (sender, reported) = (self.sender.clone(), name.clone());
+        Target::open(self.context.clone(), name, move |cluster| {
+            _ = sender.send(Message::Reached(reported.clone(), cluster))
+        })
+    }
+
+    /// For a Terraform service or a claim, when what it gives to others may have changed.
+    pub(super) fn spread_news(&mut self, id: &ServiceId) {
+        if let Some(stage) = self.revision.project.stage(&id.stage).filter(|_| id.is_claim()) {
+            let fresh = self.open_target(stage.cluster.clone());
+            self.targets
+                .get_mut(&stage.cluster)
+                .into_iter()
+                .zip([fresh])
+                .for_each(|(target, fresh)| target.reconnect(fresh));
+        }
+        let reads_it = |unit: &Unit| {
+            let inputs = unit.placement.iter().flat_map(|placement| &placement.inputs);
+            inputs.flat_map(|inputs| inputs.output_sources()).any(|(_, source)| source == id)
+        };
+        let readers: Vec<UnitId> =
+            self.units.iter().filter(|(_, unit)| reads_it(unit)).map(|(id, _)| id.clone()).collect();
+        readers.iter().for_each(|reader| self.outdate(reader));
+    }
+
+    fn reach(&mut self, name: &ClusterRef, cluster: Result<Arc<Cluster>>) {
+        let Some(target) = self.targets.get_mut(name) else { return };
+        let rules = self.revision.project.health_rules.clone();
+        let is_known = match (&target.live, &cluster) {
+            (Some(Ok(live)), Ok(cluster)) => Arc::ptr_eq(&live.cluster, cluster) && live.lens.rules == rules,
+            (Some(Err(before)), Err(now)) => before == now,
+            _ => false,
+        };
+        if is_known {
+            return;
+        }
+        target.catalog = cluster.as_ref().map(|cluster| cluster.catalog()).unwrap_or_default();
+        let lens = Lens { project: self.revision.project.name.clone(), key: self.key.clone(), rules };
+        target.live = Some(cluster.map(|cluster| {
+            let begun = self.head_start.take_if(|live| Arc::ptr_eq(&live.cluster, &cluster));
+            let live =
+                begun.unwrap_or_else(|| Arc::new(narrowed(Live::new(cluster, lens), &self.revision, &self.focus)));
+            let (sender, name) = (self.sender.clone(), name.clone());
+            live.report_to(move |notice| _ = sender.send(Message::Notice(name.clone(), notice)));
+            if self.is_watching {
+                live.start_watching();
+            }
+            live
+        }));
+        self.index = None;
+        self.patience_ends = Instant::now() + PATIENCE;
+        self.alarms.insert((self.patience_ends, Alarm::PatienceEnds));
+        self.units_on(name).iter().for_each(|id| self.outdate(id));
+        self.unpark();
+        self.list_ahead(name);
+    }
+
+    /// While the services are being declared.
+    fn list_ahead(&mut self, name: &ClusterRef) {
+        let Some(live) = self.targets.get(name).and_then(Target::reached).cloned() else { return };
+        let units = self.units.iter().filter(|(id, unit)| unit.cluster == *name && self.is_in_scope(&id.service));
+        let lists = live.list_ahead(units.flat_map(|(_, unit)| unit.inventory()));
+        self.tasks.spawn(async move {
+            lists.join_all().await;
+            Finished::Chore
+        });
+    }
+
+    /// From here on, a first sync follows the cluster as any other does.
+    pub(super) fn start_watching(&mut self) {
+        if !std::mem::replace(&mut self.is_watching, true) {
+            self.targets.values().filter_map(Target::reached).for_each(|live| live.start_watching());
+            self.dirty
+                .extend(self.units.iter().filter(|(_, unit)| unit.health.needs_polling).map(|(id, _)| id.clone()));
+        }
+    }
+
+    pub(super) fn units_on(&self, cluster: &ClusterRef) -> Vec<UnitId> {
+        self.units.iter().filter(|(_, unit)| unit.cluster == *cluster).map(|(id, _)| id.clone()).collect()
+    }
+
+    pub(super) fn unpark(&mut self) {
+        self.dirty.append(&mut self.parked);
+        self.parked_behind.clear();
+    }
+
+    pub(super) fn read_ledger(&mut self) {
+        let now = Utc::now();
+        let suspensions = self.ledger.suspensions(now);
+        if let Some(end) = suspensions.iter().filter_map(|suspension| suspension.until).min() {
+            // The wall clock may jump, so a distant end is approached in steps.
+            let delay = (end - now).to_std().unwrap_or_default().min(Duration::from_secs(60));
+            self.alarms.retain(|(_, alarm)| *alarm != Alarm::SuspensionEnds);
+            self.alarms.insert((Instant::now() + delay, Alarm::SuspensionEnds));
+        }
+        if suspensions != self.suspensions {
+            self.suspensions = suspensions;
+            self.dirty.extend(self.units.keys().cloned());
+        }
+        self.confirmed =
+            Arc::new(self.ledger.confirmations().flat_map(|(_, confirmation)| confirmation.steps).collect());
+        // The confirmation lapses once the project is in sync, and the hold must not come back then.
+        if let Some(hold) = &self.project_rename
+            && hold.steps.iter().all(|step| self.confirmed.contains(step))
+        {
+            self.project_rename = None;
+        }
+    }
+
+    pub(super) fn ring_alarms(&mut self) {
+        let now = Instant::now();
+        while let Some((_, alarm)) =
+            self.alarms.first().is_some_and(|(time, _)| *time <= now).then(|| self.alarms.pop_first()).flatten()
+        {
+            match alarm {
+                Alarm::Retry(id, failures) => {
+                    if let Some(unit) = self.units.get_mut(&id).filter(|unit| unit.failures == failures) {
+                        unit.may_retry = true;
+                        unit.needs_declaring |= unit.declared().is_none();
+                        self.dirty.insert(id);
+                    }
+                }
+                Alarm::Look(id) => {
+                    self.units.entry(id.clone()).and_modify(|unit| {
+                        unit.is_look_planned = false;
+                        unit.needs_declaring |= unit.lacks_outputs();
+                    });
+                    self.dirty.insert(id);
+                }
+                Alarm::PatienceEnds => self.unpark(),
+                Alarm::SuspensionEnds => self.read_ledger(),
+            }
+        }
+    }
+}
+
+/// So that the cost of a preview, or of a plan for a few services, does not grow with the project.
+fn narrowed(live: Live, revision: &Revision, focus: &Focus) -> Live {
+    match (&revision.project.preview_of, &focus.only) {
+        (Some(preview), _) => live.narrowed(STAGE_LABEL, &[&preview.stage]),
+        (_, Some(only)) if only.len() <= MOST_SELECTED_SERVICES => {
+            // The empty name of a stage's own objects sorts first, and the server reads it only last.
+            let names: BTreeSet<&str> = only.iter().map(|id| id.service.as_str()).collect();
+            live.narrowed(SERVICE_LABEL, &names.into_iter().rev().collect::<Vec<_>>())
+        }
+        _ => live,
+    }
+}

@@ -1,0 +1,45 @@
+//! What some work has read of a head, so that it need not be done again for a head that has the same there.
+
+use std::sync::{Arc, Mutex};
+
+use super::Snapshot;
+use super::tree::{Found, is_within};
+use towpath_core::problem::Result;
+use towpath_io::threads::lock;
+
+/// A copy of a snapshot that notes its lookups, for one piece of work after another.
+pub struct Tracer {
+    pub(super) snapshot: Snapshot,
+    pub(super) trail: Arc<Mutex<Trail>>,
+}
+
+impl Tracer {
+    /// Returns also what `work` has looked up at the head.
+    pub fn trace<T>(&mut self, work: impl FnOnce(&Snapshot) -> T) -> (T, Trail) {
+        let result = work(&self.snapshot);
+        (result, std::mem::take(&mut *lock(&self.trail)))
+    }
+}
+
+#[derive(Default)]
+pub struct Trail {
+    lookups: Vec<(String, Option<Found>)>,
+    has_failed: bool,
+}
+
+impl Trail {
+    pub(super) fn note(&mut self, path: &str, found: &Result<Option<Found>>) {
+        match found {
+            Err(_) => self.has_failed = true,
+            // A folder stands for all that is in it, but the root is read apart from `.keptn`. The last are likeliest.
+            Ok(_) if self.lookups.iter().rev().any(|(known, _)| !known.is_empty() && is_within(path, known)) => {}
+            Ok(found) => self.lookups.push((path.to_owned(), found.clone())),
+        }
+    }
+
+    /// Whether each lookup would have the same answer there.
+    pub fn holds_in(&self, snapshot: &Snapshot) -> bool {
+        let is_same = |(path, found): &(String, _)| snapshot.find(None, path).is_ok_and(|now| now == *found);
+        !self.has_failed && self.lookups.iter().all(is_same)
+    }
+}

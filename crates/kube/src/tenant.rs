@@ -1,0 +1,121 @@
+//! What the operator lets a project reach. A trusted project has no such bounds.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use serde_json::json;
+
+use towpath_core::object::ObjectId;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::redact;
+use towpath_core::sources::AllowedSource;
+use towpath_crds::{SYSTEM_NAMESPACE, Selector};
+
+/// Names the project whose own vault a TerraformState uses.
+pub const VAULT_ANNOTATION: &str = "towpath.dev/vault";
+pub const POD_SECURITY_LABEL: &str = "pod-security.kubernetes.io/enforce";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tenant {
+    pub project: String,
+    /// Each is a name, or the start of one followed by `*`.
+    pub namespaces: Vec<String>,
+    /// Secrets in towpath-system that hold a kubeconfig.
+    pub clusters: Vec<String>,
+    /// Other Secrets there.
+    pub secrets: Vec<String>,
+    /// A claim must ask for all labels of one of these.
+    pub pools: Vec<BTreeMap<String, String>>,
+    pub sources: Vec<AllowedSource>,
+    /// Its namespace and name. With none, the project is `admin` in each of its namespaces, and nothing else.
+    pub service_account: Option<(String, String)>,
+    /// Beside namespaced ones, as `Kind` or `Kind.group`.
+    pub cluster_kinds: Vec<String>,
+    pub pod_security: String,
+}
+
+fn fits(pattern: &str, name: &str) -> bool {
+    pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
+}
+
+impl Tenant {
+    /// Whom the cluster takes its writes to be from.
+    pub fn user(&self) -> String {
+        match &self.service_account {
+            Some((namespace, name)) => format!("system:serviceaccount:{namespace}:{name}"),
+            None => format!("towpath:project:{}", self.project),
+        }
+    }
+
+    fn refusal(&self, what: impl Display, key: &str) -> Problem {
+        let hint = format!("ask the server's operator to add it to the project's `{key}`");
+        Problem::new(format!("project {} may not use {what}", self.project)).hint(hint)
+    }
+
+    pub fn check_namespace(&self, name: &str) -> Result<()> {
+        let is_towpaths = name == SYSTEM_NAMESPACE || name.starts_with("towpath-terraform");
+        let is_allowed = !is_towpaths && self.namespaces.iter().any(|pattern| fits(pattern, name));
+        is_allowed.then_some(()).ok_or_else(|| self.refusal(format_args!("the namespace {name}"), "namespaces"))
+    }
+
+    pub fn check_object(&self, id: &ObjectId) -> Result<()> {
+        match id.namespace.as_str() {
+            _ if id.kind.is_namespace() => self.check_namespace(&id.name),
+            "" if self.cluster_kinds.contains(&id.kind.to_string()) => Ok(()),
+            "" => Err(self.refusal(format_args!("the cluster-scoped kind {}", id.kind), "clusterKinds")),
+            namespace => self.check_namespace(namespace),
+        }
+    }
+
+    /// Whether it is among what Towpath keeps for this project in its own namespace.
+    pub fn owns_in_system(&self, id: &ObjectId) -> bool {
+        id.namespace == SYSTEM_NAMESPACE && id.name.starts_with(&format!("{}.", self.project))
+    }
+
+    /// For a Secret in towpath-system.
+    pub fn check_secret(&self, name: &str, key: &str) -> Result<()> {
+        let (allowed, setting) =
+            if key == "kubeconfig" { (&self.clusters, "clusters") } else { (&self.secrets, "secrets") };
+        let is_allowed = self.has_claimed(name) || allowed.iter().any(|pattern| fits(pattern, name));
+        is_allowed
+            .then_some(())
+            .ok_or_else(|| self.refusal(format_args!("the Secret {SYSTEM_NAMESPACE}/{name}"), setting))
+    }
+
+    /// Whether that Secret leads to a cluster that is the project's alone.
+    pub fn has_claimed(&self, secret: &str) -> bool {
+        secret.starts_with(&format!("claim.{}.", self.project))
+    }
+
+    pub fn check_claim(&self, selector: &Selector) -> Result<()> {
+        let asks_for = |labels: &BTreeMap<String, String>| {
+            labels.iter().all(|(key, value)| selector.match_labels.get(key) == Some(value))
+        };
+        let asked = json!(selector.match_labels);
+        self.pools
+            .iter()
+            .any(asks_for)
+            .then_some(())
+            .ok_or_else(|| self.refusal(format_args!("pools by the labels {asked}"), "pools"))
+    }
+
+    pub fn check_source(&self, url: &str) -> Result<()> {
+        // Kustomize names a revision in the query.
+        let (plain, query) =
+            url.trim_start_matches("git::").split_once('?').unwrap_or((url.trim_start_matches("git::"), "ref="));
+        let is_allowed =
+            query.starts_with("ref=") && !plain.contains("..") && AllowedSource::check(&self.sources, plain).is_ok();
+        is_allowed.then_some(()).ok_or_else(|| self.refusal(format_args!("{:.300}", redact::url(url)), "sources"))
+    }
+
+    /// A pattern that would take in all the namespaces of another project's stages.
+    pub fn pattern_around(&self, project: &str) -> Option<&String> {
+        self.namespaces.iter().find(|pattern| fits(pattern, &format!("{project}-")))
+    }
+
+    /// A pattern of each tenant, if some namespace would fit both.
+    pub fn overlap<'a>(&'a self, other: &'a Self) -> Option<(&'a String, &'a String)> {
+        let mut pairs = self.namespaces.iter().flat_map(|own| other.namespaces.iter().map(move |theirs| (own, theirs)));
+        pairs.find(|(own, theirs)| fits(own, theirs.trim_end_matches('*')) || fits(theirs, own.trim_end_matches('*')))
+    }
+}

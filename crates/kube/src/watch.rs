@@ -1,0 +1,118 @@
+//! Follows changes to a kind for as long as anyone listens, through lost connections and expired versions.
+
+use std::time::Duration;
+
+use http::Method;
+use http_body_util::BodyExt;
+use serde_json::Value;
+
+use super::api::{DEADLINE, asked_delay};
+use super::{ApiError, Cluster, Query, Resource};
+use towpath_core::backoff::Backoff;
+use towpath_core::object::Object;
+use towpath_core::problem::root_cause;
+
+/// The server sends a bookmark about once a minute, so a longer silence is a dead connection.
+const LONGEST_SILENCE: Duration = Duration::from_secs(150);
+
+pub enum Seen {
+    /// A full list follows, as `Present`, up to `Listed`.
+    Listing,
+    Listed {
+        version: String,
+    },
+    Present(Value),
+    Gone(Value),
+    Interrupted,
+}
+
+impl Cluster {
+    /// Returns the version to watch from.
+    pub async fn list_seen(
+        &self,
+        resource: &Resource,
+        query: &Query,
+        seen: &mut (impl FnMut(Seen) + Send),
+    ) -> Result<String, ApiError> {
+        seen(Seen::Listing);
+        let version = self.list_each(resource, query, |object| seen(Seen::Present(object))).await?;
+        seen(Seen::Listed { version: version.clone() });
+        Ok(version)
+    }
+
+    /// Never returns. With no `version` to go on from, it starts with a list.
+    pub async fn follow(
+        &self,
+        resource: &Resource,
+        query: &Query,
+        mut version: Option<String>,
+        mut seen: impl FnMut(Seen) + Send,
+    ) {
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
+        loop {
+            let started = tokio::time::Instant::now();
+            let outcome = match &mut version {
+                Some(version) => self.watch(resource, query, version, &mut seen).await,
+                None => self.list_seen(resource, query, &mut seen).await.map(|listed| version = Some(listed)),
+            };
+            if started.elapsed() > Duration::from_secs(10) {
+                backoff.reset();
+            }
+            if let Err(error) = outcome {
+                // The server may have been restored from a backup, so no version survives a failure.
+                version = None;
+                if !error.is(410) {
+                    tracing::debug!(kind = %resource.kind, "a watch broke: {}", error.message);
+                    seen(Seen::Interrupted);
+                }
+                tokio::time::sleep(backoff.next_delay()).await;
+            }
+        }
+    }
+
+    async fn watch(
+        &self,
+        resource: &Resource,
+        query: &Query,
+        version: &mut String,
+        seen: &mut (impl FnMut(Seen) + Send),
+    ) -> Result<(), ApiError> {
+        let started = tokio::time::Instant::now();
+        let path =
+            format!("{}&watch=true&allowWatchBookmarks=true&resourceVersion={version}", resource.selection(query));
+        let open = tokio::time::timeout(DEADLINE, self.open(Method::GET, &path, "application/json", Vec::new(), None));
+        let (head, mut body) = open.await.map_err(|_| self.silent("timed out"))??.into_parts();
+        if let Some(delay) = asked_delay(head.status.as_u16(), &head.headers).filter(|_| head.status == 429) {
+            seen(Seen::Interrupted);
+            tokio::time::sleep(delay).await;
+        }
+        if !head.status.is_success() {
+            return Err(ApiError::of_status(head.status.as_u16(), &Value::Null));
+        }
+        let mut line = Vec::new();
+        while let Ok(Some(frame)) = tokio::time::timeout(LONGEST_SILENCE, body.frame()).await {
+            let frame = frame.map_err(|error| self.silent(&root_cause(&error)))?;
+            for piece in frame.data_ref().into_iter().flat_map(|data| data.split_inclusive(|byte| *byte == b'\n')) {
+                line.extend_from_slice(piece);
+                if !piece.ends_with(b"\n") {
+                    continue;
+                }
+                let mut event: Value =
+                    serde_json::from_slice(&std::mem::take(&mut line)).map_err(|_| self.silent("not with events"))?;
+                let object = event.remove("/object").unwrap_or_default();
+                if event.text("/type") == "ERROR" {
+                    return Err(ApiError::of_status(object.number("/code").unwrap_or(500) as u16, &object));
+                }
+                object.resource_version().clone_into(version);
+                match event.text("/type") {
+                    "DELETED" => seen(Seen::Gone(object)),
+                    "BOOKMARK" => {}
+                    _ => seen(Seen::Present(object)),
+                }
+            }
+        }
+        // A server that hangs up at once must not be asked again at once.
+        tokio::time::sleep_until(started + Duration::from_secs(1)).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,328 @@
+//! What is known of a project's objects on one cluster: hashes and health, from one list or watch for each kind.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use serde_json::Value;
+use tokio::sync::{OnceCell, watch};
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::fields;
+use super::health::{self, Health};
+use super::vacancies::Vacancies;
+use towpath_config::HealthRule;
+use towpath_core::digest::HashKey;
+use towpath_core::object::{GroupKind, Object, ObjectId, PROJECT_LABEL, ServiceId};
+use towpath_core::problem::Result;
+use towpath_crds::{HealthState, InventoryEntry};
+use towpath_io::threads::lock;
+use towpath_kube::{Cluster, Lookup, Query, Resource, Seen};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Facts {
+    pub owner: ServiceId,
+    /// Of the fields that Towpath owns.
+    pub hash: String,
+    pub health: Health,
+}
+
+pub enum Notice {
+    Changed(ServiceId),
+    /// A watch broke, which may mean that the cluster is gone.
+    Interrupted,
+}
+
+type Observer = Box<dyn Fn(Notice) + Send + Sync>;
+
+/// What turns an object into facts.
+#[derive(Clone)]
+pub struct Lens {
+    pub project: String,
+    pub key: HashKey,
+    pub rules: Arc<[HealthRule]>,
+}
+
+pub struct Live {
+    pub cluster: Arc<Cluster>,
+    pub lens: Lens,
+    observer: Arc<OnceLock<Observer>>,
+    /// Until it is, each kind is only listed once. A watch then catches up from its list.
+    is_watching: watch::Sender<bool>,
+    /// The label selector of its lists and watches.
+    selector: String,
+    /// By kind and namespace, which is empty unless the kind may not be listed across the cluster.
+    kinds: Mutex<HashMap<(Resource, String), Arc<Kind>>>,
+    pub(super) vacancies: Vacancies,
+}
+
+#[derive(Default)]
+struct Kind {
+    table: Arc<Mutex<Table>>,
+    watch: OnceCell<Watch>,
+}
+
+struct Watch {
+    is_forbidden: bool,
+    _task: Option<AbortOnDropHandle<()>>,
+}
+
+/// Namespace and name.
+type Key = (String, String);
+
+#[derive(Default)]
+struct Table {
+    /// Each with its resource version.
+    objects: HashMap<Key, (Facts, u64)>,
+    /// The objects from before the list that is under way.
+    previous: Option<HashMap<Key, (Facts, u64)>>,
+    /// False until a list has succeeded, and again while the watch is broken.
+    is_current: bool,
+    seen_up_to: u64,
+}
+
+fn key_and_version(object: &Value) -> (Key, u64) {
+    (
+        (object.text("/metadata/namespace").to_owned(), object.name().to_owned()),
+        object.resource_version().parse().unwrap_or(0),
+    )
+}
+
+fn report(observer: &OnceLock<Observer>, notice: Notice) {
+    if let Some(observer) = observer.get() {
+        observer(notice);
+    }
+}
+
+impl Lens {
+    pub fn hash(&self, object: &Value) -> String {
+        self.key.seal(fields::owned_digest(object))
+    }
+
+    fn facts(&self, object: &Value) -> Option<Facts> {
+        let owner = fields::owner(object).filter(|owner| owner.project == self.project)?.service;
+        Some(Facts { owner, hash: self.hash(object), health: health::assess(object, &self.rules) })
+    }
+}
+
+impl Table {
+    fn take_in(&mut self, seen: Seen, lens: &Lens, notify: &dyn Fn(Notice)) {
+        let (object, facts) = match seen {
+            Seen::Present(object) => {
+                let facts = lens.facts(&object);
+                (object, facts)
+            }
+            Seen::Gone(object) => (object, None),
+            Seen::Listing => {
+                let known = std::mem::take(&mut self.objects);
+                self.previous.get_or_insert_default().extend(known);
+                self.is_current = false;
+                return;
+            }
+            Seen::Listed { version } => {
+                let previous = self.previous.take().unwrap_or_default();
+                let differs = |key, facts: &Facts| self.objects.get(key).is_none_or(|(now, _)| now != facts);
+                let changed = previous.iter().filter(|(key, (facts, _))| differs(*key, facts));
+                changed.for_each(|(_, (facts, _))| notify(Notice::Changed(facts.owner.clone())));
+                (self.is_current, self.seen_up_to) = (true, version.parse().unwrap_or(0));
+                return;
+            }
+            Seen::Interrupted => {
+                self.is_current = false;
+                return notify(Notice::Interrupted);
+            }
+        };
+        let (key, version) = key_and_version(&object);
+        self.seen_up_to = version;
+        // The answer to Towpath's own write may be ahead of the watch.
+        if self.objects.get(&key).is_some_and(|(_, known)| *known > version) {
+            return;
+        }
+        let before = match facts.clone() {
+            Some(facts) => self.objects.insert(key, (facts, version)),
+            None => self.objects.remove(&key),
+        };
+        let before = before.map(|(facts, _)| facts);
+        if before != facts && self.previous.is_none() {
+            before.into_iter().chain(facts).for_each(|facts| notify(Notice::Changed(facts.owner)));
+        }
+    }
+}
+
+impl Live {
+    pub fn new(cluster: Arc<Cluster>, lens: Lens) -> Self {
+        let selector = format!("{PROJECT_LABEL}={}", lens.project);
+        let (observer, is_watching) = (Arc::default(), watch::Sender::new(false));
+        Self {
+            cluster,
+            lens,
+            observer,
+            is_watching,
+            selector,
+            kinds: Mutex::default(),
+            vacancies: Vacancies::default(),
+        }
+    }
+
+    /// Only the first observer counts.
+    pub fn report_to(&self, observer: impl Fn(Notice) + Send + Sync + 'static) {
+        let _ = self.observer.set(Box::new(observer));
+    }
+
+    pub fn start_watching(&self) {
+        self.is_watching.send_replace(true);
+    }
+
+    /// What lacks one of the values for this label then counts as absent, until it is asked for by name.
+    pub fn narrowed(self, label: &str, values: &[&str]) -> Self {
+        Self { selector: format!("{},{label} in ({})", self.selector, values.join(",")), ..self }
+    }
+
+    async fn table(&self, resource: &Resource, namespace: &str) -> Arc<Mutex<Table>> {
+        match self.table_within(resource, "").await {
+            (_, true) if resource.is_namespaced => self.table_within(resource, namespace).await.0,
+            (table, _) => table,
+        }
+    }
+
+    /// Also tells whether listing it is forbidden.
+    async fn table_within(&self, resource: &Resource, namespace: &str) -> (Arc<Mutex<Table>>, bool) {
+        let kind = lock(&self.kinds).entry((resource.clone(), namespace.to_owned())).or_default().clone();
+        let start = || async {
+            let query = Query::within(namespace).labelled(&self.selector);
+            let (table, lens, observer) = (kind.table.clone(), self.lens.clone(), self.observer.clone());
+            let mut take_in = move |seen| lock(&table).take_in(seen, &lens, &|notice| report(&observer, notice));
+            let listed = self.cluster.list_seen(resource, &query, &mut take_in).await;
+            let is_forbidden = listed.as_ref().is_err_and(|error| error.is(403));
+            let (cluster, resource) = (self.cluster.clone(), resource.clone());
+            let mut is_watching = self.is_watching.subscribe();
+            let follow = async move {
+                if is_watching.wait_for(|is_watching| *is_watching).await.is_ok() {
+                    cluster.follow(&resource, &query, listed.ok(), take_in).await;
+                }
+            };
+            Watch { is_forbidden, _task: (!is_forbidden).then(|| AbortOnDropHandle::new(tokio::spawn(follow))) }
+        };
+        (kind.table.clone(), kind.watch.get_or_init(start).await.is_forbidden)
+    }
+
+    /// Starts on all their kinds at once, where the first to need each would list one after another.
+    pub fn list_ahead<'a>(self: &Arc<Self>, entries: impl Iterator<Item = &'a InventoryEntry>) -> JoinSet<()> {
+        let objects = entries.filter(|entry| entry.role.is_object());
+        let kinds: BTreeSet<_> = objects.map(|entry| (&entry.api_version, &entry.kind)).collect();
+        let catalog = self.cluster.catalog();
+        let served =
+            kinds.into_iter().filter_map(|(version, kind)| catalog.exactly(version, &GroupKind::new(version, kind)));
+        let list = |resource: &Resource| {
+            let (live, resource) = (self.clone(), resource.clone());
+            async move { _ = live.table_within(&resource, "").await }
+        };
+        served.map(list).collect()
+    }
+
+    /// Stops watching what the cluster no longer serves.
+    pub fn drop_unserved_kinds(&self) {
+        let catalog = self.cluster.catalog();
+        lock(&self.kinds)
+            .retain(|(resource, _), _| catalog.exactly(&resource.api_version, &resource.id("", "").kind).is_some());
+    }
+
+    /// `None` if the object is absent or not this project's. Asks the server where the kind cannot be listed.
+    pub async fn facts(&self, resource: &Resource, id: &ObjectId) -> Result<Option<Facts>> {
+        let table = self.table(resource, &id.namespace).await;
+        if let table = lock(&table)
+            && table.is_current
+        {
+            return Ok(table.objects.get(&(id.namespace.clone(), id.name.clone())).map(|(facts, _)| facts.clone()));
+        }
+        Ok(self.get(resource, id).await?.and_then(|object| self.lens.facts(&object)))
+    }
+
+    pub async fn get(&self, resource: &Resource, id: &ObjectId) -> Result<Option<Value>> {
+        self.cluster.get(resource, id).await.map_err(|error| error.while_trying(format_args!("read {id}")))
+    }
+
+    /// What is live of a declared object, at any version. `None` also where its kind is not served.
+    pub async fn counterpart(&self, declared: &Value) -> Result<Option<Value>> {
+        match self.cluster.catalog().find(declared.api_version(), &declared.group_kind()) {
+            Lookup::Served(resource) => self.get(resource, &declared.id()).await,
+            _ => Ok(None),
+        }
+    }
+
+    /// Takes note of an object as the server just returned it, and makes sure that its kind is watched.
+    pub async fn note(&self, resource: &Resource, object: &Value) {
+        let table = self.table(resource, object.text("/metadata/namespace")).await;
+        let ((key, version), facts) = (key_and_version(object), self.lens.facts(object));
+        let mut table = lock(&table);
+        let is_news = version > table.seen_up_to && table.objects.get(&key).is_none_or(|(_, known)| *known < version);
+        if let Some(facts) = facts.filter(|_| is_news && table.is_current) {
+            let owner = facts.owner.clone();
+            // The watch will find nothing new in it, so this is the only chance to tell the one that has lost it.
+            let giver = table
+                .objects
+                .insert(key, (facts, version))
+                .map(|(before, _)| before.owner)
+                .filter(|before| *before != owner);
+            if let Some(giver) = giver {
+                report(&self.observer, Notice::Changed(giver));
+            }
+        }
+    }
+
+    /// The first object whose owned fields differ from what was recorded.
+    pub async fn drifted(&self, inventory: &[InventoryEntry]) -> Result<Option<ObjectId>> {
+        let catalog = self.cluster.catalog();
+        for entry in inventory.iter().filter(|entry| entry.role.is_object()) {
+            let id = entry.id();
+            let Some(resource) = catalog.exactly(&entry.api_version, &id.kind) else { return Ok(Some(id)) };
+            if self.facts(resource, &id).await?.map_or(!entry.spent, |facts| facts.hash != entry.live) {
+                return Ok(Some(id));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The worst health among the objects. With `find_cause`, that one's Pods and events are looked at too.
+    pub async fn health(&self, inventory: Vec<&InventoryEntry>, find_cause: bool) -> Result<Health> {
+        let catalog = self.cluster.catalog();
+        let mut worst: Option<(Health, ObjectId)> = None;
+        let (mut needs_polling, mut outputs_revision) = (false, None);
+        let mut lookups = if find_cause { 5 } else { 0 };
+        for entry in inventory {
+            let id = entry.id();
+            let missing = || {
+                if entry.spent { Health::healthy() } else { Health::new(HealthState::Missing, "it does not exist") }
+            };
+            let health = match catalog.find(&entry.api_version, &id.kind) {
+                Lookup::Served(resource) => match self.facts(resource, &id).await? {
+                    Some(Facts { health, .. })
+                        if !health.is_good()
+                            && (lookups > 0 || (find_cause && health.is_final) || id.kind.is_volume_claim()) =>
+                    {
+                        lookups -= i32::from(id.kind.is_workload());
+                        health::explain(&self.cluster, resource, &id, health).await
+                    }
+                    facts => facts.map_or_else(missing, |facts| facts.health),
+                },
+                Lookup::Absent => missing(),
+                Lookup::Unknown => Health::new(HealthState::Unknown, "the server of its kind does not answer"),
+            };
+            outputs_revision = outputs_revision.max(health.outputs_revision);
+            needs_polling |= !health.is_good() && id.kind.is_workload();
+            if let Some(resource) = catalog.exactly(&entry.api_version, &id.kind) {
+                let table = self.table(resource, &id.namespace).await;
+                needs_polling |= !lock(&table).is_current;
+            }
+            if worst.as_ref().is_none_or(|(worst, _)| (health.state, health.is_final) > (worst.state, worst.is_final)) {
+                worst = Some((health, id));
+            }
+        }
+        let worst = worst.filter(|(health, _)| health.state != HealthState::Healthy);
+        let health = worst.map_or_else(Health::healthy, |(health, id)| Health {
+            message: format!("{id}: {}", health.message),
+            ..health
+        });
+        Ok(Health { needs_polling, outputs_revision, ..health })
+    }
+}

@@ -1,0 +1,96 @@
+//! A plan in numbers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::Serialize;
+
+use super::ServicePlan;
+use towpath_core::object::ServiceId;
+use towpath_core::wording::count;
+use towpath_crds::events::Verb;
+use towpath_terraform::Action;
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Totals {
+    objects: BTreeMap<Verb, usize>,
+    resources: BTreeMap<Action, usize>,
+    pub holds: usize,
+    /// With the stages' own objects and the pools, so that a script which tests it misses no failure.
+    failed_services: usize,
+    #[serde(skip)]
+    failures: Vec<String>,
+    /// How many services get a new version that changes no object.
+    #[serde(skip)]
+    versions: usize,
+    #[serde(skip)]
+    pub has_changes: bool,
+}
+
+impl Totals {
+    pub fn of<'a>(services: impl IntoIterator<Item = &'a ServicePlan>) -> Self {
+        let (mut totals, mut holds, mut failed) = (Self::default(), BTreeSet::new(), Vec::new());
+        for service in services {
+            holds.extend(service.holds.iter().map(|hold| (&hold.id, &hold.reason)));
+            if service.has_errors() {
+                failed.push(ServiceId::new(&service.stage, &service.service));
+                continue;
+            }
+            service.visible().for_each(|(verb, _)| *totals.objects.entry(verb).or_default() += 1);
+            service.resources.iter().for_each(|change| *totals.resources.entry(change.action).or_default() += 1);
+            let is_new = service.live_version != service.version && !service.version.is_empty();
+            totals.versions += usize::from(is_new && service.visible().next().is_none());
+            totals.has_changes |= service.has_changes();
+        }
+        Self { holds: holds.len(), failed_services: failed.len(), failures: count_failures(&failed), ..totals }
+    }
+}
+
+/// `2 services failed`, and the like for what a user would not call a service.
+pub fn count_failures<'a>(failed: impl IntoIterator<Item = &'a ServiceId>) -> Vec<String> {
+    let (pools, staged): (Vec<_>, Vec<_>) = failed.into_iter().partition(|id| id.stage.is_empty());
+    let stages = staged.iter().filter(|id| id.is_stage()).count();
+    let services = staged.len() - stages;
+    let parts = [
+        (services > 0).then(|| format!("{} failed", count(services, "service"))),
+        (stages > 0).then(|| format!("the objects of {} failed", count(stages, "stage"))),
+        (!pools.is_empty()).then(|| "the pools failed".to_owned()),
+    ];
+    parts.into_iter().flatten().collect()
+}
+
+/// `2 to update, 1 hold`, or nothing.
+impl fmt::Display for Totals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut parts: Vec<String> = self.objects.iter().map(|(verb, number)| format!("{number} to {verb}")).collect();
+        parts.extend(
+            self.resources.iter().map(|(action, number)| format!("{} to {action}", count(*number, "resource"))),
+        );
+        parts.extend(
+            (self.versions > 0).then(|| format!("{} with the same objects", count(self.versions, "new version"))),
+        );
+        parts.extend((self.holds > 0).then(|| count(self.holds, "hold")));
+        parts.extend(self.failures.iter().cloned());
+        parts.extend((parts.is_empty() && self.has_changes).then(|| "only records change".to_owned()));
+        f.write_str(&parts.join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use towpath_core::problem::Problem;
+
+    #[test]
+    fn a_stages_own_objects_and_the_pools_are_not_called_services() {
+        let failed = |(stage, service): (&str, &str)| ServicePlan {
+            problems: vec![Problem::new("it is broken")],
+            ..ServicePlan::of(&ServiceId::new(stage, service))
+        };
+        let plans = [("dev", "web"), ("dev", ""), ("", "")].map(failed);
+        let totals = Totals::of(&plans);
+        assert_eq!(totals.to_string(), "1 service failed, the objects of 1 stage failed, the pools failed");
+        assert_eq!(serde_json::json!(totals)["failedServices"], 3);
+    }
+}

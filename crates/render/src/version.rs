@@ -1,0 +1,139 @@
+//! Renders one version of a service: its source, the stage's manifests over that, and then the patches.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{
+    Declared, Environment, Rendered, Renderer, Scopes, bounds, declared, definitions, hooks, infrastructure, sops,
+    stage, targets,
+};
+use towpath_config::{Chart, Inputs, Patch, Source, SourceFile};
+use towpath_core::object::{Object, ObjectId};
+use towpath_core::problem::{Problem, Result};
+use towpath_core::redact::Redactor;
+
+/// A service's record lists its objects, and is written whole at each change.
+const MOST_OBJECTS: usize = 5_000;
+
+impl Renderer {
+    pub(super) async fn render_version(
+        &self,
+        inputs: &Inputs,
+        environment: &Environment,
+        is_candidate: bool,
+    ) -> Result<Rendered, Vec<Problem>> {
+        self.tenant.iter().try_for_each(|tenant| bounds::check_inputs(tenant, inputs))?;
+        let (mut rendered, reading) = (Rendered::default(), &environment.reading);
+        let mut source = self.render_source(inputs, environment, is_candidate, &mut rendered).await?;
+        if source.is_empty() {
+            return Err(renders_nothing(inputs).into());
+        }
+        source.extend(environment.output_secrets(&inputs.outputs));
+
+        let mut layers = vec![source];
+        for files in inputs.overrides.iter().filter(|files| !files.is_empty()) {
+            layers.push(self.parse(reading.files(files)).await?);
+        }
+        let mut scopes = Scopes::new(environment.catalog());
+        scopes.learn(layers.iter().flatten());
+        layers.iter_mut().flatten().for_each(|object| scopes.place(&mut object.value, &inputs.namespace));
+
+        // A tenant may not patch what Towpath's controllers act on, even from a layer that all services share.
+        let patches =
+            if self.tenant.is_some() && inputs.source.is_infrastructure() { &[][..] } else { &inputs.patches };
+        // A patch may be for an object that stayed encrypted, and then need not match.
+        let has_unknown = layers.iter().flatten().any(|object| object.value["kind"] == sops::UNKNOWN_KIND);
+        let read = |patch: &Patch| Patch { file: reading.file(&patch.file), is_shared: patch.is_shared || has_unknown };
+        let patches: Vec<Patch> = patches.iter().map(read).collect();
+        let objects = self.patch(overlay(layers)?, &patches, &mut rendered).await?;
+        if objects.len() > MOST_OBJECTS {
+            let problem =
+                Problem::new(format!("it renders {} objects, over the limit of {MOST_OBJECTS}", objects.len()));
+            return Err(problem.hint("split the service").into());
+        }
+
+        rendered.redactor = Redactor::of(objects.iter().map(|object| &object.value));
+        hooks::sort_out(objects, &mut rendered);
+        if rendered.objects.is_empty() && rendered.actions.is_empty() {
+            return Err(renders_nothing(inputs).into());
+        }
+        Ok(rendered)
+    }
+
+    /// Returns the source's objects, and puts whatever else it gives into `rendered`.
+    async fn render_source(
+        &self,
+        inputs: &Inputs,
+        environment: &Environment,
+        is_candidate: bool,
+        rendered: &mut Rendered,
+    ) -> Result<Vec<Declared>, Vec<Problem>> {
+        let reading = &environment.reading;
+        Ok(match &inputs.source {
+            Source::Manifests(files) => self.parse(reading.files(files)).await?,
+            Source::Kustomize(kustomization) => {
+                self.kustomize(&kustomization.root, reading.files(&kustomization.files)).await?
+            }
+            Source::Helm(chart) => {
+                let (values, files) = (environment.fill(&chart.values)?.0, reading.files(&chart.files));
+                self.helm(&Chart { values, files, ..Chart::clone(chart) }, inputs, environment, rendered).await?
+            }
+            Source::Terraform(service) => infrastructure::of_service(service, environment).await?,
+            Source::Targets(service) => {
+                rendered.warnings.extend(service.warnings.iter().cloned());
+                targets::objects(service, environment).await?
+            }
+            Source::Definitions(service) => {
+                rendered.warnings.extend(service.warnings.iter().cloned());
+                let maker = definitions::Maker { service, environment, runner_image: &self.runner_image, is_candidate };
+                rendered.awaited_namespaces = service.awaited_namespaces().cloned().collect();
+                maker.objects(&mut rendered.files)?
+            }
+            Source::Pools(pools) => infrastructure::of_pools(pools, reading).await?,
+            Source::Claim { secret, selector, settings_file } => {
+                infrastructure::of_claim(secret, selector, settings_file)
+            }
+            Source::Stage { quota, cap_values, settings_file } => {
+                stage::objects(&inputs.namespace, quota, cap_values, settings_file)
+            }
+        })
+    }
+
+    async fn parse(&self, files: Vec<SourceFile>) -> Result<Vec<Declared>, Vec<Problem>> {
+        let _turn = self.parsers.acquire().await;
+        declared::read_files(files).await
+    }
+}
+
+fn renders_nothing(inputs: &Inputs) -> Problem {
+    let problem =
+        Problem::new("it renders no objects").hint("to take a service out of a stage, remove its `version` there");
+    match (&inputs.source, inputs.files().next()) {
+        (Source::Helm(chart), _) => problem.in_file(&chart.origin),
+        (Source::Kustomize(kustomization), _) => problem.in_file(&kustomization.root),
+        (_, Some(file)) => problem.in_file(&file.path),
+        (_, None) => problem,
+    }
+}
+
+/// A stronger layer's object replaces the weaker one's. Within a layer, two of one identity are an error.
+fn overlay(layers: Vec<Vec<Declared>>) -> Result<Vec<Declared>, Vec<Problem>> {
+    let (mut objects, mut problems) = (Vec::<Declared>::new(), Vec::new());
+    let mut places: HashMap<ObjectId, usize> = HashMap::new();
+    for layer in layers {
+        let mut in_layer = HashSet::new();
+        for object in layer {
+            let id = object.value.id();
+            let place = *places.entry(id.clone()).or_insert(objects.len());
+            match objects.get_mut(place) {
+                Some(first) if in_layer.contains(&id) && problems.len() < 50 => {
+                    let problem = Problem::new(format!("{id} is declared twice, first in {}", first.location()));
+                    problems.push(problem.at(object.location()).hint("remove one"));
+                }
+                Some(weaker) => *weaker = object,
+                None => objects.push(object),
+            }
+            in_layer.insert(id);
+        }
+    }
+    if problems.is_empty() { Ok(objects) } else { Err(problems) }
+}

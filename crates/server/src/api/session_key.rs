@@ -1,0 +1,91 @@
+//! The random key that signs sessions and passes. It is a Secret in the cluster, so that all replicas share it.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::home::Home;
+use towpath_core::digest::random_hex;
+use towpath_core::object::Object;
+use towpath_core::problem::{Problem, Result};
+use towpath_crds::SYSTEM_NAMESPACE;
+use towpath_io::threads::lock;
+use towpath_kube::{Cluster, Resource};
+
+const SECRET: &str = "towpath-session-key";
+const KEY_BYTES: usize = 32;
+/// An operator replaces the key by deleting its Secret, and every replica has the new one after this long.
+const RELOAD_INTERVAL: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct SessionKey {
+    home: Arc<Home>,
+    /// As it was last read. It stays while the cluster is away.
+    key: Mutex<Result<String>>,
+}
+
+impl SessionKey {
+    pub fn new(home: Arc<Home>) -> Self {
+        Self { home, key: Mutex::new(Err(unavailable())) }
+    }
+
+    pub fn get(&self) -> Result<String> {
+        lock(&self.key).clone()
+    }
+
+    /// Reads the key, and makes it if there is none.
+    pub async fn load(&self) -> Result<()> {
+        let key = self.home.with(read_or_create).await?;
+        *lock(&self.key) = Ok(key);
+        Ok(())
+    }
+
+    pub async fn keep_loading(&self) -> Infallible {
+        let mut has_warned = false;
+        loop {
+            tokio::time::sleep(if self.get().is_ok() { RELOAD_INTERVAL } else { RETRY_INTERVAL }).await;
+            if let Err(problem) = self.load().await
+                && self.get().is_err()
+                && !has_warned
+            {
+                tracing::warn!("nobody can sign in yet: {problem}");
+                has_warned = true;
+            }
+        }
+    }
+}
+
+/// It gives no cause, since the caller may be anyone.
+fn unavailable() -> Problem {
+    Problem::new("this server has not read its session key from the cluster yet")
+        .hint("try again, or use a token with the API; the server's log says why")
+        .transient()
+}
+
+async fn read_or_create(cluster: &Cluster) -> Result<String> {
+    let secrets = cluster.objects(Resource::secrets());
+    let mut secret = secrets.get(SYSTEM_NAMESPACE, SECRET).await?;
+    if secret.is_none() {
+        let ensured = cluster.ensure_namespace(SYSTEM_NAMESPACE).await;
+        ensured.map_err(|error| error.while_trying(format_args!("create the namespace {SYSTEM_NAMESPACE}")))?;
+        let fresh = json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": SECRET, "namespace": SYSTEM_NAMESPACE},
+            "immutable": true,
+            "stringData": {"key": random_hex(KEY_BYTES)?},
+        });
+        // Another replica may be faster, and then its key counts.
+        secrets.create(&fresh).await?;
+        secret = secrets.get(SYSTEM_NAMESPACE, SECRET).await?;
+    }
+    match secret.and_then(|secret| secret.secret_data().remove("key")) {
+        Some(key) if key.len() >= KEY_BYTES => Ok(hex::encode(key)),
+        _ => Err(Problem::new(format!(
+            "the Secret {SYSTEM_NAMESPACE}/{SECRET} has no `key` of {KEY_BYTES} bytes or more"
+        ))
+        .hint("delete it, and Towpath makes a new one")),
+    }
+}

@@ -1,0 +1,141 @@
+//! What applying a TerraformState would do, with no lock taken and no state written.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use chrono::Utc;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use super::run::PREVIEW_KEY;
+use super::steps::Work;
+use super::vault::OWNER_LABEL;
+use super::{Inputs, Job, Launcher, Liveness, Operation, Report, Run, Secrets, Settings, Vault};
+use towpath_core::digest::random_hex;
+use towpath_core::object::Object;
+use towpath_core::problem::{Problem, Result};
+use towpath_crds::{ModuleSpec, TerraformStatus};
+use towpath_kube::{Cluster, Query, Resource, stored_hash_key};
+
+const POLL_EVERY: Duration = Duration::from_millis(500);
+const LONGEST_PREVIEW: Duration = Duration::from_secs(6 * 3600);
+
+/// `rendered` has the state and the Secrets that come with it. It runs where a real run would, for the same credentials.
+pub async fn preview(
+    home: &Cluster,
+    settings: &Settings,
+    state: &Value,
+    rendered: &[Value],
+    granted_location: Option<String>,
+) -> Result<Report> {
+    let _turn = settings.previews.acquire().await;
+    let (spec, secrets) =
+        (state.part::<ModuleSpec>("/spec"), Secrets { home, namespace: state.namespace(), coming: rendered });
+    let changed =
+        || Problem::new("a patch has changed the Secrets that hold its module").hint("patch the TerraformState alone");
+    let (inputs, environment) =
+        (Inputs::resolve(&spec, &secrets, settings).await?.ok_or_else(changed)?, secrets.environment(&spec).await?);
+    let states = home.objects(Resource::terraform_states());
+    let live = if home.catalog().serves(&state.group_kind()) {
+        states.get(state.namespace(), state.name()).await?
+    } else {
+        None
+    };
+    let key = format!("{PREVIEW_KEY}{}", random_hex(6)?);
+    let namespace = &Vault::namespace_of(state);
+    let (vault, (in_pod, program)) = (Vault { home, namespace, key: &key }, settings.runner_for(namespace));
+    let job = Job {
+        is_restored: false,
+        granted_location,
+        object: (state.namespace().to_owned(), state.name().to_owned()),
+        key: key.clone(),
+        operation: Operation::Preview,
+        inputs: inputs.as_stored(),
+        seal: stored_hash_key(home).await?.map(|key| inputs.as_stored().seal(&key)).unwrap_or_default(),
+        environment: Default::default(),
+        lineage: live.and_then(|live| live.part::<TerraformStatus>("/status").lineage),
+        unlock: None,
+        unsaved_state: None,
+        program,
+        in_pod,
+        service_account: spec.service_account_name.clone(),
+        timeout: Job::timeout_of(&spec),
+    };
+    if !in_pod {
+        return run_here(vault, settings, &job, inputs, environment).await;
+    }
+    Vault::install(home, namespace).await?;
+    clear_abandoned(home, namespace).await?;
+    let report = run_in_pod(vault, settings, job, &inputs, &environment).await;
+    vault.clear().await.and(report)
+}
+
+async fn run_here(
+    vault: Vault<'_>,
+    settings: &Settings,
+    job: &Job,
+    inputs: Inputs,
+    environment: BTreeMap<String, String>,
+) -> Result<Report> {
+    let scratch = tempfile::tempdir()
+        .map_err(|error| Problem::new(format!("cannot make a folder for the plan: {error}")).hint("check TMPDIR"))?;
+    let work = Work {
+        job,
+        vault,
+        uploads: vault,
+        archive: inputs.archive,
+        variables: inputs.variables,
+        environment,
+        folder: scratch.path().join("run"),
+        providers: std::path::absolute(settings.cache.join("terraform/providers")).unwrap_or_default(),
+        progress: Default::default(),
+        stop: CancellationToken::new(),
+    };
+    Ok(work.carry_out().await)
+}
+
+async fn run_in_pod(
+    vault: Vault<'_>,
+    settings: &Settings,
+    mut job: Job,
+    inputs: &Inputs,
+    environment: &BTreeMap<String, String>,
+) -> Result<Report> {
+    vault.put_inputs(inputs).await?;
+    job.environment = vault.put(json!(environment).to_string().as_bytes()).await?;
+    let (launcher, mut run) = (Launcher::new(settings.clone()), Run::create(vault, 1, job).await?);
+    let mut last_warning = String::new();
+    loop {
+        if let Some(report) = run.report() {
+            return launcher.tidy(vault.home, &run).await.map(|()| report);
+        }
+        match launcher.tend(vault.home, &run).await {
+            // Of all that a Pod waits for, only a node may take long enough to mention.
+            Ok(Liveness::Starting(why)) if why.contains("node") && why != last_warning => {
+                tracing::warn!("{why}");
+                last_warning = why;
+            }
+            Err(problem) if !problem.is_transient => return Err(problem),
+            _ => {}
+        }
+        tokio::time::sleep(POLL_EVERY).await;
+        run = Run::read(vault.home, vault.namespace, run.secret.name())
+            .await?
+            .ok_or_else(|| Problem::new("someone deleted the plan's run").hint("try again"))?;
+    }
+}
+
+/// An interrupted `plan` leaves its copy of the variables behind.
+async fn clear_abandoned(home: &Cluster, namespace: &str) -> Result<()> {
+    let runs = home
+        .objects(Resource::secrets())
+        .list(&Query { metadata_only: true, ..Run::query(namespace, "waiting,running,ended") })
+        .await?;
+    for run in runs.iter().filter(|run| Run::is_preview(run)) {
+        let is_abandoned = run.created_at().is_some_and(|made| made + LONGEST_PREVIEW < Utc::now());
+        if let Some(key) = run.label(OWNER_LABEL).filter(|_| is_abandoned) {
+            Vault { home, namespace, key }.clear().await?;
+        }
+    }
+    Ok(())
+}

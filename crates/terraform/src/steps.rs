@@ -1,0 +1,350 @@
+//! The steps of a run, which are the same in a Pod and in a process.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use serde_json::{Value, json};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::backend::{Access, Backend};
+use super::commands::{Commands, Errors, lock_id};
+use super::inputs::Variables;
+use super::location::location;
+use super::run::StateFacts;
+use super::{FoundState, Job, Log, Operation, Outputs, Report, StateSecret, Vault, changes};
+use towpath_config::packing;
+use towpath_config::{Module, SourceFile};
+use towpath_core::object::Object;
+use towpath_core::problem::{Problem, Result};
+use towpath_core::redact::Redactor;
+use towpath_crds::ABANDON_ANNOTATION;
+use towpath_git::Blob;
+use towpath_io::threads::blocking;
+
+const PLAN_FILE: &str = "towpath.tfplan";
+const DATA_FOLDER: &str = ".terraform";
+const LOCK_FILE: &str = ".terraform.lock.hcl";
+/// The outputs and the changes have to fit the run's Secret beside the log.
+const MOST_OUTPUT_BYTES: usize = 300 << 10;
+const MOST_CHANGE_BYTES: usize = 300 << 10;
+
+pub struct Work<'a> {
+    pub job: &'a Job,
+    pub vault: Vault<'a>,
+    /// Where the archives that it makes go.
+    pub uploads: Vault<'a>,
+    pub archive: Vec<u8>,
+    pub variables: Variables,
+    pub environment: BTreeMap<String, String>,
+    /// It is made, and removed again.
+    pub folder: PathBuf,
+    pub providers: PathBuf,
+    pub progress: Arc<Progress>,
+    pub stop: CancellationToken,
+}
+
+#[derive(Default)]
+pub struct Progress {
+    pub log: Arc<Mutex<Log>>,
+    pub is_applying: AtomicBool,
+}
+
+struct Steps<'a> {
+    work: &'a Work<'a>,
+    commands: Commands,
+    /// `-var-file` flags.
+    variable_files: Vec<String>,
+    /// `None` if the module names its own.
+    backend: Option<Backend>,
+    report: Report,
+}
+
+fn text_file(path: String, text: impl AsRef<[u8]>) -> SourceFile {
+    SourceFile { path, blob: Blob::new(text.as_ref()) }
+}
+
+async fn write_files(root: &Path, files: Vec<SourceFile>) -> Result<()> {
+    let root = root.to_owned();
+    let write = move || {
+        files.iter().try_for_each(|file| {
+            let path = root.join(&file.path);
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&root))?;
+            fs::write(&path, &file.blob.bytes)?;
+            fs::set_permissions(&path, fs::Permissions::from_mode(if file.blob.is_executable { 0o755 } else { 0o644 }))
+        })
+    };
+    blocking(write).await?.map_err(|error| {
+        Problem::new(format!("cannot write the module's files: {error}")).hint("check that there is room")
+    })
+}
+
+impl Work<'_> {
+    pub async fn carry_out(&self) -> Report {
+        let _ = tokio::fs::remove_dir_all(&self.folder).await;
+        let report = match self.prepare().await {
+            Ok(mut steps) => {
+                if let Err(Errors(errors)) = steps.run().await {
+                    steps.note_failure(errors);
+                }
+                steps.report
+            }
+            Err(problem) => Report::failed(&problem),
+        };
+        let _ = tokio::fs::remove_dir_all(&self.folder).await;
+        report
+    }
+
+    async fn prepare(&self) -> Result<Steps<'_>> {
+        let (job, archive, path) = (self.job, self.archive.clone(), self.job.inputs.path.clone());
+        let module = blocking(move || Ok::<_, Problem>(Module { path, files: packing::unpack(&archive)? })).await??;
+        let (has_own_backend, inside) = (module.has_backend(), Path::new("module").join(&module.path));
+        let mut files: Vec<SourceFile> =
+            module.files.into_iter().map(|file| SourceFile { path: format!("module/{}", file.path), ..file }).collect();
+        let mut backend = None;
+        if !has_own_backend {
+            backend = Some(self.start_backend().await?);
+            let path = inside.join("towpath_backend.tf.json").display().to_string();
+            files.push(text_file(path, Backend::settings().to_string()));
+        }
+        let mut variable_files = Vec::new();
+        for (number, (name, text)) in self.variables.files.iter().enumerate() {
+            variable_files.push(format!("-var-file={}", self.folder.join(format!("{number}-{name}")).display()));
+            files.push(text_file(format!("{number}-{name}"), text));
+        }
+        write_files(&self.folder, files).await?;
+        let _ = tokio::fs::create_dir_all(&self.providers).await;
+
+        let mut redactor = Redactor::default();
+        self.variables.teach(&mut redactor);
+        self.environment.values().for_each(|text| redactor.learn_lines(text));
+        let providers = self.providers.display().to_string();
+        let own = [
+            ("TF_IN_AUTOMATION", "1"),
+            ("TF_INPUT", "0"),
+            ("CHECKPOINT_DISABLE", "1"),
+            ("TF_PLUGIN_CACHE_DIR", &providers),
+            // Otherwise the cache serves only modules that have a lock file.
+            ("TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE", "true"),
+        ];
+        let mut environment: BTreeMap<String, String> =
+            own.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect();
+        environment.extend(self.environment.clone());
+        environment.extend(self.variables.named.iter().map(|(name, value)| (format!("TF_VAR_{name}"), value.clone())));
+        environment.insert("TF_DATA_DIR".to_owned(), DATA_FOLDER.to_owned());
+        if let Some(backend) = &backend {
+            backend.add_to(&mut environment);
+            redactor.learn(backend.url());
+        }
+        let (folder, log, deadline) =
+            (self.folder.join(inside), self.progress.log.clone(), Instant::now() + job.timeout);
+        let commands = Commands {
+            program: job.program.clone(),
+            folder,
+            environment,
+            redactor,
+            log,
+            deadline,
+            stop: self.stop.clone(),
+        };
+        Ok(Steps { work: self, commands, variable_files, backend, report: Report::default() })
+    }
+
+    async fn start_backend(&self) -> Result<Backend> {
+        let key = Vault::key_of(&self.job.object.0, &self.job.object.1);
+        let vault = Vault { key: &key, ..self.vault };
+        if let Some(lineage) = &self.job.lineage
+            && !StateSecret(vault).exists().await?
+        {
+            let finding = format!("Secret {}/{} is gone", vault.namespace, vault.state_secret());
+            return Err(self.wrong_state(lineage, &finding));
+        }
+        let access = if self.job.operation == Operation::Preview { Access::Read } else { Access::ReadAndWrite };
+        Backend::start(vault, access).await
+    }
+
+    fn wrong_state(&self, lineage: &str, finding: &str) -> Problem {
+        let (namespace, name) = &self.job.object;
+        Problem::new(format!("its state had resources, and {finding}, so nothing runs")).hint(format!(
+            "restore the state or the old backend; to abandon those resources, run `kubectl -n {namespace} annotate terraformstate {name} {ABANDON_ANNOTATION}={lineage}`"
+        ))
+    }
+}
+
+impl Steps<'_> {
+    async fn run(&mut self) -> Result<(), Errors> {
+        let job = self.work.job;
+        if let Operation::ApplySaved(plan) = &job.operation {
+            write_files(&self.commands.folder, packing::unpack(&self.work.vault.get(plan).await?)?).await?;
+        }
+        self.commands.run(&["init", "-no-color"]).await?;
+        if let Some(location) = self.own_location().await?
+            && job.granted_location.as_ref() != Some(&location)
+        {
+            let lineage = self.pull_expected_state().await?.lineage;
+            self.report.found = Some(FoundState { location, lineage });
+            return Ok(());
+        }
+        match (&job.unlock, &self.backend) {
+            (Some(id), Some(backend)) => backend.state().unlock(id).await?,
+            (Some(id), None) => self.commands.run(&["force-unlock", "-force", "-no-color", id]).await?,
+            (None, _) => {}
+        }
+        if let Some(state) = &job.unsaved_state {
+            write_files(
+                &self.commands.folder,
+                vec![text_file("unsaved.tfstate".to_owned(), self.work.vault.get(state).await?)],
+            )
+            .await?;
+            self.commands.run(&["state", "push", "unsaved.tfstate"]).await?;
+        }
+        self.report.state = Some(self.pull_expected_state().await?);
+        let has_changes = matches!(job.operation, Operation::ApplySaved(_)) || self.plan().await?;
+        match job.operation {
+            Operation::Preview => return Ok(()),
+            Operation::Apply if self.report.hold.is_some() => return self.save_plan().await,
+            _ if has_changes => self.apply().await?,
+            _ => {}
+        }
+        let outputs = self.commands.read(&["output", "-json"]).await?;
+        if outputs.to_string().len() > MOST_OUTPUT_BYTES {
+            return Err(Problem::new(format!("its outputs are over the limit of {} KiB", MOST_OUTPUT_BYTES >> 10))
+                .hint("output less")
+                .into());
+        }
+        let mut outputs: Outputs = outputs.part("");
+        self.work.variables.pass_on_sensitivity(&mut outputs);
+        self.report.outputs = Some(outputs);
+        Ok(())
+    }
+
+    fn note_failure(&mut self, mut errors: Vec<String>) {
+        match &self.backend {
+            Some(backend) => {
+                let refusals = backend.refusals();
+                self.report.lock = refusals.lock;
+                errors.extend(refusals.problem.map(|problem| problem.to_string()));
+            }
+            None => self.report.lock = lock_id(&errors),
+        }
+        self.report.errors = errors;
+    }
+
+    /// Checks the backend that `init` has settled on. Returns where it keeps the state, if it is the module's own.
+    async fn own_location(&self) -> Result<Option<String>> {
+        let file = self.commands.folder.join(DATA_FOLDER).join("terraform.tfstate");
+        let settled: Value =
+            serde_json::from_slice(&tokio::fs::read(file).await.unwrap_or_default()).unwrap_or_default();
+        let backend = &settled["backend"];
+        if self.backend.is_some() {
+            let is_redirected =
+                backend.entries("/config").any(|(key, value)| key.ends_with("address") && !value.is_null());
+            if backend["type"] != "http" || is_redirected {
+                return Err(Problem::new("its environment sets another backend, though the module names none")
+                    .hint("take `-backend-config` out of `TF_CLI_ARGS`, or give the module a `backend` block"));
+            }
+            return Ok(None);
+        }
+        // A state in the run's own folder would go with it.
+        let outlasts_run = !self.work.job.in_pod && backend.text("/config/path").starts_with('/');
+        match backend.text("/type") {
+            "local" if !outlasts_run => Err(Problem::new("its `local` backend would lose the state when the run ends")
+                .hint("remove the backend, or name another")),
+            "" => Err(Problem::new("it seems to name a backend, but Terraform finds none").hint("remove that block")),
+            _ => Ok(Some(location(backend, &self.commands.environment))),
+        }
+    }
+
+    async fn pull_expected_state(&mut self) -> Result<StateFacts, Errors> {
+        let state = self.pull_state().await?;
+        match &self.work.job.lineage {
+            Some(lineage) if *lineage != state.lineage => {
+                Err(self.work.wrong_state(lineage, "the backend now has another or none").into())
+            }
+            _ => Ok(state),
+        }
+    }
+
+    async fn pull_state(&mut self) -> Result<StateFacts, Errors> {
+        let state = self.commands.read(&["state", "pull"]).await?;
+        state.part::<Outputs>("/outputs").teach(&mut self.commands.redactor);
+        let managed = state.items("/resources").iter().filter(|resource| resource["mode"] == "managed");
+        let resources = managed.map(|resource| resource.items("/instances").len() as u64).sum();
+        Ok(StateFacts { lineage: state.text("/lineage").to_owned(), resources, is_in_vault: self.backend.is_some() })
+    }
+
+    /// Whether it has changes.
+    async fn plan(&mut self) -> Result<bool, Errors> {
+        let (job, out) = (self.work.job, format!("-out={PLAN_FILE}"));
+        let mut arguments = vec!["plan", "-no-color", "-compact-warnings", "-detailed-exitcode", &out];
+        arguments.extend(self.variable_files.iter().map(String::as_str));
+        match job.operation {
+            Operation::Destroy => arguments.push("-destroy"),
+            Operation::Preview => arguments.push("-lock=false"),
+            _ => {}
+        }
+        if !self.commands.plan(&arguments).await? {
+            self.commands.say("No changes.");
+            return Ok(false);
+        }
+        let plan = self.commands.read(&["show", "-json", PLAN_FILE]).await?;
+        changes::teach(&plan, &mut self.commands.redactor);
+        let subject = format!("{}/{} {}", job.object.0, job.object.1, job.seal);
+        let (mut changes, hold) = changes::read(&plan, &self.commands.redactor, &subject, job.is_restored);
+        for change in &changes {
+            self.commands.say(
+                &std::iter::once(change.to_string())
+                    .chain(change.details.iter().cloned())
+                    .collect::<Vec<_>>()
+                    .join("\n    "),
+            );
+        }
+        if json!(changes).to_string().len() > MOST_CHANGE_BYTES {
+            changes.iter_mut().for_each(|change| change.details.clear());
+            changes.sort_by_key(|change| !change.destroys());
+            changes.truncate(1000);
+        }
+        (self.report.changes, self.report.hold) = (changes, hold.filter(|_| job.operation != Operation::Destroy));
+        Ok(true)
+    }
+
+    /// The lock file goes with it, since a plan is valid only for the providers' versions that made it.
+    async fn save_plan(&mut self) -> Result<(), Errors> {
+        let mut files = Vec::new();
+        for name in [PLAN_FILE, LOCK_FILE] {
+            files.extend(
+                tokio::fs::read(self.commands.folder.join(name))
+                    .await
+                    .ok()
+                    .map(|bytes| text_file(name.to_owned(), bytes)),
+            );
+        }
+        self.report.saved_plan = Some(self.work.uploads.put(&blocking(move || packing::pack(&files)).await??).await?);
+        self.commands.say("This plan is held, so it is saved, and waits to be confirmed.");
+        Ok(())
+    }
+
+    async fn apply(&mut self) -> Result<(), Errors> {
+        if matches!(self.work.job.operation, Operation::ApplySaved(_)) {
+            changes::teach(&self.commands.read(&["show", "-json", PLAN_FILE]).await?, &mut self.commands.redactor);
+        }
+        self.report.has_applied = true;
+        self.work.progress.is_applying.store(true, Ordering::Relaxed);
+        let applied = self.commands.run(&["apply", "-no-color", "-compact-warnings", PLAN_FILE]).await;
+        // What follows only reads or saves what has happened, so neither a signal nor the timeout cuts it short.
+        (self.commands.stop, self.commands.deadline) =
+            (CancellationToken::new(), self.commands.deadline.max(Instant::now() + super::commands::GRACE));
+        if let Ok(state) = tokio::fs::read(self.commands.folder.join("errored.tfstate")).await
+            && self.commands.run(&["state", "push", "errored.tfstate"]).await.is_err()
+        {
+            self.report.unsaved_state = Some(self.work.uploads.put(&state).await?);
+        }
+        let state = self.pull_state().await;
+        self.report.state = state.as_ref().ok().cloned().or(self.report.state.take());
+        applied.and(state).map(drop)
+    }
+}
