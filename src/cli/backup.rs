@@ -12,7 +12,7 @@ use super::args::Global;
 use super::{Exit, Outcome, output, secret_file};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::count;
-use towpath_delivery::backup::{self, Contents, Header, Holdings, Restored, Writer};
+use towpath_delivery::backup::{self, BackupObjects, Contents, Header, Restored, Writer};
 use towpath_delivery::history::{Database, Restoring, format_time};
 use towpath_io::threads::blocking;
 use towpath_server::DataFolder;
@@ -119,7 +119,7 @@ impl Backup {
             rows = Some(database.export(|piece| writer.history(piece)).await?);
         }
         if self.parts.has(Part::Cluster) {
-            let holdings = Holdings::read(&*global.home().await?).await?;
+            let holdings = BackupObjects::read(&*global.home().await?).await?;
             holdings.warnings().iter().for_each(output::problem);
             counts = Some(holdings.counts());
             writer.cluster(holdings);
@@ -169,7 +169,7 @@ impl Restore {
 
         let home = global.home().await?;
         let projects =
-            history.iter().flat_map(|dump| dump.projects()).chain(cluster.iter().flat_map(Holdings::projects));
+            history.iter().flat_map(|dump| dump.projects()).chain(cluster.iter().flat_map(BackupObjects::projects));
         backup::refuse_if_served(&home, &projects.collect()).await?;
         let (database, _folder) = match history.as_ref().map(|_| self.parts.place()).transpose()? {
             Some(Place::Postgres(url)) => (Some(Database::as_it_is_at(url)?), None),

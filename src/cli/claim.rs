@@ -55,7 +55,7 @@ impl Claim {
             json!({"name": name, "namespace": self.namespace.as_deref().unwrap_or(home.default_namespace())});
         let claim =
             json!({"apiVersion": API_VERSION, "kind": "ClusterClaim", "metadata": metadata, "spec": compact(&spec)});
-        if home.catalog().versions(&claim.group_kind()).is_empty() {
+        if home.discovery().versions(&claim.group_kind()).is_empty() {
             return Err(Problem::new("this cluster has no pools")
                 .hint("check the context, or start `towpath serve`")
                 .into());

@@ -116,7 +116,7 @@ enum Command {
         /// The Secret that holds the run
         name: String,
         /// That Secret's namespace
-        #[arg(default_value = towpath_terraform::VAULT_NAMESPACE)]
+        #[arg(default_value = towpath_terraform::STATE_STORE_NAMESPACE)]
         vault: String,
     },
     Doctor(doctor::Doctor),

@@ -195,7 +195,8 @@ impl Start {
             remove(home, &run).await?;
             exit.unwrap_or(Ok(Exit::INTERRUPTED))
         };
-        let controller = workflow::follow(home, &context.workflows, workflow::Share::Attended(record.id.clone()));
+        let controller =
+            workflow::follow(home, &context.workflows, workflow::ControllerScope::Attended(record.id.clone()));
         let exit = tokio::select! { exit = work => exit, never = controller => match never {} };
         Launch::remove_files(home, &record.id).await?;
         exit

@@ -13,7 +13,7 @@ use towpath_config::SourceFile;
 use towpath_config::packing;
 use towpath_delivery::authoring::Bundle;
 use towpath_git::Blob;
-use towpath_render::Traits;
+use towpath_render::ChartFeatures;
 
 const WORDS: &[&str] =
     &["../", "/", "./", "\\", ".git/", "S", "L", "x", "2", "77777777777", "PK\x05\x06", "PK\x06\x06"];
@@ -70,6 +70,6 @@ pub fn tars() -> Target {
         }
         let packed = packer.finish().unwrap();
         packing::unpack(&packed).iter().flatten().for_each(|file| assert_stays_inside(&file.path));
-        let _ = Traits::of(&[file("chart.tgz", &packed)], "");
+        let _ = ChartFeatures::of(&[file("chart.tgz", &packed)], "");
     })
 }

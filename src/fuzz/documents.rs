@@ -6,7 +6,7 @@ use super::Target;
 use towpath_config::{Criterion, SourceFile};
 use towpath_core::yaml::{self, Duplicates, Editor, File, Node, Step};
 use towpath_git::Blob;
-use towpath_render::Sealed;
+use towpath_render::EncryptedFile;
 
 pub const YAML_WORDS: &[&str] = &[
     "&a ",
@@ -118,7 +118,8 @@ pub fn sops_files() -> Target {
         &seeds,
         &["sops", "SOPS", "sops_", "kms", "<<: ", "&a ", "*a", "\n---\n", "[", "{", "}", "null"],
         |bytes| {
-            let Ok(Some(sealed)) = Sealed::read(&SourceFile { path: "secret".to_owned(), blob: Blob::new(bytes) })
+            let Ok(Some(sealed)) =
+                EncryptedFile::read(&SourceFile { path: "secret".to_owned(), blob: Blob::new(bytes) })
             else {
                 return;
             };

@@ -17,8 +17,8 @@ use std::time::{Duration, Instant};
 use mutate::Dice;
 
 /// Generous, since an unoptimised build on a busy machine must pass.
-const MOST_TIME: Duration = Duration::from_secs(20);
-const MOST_MEMORY: usize = 256 << 20;
+const MAX_TIME: Duration = Duration::from_secs(20);
+const MAX_MEMORY: usize = 256 << 20;
 
 /// Names the file that holds the running case, in the process that runs it.
 const CASE: &str = "TOWPATH_FUZZ_CASE";
@@ -59,9 +59,8 @@ impl Target {
             let input = seeds.get(number).cloned().unwrap_or_else(|| dice.mutation(&seeds, words));
             record.write_all_at(&input, 0).and_then(|()| record.set_len(input.len() as u64)).unwrap();
             cases.send(input).unwrap();
-            let peak =
-                peaks.recv_timeout(MOST_TIME).unwrap_or_else(|why| panic!("case {number} of seed {seed}: {why}"));
-            assert!(peak <= MOST_MEMORY, "case {number} of seed {seed} takes {} MiB", peak >> 20);
+            let peak = peaks.recv_timeout(MAX_TIME).unwrap_or_else(|why| panic!("case {number} of seed {seed}: {why}"));
+            assert!(peak <= MAX_MEMORY, "case {number} of seed {seed} takes {} MiB", peak >> 20);
             (number, highest) = (number + 1, highest.max(peak));
         }
         drop(cases);

@@ -12,7 +12,7 @@ use towpath_core::yaml::{self, Duplicates, Node};
 use towpath_git::{Blob, Entry, Files};
 
 /// Helm's limit on a chart, and Towpath's on a file and on folders, with room for those above the chart.
-const MOST_UNPACKED: u64 = 100 << 20;
+const MAX_UNPACKED: u64 = 100 << 20;
 const LARGEST_FILE: u64 = 16 << 20;
 const DEEPEST_FOLDER: usize = 50;
 
@@ -107,12 +107,12 @@ fn take_named(folder: &mut Tree, name: &str) -> Result<Option<Tree>> {
 }
 
 fn unpack(bytes: &[u8]) -> io::Result<Files> {
-    let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes).take(MOST_UNPACKED));
+    let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes).take(MAX_UNPACKED));
     let (mut files, mut total) = (Files::new(), 0_u64);
     for entry in archive.entries()? {
         let mut entry = entry?;
         total = total.saturating_add(entry.size());
-        if total > MOST_UNPACKED || entry.size() > LARGEST_FILE {
+        if total > MAX_UNPACKED || entry.size() > LARGEST_FILE {
             return Err(io::Error::other("it is over the limit of 100 MiB, or of 16 MiB for one file"));
         }
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();

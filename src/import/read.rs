@@ -8,7 +8,7 @@ use super::shipyard;
 use super::tree::{Tree, trace};
 use towpath_config as config;
 use towpath_core::problem::{Problem, Result};
-use towpath_git::{CONFIG_FOLDER, Descent, Edits, Origin, Snapshot};
+use towpath_git::{Ancestry, CONFIG_FOLDER, Edits, Origin, Snapshot};
 
 const STAGES_FOLDER: &str = ".keptn-stages";
 
@@ -97,7 +97,7 @@ fn stage_branch(origin: &Origin, base: &Snapshot, stage: &str) -> Result<(Tree, 
     let id = |snapshot: &Snapshot| snapshot.head_id().unwrap_or("").to_owned();
     let snapshot = match (read(format!("refs/heads/{stage}")), tracking) {
         // Keptn pushes each deployment, so what runs is what the remote has.
-        (Ok(own), Some(remote)) if own.descent(&id(&own), &id(&remote)) != Descent::Descends => {
+        (Ok(own), Some(remote)) if own.descent(&id(&own), &id(&remote)) != Ancestry::Descends => {
             return Err(Problem::new(format!("the branch {stage} lacks commits that origin/{stage} has"))
                 .hint(format!("bring it up to date with `git fetch origin {stage}:{stage}`, or import from the URL")));
         }

@@ -13,7 +13,7 @@ use towpath_core::wording::list;
 use towpath_core::yaml::{Duplicates, Node};
 
 const DEEPEST_DEPENDENCY: usize = 8;
-const MOST_FILES: usize = 50_000;
+const MAX_FILES: usize = 50_000;
 
 #[derive(Clone, Default)]
 pub struct Chart {
@@ -132,8 +132,8 @@ impl Chart {
     fn add(&mut self, view: &View, folder: &str, inside: &str, depth: usize) -> Result<()> {
         let missing = || Problem::new(format!("there is no chart in {folder}")).hint("mend the path");
         let manifest = view.yaml_file(folder, "Chart")?.ok_or_else(missing)?;
-        if depth > DEEPEST_DEPENDENCY || self.files.len() > MOST_FILES {
-            let limit = format!("{DEEPEST_DEPENDENCY} levels of dependencies or {MOST_FILES} files");
+        if depth > DEEPEST_DEPENDENCY || self.files.len() > MAX_FILES {
+            let limit = format!("{DEEPEST_DEPENDENCY} levels of dependencies or {MAX_FILES} files");
             return Err(Problem::new(format!("the chart is over the limit of {limit}"))
                 .hint("look for a chart that depends on itself"));
         }

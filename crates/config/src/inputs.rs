@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{Chart, Fence, Kustomization, OutputUses, Pools, RemoteChart, TerraformService, Version};
+use super::{Chart, Kustomization, OutputUses, Pools, PreviewLimits, RemoteChart, TerraformService, Version};
 use towpath_core::digest::{Digest, Hasher};
 use towpath_core::problem::{Location, Result};
 use towpath_core::yaml;
@@ -111,7 +111,7 @@ pub struct Inputs {
     pub candidate: Option<Candidate>,
     pub outputs: OutputUses,
     /// Set for a preview that shares its cluster.
-    pub fence: Option<Fence>,
+    pub fence: Option<PreviewLimits>,
     /// Those of its own files that SOPS may have encrypted, by their paths in the repository.
     pub(super) encrypted: Vec<SourceFile>,
     pub(super) encrypted_values: Vec<SourceFile>,

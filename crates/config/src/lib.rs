@@ -58,7 +58,7 @@ pub use names::{check_chart_name, check_label, check_service, to_label};
 pub use outputs::{OutputUses, references};
 pub use pin::Pin;
 pub use placement::Placement;
-pub use preview::{Fence, PreviewOf, Previews, preview_stage};
+pub use preview::{PreviewLimits, PreviewOf, Previews, preview_stage};
 pub use reload::Reloader;
 pub use remediation::Remediation;
 pub use service::unknown_service;

@@ -13,8 +13,8 @@ use super::view::{View, join, parent};
 use towpath_core::object::Object;
 use towpath_core::problem::{Location, Problem, Result};
 
-const MOST_FOLDERS: usize = 1000;
-const MOST_BYTES: usize = 64 << 20;
+const MAX_FOLDERS: usize = 1000;
+const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Clone)]
 pub struct Module {
@@ -63,10 +63,10 @@ impl Module {
                 bytes += if files.contains_key(&file.path) { 0 } else { file.blob.bytes.len() };
                 files.insert(file.path.clone(), file);
             }
-            if seen.len() > MOST_FOLDERS || bytes > MOST_BYTES {
+            if seen.len() > MAX_FOLDERS || bytes > MAX_BYTES {
                 let problem = Problem::new(format!(
-                    "the module is over the limit of {MOST_FOLDERS} folders or {} MiB",
-                    MOST_BYTES >> 20
+                    "the module is over the limit of {MAX_FOLDERS} folders or {} MiB",
+                    MAX_BYTES >> 20
                 ));
                 return Err(problem.in_file(path).hint("give it a folder of its own"));
             }

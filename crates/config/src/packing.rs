@@ -17,7 +17,7 @@ use towpath_git::Blob;
 
 /// Leaves room in an object for its encoding, and for what else it holds.
 pub const LARGEST_PART: usize = 600 << 10;
-const MOST_UNPACKED: u64 = 128 << 20;
+const MAX_UNPACKED: u64 = 128 << 20;
 const PART: &str = "archive";
 type VariableFiles = BTreeMap<String, Vec<u8>>;
 
@@ -38,7 +38,7 @@ pub fn pack(files: &[SourceFile]) -> Result<Vec<u8>> {
 
 pub fn unpack(bytes: &[u8]) -> Result<Vec<SourceFile>> {
     let read = || {
-        let (mut archive, mut files) = (tar::Archive::new(GzDecoder::new(bytes).take(MOST_UNPACKED)), Vec::new());
+        let (mut archive, mut files) = (tar::Archive::new(GzDecoder::new(bytes).take(MAX_UNPACKED)), Vec::new());
         for entry in archive.entries()? {
             let (mut entry, mut content) = (entry?, Vec::new());
             let path = String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();

@@ -38,7 +38,7 @@ pub struct PreviewOf {
 
 /// Keeps a render within its namespace.
 #[derive(Clone, Copy)]
-pub struct Fence {
+pub struct PreviewLimits {
     pub pull_request: u64,
 }
 
@@ -253,7 +253,7 @@ impl Maker<'_> {
             own_patches.map(|text| Patch { file: setting_as_file("previews.patches", &text), is_shared: true });
         patches.extend(own_patches.filter(|_| !from.is_stage()));
 
-        let fence = self.stage.claim.is_none().then_some(Fence { pull_request: self.number });
+        let fence = self.stage.claim.is_none().then_some(PreviewLimits { pull_request: self.number });
         if fence.is_some() {
             namespace.clone_from(&self.stage.namespace);
             let metadata = json!({"name": namespace, "labels": {"pod-security.kubernetes.io/enforce": "baseline"}});

@@ -8,9 +8,9 @@ use super::view::child;
 use super::{Project, Source, Stage, View, load};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
-use towpath_git::{Snapshot, Tracer, Trail};
+use towpath_git::{ReadRecorder, ReadSet, Snapshot};
 
-type Placed = HashMap<ServiceId, (Placement, Trail)>;
+type Placed = HashMap<ServiceId, (Placement, ReadSet)>;
 
 #[derive(Default)]
 pub struct Reloader {
@@ -27,7 +27,7 @@ impl Reloader {
         let project = load::load_with(snapshot, |snapshot, stage, service| {
             let id = ServiceId::new(&stage.name, service);
             let before = last.as_ref().filter(|(name, _)| *name == stage.project && stage.problems.is_empty());
-            let still_holds = |(placement, trail): &(Placement, Trail)| {
+            let still_holds = |(placement, trail): &(Placement, ReadSet)| {
                 before.is_some_and(|(_, before)| has_same_tag(placement, before, snapshot)) && trail.holds_in(snapshot)
             };
             let (placement, trail) =
@@ -42,7 +42,7 @@ impl Reloader {
     }
 }
 
-fn place(tracer: &mut Tracer, stage: &Stage, id: &ServiceId) -> Option<(Placement, Trail)> {
+fn place(tracer: &mut ReadRecorder, stage: &Stage, id: &ServiceId) -> Option<(Placement, ReadSet)> {
     let (stage_yml, staged) = (child(&stage_folder(&stage.name), "stage.yml"), staged_folder(id));
     // The stage was made of its file. Each folder saves noting the many lookups within it.
     let read_first = [stage_file(&stage.name), stage_yml, base_folder(), staged, service_folder(&id.service)];

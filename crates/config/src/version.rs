@@ -10,7 +10,7 @@ use super::folders::service_folder;
 use super::view::{Settings, View};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::{list, nearest};
-use towpath_git::{Descent, Snapshot};
+use towpath_git::{Ancestry, Snapshot};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Version {
@@ -41,8 +41,8 @@ impl Version {
         Self::semver_order(&self.name, &other.name).or_else(|| match (self.commit.as_ref()?, other.commit.as_ref()?) {
             (own, others) if own == others => Some(Ordering::Equal),
             (own, others) => match snapshot.descent(own, others) {
-                Descent::Descends => Some(Ordering::Greater),
-                Descent::Precedes => Some(Ordering::Less),
+                Ancestry::Descends => Some(Ordering::Greater),
+                Ancestry::Precedes => Some(Ordering::Less),
                 _ => None,
             },
         })

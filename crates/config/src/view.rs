@@ -7,9 +7,9 @@ use serde::de::DeserializeOwned;
 use super::SourceFile;
 use towpath_core::problem::{Location, Problem, Result};
 use towpath_core::yaml::{File, Node, UnknownKeys};
-use towpath_git::{Entry, Folder, Found, Snapshot, Weight, is_within};
+use towpath_git::{Entry, Folder, Found, Snapshot, TreeSize, is_within};
 
-const MOST_LINKS: usize = 16;
+const MAX_LINKS: usize = 16;
 
 #[derive(Clone)]
 pub struct View<'a> {
@@ -89,7 +89,7 @@ impl<'a> View<'a> {
     /// The file or folder at `path`, and where it really is once links are followed.
     pub fn resolve(&self, path: &str) -> Result<Option<(String, Entry)>> {
         let mut real = path.to_owned();
-        for _ in 0..MOST_LINKS {
+        for _ in 0..MAX_LINKS {
             let found = self.snapshot.find(self.commit_for(&real), &real).map_err(|problem| problem.in_file(&real))?;
             let Some(Found { entry, rest }) = found else {
                 let dangling = Problem::new(format!("a link leads to {real}, which does not exist"));
@@ -201,7 +201,7 @@ impl<'a> View<'a> {
         wanted: &dyn Fn(&str, bool) -> bool,
         on_unreadable: OnUnreadable,
     ) -> Result<Vec<SourceFile>> {
-        let (mut files, mut weight) = (Vec::new(), Weight::default());
+        let (mut files, mut weight) = (Vec::new(), TreeSize::default());
         let mut pending: Vec<_> =
             self.folder(folder)?.map(|entries| (folder.to_owned(), entries)).into_iter().collect();
         while let Some((path, entries)) = pending.pop() {

@@ -21,9 +21,9 @@ use towpath_git::{CONFIG_FOLDER, Snapshot};
 
 pub use unrunnable::unrunnable_tasks;
 
-const MOST_STEPS: usize = 50;
+const MAX_STEPS: usize = 50;
 const LONGEST_STEP_NAME: usize = 24;
-const MOST_RETRIES: u32 = 10;
+const MAX_RETRIES: u32 = 10;
 /// A WorkflowRun holds it whole, beside its status.
 const LARGEST_FILE: usize = 256 << 10;
 /// Towpath carries these out itself, or a person does.
@@ -129,15 +129,15 @@ impl Workflow {
 
 /// Steps get their files from Secrets, each of which holds 1 MiB.
 pub const LARGEST_STEP_FILE: usize = 900 << 10;
-const MOST_STEP_FILES: usize = 2000;
-const MOST_STEP_BYTES: usize = 16 << 20;
+const MAX_STEP_FILES: usize = 2000;
+const MAX_STEP_BYTES: usize = 16 << 20;
 
 pub fn check_size(files: &[SourceFile]) -> Result<()> {
     let size = |file: &SourceFile| file.blob.bytes.len();
     let message = match files.iter().find(|file| size(file) > LARGEST_STEP_FILE) {
         Some(file) => format!("{} is over the limit of {} KiB for a step's file", file.path, LARGEST_STEP_FILE >> 10),
-        None if files.len() > MOST_STEP_FILES || files.iter().map(size).sum::<usize>() > MOST_STEP_BYTES => {
-            format!("a step's files are over the limit of {MOST_STEP_FILES}, or of {} MiB", MOST_STEP_BYTES >> 20)
+        None if files.len() > MAX_STEP_FILES || files.iter().map(size).sum::<usize>() > MAX_STEP_BYTES => {
+            format!("a step's files are over the limit of {MAX_STEP_FILES}, or of {} MiB", MAX_STEP_BYTES >> 20)
         }
         None => return Ok(()),
     };
@@ -155,11 +155,11 @@ fn no_steps() -> Problem {
 pub fn check(spec: &WorkflowRunSpec) -> Vec<Mistake> {
     if spec.steps.is_empty() {
         return vec![(None, "steps", no_steps())];
-    } else if spec.steps.len() > MOST_STEPS {
+    } else if spec.steps.len() > MAX_STEPS {
         return vec![(
             None,
             "steps",
-            Problem::new(format!("it has more than the limit of {MOST_STEPS} steps")).hint("join some"),
+            Problem::new(format!("it has more than the limit of {MAX_STEPS} steps")).hint("join some"),
         )];
     }
     let mut mistakes: Vec<Mistake> = check_variables(spec.env.keys()).map(|problem| (None, "env", problem)).collect();
@@ -221,8 +221,8 @@ fn check_step(spec: &WorkflowRunSpec, index: usize) -> Vec<(&'static str, Proble
             "take one step of the circle out of `dependsOn`",
         );
     }
-    if step.retries > Some(MOST_RETRIES) {
-        report("retries", format!("a step gets at most {MOST_RETRIES} retries"), "ask for fewer");
+    if step.retries > Some(MAX_RETRIES) {
+        report("retries", format!("a step gets at most {MAX_RETRIES} retries"), "ask for fewer");
     }
     for amount in
         step.resources.requests.values().chain(step.resources.limits.values()).filter(|amount| !is_quantity(amount))

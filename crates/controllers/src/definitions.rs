@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use towpath_core::backoff::Backoff;
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
-use towpath_kube::{Cluster, Query, Resource, Seen, install_all};
+use towpath_kube::{Cluster, Query, Resource, WatchEvent, install_all};
 
 fn name_of(resource: &Resource) -> String {
     format!("{}.{}", resource.plural, resource.group_kind().group)
@@ -28,11 +28,11 @@ pub async fn keep_installed(home: &Cluster) -> Infallible {
         let query = Query { fields, metadata_only: true, ..Query::default() };
         let mut is_listed = false;
         let note = |seen| match seen {
-            Seen::Listing => is_listed = false,
-            Seen::Present(_) => is_listed = true,
-            Seen::Listed { .. } if !is_listed => missing.notify_one(),
-            Seen::Gone(_) => missing.notify_one(),
-            Seen::Listed { .. } | Seen::Interrupted => {}
+            WatchEvent::Listing => is_listed = false,
+            WatchEvent::Present(_) => is_listed = true,
+            WatchEvent::Listed { .. } if !is_listed => missing.notify_one(),
+            WatchEvent::Gone(_) => missing.notify_one(),
+            WatchEvent::Listed { .. } | WatchEvent::Interrupted => {}
         };
         home.follow(&Resource::definitions(), &query, None, note).await
     };

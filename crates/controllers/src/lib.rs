@@ -34,8 +34,8 @@ pub use state::{
 use towpath_core::backoff::Backoff;
 use towpath_core::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL, ServiceId};
 use towpath_core::problem::Result;
-use towpath_kube::{Attempt, Cluster, Holder, Lease, Query, Resource, Scope, Seen, hash_key, install_all};
-use towpath_terraform::{Settings, VAULT_NAMESPACE, Vault};
+use towpath_kube::{Attempt, Cluster, Holder, Lease, Query, Resource, Scope, WatchEvent, hash_key, install_all};
+use towpath_terraform::{STATE_STORE_NAMESPACE, Settings, StateStore};
 
 const LOOKS_AT_ONCE: usize = 16;
 
@@ -63,7 +63,7 @@ struct Next {
 }
 
 /// What a one-off `sync` looks after while no server does.
-pub struct Share {
+pub struct ControllerScope {
     pub project: String,
     pub scope: Scope,
     pub has_pools: bool,
@@ -74,12 +74,12 @@ struct Controllers {
     pools: pool::Pools,
     home: Cluster,
     /// `None` for all that the cluster has.
-    share: Option<Share>,
+    share: Option<ControllerScope>,
 }
 
 impl Controllers {
-    async fn new(home: &Cluster, settings: &Settings, share: Option<Share>) -> Result<Self> {
-        let (key, ()) = tokio::try_join!(hash_key(home), Vault::install(home, VAULT_NAMESPACE))?;
+    async fn new(home: &Cluster, settings: &Settings, share: Option<ControllerScope>) -> Result<Self> {
+        let (key, ()) = tokio::try_join!(hash_key(home), StateStore::install(home, STATE_STORE_NAMESPACE))?;
         let home = home.with_own_queue();
         let states = state::States::new(home.with_own_queue(), settings.clone(), key.clone());
         Ok(Self { states, pools: pool::Pools::new(home.with_own_queue(), settings.clone(), key), home, share })
@@ -121,14 +121,14 @@ async fn take(lease: &mut Lease) -> Result<()> {
     Ok(())
 }
 
-/// Until there is something to control, a server holds no Lease for it and makes no vault.
+/// Until there is something to control, a server holds no Lease for it and makes no state store.
 async fn await_work(home: &Cluster) {
     let kinds = [Resource::terraform_states(), Resource::cluster_classes(), Resource::cluster_claims()];
     let mut kinds = Vec::from(kinds.map(|kind| (kind, Query::default())));
-    kinds.push((Resource::workflow_runs(), workflow::Share::Loose.query()));
+    kinds.push((Resource::workflow_runs(), workflow::ControllerScope::Loose.query()));
     let found = Notify::new();
     let note = |seen| {
-        if let Seen::Present(_) = seen {
+        if let WatchEvent::Present(_) = seen {
             found.notify_one();
         }
     };
@@ -154,7 +154,7 @@ pub async fn serve(settings: Settings, workflows: workflow::Settings, identity: 
                 let control = async { Ok(Controllers::new(&home, &settings, None).await?.follow().await) };
                 tokio::select! {
                     ended = control => ended,
-                    never = workflow::follow(&home, &workflows, workflow::Share::Loose) => Ok(never),
+                    never = workflow::follow(&home, &workflows, workflow::ControllerScope::Loose) => Ok(never),
                     lost = lease.keep() => Err(lost),
                 }
             }
@@ -178,7 +178,7 @@ pub async fn beside<T>(
     home: &Cluster,
     settings: &Settings,
     lease: &mut Lease,
-    share: Share,
+    share: ControllerScope,
     deadline: Instant,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {

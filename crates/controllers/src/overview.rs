@@ -73,7 +73,7 @@ pub async fn overview(home: &Cluster) -> Result<Overview> {
     let mut terraform_states: Vec<StateStatus> = states.iter().filter_map(state).collect();
     match left_behind(home, &classes, &states).await {
         Ok(left) => terraform_states.extend(left),
-        // Someone who may not read the vaults is still shown the rest.
+        // Someone who may not read the state stores is still shown the rest.
         Err(problem) if !problem.is_transient => tracing::debug!("{problem}"),
         Err(problem) => return Err(problem),
     }

@@ -13,8 +13,8 @@ use tokio::time::Instant;
 use super::{Controllers, LOOKS_AT_ONCE, Name, Next, definitions, name_of, pool};
 use towpath_core::backoff::Backoff;
 use towpath_core::problem::Result;
-use towpath_kube::{Query, Resource, Seen};
-use towpath_terraform::{Run, VAULT_NAMESPACE, remove_shared_roles};
+use towpath_kube::{Query, Resource, WatchEvent};
+use towpath_terraform::{Run, STATE_STORE_NAMESPACE, remove_shared_roles};
 
 /// The pools come first, since a claim is waiting.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -107,7 +107,7 @@ impl Controllers {
         };
         let watch = async |kind: Resource, concerned: fn(&Self, &Value) -> Vec<Subject>| {
             let tell = |seen| {
-                if let Seen::Present(object) | Seen::Gone(object) = seen {
+                if let WatchEvent::Present(object) | WatchEvent::Gone(object) = seen {
                     concerned(self, &object).into_iter().for_each(|subject| _ = sender.send(subject));
                 }
             };
@@ -146,7 +146,7 @@ impl Controllers {
     fn of_secret(&self, secret: &Value) -> Vec<Subject> {
         let name = name_of(secret);
         let has_news = |run: &Run| run.report().is_some() || run.is_applying();
-        let run = name.0.starts_with(VAULT_NAMESPACE).then(|| Run::of(secret.clone())).flatten().filter(has_news);
+        let run = name.0.starts_with(STATE_STORE_NAMESPACE).then(|| Run::of(secret.clone())).flatten().filter(has_news);
         let of_run = run.map(|run| run.job.object).filter(|state| self.states.knows(state));
         let states = self.states.outdate_readers_of(&name).into_iter().chain(of_run).map(Subject::State);
         let classes = self.pools.outdate_readers_of(&name).into_iter().map(Subject::Class);

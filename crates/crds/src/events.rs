@@ -69,7 +69,7 @@ pub enum Event {
         hold: Hold,
     },
     /// After each step of a service that is placed.
-    Stepped(Box<Standing>),
+    Stepped(Box<ServiceProgress>),
     Progress {
         done: usize,
         total: usize,
@@ -78,7 +78,7 @@ pub enum Event {
 
 /// How far a service is with the pin that the engine last saw.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Standing {
+pub struct ServiceProgress {
     pub service: ServiceId,
     pub version: String,
     pub commit: Option<String>,

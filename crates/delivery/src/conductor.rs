@@ -15,7 +15,7 @@ use super::pins::Pins;
 use super::suspensions::SuspensionPoller;
 use super::tasks::{Job, Workshop};
 use super::workflows::Keeper;
-use super::{Delivery, Desk, Door, pull_requests, stopped};
+use super::{Delivery, DeliveryState, Door, pull_requests, stopped};
 use crate::history::{Event, EventKind, History, Run};
 use crate::notifications::Notifier;
 use towpath_config::Project;
@@ -31,10 +31,10 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 const PRUNE_EVERY: Duration = Duration::from_secs(3600);
 
 /// Acts on the desk, and returns the answer, which is sent once the changes are stored.
-pub type Request = Box<dyn FnOnce(&mut Desk) -> Box<dyn FnOnce() + Send> + Send>;
+pub type Request = Box<dyn FnOnce(&mut DeliveryState) -> Box<dyn FnOnce() + Send> + Send>;
 
 pub struct Conductor {
-    desk: Desk,
+    desk: DeliveryState,
     workshop: Arc<Workshop>,
     /// By the id of the task.
     jobs: HashMap<String, AbortOnDropHandle<()>>,
@@ -52,7 +52,8 @@ impl Conductor {
         let history = History::new(&delivery.settings.database, &first.name);
         let stored = history.load().await?;
         let last_event = stored.events.first().map_or(0, |event| event.number);
-        let desk = block_in_place(|| Desk::new(stored, first.clone(), delivery.settings.scope.clone(), Utc::now()));
+        let desk =
+            block_in_place(|| DeliveryState::new(stored, first.clone(), delivery.settings.scope.clone(), Utc::now()));
         let (reporter, mut reports) = mpsc::unbounded_channel();
         let (request_sender, mut requests) = mpsc::channel::<Request>(WAITING_REQUESTS);
         let (source, retention) = (delivery.settings.source.clone(), delivery.settings.retention);

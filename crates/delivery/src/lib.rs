@@ -39,12 +39,12 @@ use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::SyncState;
 use towpath_crds::events::{Event, Verb};
-use towpath_engine::{Context, Source, Standings, StatusWatch};
+use towpath_engine::{Context, ProgressTracker, Source, StatusWatch};
 use towpath_forge::OpenPulls;
 use towpath_io::threads::lock;
 use towpath_kube::Scope;
 
-pub use desk::{Desk, Impact, Order};
+pub use desk::{DeliveryState, Impact, Order};
 pub use machine::{Control, Decider, TaskAnswer, already_approved, uuid};
 pub use pins::trailer;
 pub use prometheus::Prometheus;
@@ -71,7 +71,7 @@ struct Door {
 
 pub struct Delivery {
     pub settings: Settings,
-    pub standings: Arc<Standings>,
+    pub standings: Arc<ProgressTracker>,
     pub statuses: StatusWatch,
     observations: Observations,
     /// The services that wait at a hold. `standings` would miss those that are being removed.
@@ -142,7 +142,10 @@ impl Delivery {
     }
 
     /// Does something with the state of all runs, and answers once what that changed is stored.
-    pub async fn ask<T: Send + 'static>(&self, act: impl FnOnce(&mut Desk) -> Result<T> + Send + 'static) -> Result<T> {
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        act: impl FnOnce(&mut DeliveryState) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let door = self.door().await?;
         let (sender, answer) = oneshot::channel();
         let request: Request = Box::new(move |desk| {

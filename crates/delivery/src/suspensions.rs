@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::history::Time;
 use towpath_io::threads::lock;
-use towpath_kube::{Cluster, Ledger, Suspension};
+use towpath_kube::{Cluster, ProjectState, Suspension};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
@@ -49,11 +49,13 @@ impl SuspensionPoller {
     /// Reads the suspensions now. If the cluster does not answer, those that were known stay in force.
     pub async fn read(&self) {
         let started = Instant::now();
-        let Ok(Ok(ledger)) = tokio::time::timeout(READ_TIMEOUT, Ledger::read(&self.home, &self.project)).await else {
+        let Ok(Ok(project_state)) =
+            tokio::time::timeout(READ_TIMEOUT, ProjectState::read(&self.home, &self.project)).await
+        else {
             tracing::debug!("the suspensions cannot be read");
             return;
         };
-        let found = ledger.suspensions(chrono::Utc::now());
+        let found = project_state.suspensions(chrono::Utc::now());
         let mut read_at = lock(&self.read_at);
         if started >= *read_at {
             *read_at = started;

@@ -15,12 +15,12 @@ use towpath_io::metrics::{self, Count};
 use towpath_kube::{Cluster, Records, Resource};
 
 /// How many events may wait to be written. More are dropped, since the record says the same.
-const MOST_WAITING: usize = 100;
+const MAX_WAITING: usize = 100;
 
 /// The listener to use in place of `next`, and the work that writes the events.
 pub fn beside<'a>(next: Listener, home: &'a Cluster, project: &'a str) -> (Listener, impl Future<Output = ()> + 'a) {
     let ((sender, mut receiver), name) =
-        (mpsc::channel::<(ServiceId, String, String)>(MOST_WAITING), project.to_owned());
+        (mpsc::channel::<(ServiceId, String, String)>(MAX_WAITING), project.to_owned());
     start_counters(project);
     let listener = move |event: Event| {
         if let Event::Changed { verb, is_repair, .. } = &event {

@@ -13,7 +13,7 @@ use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
 use towpath_crds::Hold;
-use towpath_kube::{Cluster, Confirmation, Ledger, Record, Records, Scope, Suspension};
+use towpath_kube::{Cluster, Confirmation, ProjectState, Record, Records, Scope, Suspension};
 
 /// Only a warning depends on it, and a cluster that is gone may never answer.
 const LONGEST_PROBE: Duration = Duration::from_secs(3);
@@ -47,7 +47,7 @@ pub async fn confirm(
         reason = Some(hold.reason.clone());
     }
     if reason.is_some() {
-        Ledger::write(home, project, vec![(Ledger::confirmation_key(id), json!(confirmation))]).await?;
+        ProjectState::write(home, project, vec![(ProjectState::confirmation_key(id), json!(confirmation))]).await?;
     }
     Ok(reason)
 }
@@ -69,7 +69,7 @@ pub fn parse_end(text: &str) -> Result<DateTime<Utc>, &'static str> {
     if end <= Utc::now() {
         Err("it must be in the future")
     } else if end.year() > 9999 {
-        // The ledger stores it in RFC 3339, whose years have four digits.
+        // The project state stores it in RFC 3339, whose years have four digits.
         Err("it must be before the year 10000")
     } else {
         Ok(end)
@@ -77,19 +77,19 @@ pub fn parse_end(text: &str) -> Result<DateTime<Utc>, &'static str> {
 }
 
 pub async fn suspend(home: &Cluster, project: &str, suspension: &Suspension) -> Result<()> {
-    Ledger::write(home, project, vec![(Ledger::suspension_key(&suspension.scope), json!(suspension))]).await
+    ProjectState::write(home, project, vec![(ProjectState::suspension_key(&suspension.scope), json!(suspension))]).await
 }
 
 /// Lifts every suspension within `scope`. Returns those, and the wider ones that still cover a part of it.
 pub async fn resume(home: &Cluster, project: &str, scope: &Scope) -> Result<(Vec<Suspension>, Vec<Suspension>)> {
-    let suspensions = Ledger::read(home, project).await?.suspensions(Utc::now());
+    let suspensions = ProjectState::read(home, project).await?.suspensions(Utc::now());
     let (lifted, mut remaining): (Vec<_>, Vec<_>) =
         suspensions.into_iter().partition(|suspension| scope.contains(&suspension.scope));
     if !lifted.is_empty() {
-        Ledger::write(
+        ProjectState::write(
             home,
             project,
-            lifted.iter().map(|suspension| (Ledger::suspension_key(&suspension.scope), Value::Null)).collect(),
+            lifted.iter().map(|suspension| (ProjectState::suspension_key(&suspension.scope), Value::Null)).collect(),
         )
         .await?;
     }

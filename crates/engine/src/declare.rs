@@ -15,16 +15,16 @@ use towpath_core::digest::Hasher;
 use towpath_core::object::{Object, ObjectId};
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{Role, Status};
-use towpath_git::Descent;
+use towpath_git::Ancestry;
 use towpath_io::threads::blocking;
 use towpath_kube::Record;
-use towpath_plan::{self as plan, Foundation, Live, Wanted};
+use towpath_plan::{self as plan, ClusterCache, Desired, Prerequisite};
 use towpath_render::{Environment, KnownOutputs, Rendered, Scopes};
 
 pub struct Declare {
     pub context: Context,
     pub revision: Revision,
-    pub live: Arc<Live>,
+    pub live: Arc<ClusterCache>,
     pub placement: Option<Arc<Placement>>,
     pub record: Record,
     pub previous: Option<Declaration>,
@@ -33,7 +33,7 @@ pub struct Declare {
 
 pub async fn render(
     context: &Context,
-    live: &Live,
+    live: &ClusterCache,
     inputs: &Arc<Inputs>,
     is_upgrade: bool,
     outputs: &Arc<KnownOutputs>,
@@ -42,12 +42,12 @@ pub async fn render(
 }
 
 pub async fn environment(
-    live: &Live,
+    live: &ClusterCache,
     inputs: &Inputs,
     is_upgrade: bool,
     outputs: &Arc<KnownOutputs>,
 ) -> Result<Environment> {
-    let key = Some(live.lens.key.clone());
+    let key = Some(live.summarizer.key.clone());
     Ok(Environment { is_upgrade, key, outputs: outputs.clone(), ..Environment::on(&live.cluster, inputs).await? })
 }
 
@@ -61,8 +61,8 @@ impl Declare {
             };
         };
         let inputs = placement.inputs.as_ref().map_err(Vec::clone)?;
-        let (key, status) = (&self.live.lens.key, &self.record.status);
-        let catalog = self.live.cluster.catalog();
+        let (key, status) = (&self.live.summarizer.key, &self.record.status);
+        let discovery = self.live.cluster.discovery();
         let is_here = self.record.spec.cluster.uid == self.live.cluster.uid;
         let (outputs, lacks_outputs_of) =
             outputs::read(&self.context.home, &self.revision.project, inputs, self.is_preview).await?;
@@ -73,13 +73,13 @@ impl Declare {
                 Hasher::default().part(digest).json(&json!(outputs)).finish()
             })
         };
-        let render_key = seal(self.context.renderer.key(inputs, &catalog).await?);
+        let render_key = seal(self.context.renderer.key(inputs, &discovery).await?);
         let narrow_render_key = if render_key == status.render_key {
             status.narrow_render_key.clone()
         } else {
-            self.context.renderer.narrow_key(inputs, &catalog).await?.map(seal).unwrap_or_default()
+            self.context.renderer.narrow_key(inputs, &discovery).await?.map(seal).unwrap_or_default()
         };
-        let mut wanted = Wanted {
+        let mut wanted = Desired {
             render_key,
             narrow_render_key,
             inputs: seal(inputs.digest),
@@ -102,7 +102,8 @@ impl Declare {
                 rendered.objects.iter().filter(|object| plan::is_bare_namespace(&placement.id, &object.value));
             declaration.bare_namespace = bare.next().map(|object| object.value.id());
             if !is_unchanged && (self.is_preview || declaration.lacks_outputs_of.is_none()) {
-                declaration.foundations = Foundation::unapplied(&rendered, &wanted, &status.inventory, &self.live.lens);
+                declaration.prerequisites =
+                    Prerequisite::unapplied(&rendered, &wanted, &status.inventory, &self.live.summarizer);
             }
             declaration.set_rendered(rendered);
         }
@@ -112,7 +113,7 @@ impl Declare {
         Ok(Declaration { wanted: Some(wanted), ..declaration })
     }
 
-    async fn rendered(&self, inputs: &Arc<Inputs>, wanted: &mut Wanted) -> Result<Arc<Rendered>, Vec<Problem>> {
+    async fn rendered(&self, inputs: &Arc<Inputs>, wanted: &mut Desired) -> Result<Arc<Rendered>, Vec<Problem>> {
         let previous =
             self.previous.as_ref().and_then(|previous| previous.wanted.as_ref().zip(previous.rendered.as_ref()));
         if let Some((before, rendered)) = previous
@@ -121,7 +122,7 @@ impl Declare {
             && rendered.unavailable_groups.is_empty()
         {
             wanted.is_upgrade = before.is_upgrade;
-            let scopes = Scopes::new(Some(self.live.cluster.catalog()));
+            let scopes = Scopes::new(Some(self.live.cluster.discovery()));
             let mut rendered = rendered.clone();
             if rendered.all().any(|object| scopes.is_misplaced(&object.value)) {
                 Arc::make_mut(&mut rendered).rescope(&scopes, &inputs.namespace);
@@ -151,7 +152,7 @@ impl Declare {
         let enlisted: HashSet<ObjectId> = self.record.status.inventory.iter().map(|entry| entry.id()).collect();
         let telling = rendered.objects.iter().map(|object| &object.value).filter(|object| {
             !enlisted.contains(&object.id())
-                && !plan::is_foundation(&object.group_kind())
+                && !plan::is_prerequisite(&object.group_kind())
                 && !plan::holds::is_marked_to_stay(object)
                 && !object.group_kind().is_volume_claim()
         });
@@ -184,11 +185,11 @@ impl Declare {
                 ) {
                     (Some(order), _) => order == Ordering::Less,
                     _ if status.earlier_inputs.contains(&inputs) => true,
-                    // A clone made after the rewind lacks the commit, and only the ledger knows what came before it.
-                    (None, Descent::Lacks) => {
+                    // A clone made after the rewind lacks the commit, and only the project state knows what came before it.
+                    (None, Ancestry::Lacks) => {
                         revision.abandoned.iter().any(|tip| tip.ancestors.iter().any(|id| commit.starts_with(id)))
                     }
-                    (None, descent) => descent == Descent::Precedes,
+                    (None, descent) => descent == Ancestry::Precedes,
                 };
                 is_older.then(|| format!("{} to {inputs}", status.inputs))
             };

@@ -12,16 +12,16 @@ use towpath_core::object::{Object, ObjectId};
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{InventoryEntry, Role, Status};
 use towpath_kube::Lookup;
-use towpath_plan::{Live, Wanted, owner};
+use towpath_plan::{ClusterCache, Desired, owner};
 use towpath_render::{Declared, Environment, Rendered};
 
 /// Renders a service that may have been applied before.
 pub async fn render_again(
     context: &Context,
-    live: &Live,
+    live: &ClusterCache,
     project: &Project,
     inputs: &Arc<Inputs>,
-    wanted: &Wanted,
+    wanted: &Desired,
     status: &Status,
 ) -> Result<Rendered, Vec<Problem>> {
     let environment = declare::environment(live, inputs, wanted.is_upgrade, &wanted.outputs).await?;
@@ -74,7 +74,7 @@ pub async fn render_again(
 /// A renamed service finds what its chart made under the old name, and so leaves it out. The service declares such an
 /// object once, with its live content, so that the object moves and is not deleted with the old service.
 async fn take_over_from_removed_services(
-    live: &Live,
+    live: &ClusterCache,
     project: &Project,
     rendered: &mut Rendered,
     from_scratch: &Rendered,
@@ -99,7 +99,11 @@ async fn take_over_from_removed_services(
 }
 
 /// Helm does its own discovery, so the answer counts only if it was the same before and after the render.
-async fn unavailable_groups(live: &Live, environment: &Environment, rendered: &Rendered) -> Result<Vec<String>> {
+async fn unavailable_groups(
+    live: &ClusterCache,
+    environment: &Environment,
+    rendered: &Rendered,
+) -> Result<Vec<String>> {
     let Some((before, _)) = &environment.cluster else { return Ok(Vec::new()) };
     if rendered.asked_groups.is_empty() {
         return Ok(Vec::new());
@@ -123,9 +127,9 @@ async fn render_from_scratch(context: &Context, inputs: &Inputs, environment: En
     rendered.ok()
 }
 
-async fn exists(live: &Live, entry: &InventoryEntry) -> Result<bool> {
+async fn exists(live: &ClusterCache, entry: &InventoryEntry) -> Result<bool> {
     let id = entry.id();
-    match live.cluster.catalog().find(&entry.api_version, &id.kind) {
+    match live.cluster.discovery().find(&entry.api_version, &id.kind) {
         Lookup::Served(resource) => Ok(live.get(resource, &id).await?.is_some()),
         Lookup::Absent => Ok(false),
         Lookup::Unknown => Ok(true),

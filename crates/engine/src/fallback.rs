@@ -6,16 +6,16 @@
 use super::Source;
 use towpath_config::first_problem;
 use towpath_core::problem::Result;
-use towpath_git::{Commit, Descent};
+use towpath_git::{Ancestry, Commit};
 use towpath_io::threads::blocking;
-use towpath_kube::{Cluster, Ledger};
+use towpath_kube::{Cluster, ProjectState};
 
 /// A folder's edits are in no commit, so a folder has nothing to fall back to.
 async fn last_applied(source: &Source, home: &Cluster, project: &str) -> Result<Option<String>> {
     if source.origin.url().is_none() {
         return Ok(None);
     }
-    let applied: Option<Commit> = Ledger::read(home, project).await?.fact(Ledger::APPLIED);
+    let applied: Option<Commit> = ProjectState::read(home, project).await?.fact(ProjectState::APPLIED);
     Ok(applied.map(|commit| commit.id))
 }
 
@@ -50,7 +50,7 @@ async fn has_reached(source: &Source, applied: &str) -> Result<bool> {
     let applied = applied.to_owned();
     blocking(move || {
         let snapshot = &project.snapshot;
-        snapshot.head_id().is_some_and(|head| snapshot.descent(head, &applied) == Descent::Descends)
+        snapshot.head_id().is_some_and(|head| snapshot.descent(head, &applied) == Ancestry::Descends)
     })
     .await
 }

@@ -15,7 +15,7 @@ use towpath_core::digest::Digest;
 use towpath_core::object::{Object, ObjectId, ServiceId};
 use towpath_core::problem::Result;
 use towpath_io::threads::blocking;
-use towpath_plan::Live;
+use towpath_plan::ClusterCache;
 
 type Ids = Arc<BTreeSet<ObjectId>>;
 
@@ -51,7 +51,7 @@ impl Foresight {
     pub async fn declarers(
         &self,
         context: &Context,
-        live: &Live,
+        live: &ClusterCache,
         stage: &str,
         mut objects: BTreeMap<ObjectId, BTreeSet<String>>,
     ) -> Result<BTreeMap<ObjectId, BTreeSet<String>>> {
@@ -70,7 +70,7 @@ impl Foresight {
         Ok(objects)
     }
 
-    async fn render_differing(&self, context: &Context, live: &Live, stage: &str) -> Result<Differing> {
+    async fn render_differing(&self, context: &Context, live: &ClusterCache, stage: &str) -> Result<Differing> {
         let (project, name) = (self.project.clone(), stage.to_owned());
         let placements = blocking(move || {
             let differs = |service: &String| {
@@ -91,7 +91,7 @@ impl Foresight {
         Ok(join_all(renders.collect::<Vec<_>>()).await.into_iter().collect())
     }
 
-    async fn ids(&self, context: &Context, live: &Live, placement: &Placement) -> Option<Ids> {
+    async fn ids(&self, context: &Context, live: &ClusterCache, placement: &Placement) -> Option<Ids> {
         let inputs = placement.inputs.as_ref().ok()?;
         if let Some(ids) = self.known.lock().await.get(&inputs.digest) {
             return Some(ids.clone());

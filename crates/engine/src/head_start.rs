@@ -8,14 +8,15 @@ use std::sync::Arc;
 use towpath_config::Project;
 use towpath_core::digest::HashKey;
 use towpath_kube::{Cluster, Query, Records, Scope};
-use towpath_plan::{Lens, Live};
+use towpath_plan::{ClusterCache, Summarizer};
 
 const SAMPLE: usize = 20;
 
 /// Whatever fails here is asked again by the step that needs it.
-pub fn begin(home: &Arc<Cluster>, project: &Project, key: &HashKey, scope: &Scope) -> Arc<Live> {
-    let lens = Lens { project: project.name.clone(), key: key.clone(), rules: project.health_rules.clone() };
-    let live = Arc::new(Live::new(home.clone(), lens));
+pub fn begin(home: &Arc<Cluster>, project: &Project, key: &HashKey, scope: &Scope) -> Arc<ClusterCache> {
+    let summarizer =
+        Summarizer { project: project.name.clone(), key: key.clone(), rules: project.health_rules.clone() };
+    let live = Arc::new(ClusterCache::new(home.clone(), summarizer));
     let query = Query { only_first: Some(SAMPLE), ..Records::query(Some(&project.name)) };
     let (begun, scope) = (live.clone(), scope.clone());
     tokio::spawn(async move {

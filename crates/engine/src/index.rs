@@ -11,7 +11,7 @@ use towpath_core::wording::{count, list};
 use towpath_crds::{ClusterRecord, Role};
 use towpath_kube::Record;
 use towpath_plan::holds::{self, Shared};
-use towpath_plan::{Foundation, SharedHolds};
+use towpath_plan::{Prerequisite, SharedHolds};
 
 const MASS_PRUNE: &str = "mass prune";
 
@@ -22,7 +22,7 @@ pub struct Index {
     /// By cluster UID: who declares each object. A service whose declaration is unknown counts with its inventory.
     pub claims: HashMap<String, HashMap<ObjectId, Vec<UnitId>>>,
     /// Who had each Namespace or definition yet to apply.
-    pub founders: HashMap<Foundation, Vec<UnitId>>,
+    pub founders: HashMap<Prerequisite, Vec<UnitId>>,
     pub failed: Vec<UnitId>,
     /// By cluster UID: what a declared autoscaler scales.
     pub autoscaled: HashMap<String, HashSet<ObjectId>>,
@@ -84,9 +84,9 @@ impl Index {
             }
             match &unit.declaration {
                 Some(Err(_)) => index.failed.push(id.clone()),
-                Some(Ok(declared)) if !declared.foundations.is_empty() => {
-                    for foundation in &declared.foundations {
-                        index.founders.entry(foundation.clone()).or_default().push(id.clone());
+                Some(Ok(declared)) if !declared.prerequisites.is_empty() => {
+                    for prerequisite in &declared.prerequisites {
+                        index.founders.entry(prerequisite.clone()).or_default().push(id.clone());
                     }
                 }
                 _ => {}

@@ -25,12 +25,12 @@ mod queue;
 mod replacements;
 mod scheduler;
 mod serve;
+mod service_context;
 mod source;
 mod standings;
 pub mod status;
 mod status_watch;
 mod step;
-mod surroundings;
 pub mod sync;
 mod targets;
 pub mod tree;
@@ -41,19 +41,19 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 pub use environments::Environments;
-pub use once::{Focus, Planner, Report, SyncOptions, check_scope, plan, sync};
+pub use once::{Planner, Report, Selection, SyncOptions, check_scope, plan, sync};
 pub use serve::{Readiness, ServeOptions, serve};
 pub use source::{Source, load, load_for_checking};
-pub use standings::Standings;
+pub use standings::ProgressTracker;
 pub use status_watch::{Reading, StatusWatch};
 pub use targets::{connect, is_unclaimed};
 
 use towpath_config::Project;
 use towpath_core::problem::Result;
 use towpath_crds::events::Listener;
-use towpath_git::{Commit, Descent};
+use towpath_git::{Ancestry, Commit};
 use towpath_io::threads::blocking;
-use towpath_kube::{Cluster, Ledger, Record, install, install_all};
+use towpath_kube::{Cluster, ProjectState, Record, install, install_all};
 use towpath_render::Renderer;
 
 /// What every run needs.
@@ -81,16 +81,17 @@ struct Revision {
     project: Arc<Project>,
     /// A hash of where the repository is.
     location: String,
-    last_applied: Option<(Commit, Descent)>,
+    last_applied: Option<(Commit, Ancestry)>,
     /// The tip that the latest rewind left behind.
     abandoned: Option<Commit>,
 }
 
 impl Revision {
     /// `records` must include those of the services whose tags may have moved.
-    async fn new(loaded: Arc<Project>, ledger: &Ledger, records: &[Record]) -> Result<Self> {
+    async fn new(loaded: Arc<Project>, project_state: &ProjectState, records: &[Record]) -> Result<Self> {
         let project = moved_tags::keep_applied_commits(loaded.clone(), records).await?;
-        let (applied, abandoned): (Option<Commit>, _) = (ledger.fact(Ledger::APPLIED), ledger.fact(Ledger::ABANDONED));
+        let (applied, abandoned): (Option<Commit>, _) =
+            (project_state.fact(ProjectState::APPLIED), project_state.fact(ProjectState::ABANDONED));
         blocking(move || {
             let snapshot = &project.snapshot;
             let last_applied = snapshot.head.as_ref().zip(applied).map(|(head, applied)| {
@@ -119,19 +120,26 @@ impl Revision {
     }
 
     /// Records that this revision is being applied. It writes nothing if that is known.
-    async fn announce(&self, home: &Cluster, ledger: &Ledger) -> Result<()> {
+    async fn announce(&self, home: &Cluster, project_state: &ProjectState) -> Result<()> {
         let rules = Some(&*self.project.health_rules).filter(|rules| !rules.is_empty());
         let stages: Vec<&str> = self.project.stages.iter().map(|stage| stage.name.as_str()).collect();
-        let mut facts =
-            vec![(Ledger::STAGES, json!(stages)), (Ledger::HEALTH_RULES, json!(rules)), (Ledger::PROBLEM, Value::Null)];
-        facts.extend(self.project.snapshot.head.as_ref().map(|head| (Ledger::APPLIED, json!(head))));
-        facts.push((Ledger::REPOSITORY, json!(self.location)));
-        facts.push((Ledger::ABANDONED, json!(self.abandoned)));
-        facts.retain(|(key, fact)| !ledger.has(key, fact));
+        let mut facts = vec![
+            (ProjectState::STAGES, json!(stages)),
+            (ProjectState::HEALTH_RULES, json!(rules)),
+            (ProjectState::PROBLEM, Value::Null),
+        ];
+        facts.extend(self.project.snapshot.head.as_ref().map(|head| (ProjectState::APPLIED, json!(head))));
+        facts.push((ProjectState::REPOSITORY, json!(self.location)));
+        facts.push((ProjectState::ABANDONED, json!(self.abandoned)));
+        facts.retain(|(key, fact)| !project_state.has(key, fact));
         if facts.is_empty() {
             return Ok(());
         }
-        Ledger::write(home, &self.project.name, facts.into_iter().map(|(key, fact)| (key.to_owned(), fact)).collect())
-            .await
+        ProjectState::write(
+            home,
+            &self.project.name,
+            facts.into_iter().map(|(key, fact)| (key.to_owned(), fact)).collect(),
+        )
+        .await
     }
 }

@@ -12,14 +12,14 @@ use super::{Context, Revision, head_start, install_for, project_rename};
 use crate::sync::Outcome;
 use towpath_config::Project;
 use towpath_controllers as controllers;
-use towpath_controllers::{Share, workflow};
+use towpath_controllers::{ControllerScope, workflow};
 use towpath_core::digest::{HashKey, random_hex};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::suggest;
 use towpath_crds::SyncState;
-use towpath_kube::{Attempt, Holder, Lease, Ledger, Record, Records, Resource, Scope, hash_key, stored_hash_key};
-use towpath_plan::{Live, ServicePlan};
+use towpath_kube::{Attempt, Holder, Lease, ProjectState, Record, Records, Resource, Scope, hash_key, stored_hash_key};
+use towpath_plan::{ClusterCache, ServicePlan};
 
 pub struct SyncOptions {
     pub scope: Scope,
@@ -39,7 +39,7 @@ pub struct Report {
 
 /// What a plan is about.
 #[derive(Clone, Default)]
-pub struct Focus {
+pub struct Selection {
     pub scope: Scope,
     /// Of those within the scope, only these.
     pub only: Option<BTreeSet<ServiceId>>,
@@ -47,7 +47,7 @@ pub struct Focus {
     pub examined: BTreeSet<ServiceId>,
 }
 
-impl From<Scope> for Focus {
+impl From<Scope> for Selection {
     fn from(scope: Scope) -> Self {
         Self { scope, ..Self::default() }
     }
@@ -57,7 +57,7 @@ impl From<Scope> for Focus {
 pub struct Planner {
     context: Context,
     key: HashKey,
-    ledger: Ledger,
+    project_state: ProjectState,
     records: Vec<Record>,
 }
 
@@ -70,13 +70,14 @@ impl Planner {
     async fn with_key(context: Context, project: &str, key: HashKey) -> Result<Self> {
         let context = Context { home: context.home.for_planning(), ..context };
         let (home, records) = (&context.home, Records(&context.home));
-        let (ledger, records) = tokio::try_join!(Ledger::read(home, project), records.list(Some(project)))?;
-        Ok(Self { context, key, ledger, records })
+        let (project_state, records) =
+            tokio::try_join!(ProjectState::read(home, project), records.list(Some(project)))?;
+        Ok(Self { context, key, project_state, records })
     }
 
     pub fn ignore_suspensions(&mut self) {
-        for suspension in self.ledger.suspensions(chrono::Utc::now()) {
-            self.ledger.remove(&Ledger::suspension_key(&suspension.scope));
+        for suspension in self.project_state.suspensions(chrono::Utc::now()) {
+            self.project_state.remove(&ProjectState::suspension_key(&suspension.scope));
         }
     }
 
@@ -85,22 +86,23 @@ impl Planner {
     }
 
     /// In the shipyard's order, removed stages last.
-    pub async fn plan(&self, project: Arc<Project>, focus: Focus) -> Result<Vec<ServicePlan>> {
+    pub async fn plan(&self, project: Arc<Project>, focus: Selection) -> Result<Vec<ServicePlan>> {
         self.plan_from(None, project, focus).await
     }
 
     async fn plan_from(
         &self,
-        live: Option<Arc<Live>>,
+        live: Option<Arc<ClusterCache>>,
         project: Arc<Project>,
-        focus: Focus,
+        focus: Selection,
     ) -> Result<Vec<ServicePlan>> {
-        let revision = Revision::new(project.clone(), &self.ledger, &self.records).await?;
+        let revision = Revision::new(project.clone(), &self.project_state, &self.records).await?;
         let rename = project_rename::hold(&self.context.home, &project, &self.records).await?;
-        let (context, key, ledger) = (self.context.clone(), self.key.clone(), self.ledger.clone());
-        let mut scheduler = Scheduler::new(context, Mode::Plan, focus, key, revision, ledger, self.records.clone())
-            .with_head_start(live)
-            .with_project_rename(rename);
+        let (context, key, project_state) = (self.context.clone(), self.key.clone(), self.project_state.clone());
+        let mut scheduler =
+            Scheduler::new(context, Mode::Plan, focus, key, revision, project_state, self.records.clone())
+                .with_head_start(live)
+                .with_project_rename(rename);
         scheduler.run().await?;
         let units =
             std::mem::take(&mut scheduler.units).into_iter().filter(|(id, _)| scheduler.is_in_scope(&id.service));
@@ -180,26 +182,28 @@ async fn sync_as_holder(
     let (home, records) = (context.home.clone(), Records(&context.home));
     let key = hash_key(&home).await?;
     let live = head_start::begin(&home, &project, &key, &options.scope);
-    let (ledger, records) = tokio::try_join!(Ledger::read(&home, &project.name), records.list(Some(&project.name)))?;
+    let (project_state, records) =
+        tokio::try_join!(ProjectState::read(&home, &project.name), records.list(Some(&project.name)))?;
     check_scope(&project, &records, &options.scope)?;
-    let revision = Revision::new(project.clone(), &ledger, &records).await?;
+    let revision = Revision::new(project.clone(), &project_state, &records).await?;
     if project.snapshot.is_checkout && !options.is_revision_named {
         refuse_if_behind(&revision)?;
     }
-    let rename = project_rename::track(&home, &project, &ledger, &records).await?;
-    revision.announce(&home, &ledger).await?;
+    let rename = project_rename::track(&home, &project, &project_state, &records).await?;
+    revision.announce(&home, &project_state).await?;
 
     let mode = Mode::Sync { awaits_health: options.awaits_health };
     let (share, settings) = (share_of(&project, &records, &options.scope), context.terraform.clone());
     let workflows = context.workflows.clone();
-    let mut scheduler = Scheduler::new(context, mode, options.scope.clone().into(), key, revision, ledger, records)
-        .with_head_start(Some(live))
-        .with_project_rename(rename);
-    let has_runs = !home.catalog().versions(&Resource::workflow_runs().id("", "").kind).is_empty();
+    let mut scheduler =
+        Scheduler::new(context, mode, options.scope.clone().into(), key, revision, project_state, records)
+            .with_head_start(Some(live))
+            .with_project_rename(rename);
+    let has_runs = !home.discovery().versions(&Resource::workflow_runs().id("", "").kind).is_empty();
     let run = async {
         tokio::select! {
             run = tokio::time::timeout_at(deadline, scheduler.run()) => run.map_or(Ok(true), |run| run.map(|()| false)),
-            never = workflow::follow(&home, &workflows, workflow::Share::Declared(project.name.clone())), if has_runs => match never {},
+            never = workflow::follow(&home, &workflows, workflow::ControllerScope::Declared(project.name.clone())), if has_runs => match never {},
         }
     };
     let is_overdue = match share {
@@ -238,7 +242,7 @@ async fn sync_as_holder(
 }
 
 /// `None` if the project has nothing for the controllers, in Git or on record.
-fn share_of(project: &Project, records: &[Record], scope: &Scope) -> Option<Share> {
+fn share_of(project: &Project, records: &[Record], scope: &Scope) -> Option<ControllerScope> {
     let declared = project
         .placements
         .values()
@@ -253,7 +257,7 @@ fn share_of(project: &Project, records: &[Record], scope: &Scope) -> Option<Shar
     let ids: Vec<ServiceId> =
         declared.map(|placement| placement.id.clone()).chain(recorded.map(|record| record.spec.id())).collect();
     let has_pools = ids.iter().any(|id| id.is_claim() || *id == ServiceId::of_pools());
-    (!ids.is_empty()).then(|| Share { project: project.name.clone(), scope: scope.clone(), has_pools })
+    (!ids.is_empty()).then(|| ControllerScope { project: project.name.clone(), scope: scope.clone(), has_pools })
 }
 
 fn refuse_if_behind(revision: &Revision) -> Result<()> {

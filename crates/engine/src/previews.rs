@@ -6,12 +6,12 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::scheduler::{Message, Mode, Scheduler};
-use super::serve::forward_ledger;
-use super::{Context, Focus, Revision, connect, install_for};
+use super::serve::forward_project_state;
+use super::{Context, Revision, Selection, connect, install_for};
 use towpath_config::Project;
 use towpath_core::object::{Object, PROJECT_LABEL, STAGE_LABEL};
 use towpath_core::problem::{Problem, Result};
-use towpath_kube::{Ledger, Record, Records, Resource, hash_key};
+use towpath_kube::{ProjectState, Record, Records, Resource, hash_key};
 
 /// Of one attempt, so that a finalizer that nothing clears gets reported.
 const LONGEST_REMOVAL: Duration = Duration::from_secs(300);
@@ -29,9 +29,9 @@ fn revision(project: Arc<Project>) -> Revision {
 
 async fn scheduler(context: &Context, mode: Mode, project: Arc<Project>) -> Result<Scheduler> {
     let home = &context.home;
-    let (key, ledger, records) =
-        tokio::try_join!(hash_key(home), Ledger::read(home, &project.name), records_of(context, &project))?;
-    Ok(Scheduler::new(context.clone(), mode, Focus::default(), key, revision(project), ledger, records))
+    let (key, project_state, records) =
+        tokio::try_join!(hash_key(home), ProjectState::read(home, &project.name), records_of(context, &project))?;
+    Ok(Scheduler::new(context.clone(), mode, Selection::default(), key, revision(project), project_state, records))
 }
 
 /// The preview's end would take all that is in there along.
@@ -64,7 +64,7 @@ pub async fn keep(context: &Context, mut projects: watch::Receiver<Arc<Project>>
     tokio::select! {
         ended = scheduler.run() => ended,
         () = forward_projects => Ok(()),
-        () = forward_ledger(&context.home, &first.name, &sender) => Ok(()),
+        () = forward_project_state(&context.home, &first.name, &sender) => Ok(()),
     }
 }
 

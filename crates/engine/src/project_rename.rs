@@ -10,9 +10,9 @@ use towpath_config::{Project, project_name_at};
 use towpath_core::problem::Result;
 use towpath_core::wording::count;
 use towpath_crds::Hold;
-use towpath_git::{Commit, Descent};
+use towpath_git::{Ancestry, Commit};
 use towpath_io::threads::blocking;
-use towpath_kube::{Cluster, Lease, Ledger, Record, Records};
+use towpath_kube::{Cluster, Lease, ProjectState, Record, Records};
 use towpath_plan::holds;
 
 struct Rename {
@@ -30,25 +30,25 @@ pub async fn hold(home: &Cluster, project: &Arc<Project>, records: &[Record]) ->
     Ok(find(home, project, records).await?.map(|rename| rename.hold))
 }
 
-/// Finds that hold for the holder of the project's Lease, and notes the new name in the old project's ledger.
+/// Finds that hold for the holder of the project's Lease, and notes the new name in the old project's project state.
 /// It also cleans up after a rename that has been undone.
 pub async fn track(
     home: &Cluster,
     project: &Arc<Project>,
-    ledger: &Ledger,
+    project_state: &ProjectState,
     records: &[Record],
 ) -> Result<Option<Hold>> {
-    if let Some(new_name) = ledger.fact::<String>(Ledger::RENAMED_TO) {
+    if let Some(new_name) = project_state.fact::<String>(ProjectState::RENAMED_TO) {
         clean_up(home, &new_name).await?;
-        Ledger::write(home, &project.name, vec![(Ledger::RENAMED_TO.to_owned(), Value::Null)]).await?;
+        ProjectState::write(home, &project.name, vec![(ProjectState::RENAMED_TO.to_owned(), Value::Null)]).await?;
     }
     let Some(Rename { old_name, hold }) = find(home, project, records).await? else { return Ok(None) };
-    if let Some(earlier_name) = Ledger::read(home, &old_name).await?.fact::<String>(Ledger::RENAMED_TO)
+    if let Some(earlier_name) = ProjectState::read(home, &old_name).await?.fact::<String>(ProjectState::RENAMED_TO)
         && earlier_name != project.name
     {
         clean_up(home, &earlier_name).await?;
     }
-    Ledger::write(home, &old_name, vec![(Ledger::RENAMED_TO.to_owned(), json!(project.name))]).await?;
+    ProjectState::write(home, &old_name, vec![(ProjectState::RENAMED_TO.to_owned(), json!(project.name))]).await?;
     Ok(Some(hold))
 }
 
@@ -56,13 +56,13 @@ async fn find(home: &Cluster, project: &Arc<Project>, records: &[Record]) -> Res
     if project.preview_of.is_some() || objects_in(records) > 0 {
         return Ok(None);
     }
-    let mut ledgers = Ledger::read_all(home).await?;
-    ledgers.remove(&project.name);
+    let mut project_states = ProjectState::read_all(home).await?;
+    project_states.remove(&project.name);
     let loaded = project.clone();
     let earlier_names = blocking(move || {
         let location = json!(loaded.snapshot.location());
-        ledgers.retain(|name, ledger| is_same_repository(&loaded, &location, name, ledger));
-        ledgers.into_keys()
+        project_states.retain(|name, project_state| is_same_repository(&loaded, &location, name, project_state));
+        project_states.into_keys()
     });
     for old_name in earlier_names.await? {
         let objects = objects_in(&Records(home).list(Some(&old_name)).await?);
@@ -79,19 +79,19 @@ async fn find(home: &Cluster, project: &Arc<Project>, records: &[Record]) -> Res
     Ok(None)
 }
 
-/// Whether the project called `name`, whose ledger this is, was applied from the same folder of the same repository.
-fn is_same_repository(project: &Project, location: &Value, name: &str, ledger: &Ledger) -> bool {
+/// Whether the project called `name`, whose project state this is, was applied from the same folder of the same repository.
+fn is_same_repository(project: &Project, location: &Value, name: &str, project_state: &ProjectState) -> bool {
     let snapshot = &project.snapshot;
-    let is_same_place = ledger.has(Ledger::REPOSITORY, location);
-    let Some((head, applied)) = snapshot.head_id().zip(ledger.fact::<Commit>(Ledger::APPLIED)) else {
+    let is_same_place = project_state.has(ProjectState::REPOSITORY, location);
+    let Some((head, applied)) = snapshot.head_id().zip(project_state.fact::<Commit>(ProjectState::APPLIED)) else {
         return is_same_place;
     };
     match snapshot.descent(head, &applied.id) {
         // One repository may hold several projects, each in a folder of its own.
-        Descent::Descends => is_same_place || project_name_at(snapshot, &applied.id).as_deref() == Some(name),
+        Ancestry::Descends => is_same_place || project_name_at(snapshot, &applied.id).as_deref() == Some(name),
         // Another repository has been put at that place, unless a forced push has kept some of the history.
-        Descent::Lacks => is_same_place && applied.ancestors.iter().any(|id| snapshot.commit(id).is_some()),
-        Descent::Precedes | Descent::Diverges | Descent::Unknown => is_same_place,
+        Ancestry::Lacks => is_same_place && applied.ancestors.iter().any(|id| snapshot.commit(id).is_some()),
+        Ancestry::Precedes | Ancestry::Diverges | Ancestry::Unknown => is_same_place,
     }
 }
 
@@ -110,8 +110,9 @@ async fn clean_up(home: &Cluster, project: &str) -> Result<()> {
     for record in &records {
         Records(home).delete(record).await?;
     }
-    // Its ledger may hold a confirmation, which must not let the same rename through on another day.
-    let ledger = Ledger::read(home, project).await?;
-    let confirmations = ledger.confirmations().map(|(hold, _)| (Ledger::confirmation_key(hold), Value::Null));
-    Ledger::write(home, project, confirmations.collect()).await
+    // Its project state may hold a confirmation, which must not let the same rename through on another day.
+    let project_state = ProjectState::read(home, project).await?;
+    let confirmations =
+        project_state.confirmations().map(|(hold, _)| (ProjectState::confirmation_key(hold), Value::Null));
+    ProjectState::write(home, project, confirmations.collect()).await
 }

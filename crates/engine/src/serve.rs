@@ -24,7 +24,9 @@ use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::events::Listener;
 use towpath_kube::tenant::Tenant;
-use towpath_kube::{Attempt, Cluster, Holder, HomeOptions, Lease, Ledger, Record, Records, Scope, Seen, hash_key};
+use towpath_kube::{
+    Attempt, Cluster, Holder, HomeOptions, Lease, ProjectState, Record, Records, Scope, WatchEvent, hash_key,
+};
 use towpath_render::Renderer;
 
 pub struct ServeOptions {
@@ -72,8 +74,8 @@ impl std::fmt::Display for Readiness {
 /// After giving a project up, so that the other server gets it.
 const HANDOVER: Duration = Duration::from_secs(3);
 
-/// How often the ledger is read beside its watch, which can stall without any sign of it.
-const LEDGER_POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// How often the project state is read beside its watch, which can stall without any sign of it.
+const PROJECT_STATE_POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// What a new state of the repository is compared with.
 enum Baseline<'a> {
@@ -203,17 +205,24 @@ impl Server {
             // The last holder may have gone further while this server stood by.
             fallback::catch_up_with_last_applied(&self.options.source, &home, &name).await?;
             let (mut latest, records) = (self.latest.clone(), Records(&home));
-            let (key, ledger, records) =
-                tokio::try_join!(hash_key(&home), Ledger::read(&home, &name), records.list(Some(&name)))?;
+            let (key, project_state, records) =
+                tokio::try_join!(hash_key(&home), ProjectState::read(&home, &name), records.list(Some(&name)))?;
             let revision = publish(&home, &name, &mut latest, Baseline::Records(&records))
                 .await?
                 .ok_or_else(|| Problem::new("the repository is not loaded"))?;
-            let rename = project_rename::track(&home, &revision.project, &ledger, &records).await?;
+            let rename = project_rename::track(&home, &revision.project, &project_state, &records).await?;
             let uids = records.iter().map(|record| record.uid.clone()).collect();
             let companion = (self.options.companion)(context.clone(), first);
-            let mut scheduler =
-                Scheduler::new(context, Mode::Serve, scope.clone().into(), key, revision.clone(), ledger, records)
-                    .with_project_rename(rename);
+            let mut scheduler = Scheduler::new(
+                context,
+                Mode::Serve,
+                scope.clone().into(),
+                key,
+                revision.clone(),
+                project_state,
+                records,
+            )
+            .with_project_rename(rename);
             let sender = scheduler.sender();
             tracing::info!(project = %name, repository = %self.options.source.origin, cluster = %home.url, "reconciling");
             self.readiness.send_replace(Readiness::Reconciling { project: name.clone() });
@@ -222,9 +231,9 @@ impl Server {
             tokio::select! {
                 Some(ended) = tasks.join_next() => ended.map_err(|error| Problem::new(error.to_string()).hint("please report this"))?,
                 () = announce => Ok(()),
-                never = workflow::follow(&home, &self.options.workflows, workflow::Share::Project(name.clone())) => match never {},
+                never = workflow::follow(&home, &self.options.workflows, workflow::ControllerScope::Project(name.clone())) => match never {},
                 ended = forward_revisions(&home, revision, latest, &sender) => ended,
-                () = forward_ledger(&home, &name, &sender) => Ok(()),
+                () = forward_project_state(&home, &name, &sender) => Ok(()),
                 () = forward_deletions(&home, &name, uids, &sender) => Ok(()),
             }
         };
@@ -238,7 +247,7 @@ impl Server {
     }
 }
 
-/// Writes the repository's state to the ledger, where `status` finds it. Returns the revision if it is new.
+/// Writes the repository's state to the project state, where `status` finds it. Returns the revision if it is new.
 async fn publish(
     home: &Cluster,
     name: &str,
@@ -246,21 +255,23 @@ async fn publish(
     baseline: Baseline<'_>,
 ) -> Result<Option<Revision>> {
     let Latest { project, problems } = latest.borrow_and_update().clone();
-    let ledger = Ledger::read(home, name).await?;
+    let project_state = ProjectState::read(home, name).await?;
     let revision = match (project, baseline) {
-        (Some(project), Baseline::Records(records)) => Some(Revision::new(project, &ledger, records).await?),
+        (Some(project), Baseline::Records(records)) => Some(Revision::new(project, &project_state, records).await?),
         (Some(project), Baseline::InForce(current)) if !Arc::ptr_eq(&project, &current.loaded) => {
             let records = moved_tags::records_of_changed_pins(home, &project, &current.project).await?;
-            Some(Revision::new(project, &ledger, &records).await?)
+            Some(Revision::new(project, &project_state, &records).await?)
         }
         _ => None,
     };
     if let Some(revision) = &revision {
-        revision.announce(home, &ledger).await?;
+        revision.announce(home, &project_state).await?;
     }
     let problem = json!(problems.first().map(ToString::to_string));
-    if (revision.is_some() && !problem.is_null()) || (revision.is_none() && !ledger.has(Ledger::PROBLEM, &problem)) {
-        Ledger::write(home, name, vec![(Ledger::PROBLEM.to_owned(), problem)]).await?;
+    if (revision.is_some() && !problem.is_null())
+        || (revision.is_none() && !project_state.has(ProjectState::PROBLEM, &problem))
+    {
+        ProjectState::write(home, name, vec![(ProjectState::PROBLEM.to_owned(), problem)]).await?;
     }
     Ok(revision)
 }
@@ -281,31 +292,31 @@ async fn forward_revisions(
     Ok(())
 }
 
-pub(super) async fn forward_ledger(home: &Cluster, project: &str, sender: &mpsc::UnboundedSender<Message>) {
+pub(super) async fn forward_project_state(home: &Cluster, project: &str, sender: &mpsc::UnboundedSender<Message>) {
     let events = AtomicUsize::new(0);
     let forward = |seen| {
-        let ledger = match seen {
-            Seen::Present(object) => Ledger::of_object(&object),
-            Seen::Gone(_) => Ledger::default(),
+        let project_state = match seen {
+            WatchEvent::Present(object) => ProjectState::of_object(&object),
+            WatchEvent::Gone(_) => ProjectState::default(),
             _ => return,
         };
         events.fetch_add(1, Ordering::Relaxed);
-        let _ = sender.send(Message::Ledger(ledger));
+        let _ = sender.send(Message::ProjectState(project_state));
     };
     let poll = async {
         loop {
-            tokio::time::sleep(LEDGER_POLL_INTERVAL).await;
+            tokio::time::sleep(PROJECT_STATE_POLL_INTERVAL).await;
             let events_before = events.load(Ordering::Relaxed);
             // If the watch has spoken meanwhile, this answer may be the older one.
-            if let Ok(ledger) = Ledger::read(home, project).await
+            if let Ok(project_state) = ProjectState::read(home, project).await
                 && events.load(Ordering::Relaxed) == events_before
             {
-                let _ = sender.send(Message::Ledger(ledger));
+                let _ = sender.send(Message::ProjectState(project_state));
             }
         }
     };
-    let resource = Ledger::resource();
-    let query = Ledger::query(project);
+    let resource = ProjectState::resource();
+    let query = ProjectState::query(project);
     tokio::select! {
         () = home.follow(&resource, &query, None, forward) => {}
         () = poll => {}
@@ -320,17 +331,17 @@ async fn forward_deletions(
 ) {
     let mut unseen = HashSet::new();
     let forward = |seen| match seen {
-        Seen::Listing => unseen.extend(known.drain()),
-        Seen::Present(record) => {
+        WatchEvent::Listing => unseen.extend(known.drain()),
+        WatchEvent::Present(record) => {
             unseen.remove(record.uid());
             known.insert(record.uid().to_owned());
         }
-        Seen::Listed { .. } => unseen.drain().for_each(|uid| _ = sender.send(Message::RecordDeleted(uid))),
-        Seen::Gone(record) => {
+        WatchEvent::Listed { .. } => unseen.drain().for_each(|uid| _ = sender.send(Message::RecordDeleted(uid))),
+        WatchEvent::Gone(record) => {
             known.remove(record.uid());
             let _ = sender.send(Message::RecordDeleted(record.uid().to_owned()));
         }
-        Seen::Interrupted => {}
+        WatchEvent::Interrupted => {}
     };
     home.follow(&Records::resource(), &Records::query(Some(project)), None, forward).await
 }

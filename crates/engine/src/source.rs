@@ -21,7 +21,7 @@ use towpath_io::threads::{blocking, lock};
 /// A folder is read only after this much quiet, since a save or a checkout is many writes.
 const QUIET: Duration = Duration::from_millis(100);
 const LONGEST_WAIT_FOR_QUIET: Duration = Duration::from_secs(5);
-const MOST_DISTURBED_READS: u32 = 30;
+const MAX_DISTURBED_READS: u32 = 30;
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Default)]
@@ -176,7 +176,7 @@ async fn follow(
         if let Some((folder, (places, is_being_rewritten))) = folder.as_mut().zip(on_disk)
             && !folder.was_still(places, is_being_rewritten).await
         {
-            if folder.disturbed > MOST_DISTURBED_READS {
+            if folder.disturbed > MAX_DISTURBED_READS {
                 let problem = Problem::new("the folder keeps changing, or Git's index.lock was left in it")
                     .hint("it is read once that ends");
                 latest.send_if_modified(|latest| {

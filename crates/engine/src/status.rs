@@ -17,8 +17,8 @@ use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::suggest;
 use towpath_crds::{HealthState, SyncState};
 use towpath_git::Commit;
-use towpath_kube::{Cluster, Lease, Ledger, Record, Records, Scope, Suspension, stored_hash_key};
-use towpath_plan::{Lens, Live};
+use towpath_kube::{Cluster, Lease, ProjectState, Record, Records, Scope, Suspension, stored_hash_key};
+use towpath_plan::{ClusterCache, Summarizer};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -79,7 +79,7 @@ impl ServiceStatus {
         }
     }
 
-    /// The ledger knows of a suspension, and of its end, before the record does.
+    /// The project state knows of a suspension, and of its end, before the record does.
     pub fn heed(&mut self, suspensions: &[Suspension]) {
         match suspensions.iter().find(|suspension| suspension.scope.covers(&self.id())) {
             Some(suspension) => (self.sync, self.message) = (SyncState::Suspended, suspension.to_string()),
@@ -135,11 +135,13 @@ async fn of_project(
     mut records: Vec<Record>,
     allow_exec_plugins: bool,
 ) -> Result<ProjectStatus> {
-    let (ledger, is_served) = tokio::try_join!(Ledger::read(home, &project), Lease::is_served(home, &project))?;
+    let (project_state, is_served) =
+        tokio::try_join!(ProjectState::read(home, &project), Lease::is_served(home, &project))?;
     if !is_served {
         let key = stored_hash_key(home).await?;
-        let rules = ledger.fact::<Vec<HealthRule>>(Ledger::HEALTH_RULES).unwrap_or_default().into();
-        let lens = Lens { project: project.clone(), key: key.clone().map_or_else(HashKey::throwaway, Ok)?, rules };
+        let rules = project_state.fact::<Vec<HealthRule>>(ProjectState::HEALTH_RULES).unwrap_or_default().into();
+        let summarizer =
+            Summarizer { project: project.clone(), key: key.clone().map_or_else(HashKey::throwaway, Ok)?, rules };
         let mut by_cluster: BTreeMap<ClusterRef, Vec<&mut Record>> = BTreeMap::new();
         for record in &mut records {
             by_cluster
@@ -148,17 +150,19 @@ async fn of_project(
                 .push(record);
         }
         let refreshes = by_cluster.into_iter().map(|(name, records)| {
-            let (lens, can_tell_drift) = (lens.clone(), key.is_some());
+            let (summarizer, can_tell_drift) = (summarizer.clone(), key.is_some());
             async move {
-                let live = connect(home, &name, allow_exec_plugins).await.map(|cluster| Live::new(cluster, lens));
+                let live = connect(home, &name, allow_exec_plugins)
+                    .await
+                    .map(|cluster| ClusterCache::new(cluster, summarizer));
                 join_all(records.into_iter().map(|record| refresh(record, &live, can_tell_drift))).await
             }
         });
         join_all(refreshes).await;
     }
 
-    let suspensions = ledger.suspensions(Utc::now());
-    let mut stages: Vec<String> = ledger.fact(Ledger::STAGES).unwrap_or_default();
+    let suspensions = project_state.suspensions(Utc::now());
+    let mut stages: Vec<String> = project_state.fact(ProjectState::STAGES).unwrap_or_default();
     let mut services: Vec<ServiceStatus> = records.iter().map(ServiceStatus::of).collect();
     for service in &mut services {
         service.heed(&suspensions);
@@ -170,20 +174,20 @@ async fn of_project(
     services.sort_by_cached_key(|service| {
         (stages.iter().position(|stage| *stage == service.stage), service.service.clone())
     });
-    let commit = ledger.fact::<Commit>(Ledger::APPLIED).map(|commit| commit.id);
+    let commit = project_state.fact::<Commit>(ProjectState::APPLIED).map(|commit| commit.id);
     Ok(ProjectStatus {
         project,
         commit,
         is_served,
-        problem: ledger.fact(Ledger::PROBLEM).filter(|_| is_served),
+        problem: project_state.fact(ProjectState::PROBLEM).filter(|_| is_served),
         stages,
         suspensions,
         services,
-        confirmed: ledger.confirmations().map(|(hold, _)| hold.to_owned()).collect(),
+        confirmed: project_state.confirmations().map(|(hold, _)| hold.to_owned()).collect(),
     })
 }
 
-async fn refresh(record: &mut Record, live: &Result<Live>, can_tell_drift: bool) {
+async fn refresh(record: &mut Record, live: &Result<ClusterCache>, can_tell_drift: bool) {
     let applied = record.status.applied();
     let look = async {
         let live = live.as_ref().map_err(Problem::clone)?;

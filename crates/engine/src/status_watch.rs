@@ -1,4 +1,4 @@
-//! A project's statuses and its ledger, kept in memory by watches, since listing thousands of records takes seconds.
+//! A project's statuses and its project state, kept in memory by watches, since listing thousands of records takes seconds.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::status::ServiceStatus;
 use towpath_config::preview_stage;
 use towpath_core::object::Object;
-use towpath_kube::{Cluster, Ledger, Record, Records, Seen, Suspension};
+use towpath_kube::{Cluster, ProjectState, Record, Records, Suspension, WatchEvent};
 
 /// How long a reader waits for the first list.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -27,7 +27,7 @@ struct Known {
     statuses: Statuses,
     /// Takes the place of `statuses` once the list that is under way is whole.
     coming: Option<Statuses>,
-    ledger: Ledger,
+    project_state: ProjectState,
     is_current: bool,
 }
 
@@ -47,14 +47,16 @@ fn status_of(mut record: Value) -> Arc<ServiceStatus> {
 }
 
 impl Known {
-    fn take_in(&mut self, seen: Seen) {
+    fn take_in(&mut self, seen: WatchEvent) {
         let statuses = self.coming.as_mut().unwrap_or(&mut self.statuses);
         match seen {
-            Seen::Present(record) => _ = statuses.insert(record.name().to_owned(), status_of(record)),
-            Seen::Gone(record) => _ = statuses.remove(record.name()),
-            Seen::Listing => self.coming = Some(Statuses::new()),
-            Seen::Listed { .. } => (self.statuses, self.is_current) = (self.coming.take().unwrap_or_default(), true),
-            Seen::Interrupted => self.is_current = false,
+            WatchEvent::Present(record) => _ = statuses.insert(record.name().to_owned(), status_of(record)),
+            WatchEvent::Gone(record) => _ = statuses.remove(record.name()),
+            WatchEvent::Listing => self.coming = Some(Statuses::new()),
+            WatchEvent::Listed { .. } => {
+                (self.statuses, self.is_current) = (self.coming.take().unwrap_or_default(), true)
+            }
+            WatchEvent::Interrupted => self.is_current = false,
         }
     }
 }
@@ -72,14 +74,19 @@ impl StatusWatch {
     pub async fn follow(&self, home: &Cluster, project: &str) {
         let _following = Following(self);
         let on_record = |seen| self.0.send_modify(|known| known.take_in(seen));
-        let on_ledger = |seen| match seen {
-            Seen::Present(ledger) => self.0.send_modify(|known| known.ledger = Ledger::of_object(&ledger)),
-            Seen::Gone(_) => self.0.send_modify(|known| known.ledger = Ledger::default()),
-            Seen::Listing | Seen::Listed { .. } | Seen::Interrupted => {}
+        let on_project_state = |seen| match seen {
+            WatchEvent::Present(project_state) => {
+                self.0.send_modify(|known| known.project_state = ProjectState::of_object(&project_state))
+            }
+            WatchEvent::Gone(_) => self.0.send_modify(|known| known.project_state = ProjectState::default()),
+            WatchEvent::Listing | WatchEvent::Listed { .. } | WatchEvent::Interrupted => {}
         };
         let (records, of_project) = (Records::resource(), Records::query(Some(project)));
-        let (ledgers, own) = (Ledger::resource(), Ledger::query(project));
-        tokio::join!(home.follow(&records, &of_project, None, on_record), home.follow(&ledgers, &own, None, on_ledger));
+        let (project_states, own) = (ProjectState::resource(), ProjectState::query(project));
+        tokio::join!(
+            home.follow(&records, &of_project, None, on_record),
+            home.follow(&project_states, &own, None, on_project_state)
+        );
     }
 
     pub async fn read(&self) -> Reading {
@@ -87,8 +94,8 @@ impl StatusWatch {
         let known = self.0.borrow();
         Reading {
             services: known.statuses.values().cloned().collect(),
-            suspensions: known.ledger.suspensions(Utc::now()),
-            previews: known.ledger.previews().map(|term| preview_stage(term.pull_request)).collect(),
+            suspensions: known.project_state.suspensions(Utc::now()),
+            previews: known.project_state.previews().map(|term| preview_stage(term.pull_request)).collect(),
             is_current: known.is_current,
         }
     }

@@ -14,8 +14,8 @@ use towpath_config::ClusterRef;
 use towpath_core::backoff::Backoff;
 use towpath_core::problem::{Problem, Reason, Result};
 use towpath_crds::SYSTEM_NAMESPACE;
-use towpath_kube::{Access, Catalog, Cluster, Resource, read_kubeconfig};
-use towpath_plan::Live;
+use towpath_kube::{Access, Cluster, Discovery, Resource, read_kubeconfig};
+use towpath_plan::ClusterCache;
 
 /// How often a kubeconfig is read again, and the cluster asked for its kinds.
 const PROBE_EVERY: Duration = Duration::from_secs(15);
@@ -23,9 +23,9 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(10);
 
 pub struct Target {
     /// `None` until the first attempt ends.
-    pub live: Option<Result<Arc<Live>>>,
+    pub live: Option<Result<Arc<ClusterCache>>>,
     /// As of the declarations.
-    pub catalog: Arc<Catalog>,
+    pub discovery: Arc<Discovery>,
     /// The units whose declarations are out of date.
     pub undeclared: HashSet<UnitId>,
     pub busy: usize,
@@ -49,7 +49,7 @@ impl Target {
         let task = AbortOnDropHandle::new(tokio::spawn(keep_connected(context, cluster, probe_now.clone(), report)));
         Self {
             live: None,
-            catalog: Arc::default(),
+            discovery: Arc::default(),
             undeclared: HashSet::new(),
             busy: 0,
             queue: Queue::default(),
@@ -71,7 +71,7 @@ impl Target {
         self.unrested.remove(id);
     }
 
-    pub fn reached(&self) -> Option<&Arc<Live>> {
+    pub fn reached(&self) -> Option<&Arc<ClusterCache>> {
         self.live.as_ref()?.as_ref().ok()
     }
 

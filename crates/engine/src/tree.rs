@@ -17,10 +17,10 @@ use towpath_crds::{HealthState, InventoryEntry, Role};
 use towpath_kube::{Cluster, Lookup, Query, Resource};
 use towpath_plan::{Health, assess, explain};
 
-pub const MOST_OBJECTS: usize = 300;
+pub const MAX_OBJECTS: usize = 300;
 const READS_AT_ONCE: usize = 16;
-const MOST_CHILDREN: usize = 100;
-const MOST_EVENTS: usize = 5;
+const MAX_CHILDREN: usize = 100;
+const MAX_EVENTS: usize = 5;
 /// Owner references can form a circle.
 const DEEPEST: usize = 4;
 
@@ -138,7 +138,7 @@ impl Found<'_> {
         let mut children: Vec<_> =
             children.map(|child| self.node(child, assess(child, self.rules), depth + 1)).collect();
         children.sort_by(|one, other| other.health.cmp(&one.health).then(one.name.cmp(&other.name)));
-        children.truncate(MOST_CHILDREN);
+        children.truncate(MAX_CHILDREN);
         let mut events = self.events.get(object.uid()).cloned().unwrap_or_default();
         events.sort_by(|one, other| one.time.cmp(&other.time));
         LiveObject {
@@ -150,15 +150,15 @@ impl Found<'_> {
             message: self.redactor.excerpt(&health.message),
             facts: facts(object).iter().map(|fact| self.redactor.text(fact)).collect(),
             created: object.at("/metadata/creationTimestamp").as_str().map(str::to_owned),
-            events: events.into_iter().rev().take(MOST_EVENTS).collect(),
+            events: events.into_iter().rev().take(MAX_EVENTS).collect(),
             children,
         }
     }
 }
 
 async fn look_up(cluster: &Cluster, entry: &InventoryEntry, rules: &[HealthRule]) -> Result<Option<(Value, Health)>> {
-    let (catalog, id) = (cluster.catalog(), entry.id());
-    let Lookup::Served(resource) = catalog.find(&entry.api_version, &id.kind) else { return Ok(None) };
+    let (discovery, id) = (cluster.discovery(), entry.id());
+    let Lookup::Served(resource) = discovery.find(&entry.api_version, &id.kind) else { return Ok(None) };
     let Some(object) = cluster.objects(resource.clone()).get(&id.namespace, &id.name).await? else { return Ok(None) };
     let health = explain(cluster, resource, &id, assess(&object, rules)).await;
     Ok(Some((object, health)))
@@ -182,7 +182,7 @@ pub async fn read(
     let mut entries: Vec<&InventoryEntry> = inventory.iter().collect();
     // Secrets are read whatever else is left out, since they say what to mask.
     entries.sort_by_cached_key(|entry| (!entry.id().kind.is_secret(), !entry.id().kind.is_workload()));
-    entries.truncate(MOST_OBJECTS);
+    entries.truncate(MAX_OBJECTS);
     let reads: Vec<_> = entries.iter().map(|entry| look_up(cluster, entry, rules)).collect();
     let live: Vec<_> = stream::iter(reads).buffered(READS_AT_ONCE).try_collect().await?;
     let objects: Vec<&Value> = live.iter().flatten().map(|(object, _)| object).collect();

@@ -14,7 +14,7 @@ use towpath_core::object::{ObjectId, ServiceId};
 use towpath_core::problem::Problem;
 use towpath_crds::{InventoryEntry, StagedServiceSpec, Status, SyncState};
 use towpath_kube::Record;
-use towpath_plan::{Foundation, Health, ServicePlan, SharedHolds, Surroundings, Wanted, scale_target};
+use towpath_plan::{Desired, Health, Prerequisite, ServiceContext, ServicePlan, SharedHolds, scale_target};
 use towpath_render::Rendered;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -38,12 +38,12 @@ impl UnitId {
 #[derive(Clone, Default)]
 pub struct Declaration {
     /// `None` for a service that is being removed.
-    pub wanted: Option<Wanted>,
+    pub wanted: Option<Desired>,
     pub ids: Arc<BTreeSet<ObjectId>>,
     /// Kept only while there is work left, so that a server at rest holds no objects.
     pub rendered: Option<Arc<Rendered>>,
     /// The Namespaces and definitions that it has yet to apply.
-    pub foundations: BTreeSet<Foundation>,
+    pub prerequisites: BTreeSet<Prerequisite>,
     /// The Namespace that a stage only asks to exist.
     pub bare_namespace: Option<ObjectId>,
     /// What its autoscalers scale. Known only from a render; one that is applied can be found live.
@@ -93,7 +93,7 @@ pub struct Unit {
     /// These are as of the last step.
     pub outcome: Option<Outcome>,
     pub health: Health,
-    pub surroundings: Surroundings,
+    pub service_context: ServiceContext,
     pub plan: Option<ServicePlan>,
 
     pub may_retry: bool,
@@ -122,7 +122,7 @@ impl Unit {
             is_overtaken: false,
             outcome: None,
             health: Health::default(),
-            surroundings: Surroundings::default(),
+            service_context: ServiceContext::default(),
             plan: None,
             may_retry: true,
             failures: 0,
@@ -183,7 +183,7 @@ impl Unit {
     pub fn is_at_rest(&self) -> bool {
         self.outcome == Some(Outcome::Synced(None))
             && self.record.status.sync == SyncState::Synced
-            && self.surroundings.rivals.is_empty()
+            && self.service_context.rivals.is_empty()
             && self.record.status.has_only_its_own()
     }
 
@@ -201,7 +201,7 @@ impl Unit {
     /// For one that Git no longer has and that is not suspended. What is held does not count, since a hold blocks only
     /// its own step; but its last step tells that only if the holds and confirmations are still those that it saw.
     pub fn has_more_to_remove(&self, holds: &SharedHolds, confirmed: &BTreeSet<String>) -> bool {
-        let seen = &self.surroundings;
+        let seen = &self.service_context;
         let awaits_a_render = seen.is_unsettled || !seen.doubts.is_empty();
         let has_stopped = match self.outcome {
             Some(Outcome::Synced(_)) => self.record.status.sync != SyncState::Suspended,

@@ -26,7 +26,7 @@ pub use settings::{Credentials, Kind, Settings, repository_page};
 use self::dialect::{Call, Dialect};
 use self::transport::Transport;
 use towpath_core::problem::{Problem, Result};
-use towpath_git::Lender;
+use towpath_git::TokenSource;
 
 /// GitHub's limit on a comment, in bytes. The others take at least as much.
 pub const LONGEST_TEXT: usize = 65_536;
@@ -107,7 +107,7 @@ impl Forge {
     }
 
     /// Gives Git the same token. It blocks, as Git does.
-    pub fn lender(self: &Arc<Self>) -> Lender {
+    pub fn lender(self: &Arc<Self>) -> TokenSource {
         let (forge, runtime) = (self.clone(), tokio::runtime::Handle::current());
         Arc::new(move || {
             runtime.block_on(forge.transport.token()).inspect_err(|problem| tracing::warn!("{problem}")).ok()

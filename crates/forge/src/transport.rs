@@ -22,7 +22,7 @@ use towpath_io::threads::{blocking, lock};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 const LARGEST_ANSWER: usize = 32 << 20;
-const MOST_PAGES: usize = 100;
+const MAX_PAGES: usize = 100;
 const CALLS_AT_ONCE: usize = 4;
 const ATTEMPTS: usize = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -133,7 +133,7 @@ impl Transport {
 
     pub async fn pages(&self, mut call: Call) -> Result<Vec<Value>, Failure> {
         let mut items = Vec::new();
-        for _ in 0..MOST_PAGES {
+        for _ in 0..MAX_PAGES {
             let Page { body: Value::Array(found), next, .. } = self.page(&call).await? else {
                 return Err(Failure {
                     status: Some(StatusCode::NOT_FOUND),
@@ -146,7 +146,7 @@ impl Transport {
             let Some(query) = next else { return Ok(items) };
             call.path = format!("{}?{query}", call.path.split('?').next().unwrap_or(""));
         }
-        Err(Failure::transient(format!("there are more than {MOST_PAGES} pages of them")))
+        Err(Failure::transient(format!("there are more than {MAX_PAGES} pages of them")))
     }
 
     /// A write that may have arrived is not sent again, since that could make a second comment.

@@ -6,7 +6,7 @@ use http::HeaderMap;
 use towpath_core::signing::{Signer, are_equal};
 
 /// How far the time of a signature that has one may be from now.
-const MOST_SKEW_SECONDS: u64 = 300;
+const MAX_SKEW_SECONDS: u64 = 300;
 
 pub enum Proof {
     /// GitLab's secret token. It covers no body, so `offered` has checked it already.
@@ -29,7 +29,7 @@ impl Proof {
             return Some(Self::Token);
         }
         let is_recent = |time: &&str| {
-            time.parse::<i64>().is_ok_and(|time| time.abs_diff(Utc::now().timestamp()) <= MOST_SKEW_SECONDS)
+            time.parse::<i64>().is_ok_and(|time| time.abs_diff(Utc::now().timestamp()) <= MAX_SKEW_SECONDS)
         };
         let signer = Signer::standard(secret, header("webhook-id")?, header("webhook-timestamp").filter(is_recent)?);
         Some(Self::Standard(signer, header("webhook-signature")?.to_owned()))

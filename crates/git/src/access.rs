@@ -15,7 +15,7 @@ use towpath_io::process::Program;
 const LARGEST_SOURCE: usize = 256 << 20;
 
 /// Gives a token that is valid now.
-pub type Lender = Arc<dyn Fn() -> Option<String> + Send + Sync>;
+pub type TokenSource = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 
 /// The credentials that a remote may be offered.
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub struct Trust {
     pub machine: MachineCredentials,
     /// Given for this repository.
     pub login: Option<Login>,
-    pub lender: Option<Lender>,
+    pub lender: Option<TokenSource>,
     /// Any other repository may be a stranger's, so its size is limited.
     pub is_config_repository: bool,
 }
@@ -87,7 +87,7 @@ pub(super) fn setting(name: &str) -> Option<String> {
 enum Attempt {
     Given(Login),
     Token(String),
-    Lent(Lender),
+    Lent(TokenSource),
     Helper,
     Key(PathBuf),
     Agent,
@@ -211,7 +211,7 @@ mod tests {
 
     #[test]
     fn a_project_with_bounds_is_offered_only_what_is_its_own_and_no_token_leaves_its_host() {
-        let lender: Lender = Arc::new(|| Some("lent".to_owned()));
+        let lender: TokenSource = Arc::new(|| Some("lent".to_owned()));
         let login = Login::Password { user: "user".to_owned(), password: "own".to_owned() };
         let bare = Trust { machine: MachineCredentials::None, ..Trust::of_config_repository() };
         let equipped = Trust { login: Some(login), lender: Some(lender), ..bare.clone() };

@@ -9,7 +9,7 @@ use super::history::changed_paths;
 use towpath_core::problem::Result;
 
 const LONGEST_MESSAGE: usize = 20_000;
-const MOST_FILES: usize = 500;
+const MAX_FILES: usize = 500;
 
 /// It has no diff, since nothing here knows which lines are secret.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -28,7 +28,7 @@ impl Snapshot {
         let commit = repository.find_commit(id.parse()?)?;
         let parent = commit.parent(0).ok().map(|parent| parent.id());
         let mut files = changed_paths(&repository, parent, commit.id(), &self.store.prefix)?;
-        files.truncate(MOST_FILES);
+        files.truncate(MAX_FILES);
         let author = String::from_utf8_lossy(commit.author().name_bytes()).into_owned();
         let message = format!("{:.LONGEST_MESSAGE$}", String::from_utf8_lossy(commit.message_bytes()));
         let time = DateTime::from_timestamp(commit.time().seconds(), 0).unwrap_or_default();

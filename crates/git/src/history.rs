@@ -9,9 +9,9 @@ use towpath_core::problem::Result;
 use towpath_core::redact;
 
 const REMEMBERED_ANCESTORS: usize = 100;
-const MOST_STEPS: usize = 1000;
+const MAX_STEPS: usize = 1000;
 /// How far back a search for a trailer goes if the commit to stop at is gone.
-const MOST_SEARCHED_COMMITS: usize = 10_000;
+const MAX_SEARCHED_COMMITS: usize = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Commit {
@@ -30,11 +30,11 @@ impl Commit {
     }
 
     /// Whether this commit comes before `other`, given what the clone that holds it knows of the two.
-    pub fn is_behind(&self, other: &Commit, descent: Descent) -> bool {
+    pub fn is_behind(&self, other: &Commit, descent: Ancestry) -> bool {
         match descent {
-            Descent::Descends | Descent::Diverges => false,
-            Descent::Precedes => true,
-            Descent::Lacks | Descent::Unknown => {
+            Ancestry::Descends | Ancestry::Diverges => false,
+            Ancestry::Precedes => true,
+            Ancestry::Lacks | Ancestry::Unknown => {
                 other.ancestors.iter().any(|ancestor| self.id.starts_with(ancestor)) || self.time < other.time
             }
         }
@@ -42,7 +42,7 @@ impl Commit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Descent {
+pub enum Ancestry {
     /// The same commit, or a descendant.
     Descends,
     Precedes,
@@ -53,7 +53,7 @@ pub enum Descent {
     Unknown,
 }
 
-impl Descent {
+impl Ancestry {
     pub(super) fn of(repository: &Repository, commit: &str, earlier: &str) -> Self {
         let related = || -> Result<Self, git2::Error> {
             let (commit, earlier): (Oid, Oid) = (commit.parse()?, earlier.parse()?);
@@ -103,14 +103,14 @@ impl Snapshot {
 
     /// The way from `since` to the head, oldest first. Empty if the head does not descend from it.
     pub fn steps_since(&self, since: &str) -> Result<Vec<Step>> {
-        let head = self.head.as_ref().filter(|head| self.descent(&head.id, since) == Descent::Descends);
+        let head = self.head.as_ref().filter(|head| self.descent(&head.id, since) == Ancestry::Descends);
         let (Some(head), Some(repository)) = (head, self.reopen()?) else { return Ok(Vec::new()) };
         let mut walk = repository.revwalk()?;
         walk.simplify_first_parent()?;
         walk.push(head.id.parse()?)?;
         walk.hide(since.parse()?)?;
         let (mut steps, text) = (Vec::new(), |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned());
-        for id in walk.take(MOST_STEPS) {
+        for id in walk.take(MAX_STEPS) {
             let commit = repository.find_commit(id?)?;
             let Ok(parent) = commit.parent_id(0) else { break };
             steps.push(Step {
@@ -131,7 +131,7 @@ impl Snapshot {
         let mut walk = objects.repository.revwalk()?;
         walk.push(head.id.parse()?)?;
         let _ = since.parse().and_then(|since| walk.hide(since));
-        for id in walk.take(MOST_SEARCHED_COMMITS) {
+        for id in walk.take(MAX_SEARCHED_COMMITS) {
             let commit = objects.repository.find_commit(id?)?;
             if commit.message_bytes().split(|byte| *byte == b'\n').any(|found| found == line.as_bytes()) {
                 return Ok(Some(commit.id().to_string()));

@@ -32,18 +32,18 @@ mod write;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-pub use access::{Lender, Login};
+pub use access::{Login, TokenSource};
 pub use checkout::Upstream;
 pub use details::CommitDetails;
 pub use edits::{Edits, Files, below};
-pub use history::{Commit, Descent};
+pub use history::{Ancestry, Commit};
 pub use lfs::is_pointer as is_lfs_pointer;
 pub use merge::{Merge, TextMerge, merge_text};
 pub use options::{authority, start_library};
 pub use signatures::Signers;
 pub use snapshot::{CONFIG_FOLDER, Snapshot};
-pub use trail::{Tracer, Trail};
-pub use tree::{Blob, Entry, Folder, Found, Weight, is_within};
+pub use trail::{ReadRecorder, ReadSet};
+pub use tree::{Blob, Entry, Folder, Found, TreeSize, is_within};
 pub use write::{Author, Draft};
 
 use self::access::{MachineCredentials, Trust};
@@ -102,7 +102,7 @@ impl Origin {
     }
 
     /// With a token for whenever the environment has none that the server takes.
-    pub fn borrowing(self, lender: Lender) -> Self {
+    pub fn borrowing(self, lender: TokenSource) -> Self {
         Self { trust: Trust { lender: Some(lender), ..self.trust }, ..self }
     }
 

@@ -5,14 +5,14 @@ use std::sync::{Arc, Weak};
 
 use git2::{ObjectType, Oid, Repository, TreeEntry};
 
-use super::tree::{Blob, Entry, Folder, Found, Weight};
+use super::tree::{Blob, Entry, Folder, Found, TreeSize};
 use towpath_core::problem::Result;
 
 pub const LINK_MODE: i32 = 0o120000;
 pub const EXECUTABLE_MODE: i32 = 0o100755;
 /// Listing a tree costs more than parsing it, and most are asked for only a name or two.
 const PARSES_BEFORE_LISTING: usize = 4;
-const MOST_LISTINGS: usize = 4;
+const MAX_LISTINGS: usize = 4;
 
 pub struct Objects {
     pub repository: Repository,
@@ -64,7 +64,7 @@ impl Objects {
             let Some(child) = self.child(item.id, Some(name))? else { return Ok(None) };
             (item, rest) = (child, below);
         }
-        Ok(Some(Found { entry: self.load(item, 0, &mut Weight::default())?, rest: rest.to_owned() }))
+        Ok(Some(Found { entry: self.load(item, 0, &mut TreeSize::default())?, rest: rest.to_owned() }))
     }
 
     fn child(&mut self, parent: Oid, name: Option<&str>) -> Result<Option<Item>> {
@@ -92,7 +92,7 @@ impl Objects {
         *parses += 1;
         if *parses == PARSES_BEFORE_LISTING {
             *parses = 0;
-            if self.listings.len() == MOST_LISTINGS {
+            if self.listings.len() == MAX_LISTINGS {
                 self.listings.clear();
             }
             self.listings
@@ -101,14 +101,14 @@ impl Objects {
         Ok(tree.get_name(name).as_ref().map(Item::of))
     }
 
-    fn load(&mut self, item: Item, depth: usize, total: &mut Weight) -> Result<Entry> {
+    fn load(&mut self, item: Item, depth: usize, total: &mut TreeSize) -> Result<Entry> {
         Ok(match self.load_content(item, depth, total)? {
             Entry::File(blob) => Entry::File(Blob { is_executable: item.mode == EXECUTABLE_MODE, ..blob }),
             other => other,
         })
     }
 
-    fn load_content(&mut self, item: Item, depth: usize, total: &mut Weight) -> Result<Entry> {
+    fn load_content(&mut self, item: Item, depth: usize, total: &mut TreeSize) -> Result<Entry> {
         if item.mode == LINK_MODE {
             return Ok(match self.load_file(item.id)? {
                 Entry::File(target) => Entry::Link(String::from_utf8_lossy(&target.bytes).into_owned()),
@@ -142,7 +142,7 @@ impl Objects {
         })
     }
 
-    fn load_folder(&mut self, id: Oid, depth: usize, total: &mut Weight) -> Result<Entry> {
+    fn load_folder(&mut self, id: Oid, depth: usize, total: &mut TreeSize) -> Result<Entry> {
         if let Some(folder) = self.legacy.folders.get(&id).and_then(Weak::upgrade) {
             return Ok(Entry::Folder(folder));
         }

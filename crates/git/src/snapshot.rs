@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use git2::{ErrorCode, Oid, Repository};
 
-use super::history::{Commit, Descent};
+use super::history::{Ancestry, Commit};
 use super::objects::{Legacy, Objects};
 use super::tree::{Entry, Found};
-use super::{Edits, Tracer, Trail, working_tree};
+use super::{Edits, ReadRecorder, ReadSet, working_tree};
 use towpath_core::problem::{Problem, Result};
 use towpath_io::threads::lock;
 
@@ -28,8 +28,8 @@ pub struct Snapshot {
     config: Option<Entry>,
     /// Changes that the head is seen with, though they are in no commit.
     edits: Edits,
-    /// Where lookups at the head are noted, for a `Tracer`.
-    trail: Option<Arc<Mutex<Trail>>>,
+    /// Where lookups at the head are noted, for a `ReadRecorder`.
+    trail: Option<Arc<Mutex<ReadSet>>>,
 }
 
 /// What a remote lists, as the fields of `Store`.
@@ -58,7 +58,7 @@ pub(super) struct Store {
     /// What was read from the head outside `.keptn`.
     pub elsewhere: Mutex<HashMap<String, Option<Found>>>,
     pub objects: Option<Mutex<Objects>>,
-    pub descents: Mutex<HashMap<(String, String), Descent>>,
+    pub descents: Mutex<HashMap<(String, String), Ancestry>>,
     /// The folder of a repository that exists only for this snapshot and those made from it.
     pub scratch: Option<Arc<tempfile::TempDir>>,
 }
@@ -176,9 +176,9 @@ impl Snapshot {
         found
     }
 
-    pub fn tracer(&self) -> Tracer {
+    pub fn tracer(&self) -> ReadRecorder {
         let trail = Arc::new(Mutex::default());
-        Tracer { snapshot: Self { trail: Some(trail.clone()), ..self.clone() }, trail }
+        ReadRecorder { snapshot: Self { trail: Some(trail.clone()), ..self.clone() }, trail }
     }
 
     fn find_at_head(&self, path: &str) -> Result<Option<Found>> {
@@ -256,9 +256,9 @@ impl Snapshot {
     }
 
     /// How `commit` stands to `earlier`, which may come from a clone that has more history, or another one.
-    pub fn descent(&self, commit: &str, earlier: &str) -> Descent {
+    pub fn descent(&self, commit: &str, earlier: &str) -> Ancestry {
         let find =
-            || self.objects().map_or(Descent::Unknown, |objects| Descent::of(&objects.repository, commit, earlier));
+            || self.objects().map_or(Ancestry::Unknown, |objects| Ancestry::of(&objects.repository, commit, earlier));
         *lock(&self.store.descents).entry((commit.to_owned(), earlier.to_owned())).or_insert_with(find)
     }
 

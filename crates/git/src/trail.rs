@@ -8,26 +8,26 @@ use towpath_core::problem::Result;
 use towpath_io::threads::lock;
 
 /// A copy of a snapshot that notes its lookups, for one piece of work after another.
-pub struct Tracer {
+pub struct ReadRecorder {
     pub(super) snapshot: Snapshot,
-    pub(super) trail: Arc<Mutex<Trail>>,
+    pub(super) trail: Arc<Mutex<ReadSet>>,
 }
 
-impl Tracer {
+impl ReadRecorder {
     /// Returns also what `work` has looked up at the head.
-    pub fn trace<T>(&mut self, work: impl FnOnce(&Snapshot) -> T) -> (T, Trail) {
+    pub fn trace<T>(&mut self, work: impl FnOnce(&Snapshot) -> T) -> (T, ReadSet) {
         let result = work(&self.snapshot);
         (result, std::mem::take(&mut *lock(&self.trail)))
     }
 }
 
 #[derive(Default)]
-pub struct Trail {
+pub struct ReadSet {
     lookups: Vec<(String, Option<Found>)>,
     has_failed: bool,
 }
 
-impl Trail {
+impl ReadSet {
     pub(super) fn note(&mut self, path: &str, found: &Result<Option<Found>>) {
         match found {
             Err(_) => self.has_failed = true,

@@ -8,8 +8,8 @@ use towpath_core::digest::Digest;
 use towpath_core::problem::{Problem, Result};
 
 const LARGEST_FILE: u64 = 16 << 20;
-const MOST_BYTES: u64 = 256 << 20;
-const MOST_ENTRIES: u64 = 500_000;
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_ENTRIES: u64 = 500_000;
 const DEEPEST_FOLDER: usize = 64;
 
 #[derive(Clone)]
@@ -79,11 +79,11 @@ impl Entry {
         })
     }
 
-    pub fn weight(&self) -> Weight {
+    pub fn weight(&self) -> TreeSize {
         match self {
-            Self::File(blob) => Weight { entries: 1, bytes: blob.bytes.len() as u64 },
-            Self::Folder(folder) => Weight { entries: folder.weight.entries + 1, ..folder.weight },
-            _ => Weight { entries: 1, bytes: 0 },
+            Self::File(blob) => TreeSize { entries: 1, bytes: blob.bytes.len() as u64 },
+            Self::Folder(folder) => TreeSize { entries: folder.weight.entries + 1, ..folder.weight },
+            _ => TreeSize { entries: 1, bytes: 0 },
         }
     }
 
@@ -129,7 +129,7 @@ pub struct Found {
 #[derive(Default)]
 pub struct Folder {
     pub entries: BTreeMap<String, Entry>,
-    weight: Weight,
+    weight: TreeSize,
 }
 
 impl PartialEq for Folder {
@@ -148,18 +148,18 @@ impl Folder {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Weight {
+pub struct TreeSize {
     entries: u64,
     bytes: u64,
 }
 
-impl Weight {
-    pub fn add(&mut self, other: Weight) -> Result<()> {
+impl TreeSize {
+    pub fn add(&mut self, other: TreeSize) -> Result<()> {
         self.entries += other.entries;
         self.bytes += other.bytes;
-        let limit = match (self.entries > MOST_ENTRIES, self.bytes > MOST_BYTES) {
-            (true, _) => format!("{MOST_ENTRIES} files"),
-            (_, true) => format!("{} MiB", MOST_BYTES >> 20),
+        let limit = match (self.entries > MAX_ENTRIES, self.bytes > MAX_BYTES) {
+            (true, _) => format!("{MAX_ENTRIES} files"),
+            (_, true) => format!("{} MiB", MAX_BYTES >> 20),
             _ => return Ok(()),
         };
         Err(Problem::new(format!("the folder holds more than the limit of {limit}"))

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Edits;
-use super::tree::{Entry, Folder, Found, Weight};
+use super::tree::{Entry, Folder, Found, TreeSize};
 use towpath_core::problem::{Problem, Result};
 
 pub fn find(root: &Path, path: &str) -> Result<Option<Found>> {
@@ -27,10 +27,10 @@ pub fn find(root: &Path, path: &str) -> Result<Option<Found>> {
             _ => break,
         }
     }
-    Ok(Some(Found { entry: read(&place, 0, &mut Weight::default())?, rest: rest.to_owned() }))
+    Ok(Some(Found { entry: read(&place, 0, &mut TreeSize::default())?, rest: rest.to_owned() }))
 }
 
-fn read(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
+fn read(path: &Path, depth: usize, total: &mut TreeSize) -> Result<Entry> {
     let entry = match fs::symlink_metadata(path) {
         Ok(metadata) if metadata.is_dir() => return read_folder(path, depth, total),
         Ok(metadata) if metadata.is_symlink() => {
@@ -47,7 +47,7 @@ fn read(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
     Ok(entry)
 }
 
-fn read_folder(path: &Path, depth: usize, total: &mut Weight) -> Result<Entry> {
+fn read_folder(path: &Path, depth: usize, total: &mut TreeSize) -> Result<Entry> {
     if let Some(entry) = Entry::too_deep(depth) {
         return Ok(entry);
     }

@@ -14,7 +14,7 @@ use super::conduct::Conduct;
 use super::connect::safe_cause;
 use super::pace::Pace;
 use super::resource::encode;
-use super::{Access, ApiError, Catalog, Query, Resource};
+use super::{Access, ApiError, Discovery, Query, Resource};
 use towpath_core::object::{Object, ObjectId};
 use towpath_core::problem::root_cause;
 
@@ -34,7 +34,7 @@ pub struct Cluster {
     pub url: String,
     /// The UID of `kube-system`, which tells clusters apart whatever they are called.
     pub uid: String,
-    pub(super) catalog: Arc<RwLock<Arc<Catalog>>>,
+    pub(super) discovery: Arc<RwLock<Arc<Discovery>>>,
     pub(super) conduct: Conduct,
     pace: Pace,
 }
@@ -48,7 +48,7 @@ impl Cluster {
             access,
             url,
             uid: String::new(),
-            catalog: Arc::default(),
+            discovery: Arc::default(),
             conduct: Conduct::default(),
             pace: Pace::default(),
         }
@@ -64,8 +64,8 @@ impl Cluster {
         self.client.default_namespace()
     }
 
-    pub fn catalog(&self) -> Arc<Catalog> {
-        self.catalog.read().unwrap_or_else(PoisonError::into_inner).clone()
+    pub fn discovery(&self) -> Arc<Discovery> {
+        self.discovery.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub(super) async fn open(
@@ -145,17 +145,17 @@ impl Cluster {
         }
     }
 
-    /// Up to `most_bytes` of a container's log, from its start or from its `last_lines`.
+    /// Up to `max_bytes` of a container's log, from its start or from its `last_lines`.
     pub async fn log(
         &self,
         pod: &ObjectId,
         container: &str,
-        most_bytes: usize,
+        max_bytes: usize,
         last_lines: Option<usize>,
     ) -> Answer<Vec<u8>> {
         let tail = last_lines.map(|lines| format!("&tailLines={lines}")).unwrap_or_default();
         let path =
-            format!("{}/log?container={}&limitBytes={most_bytes}{tail}", Resource::pods().path(pod), encode(container));
+            format!("{}/log?container={}&limitBytes={max_bytes}{tail}", Resource::pods().path(pod), encode(container));
         self.exchange(Method::GET, &path, "*/*", None, None).await
     }
 

@@ -60,7 +60,7 @@ fn forbidden(problem: Problem) -> ApiError {
 impl Cluster {
     fn with(&self, conduct: Conduct) -> Arc<Self> {
         let mut copy = self.with_own_queue();
-        (copy.uid, copy.catalog, copy.conduct) = (self.uid.clone(), self.catalog.clone(), conduct);
+        (copy.uid, copy.discovery, copy.conduct) = (self.uid.clone(), self.discovery.clone(), conduct);
         Arc::new(copy)
     }
 

@@ -38,7 +38,7 @@ impl Cluster {
         Self::connect(Access::Home(options.clone()), move || home_config(&options)).await
     }
 
-    /// With no UID and no catalog, for an account that may not read those.
+    /// With no UID and no discovery, for an account that may not read those.
     pub async fn home_unexplored(options: &HomeOptions) -> Result<Self> {
         let options = options.clone();
         Self::load(Access::Home(options.clone()), move || home_config(&options)).await

@@ -31,7 +31,7 @@ async fn install_some(home: &Cluster, definitions: usize) -> Result<()> {
     };
     home.ensure_namespace(SYSTEM_NAMESPACE).await.map_err(failed)?;
     for definition in resources::definitions().into_iter().take(definitions) {
-        let is_served = || defined_kind(&definition).is_some_and(|(kind, _)| home.catalog().serves(&kind));
+        let is_served = || defined_kind(&definition).is_some_and(|(kind, _)| home.discovery().serves(&kind));
         let revision = |live: Value| live.annotation(REVISION_ANNOTATION).and_then(|text| text.parse::<u32>().ok());
         match home.get(&Resource::definitions(), &definition.id()).await.map(|live| live.and_then(revision)) {
             Ok(Some(revision)) if revision >= REVISION => {}

@@ -3,31 +3,31 @@
 //! Start with `api.rs`, which makes every request.
 
 mod api;
-mod catalog;
 mod conduct;
 mod connect;
+mod discovery;
 mod error;
 mod install;
 mod large_records;
-mod latest_ledger;
+mod latest_project_state;
 mod lease;
-mod ledger;
 mod objects;
 mod pace;
+mod project_state;
 mod records;
 mod resource;
 pub mod tenant;
 mod watch;
 
 pub use api::{Cluster, FIELD_MANAGER};
-pub use catalog::{Catalog, Lookup};
 pub use connect::{Access, HomeOptions, read_kubeconfig, read_secret};
+pub use discovery::{Discovery, Lookup};
 pub use error::ApiError;
 pub use install::{KEY_SECRET, hash_key, install, install_all, stored_hash_key};
-pub use latest_ledger::LatestLedger;
+pub use latest_project_state::LatestProjectState;
 pub use lease::{Attempt, Holder, Lease};
-pub use ledger::{Confirmation, Ledger, PreviewTerm, Scope, Suspension};
 pub use objects::Objects;
+pub use project_state::{Confirmation, PreviewTerm, ProjectState, Scope, Suspension};
 pub use records::{Record, Records};
 pub use resource::{Query, Resource};
-pub use watch::Seen;
+pub use watch::WatchEvent;

@@ -28,7 +28,8 @@ impl Objects<'_> {
     pub async fn list(&self, query: &Query) -> Result<Vec<Value>> {
         match self.cluster.list(&self.resource, query).await {
             Err(error)
-                if (error.is(404) || error.is(403)) && !self.cluster.catalog().serves(&self.resource.group_kind()) =>
+                if (error.is(404) || error.is(403))
+                    && !self.cluster.discovery().serves(&self.resource.group_kind()) =>
             {
                 Ok(Vec::new())
             }

@@ -6,7 +6,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use towpath_io::threads::lock;
 
-const MOST_AT_ONCE: usize = 32;
+const MAX_AT_ONCE: usize = 32;
 
 pub struct Pace {
     places: Semaphore,
@@ -31,8 +31,8 @@ pub struct Turn<'a> {
 
 impl Default for Pace {
     fn default() -> Self {
-        let window = Window { size: MOST_AT_ONCE, excess: 0, answered: 0, generation: 0 };
-        Self { places: Semaphore::new(MOST_AT_ONCE), window: Mutex::new(window) }
+        let window = Window { size: MAX_AT_ONCE, excess: 0, answered: 0, generation: 0 };
+        Self { places: Semaphore::new(MAX_AT_ONCE), window: Mutex::new(window) }
     }
 }
 
@@ -47,7 +47,7 @@ impl Turn<'_> {
     pub fn was_answered(&self) {
         let mut window = lock(&self.pace.window);
         window.answered += 1;
-        if window.answered >= window.size && window.size < MOST_AT_ONCE && window.excess == 0 {
+        if window.answered >= window.size && window.size < MAX_AT_ONCE && window.excess == 0 {
             (window.size, window.answered) = (window.size + 1, 0);
             self.pace.places.add_permits(1);
         }

@@ -77,7 +77,7 @@ impl Records<'_> {
                 }
             });
         };
-        let is_served = !self.0.catalog().versions(&GroupKind::new(&resource.api_version, &resource.kind)).is_empty();
+        let is_served = !self.0.discovery().versions(&GroupKind::new(&resource.api_version, &resource.kind)).is_empty();
         if let Err(error) = self.0.list_each(&resource, query, read).await
             && (is_served || !error.is(404))
         {

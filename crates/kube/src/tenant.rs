@@ -11,8 +11,8 @@ use towpath_core::redact;
 use towpath_core::sources::AllowedSource;
 use towpath_crds::{SYSTEM_NAMESPACE, Selector};
 
-/// Names the project whose own vault a TerraformState uses.
-pub const VAULT_ANNOTATION: &str = "towpath.dev/vault";
+/// Names the project whose own state store a TerraformState uses.
+pub const STATE_STORE_ANNOTATION: &str = "towpath.dev/vault";
 pub const POD_SECURITY_LABEL: &str = "pod-security.kubernetes.io/enforce";
 
 #[derive(Clone, Debug, Default, PartialEq)]

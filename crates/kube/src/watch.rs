@@ -15,7 +15,7 @@ use towpath_core::problem::root_cause;
 /// The server sends a bookmark about once a minute, so a longer silence is a dead connection.
 const LONGEST_SILENCE: Duration = Duration::from_secs(150);
 
-pub enum Seen {
+pub enum WatchEvent {
     /// A full list follows, as `Present`, up to `Listed`.
     Listing,
     Listed {
@@ -32,11 +32,11 @@ impl Cluster {
         &self,
         resource: &Resource,
         query: &Query,
-        seen: &mut (impl FnMut(Seen) + Send),
+        seen: &mut (impl FnMut(WatchEvent) + Send),
     ) -> Result<String, ApiError> {
-        seen(Seen::Listing);
-        let version = self.list_each(resource, query, |object| seen(Seen::Present(object))).await?;
-        seen(Seen::Listed { version: version.clone() });
+        seen(WatchEvent::Listing);
+        let version = self.list_each(resource, query, |object| seen(WatchEvent::Present(object))).await?;
+        seen(WatchEvent::Listed { version: version.clone() });
         Ok(version)
     }
 
@@ -46,7 +46,7 @@ impl Cluster {
         resource: &Resource,
         query: &Query,
         mut version: Option<String>,
-        mut seen: impl FnMut(Seen) + Send,
+        mut seen: impl FnMut(WatchEvent) + Send,
     ) {
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
         loop {
@@ -63,7 +63,7 @@ impl Cluster {
                 version = None;
                 if !error.is(410) {
                     tracing::debug!(kind = %resource.kind, "a watch broke: {}", error.message);
-                    seen(Seen::Interrupted);
+                    seen(WatchEvent::Interrupted);
                 }
                 tokio::time::sleep(backoff.next_delay()).await;
             }
@@ -75,7 +75,7 @@ impl Cluster {
         resource: &Resource,
         query: &Query,
         version: &mut String,
-        seen: &mut (impl FnMut(Seen) + Send),
+        seen: &mut (impl FnMut(WatchEvent) + Send),
     ) -> Result<(), ApiError> {
         let started = tokio::time::Instant::now();
         let path =
@@ -83,7 +83,7 @@ impl Cluster {
         let open = tokio::time::timeout(DEADLINE, self.open(Method::GET, &path, "application/json", Vec::new(), None));
         let (head, mut body) = open.await.map_err(|_| self.silent("timed out"))??.into_parts();
         if let Some(delay) = asked_delay(head.status.as_u16(), &head.headers).filter(|_| head.status == 429) {
-            seen(Seen::Interrupted);
+            seen(WatchEvent::Interrupted);
             tokio::time::sleep(delay).await;
         }
         if !head.status.is_success() {
@@ -105,9 +105,9 @@ impl Cluster {
                 }
                 object.resource_version().clone_into(version);
                 match event.text("/type") {
-                    "DELETED" => seen(Seen::Gone(object)),
+                    "DELETED" => seen(WatchEvent::Gone(object)),
                     "BOOKMARK" => {}
-                    _ => seen(Seen::Present(object)),
+                    _ => seen(WatchEvent::Present(object)),
                 }
             }
         }

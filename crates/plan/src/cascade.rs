@@ -67,13 +67,13 @@ fn holds_data(object: &Value) -> bool {
 impl OwnerGraph {
     /// Lists the kinds that hold data, then the kinds of their owners, and so on upwards.
     async fn read(cluster: &Cluster, namespace: &str) -> Result<Self, ApiError> {
-        let catalog = cluster.catalog();
+        let discovery = cluster.discovery();
         let mut to_list = vec![Resource::volume_claims()];
         if namespace.is_empty() {
             to_list.extend([Resource::volumes(), Resource::namespaces()]);
         }
         for resource in [Resource::terraform_states(), Resource::cluster_claims()] {
-            if catalog.serves(&resource.group_kind()) {
+            if discovery.serves(&resource.group_kind()) {
                 to_list.push(resource);
             }
         }
@@ -88,7 +88,7 @@ impl OwnerGraph {
             for object in objects {
                 for owner in owners(&object) {
                     let kind = owner.group_kind();
-                    match catalog.find(owner.api_version(), &kind) {
+                    match discovery.find(owner.api_version(), &kind) {
                         Lookup::Served(resource) if known_kinds.insert(kind.clone()) => to_list.push(resource.clone()),
                         Lookup::Unknown => {
                             return Err(ApiError::unanswered(format!("the API of {kind} is unavailable")));

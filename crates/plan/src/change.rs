@@ -106,15 +106,15 @@ impl Change {
         match self.work {
             Work::Hook(Phase::Pre) => (1, 0, 0),
             Work::Hook(Phase::Post) => (5, 0, 0),
-            _ if self.is_removal() && is_foundation(&self.id.kind) => (4, 0, 0),
+            _ if self.is_removal() && is_prerequisite(&self.id.kind) => (4, 0, 0),
             _ if self.is_removal() => (3, self.wave.saturating_neg(), -tier),
-            _ if is_foundation(&self.id.kind) => (0, 0, 0),
+            _ if is_prerequisite(&self.id.kind) => (0, 0, 0),
             _ => (2, self.wave, tier),
         }
     }
 }
 
-pub fn is_foundation(kind: &GroupKind) -> bool {
+pub fn is_prerequisite(kind: &GroupKind) -> bool {
     kind.is_namespace() || kind.is_definition()
 }
 

@@ -6,11 +6,11 @@ use std::collections::{HashMap, HashSet};
 use futures::future::try_join_all;
 use serde_json::Value;
 
-use super::{Live, fields, holds, namespace_defaults};
+use super::{ClusterCache, fields, holds, namespace_defaults};
 use towpath_core::object::{Object, ObjectId, ServiceId, defined_kind};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
-use towpath_kube::{Catalog, Query, Resource};
+use towpath_kube::{Discovery, Query, Resource};
 
 const MAX_NAMES_IN_A_REASON: usize = 10;
 
@@ -48,17 +48,22 @@ impl Item {
 
 /// Returns the volume claims, everything that is marked to stay, and everything that is not the stage's own.
 /// `also_deleted` has the UIDs of the objects that Towpath is removing.
-pub async fn of(live: &Live, me: &ServiceId, container: &Value, also_deleted: &HashSet<String>) -> Result<Vec<Item>> {
+pub async fn of(
+    live: &ClusterCache,
+    me: &ServiceId,
+    container: &Value,
+    also_deleted: &HashSet<String>,
+) -> Result<Vec<Item>> {
     let unreadable = format!("see what {} holds", container.id());
     // A kind that was defined a moment ago may have objects already.
-    let catalog = live.cluster.discover().await.map_err(|error| error.while_trying(&unreadable))?;
+    let discovery = live.cluster.discover().await.map_err(|error| error.while_trying(&unreadable))?;
     let defined = defined_kind(container);
     let (resources, namespace): (Vec<&Resource>, &str) = match &defined {
-        Some((kind, _)) => (catalog.versions(kind).iter().take(1).collect(), ""),
-        None => (catalog.namespace_contents().collect(), container.name()),
+        Some((kind, _)) => (discovery.versions(kind).iter().take(1).collect(), ""),
+        None => (discovery.namespace_contents().collect(), container.name()),
     };
     // The metrics APIs store no objects.
-    let unavailable = catalog.unavailable_groups().iter().find(|group| !group.ends_with("metrics.k8s.io"));
+    let unavailable = discovery.unavailable_groups().iter().find(|group| !group.ends_with("metrics.k8s.io"));
     if let (Some(group), None) = (unavailable, &defined) {
         let problem = Problem::new(format!("cannot {unreadable}: the API {group} is unavailable"));
         return Err(problem.hint("fix its server, or delete its APIService"));
@@ -68,10 +73,10 @@ pub async fn of(live: &Live, me: &ServiceId, container: &Value, also_deleted: &H
     let objects = lists.map_err(|error| error.while_trying(&unreadable))?.concat();
 
     let contents = Contents {
-        project: &live.lens.project,
+        project: &live.summarizer.project,
         stage: &me.stage,
         container,
-        catalog: &catalog,
+        discovery: &discovery,
         also_deleted,
         by_uid: objects.iter().map(|object| (object.uid(), object)).collect(),
     };
@@ -100,7 +105,7 @@ struct Contents<'a> {
     project: &'a str,
     stage: &'a str,
     container: &'a Value,
-    catalog: &'a Catalog,
+    discovery: &'a Discovery,
     also_deleted: &'a HashSet<String>,
     by_uid: HashMap<&'a str, &'a Value>,
 }
@@ -135,7 +140,7 @@ impl Contents<'_> {
             self.by_uid.contains_key(uid)
                 || uid == self.container.uid()
                 || self.also_deleted.contains(uid)
-                || self.catalog.is_namespaced(&owner.group_kind()) != Some(false)
+                || self.discovery.is_namespaced(&owner.group_kind()) != Some(false)
         };
         !owners.is_empty() && owners.iter().all(goes)
     }
@@ -186,7 +191,7 @@ mod tests {
             project: "shop",
             stage: "dev",
             container: &object("v1", "Namespace", json!({"uid": "namespace"})),
-            catalog: &Catalog::default(),
+            discovery: &Discovery::default(),
             also_deleted: &HashSet::new(),
             by_uid: HashMap::new(),
         };

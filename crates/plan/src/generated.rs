@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use futures::future::try_join_all;
 use serde_json::Value;
 
-use super::{DroppedSecret, Live, passwords};
+use super::{ClusterCache, DroppedSecret, passwords};
 use towpath_core::object::{Object, decoded_text};
 use towpath_core::problem::Result;
 use towpath_render::{Declared, Rendered};
@@ -45,7 +45,7 @@ pub fn keep_generated(object: &mut Value, declared: &Declared, live: &Value, is_
 
 /// One password may be in several objects. Those still to be made get the one that those made earlier have.
 /// A new Secret for old volume claims gets the password of the Secret among `dropped` that was made for those claims.
-pub async fn share_generated(live: &Live, rendered: &mut Rendered, dropped: &[DroppedSecret]) -> Result<()> {
+pub async fn share_generated(live: &ClusterCache, rendered: &mut Rendered, dropped: &[DroppedSecret]) -> Result<()> {
     let generating: Vec<&Declared> = rendered.all().filter(|declared| !declared.generated.is_empty()).collect();
     let lookups = generating.iter().map(|declared| live.counterpart(&declared.value));
     let mut found = try_join_all(lookups.collect::<Vec<_>>()).await?;

@@ -10,7 +10,7 @@ use serde_json::Value;
 use towpath_core::digest::Hasher;
 use towpath_core::object::{Object, ObjectId};
 use towpath_crds::{Hold, InventoryEntry, SYSTEM_NAMESPACE};
-use towpath_terraform::Vault;
+use towpath_terraform::StateStore;
 
 pub const MASS_PRUNE_OVER: usize = 20;
 /// What is at stake with an object that holds no data itself, but owns objects that do.
@@ -122,7 +122,7 @@ pub fn is_marked_to_stay(object: &Value) -> bool {
 /// Deleting one of these would take claims, states or their records along, and so destroy infrastructure.
 fn is_towpaths_own(object: &Value) -> bool {
     let kind = object.group_kind();
-    (kind.is_namespace() && (object.name() == SYSTEM_NAMESPACE || Vault::is_namespace(object.name())))
+    (kind.is_namespace() && (object.name() == SYSTEM_NAMESPACE || StateStore::is_namespace(object.name())))
         || (kind.is_definition() && object.name().split_once('.').is_some_and(|(_, group)| group == "towpath.dev"))
 }
 

@@ -35,15 +35,15 @@ use serde::Serialize;
 
 pub use autoscaling::scale_target;
 pub use cascade::{Cascades, usually_owns_data};
-pub use change::{Change, Work, is_foundation};
+pub use change::{Change, Work, is_prerequisite};
 pub use fields::owner;
 pub use generated::{keep_generated, share_generated};
 pub use health::{Health, assess, explain};
-pub use live::{Lens, Live, Notice};
+pub use live::{CacheEvent, ClusterCache, Summarizer};
 pub use outgoing::{TIME_TO_LIVE, labelled};
 pub use ownership::is_bare_namespace;
 pub use passwords::DroppedSecret;
-pub use subject::{Foundation, Replacement, Rival, SharedHolds, Subject, Surroundings, Wanted};
+pub use subject::{Desired, OtherDeclarer, PlanInput, Prerequisite, Replacement, ServiceContext, SharedHolds};
 pub use totals::{Totals, count_failures};
 pub use vacancies::was_not_vacant;
 
@@ -115,29 +115,30 @@ impl ServicePlan {
 }
 
 struct Planner<'a> {
-    live: &'a Live,
-    subject: &'a Subject<'a>,
+    live: &'a ClusterCache,
+    subject: &'a PlanInput<'a>,
     inventory: HashMap<ObjectId, &'a InventoryEntry>,
     declared: HashSet<ObjectId>,
     /// The service's own that are still to be applied.
-    foundations: BTreeSet<Foundation>,
+    prerequisites: BTreeSet<Prerequisite>,
     /// Whether Git asks for what was last applied in full, so that any difference is drift.
     is_repair: bool,
     cascades: Cascades,
 }
 
-pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
+pub async fn plan(live: &ClusterCache, subject: &PlanInput<'_>) -> ServicePlan {
     let status = &subject.record.status;
     let inventory = status.inventory.iter().map(|entry| (entry.id(), entry)).collect();
-    let foundations =
-        subject.wanted.map(|(wanted, rendered)| Foundation::unapplied(rendered, wanted, &status.inventory, &live.lens));
+    let prerequisites = subject
+        .wanted
+        .map(|(wanted, rendered)| Prerequisite::unapplied(rendered, wanted, &status.inventory, &live.summarizer));
     let declared = subject.wanted.iter().flat_map(|(_, rendered)| rendered.ids()).collect();
     let planner = Planner {
         live,
         subject,
         inventory,
         declared,
-        foundations: foundations.unwrap_or_default(),
+        prerequisites: prerequisites.unwrap_or_default(),
         is_repair: subject.is_repair(),
         cascades: Cascades::default(),
     };
@@ -191,7 +192,7 @@ pub async fn plan(live: &Live, subject: &Subject<'_>) -> ServicePlan {
             change.work = Work::Undecided(problem.clone());
         }
     }
-    shields::raise(&mut plan.changes, &live.cluster.catalog());
+    shields::raise(&mut plan.changes, &live.cluster.discovery());
     plan.holds = holds::merged(plan.changes.iter().flat_map(|change| &change.holds));
     match planner.secrets(&plan).await {
         Ok(redactor) => planner.mask(&mut plan, &redactor),

@@ -17,35 +17,35 @@ use towpath_core::object::{GroupKind, Object, ObjectId, PROJECT_LABEL, ServiceId
 use towpath_core::problem::Result;
 use towpath_crds::{HealthState, InventoryEntry};
 use towpath_io::threads::lock;
-use towpath_kube::{Cluster, Lookup, Query, Resource, Seen};
+use towpath_kube::{Cluster, Lookup, Query, Resource, WatchEvent};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Facts {
+pub struct ObjectSummary {
     pub owner: ServiceId,
     /// Of the fields that Towpath owns.
     pub hash: String,
     pub health: Health,
 }
 
-pub enum Notice {
+pub enum CacheEvent {
     Changed(ServiceId),
     /// A watch broke, which may mean that the cluster is gone.
     Interrupted,
 }
 
-type Observer = Box<dyn Fn(Notice) + Send + Sync>;
+type Observer = Box<dyn Fn(CacheEvent) + Send + Sync>;
 
 /// What turns an object into facts.
 #[derive(Clone)]
-pub struct Lens {
+pub struct Summarizer {
     pub project: String,
     pub key: HashKey,
     pub rules: Arc<[HealthRule]>,
 }
 
-pub struct Live {
+pub struct ClusterCache {
     pub cluster: Arc<Cluster>,
-    pub lens: Lens,
+    pub summarizer: Summarizer,
     observer: Arc<OnceLock<Observer>>,
     /// Until it is, each kind is only listed once. A watch then catches up from its list.
     is_watching: watch::Sender<bool>,
@@ -73,9 +73,9 @@ type Key = (String, String);
 #[derive(Default)]
 struct Table {
     /// Each with its resource version.
-    objects: HashMap<Key, (Facts, u64)>,
+    objects: HashMap<Key, (ObjectSummary, u64)>,
     /// The objects from before the list that is under way.
-    previous: Option<HashMap<Key, (Facts, u64)>>,
+    previous: Option<HashMap<Key, (ObjectSummary, u64)>>,
     /// False until a list has succeeded, and again while the watch is broken.
     is_current: bool,
     seen_up_to: u64,
@@ -88,48 +88,48 @@ fn key_and_version(object: &Value) -> (Key, u64) {
     )
 }
 
-fn report(observer: &OnceLock<Observer>, notice: Notice) {
+fn report(observer: &OnceLock<Observer>, notice: CacheEvent) {
     if let Some(observer) = observer.get() {
         observer(notice);
     }
 }
 
-impl Lens {
+impl Summarizer {
     pub fn hash(&self, object: &Value) -> String {
         self.key.seal(fields::owned_digest(object))
     }
 
-    fn facts(&self, object: &Value) -> Option<Facts> {
+    fn facts(&self, object: &Value) -> Option<ObjectSummary> {
         let owner = fields::owner(object).filter(|owner| owner.project == self.project)?.service;
-        Some(Facts { owner, hash: self.hash(object), health: health::assess(object, &self.rules) })
+        Some(ObjectSummary { owner, hash: self.hash(object), health: health::assess(object, &self.rules) })
     }
 }
 
 impl Table {
-    fn take_in(&mut self, seen: Seen, lens: &Lens, notify: &dyn Fn(Notice)) {
+    fn take_in(&mut self, seen: WatchEvent, summarizer: &Summarizer, notify: &dyn Fn(CacheEvent)) {
         let (object, facts) = match seen {
-            Seen::Present(object) => {
-                let facts = lens.facts(&object);
+            WatchEvent::Present(object) => {
+                let facts = summarizer.facts(&object);
                 (object, facts)
             }
-            Seen::Gone(object) => (object, None),
-            Seen::Listing => {
+            WatchEvent::Gone(object) => (object, None),
+            WatchEvent::Listing => {
                 let known = std::mem::take(&mut self.objects);
                 self.previous.get_or_insert_default().extend(known);
                 self.is_current = false;
                 return;
             }
-            Seen::Listed { version } => {
+            WatchEvent::Listed { version } => {
                 let previous = self.previous.take().unwrap_or_default();
-                let differs = |key, facts: &Facts| self.objects.get(key).is_none_or(|(now, _)| now != facts);
+                let differs = |key, facts: &ObjectSummary| self.objects.get(key).is_none_or(|(now, _)| now != facts);
                 let changed = previous.iter().filter(|(key, (facts, _))| differs(*key, facts));
-                changed.for_each(|(_, (facts, _))| notify(Notice::Changed(facts.owner.clone())));
+                changed.for_each(|(_, (facts, _))| notify(CacheEvent::Changed(facts.owner.clone())));
                 (self.is_current, self.seen_up_to) = (true, version.parse().unwrap_or(0));
                 return;
             }
-            Seen::Interrupted => {
+            WatchEvent::Interrupted => {
                 self.is_current = false;
-                return notify(Notice::Interrupted);
+                return notify(CacheEvent::Interrupted);
             }
         };
         let (key, version) = key_and_version(&object);
@@ -144,18 +144,18 @@ impl Table {
         };
         let before = before.map(|(facts, _)| facts);
         if before != facts && self.previous.is_none() {
-            before.into_iter().chain(facts).for_each(|facts| notify(Notice::Changed(facts.owner)));
+            before.into_iter().chain(facts).for_each(|facts| notify(CacheEvent::Changed(facts.owner)));
         }
     }
 }
 
-impl Live {
-    pub fn new(cluster: Arc<Cluster>, lens: Lens) -> Self {
-        let selector = format!("{PROJECT_LABEL}={}", lens.project);
+impl ClusterCache {
+    pub fn new(cluster: Arc<Cluster>, summarizer: Summarizer) -> Self {
+        let selector = format!("{PROJECT_LABEL}={}", summarizer.project);
         let (observer, is_watching) = (Arc::default(), watch::Sender::new(false));
         Self {
             cluster,
-            lens,
+            summarizer,
             observer,
             is_watching,
             selector,
@@ -165,7 +165,7 @@ impl Live {
     }
 
     /// Only the first observer counts.
-    pub fn report_to(&self, observer: impl Fn(Notice) + Send + Sync + 'static) {
+    pub fn report_to(&self, observer: impl Fn(CacheEvent) + Send + Sync + 'static) {
         let _ = self.observer.set(Box::new(observer));
     }
 
@@ -190,8 +190,8 @@ impl Live {
         let kind = lock(&self.kinds).entry((resource.clone(), namespace.to_owned())).or_default().clone();
         let start = || async {
             let query = Query::within(namespace).labelled(&self.selector);
-            let (table, lens, observer) = (kind.table.clone(), self.lens.clone(), self.observer.clone());
-            let mut take_in = move |seen| lock(&table).take_in(seen, &lens, &|notice| report(&observer, notice));
+            let (table, summarizer, observer) = (kind.table.clone(), self.summarizer.clone(), self.observer.clone());
+            let mut take_in = move |seen| lock(&table).take_in(seen, &summarizer, &|notice| report(&observer, notice));
             let listed = self.cluster.list_seen(resource, &query, &mut take_in).await;
             let is_forbidden = listed.as_ref().is_err_and(|error| error.is(403));
             let (cluster, resource) = (self.cluster.clone(), resource.clone());
@@ -210,9 +210,9 @@ impl Live {
     pub fn list_ahead<'a>(self: &Arc<Self>, entries: impl Iterator<Item = &'a InventoryEntry>) -> JoinSet<()> {
         let objects = entries.filter(|entry| entry.role.is_object());
         let kinds: BTreeSet<_> = objects.map(|entry| (&entry.api_version, &entry.kind)).collect();
-        let catalog = self.cluster.catalog();
+        let discovery = self.cluster.discovery();
         let served =
-            kinds.into_iter().filter_map(|(version, kind)| catalog.exactly(version, &GroupKind::new(version, kind)));
+            kinds.into_iter().filter_map(|(version, kind)| discovery.exactly(version, &GroupKind::new(version, kind)));
         let list = |resource: &Resource| {
             let (live, resource) = (self.clone(), resource.clone());
             async move { _ = live.table_within(&resource, "").await }
@@ -222,20 +222,20 @@ impl Live {
 
     /// Stops watching what the cluster no longer serves.
     pub fn drop_unserved_kinds(&self) {
-        let catalog = self.cluster.catalog();
+        let discovery = self.cluster.discovery();
         lock(&self.kinds)
-            .retain(|(resource, _), _| catalog.exactly(&resource.api_version, &resource.id("", "").kind).is_some());
+            .retain(|(resource, _), _| discovery.exactly(&resource.api_version, &resource.id("", "").kind).is_some());
     }
 
     /// `None` if the object is absent or not this project's. Asks the server where the kind cannot be listed.
-    pub async fn facts(&self, resource: &Resource, id: &ObjectId) -> Result<Option<Facts>> {
+    pub async fn facts(&self, resource: &Resource, id: &ObjectId) -> Result<Option<ObjectSummary>> {
         let table = self.table(resource, &id.namespace).await;
         if let table = lock(&table)
             && table.is_current
         {
             return Ok(table.objects.get(&(id.namespace.clone(), id.name.clone())).map(|(facts, _)| facts.clone()));
         }
-        Ok(self.get(resource, id).await?.and_then(|object| self.lens.facts(&object)))
+        Ok(self.get(resource, id).await?.and_then(|object| self.summarizer.facts(&object)))
     }
 
     pub async fn get(&self, resource: &Resource, id: &ObjectId) -> Result<Option<Value>> {
@@ -244,7 +244,7 @@ impl Live {
 
     /// What is live of a declared object, at any version. `None` also where its kind is not served.
     pub async fn counterpart(&self, declared: &Value) -> Result<Option<Value>> {
-        match self.cluster.catalog().find(declared.api_version(), &declared.group_kind()) {
+        match self.cluster.discovery().find(declared.api_version(), &declared.group_kind()) {
             Lookup::Served(resource) => self.get(resource, &declared.id()).await,
             _ => Ok(None),
         }
@@ -253,7 +253,7 @@ impl Live {
     /// Takes note of an object as the server just returned it, and makes sure that its kind is watched.
     pub async fn note(&self, resource: &Resource, object: &Value) {
         let table = self.table(resource, object.text("/metadata/namespace")).await;
-        let ((key, version), facts) = (key_and_version(object), self.lens.facts(object));
+        let ((key, version), facts) = (key_and_version(object), self.summarizer.facts(object));
         let mut table = lock(&table);
         let is_news = version > table.seen_up_to && table.objects.get(&key).is_none_or(|(_, known)| *known < version);
         if let Some(facts) = facts.filter(|_| is_news && table.is_current) {
@@ -265,17 +265,17 @@ impl Live {
                 .map(|(before, _)| before.owner)
                 .filter(|before| *before != owner);
             if let Some(giver) = giver {
-                report(&self.observer, Notice::Changed(giver));
+                report(&self.observer, CacheEvent::Changed(giver));
             }
         }
     }
 
     /// The first object whose owned fields differ from what was recorded.
     pub async fn drifted(&self, inventory: &[InventoryEntry]) -> Result<Option<ObjectId>> {
-        let catalog = self.cluster.catalog();
+        let discovery = self.cluster.discovery();
         for entry in inventory.iter().filter(|entry| entry.role.is_object()) {
             let id = entry.id();
-            let Some(resource) = catalog.exactly(&entry.api_version, &id.kind) else { return Ok(Some(id)) };
+            let Some(resource) = discovery.exactly(&entry.api_version, &id.kind) else { return Ok(Some(id)) };
             if self.facts(resource, &id).await?.map_or(!entry.spent, |facts| facts.hash != entry.live) {
                 return Ok(Some(id));
             }
@@ -285,7 +285,7 @@ impl Live {
 
     /// The worst health among the objects. With `find_cause`, that one's Pods and events are looked at too.
     pub async fn health(&self, inventory: Vec<&InventoryEntry>, find_cause: bool) -> Result<Health> {
-        let catalog = self.cluster.catalog();
+        let discovery = self.cluster.discovery();
         let mut worst: Option<(Health, ObjectId)> = None;
         let (mut needs_polling, mut outputs_revision) = (false, None);
         let mut lookups = if find_cause { 5 } else { 0 };
@@ -294,9 +294,9 @@ impl Live {
             let missing = || {
                 if entry.spent { Health::healthy() } else { Health::new(HealthState::Missing, "it does not exist") }
             };
-            let health = match catalog.find(&entry.api_version, &id.kind) {
+            let health = match discovery.find(&entry.api_version, &id.kind) {
                 Lookup::Served(resource) => match self.facts(resource, &id).await? {
-                    Some(Facts { health, .. })
+                    Some(ObjectSummary { health, .. })
                         if !health.is_good()
                             && (lookups > 0 || (find_cause && health.is_final) || id.kind.is_volume_claim()) =>
                     {
@@ -310,7 +310,7 @@ impl Live {
             };
             outputs_revision = outputs_revision.max(health.outputs_revision);
             needs_polling |= !health.is_good() && id.kind.is_workload();
-            if let Some(resource) = catalog.exactly(&entry.api_version, &id.kind) {
+            if let Some(resource) = discovery.exactly(&entry.api_version, &id.kind) {
                 let table = self.table(resource, &id.namespace).await;
                 needs_polling |= !lock(&table).is_current;
             }

@@ -42,12 +42,12 @@ pub async fn leave_out<'a>(cluster: &Cluster, mut objects: Vec<&'a Value>) -> Re
     if objects.len() > MAX_OBJECTS_COMPARED || objects.iter().all(|object| was_written_by_hand(object)) {
         return Ok(objects);
     }
-    let catalog = cluster.catalog();
+    let discovery = cluster.discovery();
     let namespaces = cluster.objects(Resource::namespaces()).list(&Query::default().metadata()).await?;
     let mut remaining = Vec::new();
     for object in objects {
         let mut namesakes = Vec::new();
-        if let Some(resource) = catalog.versions(&object.group_kind()).first() {
+        if let Some(resource) = discovery.versions(&object.group_kind()).first() {
             // Without an answer the object counts as someone's own, which keeps the Namespace.
             namesakes =
                 cluster.list(resource, &Query::default().named(object.name()).metadata()).await.unwrap_or_default();

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::ownership::{Ownership, is_bare_namespace};
 use super::verdict::{self, overlaid};
-use super::{Change, Foundation, Planner, Work, diff, fields, generated, outgoing, targets, vacancies};
+use super::{Change, Planner, Prerequisite, Work, diff, fields, generated, outgoing, targets, vacancies};
 use towpath_core::object::{GroupKind, Object, ObjectId};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
@@ -42,7 +42,8 @@ impl Planner<'_> {
 
     pub(super) async fn plan_action(&self, action: &Action, phase: Phase) -> Result<Change> {
         let (object, mut live) = (&action.object.value, None);
-        if let Lookup::Served(resource) = self.live.cluster.catalog().find(object.api_version(), &object.group_kind()) {
+        if let Lookup::Served(resource) = self.live.cluster.discovery().find(object.api_version(), &object.group_kind())
+        {
             live = self.live.get(resource, &object.id()).await?;
             self.ownership(object, live.as_ref().and_then(fields::owner))
                 .map_err(|problem| problem.at(action.object.location()))?;
@@ -63,19 +64,20 @@ impl Planner<'_> {
     }
 
     async fn compare(&self, declared: &Declared, mut change: Change) -> Result<Change> {
-        let (id, lens) = (change.id.clone(), &self.live.lens);
+        let (id, summarizer) = (change.id.clone(), &self.live.summarizer);
         change.entry.generated |= id.kind.is_secret() && !declared.generated.is_empty();
-        let is_coming = self.is_coming(&Foundation::Kind(id.kind.clone()));
-        let (cluster, mut catalog) = (&self.live.cluster, self.live.cluster.catalog());
-        if catalog.exactly(declared.value.api_version(), &id.kind).is_none() && !is_coming {
-            catalog = cluster.discover().await.map_err(|error| error.while_trying("ask the cluster for its kinds"))?;
+        let is_coming = self.is_coming(&Prerequisite::Kind(id.kind.clone()));
+        let (cluster, mut discovery) = (&self.live.cluster, self.live.cluster.discovery());
+        if discovery.exactly(declared.value.api_version(), &id.kind).is_none() && !is_coming {
+            discovery =
+                cluster.discover().await.map_err(|error| error.while_trying("ask the cluster for its kinds"))?;
         }
-        let Some(resource) = catalog.exactly(declared.value.api_version(), &id.kind) else {
-            return self.unserved(declared, change, is_coming, catalog.versions(&id.kind)).await;
+        let Some(resource) = discovery.exactly(declared.value.api_version(), &id.kind) else {
+            return self.unserved(declared, change, is_coming, discovery.versions(&id.kind)).await;
         };
 
         let inputs = self.subject.wanted.map_or("", |(wanted, _)| &wanted.inputs);
-        let sent = outgoing::sent_hash(declared, inputs, lens);
+        let sent = outgoing::sent_hash(declared, inputs, summarizer);
         if sent != change.entry.sent
             && !self.subject.has_new_inputs()
             && let Some(problem) = self.unavailable_api_problem()
@@ -95,7 +97,7 @@ impl Planner<'_> {
         let ownership = self.ownership(&declared.value, live.as_ref().and_then(fields::owner))?;
         if matches!(ownership, Ownership::Cede) {
             return Ok(Change { work: Work::Cede, ..change });
-        } else if is_as_sent && live.as_ref().is_some_and(|live| lens.hash(live) == change.entry.live) {
+        } else if is_as_sent && live.as_ref().is_some_and(|live| summarizer.hash(live) == change.entry.live) {
             return Ok(change);
         } else if is_as_sent && self.subject.resting.contains(&id) {
             return Ok(Change { work: Work::Rest, ..change });
@@ -126,10 +128,10 @@ impl Planner<'_> {
         let id = &change.id;
         self.refuse_second_state(id)?;
         targets::refuse_move(id, self.inventory.keys().filter(|other| !self.declared.contains(other)))?;
-        if self.subject.surroundings.spent_jobs.get(id) == Some(&sent) {
+        if self.subject.service_context.spent_jobs.get(id) == Some(&sent) {
             return Ok(Change { entry: InventoryEntry { sent, spent: true, ..change.entry.clone() }, ..change });
         }
-        let mut object = outgoing::labelled(&declared.value, &self.live.lens.project, self.subject.id);
+        let mut object = outgoing::labelled(&declared.value, &self.live.summarizer.project, self.subject.id);
         if is_presumed_absent {
             vacancies::only_if_vacant(&mut object);
         }
@@ -152,7 +154,7 @@ impl Planner<'_> {
     ) -> Result<Change> {
         let Sending { declared, resource, sent, is_as_sent, .. } = sending;
         let (id, has_owner) = (change.id.clone(), fields::owner(&live).is_some());
-        let mut object = outgoing::labelled(&declared.value, &self.live.lens.project, self.subject.id);
+        let mut object = outgoing::labelled(&declared.value, &self.live.summarizer.project, self.subject.id);
         let is_new_change = !is_as_sent && has_owner && self.subject.has_new_inputs();
         generated::keep_generated(&mut object, declared, &live, is_new_change);
         declared.ignored().for_each(|pointer| outgoing::leave(&mut object, &live, pointer));
@@ -185,7 +187,7 @@ impl Planner<'_> {
         if replaces.is_none()
             && let Some(hold) = self.hold_on_update(&live, &after).await?
         {
-            change.holds.extend(self.subject.surroundings.unconfirmed(hold));
+            change.holds.extend(self.subject.service_context.unconfirmed(hold));
         }
         change.verb = match ownership {
             _ if replaces.is_some() => Some(Verb::Recreate),
@@ -227,11 +229,11 @@ impl Planner<'_> {
     }
 
     /// Whether this service or another is about to create or change it.
-    pub(super) fn is_coming(&self, foundation: &Foundation) -> bool {
-        let is_towpaths = |kind: &GroupKind| kind.is_infrastructure() && !self.live.cluster.catalog().serves(kind);
-        (self.subject.is_preview && matches!(foundation, Foundation::Kind(kind) if is_towpaths(kind)))
-            || self.foundations.contains(foundation)
-            || self.subject.surroundings.coming.contains_key(foundation)
+    pub(super) fn is_coming(&self, prerequisite: &Prerequisite) -> bool {
+        let is_towpaths = |kind: &GroupKind| kind.is_infrastructure() && !self.live.cluster.discovery().serves(kind);
+        (self.subject.is_preview && matches!(prerequisite, Prerequisite::Kind(kind) if is_towpaths(kind)))
+            || self.prerequisites.contains(prerequisite)
+            || self.subject.service_context.coming.contains_key(prerequisite)
     }
 
     async fn unserved(
@@ -263,7 +265,7 @@ impl Planner<'_> {
             .subject
             .wanted
             .is_some_and(|(_, rendered)| rendered.objects.iter().any(|other| other.wave() < change.wave));
-        let may_arrive = versions.is_empty() && (has_earlier_wave || self.subject.surroundings.gate.is_some());
+        let may_arrive = versions.is_empty() && (has_earlier_wave || self.subject.service_context.gate.is_some());
         let change = Change { verb, before, after, ..change };
         Ok(match self.subject.is_preview {
             true if is_coming => change,

@@ -3,7 +3,7 @@
 use base64::Engine;
 use serde_json::{Map, Value};
 
-use super::{Lens, fields};
+use super::{Summarizer, fields};
 use towpath_core::digest::Hasher;
 use towpath_core::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL, ServiceId};
 use towpath_render::Declared;
@@ -51,14 +51,14 @@ pub fn fold_string_data(object: &mut Value) {
 }
 
 /// The same for every render of the same inputs, whatever a chart generates.
-pub fn sent_hash(declared: &Declared, inputs: &str, lens: &Lens) -> String {
+pub fn sent_hash(declared: &Declared, inputs: &str, summarizer: &Summarizer) -> String {
     if declared.generated.is_empty() {
-        return lens.key.seal_json(&declared.value);
+        return summarizer.key.seal_json(&declared.value);
     }
     let mut fixed = declared.value.clone();
     declared.generated.iter().for_each(|pointer| fixed.set(pointer, Value::Object(Map::new())));
     let restarts = declared.generated.iter().any(|pointer| declared.is_renewed_at_each_change(pointer));
-    lens.key.seal(Hasher::default().json(&fixed).part(if restarts { inputs } else { "" }).finish())
+    summarizer.key.seal(Hasher::default().json(&fixed).part(if restarts { inputs } else { "" }).finish())
 }
 
 /// Makes the apply leave a field as it is live.

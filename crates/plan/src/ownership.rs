@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::fields::Owner;
-use super::{Planner, Rival};
+use super::{OtherDeclarer, Planner};
 use towpath_core::object::{Object, ObjectId, PROJECT_LABEL, ServiceId};
 use towpath_core::problem::{Problem, Result};
 
@@ -23,8 +23,8 @@ pub fn is_bare_namespace(service: &ServiceId, object: &Value) -> bool {
 }
 
 impl Planner<'_> {
-    pub(super) fn rivals(&self, id: &ObjectId) -> &[Rival] {
-        self.subject.surroundings.rivals.get(id).map_or(&[], Vec::as_slice)
+    pub(super) fn rivals(&self, id: &ObjectId) -> &[OtherDeclarer] {
+        self.subject.service_context.rivals.get(id).map_or(&[], Vec::as_slice)
     }
 
     /// Whether the branch head has the object in `receiver` and no longer in `giver`, whatever versions are pinned.
@@ -34,7 +34,7 @@ impl Planner<'_> {
     }
 
     pub(super) fn ownership(&self, object: &Value, owner: Option<Owner>) -> Result<Ownership> {
-        let (id, me, project) = (object.id(), self.subject.id, &self.live.lens.project);
+        let (id, me, project) = (object.id(), self.subject.id, &self.live.summarizer.project);
         let gives_way = is_bare_namespace(me, object);
         let owner = match owner {
             Some(owner) if owner.project == *project => Some(owner.service),
@@ -69,7 +69,7 @@ impl Planner<'_> {
             }
         }
         match owner.filter(|owner| owner != me) {
-            Some(giver) if self.subject.surroundings.suspended.iter().any(|scope| scope.covers(&giver)) => {
+            Some(giver) if self.subject.service_context.suspended.iter().any(|scope| scope.covers(&giver)) => {
                 Err(Problem::new(format!("{me} would take {id} from {giver}, which is suspended"))
                     .hint("resume that first"))
             }

@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde_json::Value;
 
-use super::{Change, Live, Planner, Work, claims};
+use super::{Change, ClusterCache, Planner, Work, claims};
 use towpath_core::object::{Object, ObjectId, PROJECT_LABEL, SERVICE_LABEL, each_string};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
@@ -32,12 +32,15 @@ impl DroppedSecret {
     }
 }
 
-async fn read_workloads<'a>(live: &Live, entries: impl Iterator<Item = &'a InventoryEntry>) -> Result<Vec<Value>> {
-    let catalog = live.cluster.catalog();
+async fn read_workloads<'a>(
+    live: &ClusterCache,
+    entries: impl Iterator<Item = &'a InventoryEntry>,
+) -> Result<Vec<Value>> {
+    let discovery = live.cluster.discovery();
     let mut workloads = Vec::new();
     for entry in entries {
         let id = entry.id();
-        if let Lookup::Served(resource) = catalog.find(&entry.api_version, &id.kind) {
+        if let Lookup::Served(resource) = discovery.find(&entry.api_version, &id.kind) {
             workloads.extend(live.get(resource, &id).await?);
         }
     }
@@ -78,7 +81,7 @@ impl RemainingClaims {
 impl Planner<'_> {
     /// Calls off the delete of each generated Secret whose claims remain.
     pub(super) async fn keep_passwords(&self, changes: &mut [Change]) -> Result<()> {
-        if self.subject.surroundings.is_disposable {
+        if self.subject.service_context.is_disposable {
             return Ok(());
         }
         let passwords = changes.iter().filter(|change| is_dropped_password(change));
@@ -120,9 +123,9 @@ impl Planner<'_> {
             let claims = claims::list(&self.live.cluster, namespace).await?;
             names = claims.iter().map(|claim| claim.name().to_owned()).collect();
             names.retain(|name| !deleted.contains(name));
-            let query = Query::within(namespace).labelled(format!("{PROJECT_LABEL}={}", self.live.lens.project));
+            let query = Query::within(namespace).labelled(format!("{PROJECT_LABEL}={}", self.live.summarizer.project));
             declared_secrets = self.live.cluster.objects(Resource::secrets()).list(&query).await?;
-            let stays = |object: &Value| !self.subject.surroundings.dropped_uids.contains(object.uid());
+            let stays = |object: &Value| !self.subject.service_context.dropped_uids.contains(object.uid());
             let staying = workloads.iter().filter(|workload| stays(workload));
             let services: HashSet<&str> = staying.filter_map(|workload| workload.label(SERVICE_LABEL)).collect();
             declared_secrets
@@ -194,7 +197,7 @@ fn keep_for(change: &mut Change, claims: Vec<String>) {
 /// For a generated Secret that does not exist yet: the Secret that was generated for the claims which this service
 /// takes over.
 pub async fn predecessor(
-    live: &Live,
+    live: &ClusterCache,
     secret: &Declared,
     rendered: &Rendered,
     dropped: &[DroppedSecret],

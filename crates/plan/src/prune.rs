@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::contents::Item;
-use super::{Change, Planner, Work, contents, fields, health, holds, is_foundation, targets};
+use super::{Change, Planner, Work, contents, fields, health, holds, is_prerequisite, targets};
 use towpath_config::ClusterRef;
 use towpath_core::object::{Object, ObjectId, ServiceId};
 use towpath_core::problem::{Problem, Result};
@@ -23,7 +23,7 @@ impl Planner<'_> {
     }
 
     async fn decide_removal(&self, mut change: Change) -> Result<Change> {
-        let (id, around) = (change.id.clone(), self.subject.surroundings);
+        let (id, around) = (change.id.clone(), self.subject.service_context);
         let linger =
             |change: Change, why: String| Ok(Change { work: Work::Linger, ..change }.noting(format!("{id} {why}")));
         let Some((resource, live)) = self.find_own(&change.entry).await? else { return Ok(change) };
@@ -113,7 +113,7 @@ impl Planner<'_> {
         let (id, cluster) = (entry.id(), &self.live.cluster);
         let failed = |error: ApiError| error.while_trying(format_args!("tell whether {id} still exists"));
         let mut found = None;
-        if let Lookup::Served(resource) = cluster.catalog().find(&entry.api_version, &id.kind) {
+        if let Lookup::Served(resource) = cluster.discovery().find(&entry.api_version, &id.kind) {
             found = cluster.get(resource, &id).await.ok().map(|live| (resource.clone(), live));
         }
         let (resource, live) = match found {
@@ -132,7 +132,7 @@ impl Planner<'_> {
             },
         };
         let is_own = |live: &Value| match fields::owner(live) {
-            Some(owner) => owner.project == self.live.lens.project && owner.service == *self.subject.id,
+            Some(owner) => owner.project == self.live.summarizer.project && owner.service == *self.subject.id,
             None => live.uid() == entry.uid,
         };
         Ok(live.filter(is_own).map(|live| (resource, live)))
@@ -146,11 +146,11 @@ impl Planner<'_> {
 
     /// The objects that would go with this one, and that someone might miss.
     async fn lost_with(&self, live: &Value) -> Result<Vec<Item>> {
-        let also_deleted = &self.subject.surroundings.dropped_uids;
-        if self.subject.surroundings.is_disposable {
+        let also_deleted = &self.subject.service_context.dropped_uids;
+        if self.subject.service_context.is_disposable {
             return Ok(Vec::new());
         }
-        let mut lost = if is_foundation(&live.group_kind()) {
+        let mut lost = if is_prerequisite(&live.group_kind()) {
             contents::of(self.live, self.subject.id, live, also_deleted).await?
         } else {
             self.cascades.of(&self.live.cluster, live, also_deleted).await?
@@ -163,7 +163,7 @@ impl Planner<'_> {
 
     fn data_hold(&self, entry: &InventoryEntry, live: &Value, lost: &[Item]) -> Option<Hold> {
         let id = entry.id();
-        let is_stage_removed = self.subject.surroundings.is_stage_removed;
+        let is_stage_removed = self.subject.service_context.is_stage_removed;
         if self.subject.id.is_claim() && is_stage_removed {
             // It goes last, when nothing there is held any more.
             return None;

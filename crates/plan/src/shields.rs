@@ -1,15 +1,15 @@
 //! Calls off the deletes that would harm an object which stays.
 
-use super::{Change, Work, is_foundation};
+use super::{Change, Work, is_prerequisite};
 use towpath_core::object::GroupKind;
-use towpath_kube::Catalog;
+use towpath_kube::Discovery;
 
 /// Containers come last, since what the others keep also keeps its Namespace.
-pub fn raise(changes: &mut [Change], catalog: &Catalog) {
+pub fn raise(changes: &mut [Change], discovery: &Discovery) {
     shield_keys(changes);
     shield_modules(changes);
     shield_configuration(changes);
-    shield_containers(changes, catalog);
+    shield_containers(changes, discovery);
 }
 
 /// One with no verb is already being deleted.
@@ -55,7 +55,7 @@ fn shield(changes: &mut [Change], is_of_kind: fn(&GroupKind) -> bool, is_needed:
 }
 
 /// A Namespace or a definition goes only if everything that the service has in it goes too.
-fn shield_containers(changes: &mut [Change], catalog: &Catalog) {
+fn shield_containers(changes: &mut [Change], discovery: &Discovery) {
     let stays = |change: &&Change| {
         // Such a Secret waits for claims that only the Namespace's delete takes away.
         if change.entry.is_kept_for_claims() {
@@ -66,10 +66,11 @@ fn shield_containers(changes: &mut [Change], catalog: &Catalog) {
     };
     for index in 0..changes.len() {
         let container = &changes[index];
-        if !is_delete(container) || !container.holds.is_empty() || !is_foundation(&container.id.kind) {
+        if !is_delete(container) || !container.holds.is_empty() || !is_prerequisite(&container.id.kind) {
             continue;
         }
-        if let Some(inside) = changes.iter().filter(stays).find(|change| catalog.takes_along(&container.id, &change.id))
+        if let Some(inside) =
+            changes.iter().filter(stays).find(|change| discovery.takes_along(&container.id, &change.id))
         {
             let inside = inside.id.clone();
             changes[index].stay_for(&inside);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::holds::Shared;
 use super::outgoing::sent_hash;
-use super::{DroppedSecret, Lens, action_name, is_foundation};
+use super::{DroppedSecret, Summarizer, action_name, is_prerequisite};
 use towpath_core::object::{GroupKind, Object, ObjectId, ServiceId, defined_kind};
 use towpath_crds::{Hold, InventoryEntry, Status};
 use towpath_kube::{Record, Scope};
@@ -13,7 +13,7 @@ use towpath_render::{Action, KnownOutputs, Phase, Rendered};
 
 /// What Git asks of a service, less the objects.
 #[derive(Clone)]
-pub struct Wanted {
+pub struct Desired {
     pub render_key: String,
     /// The render key with only the APIs that its chart asks about. Empty if it asks about none.
     pub narrow_render_key: String,
@@ -23,7 +23,7 @@ pub struct Wanted {
     pub outputs: Arc<KnownOutputs>,
 }
 
-impl Wanted {
+impl Desired {
     /// Whether a new render would give what the status records as applied in full.
     pub fn is_applied(&self, status: &Status) -> bool {
         let differs_only_in_other_apis = !status.render_key.is_empty()
@@ -39,12 +39,12 @@ impl Wanted {
     }
 }
 
-pub struct Subject<'a> {
+pub struct PlanInput<'a> {
     pub id: &'a ServiceId,
     pub record: &'a Record,
     /// `None` for a service that is being removed.
-    pub wanted: Option<(&'a Wanted, &'a Rendered)>,
-    pub surroundings: &'a Surroundings,
+    pub wanted: Option<(&'a Desired, &'a Rendered)>,
+    pub service_context: &'a ServiceContext,
     /// For the objects that it drops or shares: the services of its stage that declare each at the branch head.
     pub at_head: &'a BTreeMap<ObjectId, BTreeSet<String>>,
     /// Objects that someone else keeps changing, and that are left alone for now.
@@ -53,7 +53,7 @@ pub struct Subject<'a> {
     pub is_preview: bool,
 }
 
-impl Subject<'_> {
+impl PlanInput<'_> {
     /// A service's `namespace` is made when it is first needed, which may be by a definition that waits for it.
     pub fn may_make_namespace(&self, name: &str) -> bool {
         self.wanted
@@ -84,9 +84,9 @@ impl Subject<'_> {
 
 /// What one service cannot know by itself.
 #[derive(Clone, Default, PartialEq)]
-pub struct Surroundings {
+pub struct ServiceContext {
     /// The other services on its cluster that declare one of its objects, present or past.
-    pub rivals: BTreeMap<ObjectId, Vec<Rival>>,
+    pub rivals: BTreeMap<ObjectId, Vec<OtherDeclarer>>,
     /// Whether others are still being rendered, so that `rivals` may be incomplete.
     pub is_unsettled: bool,
     /// For an object that it drops: a service that does not render, and that may be about to declare it.
@@ -100,7 +100,7 @@ pub struct Surroundings {
     /// For a Namespace or definition that it drops: another service's object that would go along.
     pub occupants: BTreeMap<ObjectId, (ServiceId, ObjectId)>,
     /// What it needs that another service is about to apply.
-    pub coming: BTreeMap<Foundation, ServiceId>,
+    pub coming: BTreeMap<Prerequisite, ServiceId>,
     /// Those of its objects that an autoscaler in Git scales, whichever service declares that.
     pub autoscaled: BTreeSet<ObjectId>,
     /// Those of its Jobs that have run and removed themselves under any service, each with the hash of what ran.
@@ -120,7 +120,7 @@ pub struct Surroundings {
     pub confirmed: Arc<BTreeSet<String>>,
 }
 
-impl Surroundings {
+impl ServiceContext {
     pub fn unconfirmed(&self, hold: Hold) -> Option<Hold> {
         (!self.is_disposable && !hold.steps.iter().all(|step| self.confirmed.contains(step))).then_some(hold)
     }
@@ -135,7 +135,7 @@ pub enum Replacement {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rival {
+pub struct OtherDeclarer {
     pub service: ServiceId,
     /// Whether its record shows the object as applied.
     pub has_applied: bool,
@@ -145,22 +145,23 @@ pub struct Rival {
 
 /// What must exist before other objects can.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Foundation {
+pub enum Prerequisite {
     Namespace(String),
     Kind(GroupKind),
 }
 
-impl Foundation {
+impl Prerequisite {
     /// Those that a render declares otherwise than they were last applied.
     pub fn unapplied(
         rendered: &Rendered,
-        wanted: &Wanted,
+        wanted: &Desired,
         inventory: &[InventoryEntry],
-        lens: &Lens,
+        summarizer: &Summarizer,
     ) -> BTreeSet<Self> {
         let applied: HashSet<&str> = inventory.iter().map(|entry| entry.sent.as_str()).collect();
-        let declared = rendered.objects.iter().filter(|object| is_foundation(&object.value.group_kind()));
-        let unapplied = declared.filter(|object| !applied.contains(sent_hash(object, &wanted.inputs, lens).as_str()));
+        let declared = rendered.objects.iter().filter(|object| is_prerequisite(&object.value.group_kind()));
+        let unapplied =
+            declared.filter(|object| !applied.contains(sent_hash(object, &wanted.inputs, summarizer).as_str()));
         unapplied
             .map(|object| {
                 defined_kind(&object.value)

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::contents::Item;
-use super::{Change, Foundation, Planner, TIME_TO_LIVE, fields, holds};
+use super::{Change, Planner, Prerequisite, TIME_TO_LIVE, fields, holds};
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact::Redactor;
@@ -108,7 +108,7 @@ impl Planner<'_> {
             }
             _ => {}
         }
-        let owned = self.cascades.of(&self.live.cluster, live, &self.subject.surroundings.dropped_uids).await?;
+        let owned = self.cascades.of(&self.live.cluster, live, &self.subject.service_context.dropped_uids).await?;
         let stake = holds::data_at_stake(id, live)
             .or((!owned.is_empty()).then_some(holds::OWNED_DATA))
             .or(holds::is_marked_to_stay(live).then_some("an object that is marked to stay"));
@@ -124,7 +124,7 @@ impl Planner<'_> {
                 reason.push_str(&format!(", with {}", Item::names(&owned)));
             }
             let hold = holds::single("recreate", subject, reason);
-            change.holds.extend(self.subject.surroundings.unconfirmed(hold));
+            change.holds.extend(self.subject.service_context.unconfirmed(hold));
         }
         change.note = Some(immutable_fields(&error.message));
         Ok(())
@@ -137,13 +137,13 @@ impl Planner<'_> {
         let is_made_on_demand = self.subject.may_make_namespace(&id.namespace);
         // A sync makes Towpath's own before anything else.
         let is_made = is_made_on_demand || id.namespace == SYSTEM_NAMESPACE;
-        if lacks_namespace && !is_made && !self.is_coming(&Foundation::Namespace(id.namespace.clone())) {
+        if lacks_namespace && !is_made && !self.is_coming(&Prerequisite::Namespace(id.namespace.clone())) {
             let problem = Problem::new(format!("{id} is in a namespace that does not exist"));
             return Err(problem.hint("declare the Namespace, or leave `namespace` out to use the service's"));
         }
         match error.code {
             _ if lacks_namespace => Ok(None),
-            _ if self.is_coming(&Foundation::Kind(id.kind)) => {
+            _ if self.is_coming(&Prerequisite::Kind(id.kind)) => {
                 Ok(Some("not checked, since its definition changes too".to_owned()))
             }
             None | Some(401 | 409) => Err(self.refusal(object, error)),

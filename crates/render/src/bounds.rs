@@ -7,10 +7,10 @@ use towpath_config::{Inputs, Kustomization, Source};
 use towpath_core::object::{Object, ObjectId};
 use towpath_core::problem::{Problem, Result};
 use towpath_git::CONFIG_FOLDER;
-use towpath_kube::Catalog;
-use towpath_kube::tenant::{POD_SECURITY_LABEL, Tenant, VAULT_ANNOTATION};
+use towpath_kube::Discovery;
+use towpath_kube::tenant::{POD_SECURITY_LABEL, STATE_STORE_ANNOTATION, Tenant};
 
-const MOST_PROBLEMS: usize = 20;
+const MAX_PROBLEMS: usize = 20;
 
 /// Before anything is fetched.
 pub fn check_inputs(tenant: &Tenant, inputs: &Inputs) -> Result<()> {
@@ -49,7 +49,7 @@ pub fn check_inputs(tenant: &Tenant, inputs: &Inputs) -> Result<()> {
 pub fn enforce(
     tenant: &Tenant,
     inputs: &Inputs,
-    catalog: &Catalog,
+    discovery: &Discovery,
     rendered: &mut Rendered,
 ) -> Result<(), Vec<Problem>> {
     if matches!(inputs.source, Source::Stage { .. }) {
@@ -61,13 +61,13 @@ pub fn enforce(
     let is_generated = inputs.source.is_infrastructure();
     let check = |object: &mut Value| {
         let mut id = object.id();
-        if catalog.is_namespaced(&id.kind) == Some(false) {
+        if discovery.is_namespaced(&id.kind) == Some(false) {
             id.namespace.clear();
         }
         let sets_security =
             |key: &String| key.starts_with("pod-security.kubernetes.io/") || key.starts_with("scheduler.alpha.");
         if id.kind.is_terraform_state() {
-            object.set_metadata("annotations", VAULT_ANNOTATION, &tenant.project);
+            object.set_metadata("annotations", STATE_STORE_ANNOTATION, &tenant.project);
         } else if id.kind.is_namespace() {
             let is_stricter = object.label(POD_SECURITY_LABEL) == Some("restricted");
             for section in ["labels", "annotations"] {
@@ -91,6 +91,6 @@ pub fn enforce(
         }
     };
     let problems = rendered.all_mut().filter_map(|object| Some(check(&mut object.value).err()?.at(object.location())));
-    let problems: Vec<Problem> = problems.take(MOST_PROBLEMS).collect();
+    let problems: Vec<Problem> = problems.take(MAX_PROBLEMS).collect();
     if problems.is_empty() { Ok(()) } else { Err(problems) }
 }

@@ -6,11 +6,11 @@ use super::{KnownOutputs, sops};
 use towpath_config::{Inputs, Source};
 use towpath_core::digest::HashKey;
 use towpath_core::problem::Result;
-use towpath_kube::{Access, Catalog, Cluster};
+use towpath_kube::{Access, Cluster, Discovery};
 
 #[derive(Clone, Default)]
 pub struct Environment {
-    pub cluster: Option<(Arc<Catalog>, Access)>,
+    pub cluster: Option<(Arc<Discovery>, Access)>,
     pub is_upgrade: bool,
     /// Helm is not connected to the cluster, so `lookup` finds nothing.
     pub finds_nothing: bool,
@@ -47,14 +47,14 @@ impl Environment {
                 .map_err(|error| error.while_trying(format_args!("prepare the namespace {}", inputs.namespace)))?;
             tenancy = Some(if is_there { Tenancy::Admitted } else { Tenancy::Awaited });
         }
-        Ok(Self { cluster: Some((cluster.catalog(), cluster.access.clone())), tenancy, ..Self::default() })
+        Ok(Self { cluster: Some((cluster.discovery(), cluster.access.clone())), tenancy, ..Self::default() })
     }
 
     pub fn offline() -> Self {
         Self { takes_stand_ins: true, ..Self::default() }
     }
 
-    pub(super) fn catalog(&self) -> Option<Arc<Catalog>> {
-        self.cluster.as_ref().map(|(catalog, _)| catalog.clone())
+    pub(super) fn discovery(&self) -> Option<Arc<Discovery>> {
+        self.cluster.as_ref().map(|(discovery, _)| discovery.clone())
     }
 }

@@ -3,18 +3,23 @@
 use serde_json::Value;
 
 use super::{Declared, Rendered};
-use towpath_config::{Fence, Inputs, Source};
+use towpath_config::{Inputs, PreviewLimits, Source};
 use towpath_core::object::{Object, ObjectId};
 use towpath_core::problem::Problem;
-use towpath_kube::Catalog;
+use towpath_kube::Discovery;
 
-const MOST_PROBLEMS: usize = 20;
+const MAX_PROBLEMS: usize = 20;
 
 /// A kind that the cluster does not serve is refused too, since its scope is unknown.
-pub fn enforce(fence: Fence, inputs: &Inputs, catalog: &Catalog, rendered: &mut Rendered) -> Result<(), Vec<Problem>> {
+pub fn enforce(
+    fence: PreviewLimits,
+    inputs: &Inputs,
+    discovery: &Discovery,
+    rendered: &mut Rendered,
+) -> Result<(), Vec<Problem>> {
     let trespass = |object: &Declared| {
         let id = object.value.id();
-        let why = match catalog.is_namespaced(&id.kind) {
+        let why = match discovery.is_namespaced(&id.kind) {
             _ if id.kind.group == "towpath.dev" => "is one of Towpath's own kinds",
             None => "is of a kind that the cluster does not serve",
             Some(false) => "is cluster-scoped",
@@ -43,7 +48,7 @@ pub fn enforce(fence: Fence, inputs: &Inputs, catalog: &Catalog, rendered: &mut 
         rendered.actions.retain(|action| trespass(&action.object).is_none());
         return Ok(());
     }
-    let problems: Vec<Problem> = rendered.all().filter_map(trespass).take(MOST_PROBLEMS).collect();
+    let problems: Vec<Problem> = rendered.all().filter_map(trespass).take(MAX_PROBLEMS).collect();
 
     if problems.is_empty() { Ok(()) } else { Err(problems) }
 }
@@ -68,7 +73,7 @@ fn grants_too_much(object: &Value) -> bool {
 }
 
 /// A copy of another stage's Ingress or route would compete with it for its host.
-fn takes_others_requests(object: &Declared, fence: Fence) -> bool {
+fn takes_others_requests(object: &Declared, fence: PreviewLimits) -> bool {
     let (object, number) = (&object.value, fence.pull_request.to_string());
     let hosts: Vec<&str> = match object.group_kind().pair() {
         ("networking.k8s.io", "Ingress") => object.items("/spec/rules").iter().map(|rule| rule.text("/host")).collect(),

@@ -5,10 +5,10 @@ use std::time::Duration;
 use chrono::Utc;
 
 use super::environment::Tenancy;
-use super::inspect::Traits;
+use super::inspect::ChartFeatures;
 use super::scratch::Scratch;
 use super::{
-    Declared, Environment, MOST_RENDER_MEMORY, RENDER_DEADLINE, Rendered, Renderer, clock, declared, generated,
+    Declared, Environment, MAX_RENDER_MEMORY, RENDER_DEADLINE, Rendered, Renderer, clock, declared, generated,
     off_runtime,
 };
 use towpath_config::{Chart, Inputs, SourceFile};
@@ -44,8 +44,9 @@ impl Renderer {
         let mut files = self.chart_files(chart, &mut rendered.warnings).await?;
         let values = towpath_core::yaml::to_string(&chart.values);
         let (inspected, text) = (files.clone(), values.clone());
-        let traits =
-            blocking(move || Traits::of(&inspected, &text)).await?.map_err(|problem| in_repository(chart, problem))?;
+        let traits = blocking(move || ChartFeatures::of(&inspected, &text))
+            .await?
+            .map_err(|problem| in_repository(chart, problem))?;
 
         rendered.looks_up |= traits.looks_up;
         rendered.looked_up_kinds.extend(traits.looked_up_kinds.iter().cloned());
@@ -80,10 +81,10 @@ impl Renderer {
         objects
     }
 
-    pub(super) async fn traits(&self, chart: &Chart) -> Result<Traits> {
+    pub(super) async fn traits(&self, chart: &Chart) -> Result<ChartFeatures> {
         let files = self.chart_files(chart, &mut Vec::new()).await?;
         let values = towpath_core::yaml::to_string(&chart.values);
-        blocking(move || Traits::of(&files, &values)).await?.map_err(|problem| in_repository(chart, problem))
+        blocking(move || ChartFeatures::of(&files, &values)).await?.map_err(|problem| in_repository(chart, problem))
     }
 
     /// Whether the chart calls `lookup`. Also true if that cannot be told.
@@ -117,7 +118,7 @@ impl Run<'_> {
         &self,
         mut access: Option<&Access>,
         files: Vec<SourceFile>,
-        traits: &Traits,
+        traits: &ChartFeatures,
         rendered: &mut Rendered,
     ) -> Result<Vec<Declared>, Vec<Problem>> {
         let mut output = self.template(access).await;
@@ -152,7 +153,7 @@ impl Run<'_> {
         &self,
         access: Option<&Access>,
         files: Vec<SourceFile>,
-        traits: &Traits,
+        traits: &ChartFeatures,
     ) -> Result<generated::Probes, Vec<Problem>> {
         let files = blocking(move || clock::at_another_time(files, Utc::now())).await??;
         let scratch = Scratch::with(files).await?;
@@ -162,7 +163,7 @@ impl Run<'_> {
     }
 
     /// Renders the chart again, and once more if that is needed to tell what is random from what follows the clock.
-    async fn probe(&self, access: Option<&Access>, traits: &Traits) -> Result<generated::Probes, Vec<Problem>> {
+    async fn probe(&self, access: Option<&Access>, traits: &ChartFeatures) -> Result<generated::Probes, Vec<Problem>> {
         let first = self.parse(self.template(access).await).await?;
         let causes = if !traits.generates {
             generated::Causes::Clock
@@ -186,9 +187,9 @@ impl Run<'_> {
                 .filter(|_| self.environment.tenancy.is_some())
                 .map(|tenant| format!("--kube-as-user={}", tenant.user())),
         );
-        if let Some((catalog, _)) = &self.environment.cluster {
-            flags.push(format!("--kube-version={}", catalog.version));
-            flags.extend(catalog.api_versions().iter().map(|api| format!("--api-versions={api}")));
+        if let Some((discovery, _)) = &self.environment.cluster {
+            flags.push(format!("--kube-version={}", discovery.version));
+            flags.extend(discovery.api_versions().iter().map(|api| format!("--api-versions={api}")));
         }
         match access {
             Some(Access::Home(options)) => {
@@ -203,7 +204,7 @@ impl Run<'_> {
         let connected = ["--dry-run=server", "--take-ownership", "--disable-openapi-validation"];
         flags.extend(connected.iter().filter(|_| access.is_some()).map(|flag| flag.to_string()));
         let helm = Program::new("helm", RENDER_DEADLINE)
-            .with_memory(MOST_RENDER_MEMORY)
+            .with_memory(MAX_RENDER_MEMORY)
             .args(["template"])
             .args(flags)
             .args(["--", &self.chart.release])

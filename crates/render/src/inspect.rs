@@ -10,7 +10,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_core::yaml::{Duplicates, File, Node};
 
 /// Helm's own limit on an unpacked chart.
-const MOST_UNPACKED: u64 = 100 << 20;
+const MAX_UNPACKED: u64 = 100 << 20;
 const DEEPEST_ARCHIVE: usize = 8;
 
 const GENERATORS: [&str; 12] = [
@@ -29,7 +29,7 @@ const GENERATORS: [&str; 12] = [
 ];
 
 #[derive(Default)]
-pub struct Traits {
+pub struct ChartFeatures {
     pub looks_up: bool,
     pub looked_up_kinds: BTreeSet<String>,
     pub api_questions: ApiQuestions,
@@ -54,7 +54,7 @@ pub fn is_packed_chart(path: &str) -> bool {
     path.ends_with(".tgz") && (path.contains("charts/") || !path.contains('/'))
 }
 
-impl Traits {
+impl ChartFeatures {
     pub fn differs_in_each_render(&self) -> bool {
         self.generates || self.reads_clock || self.may_read_clock_through_tpl
     }
@@ -83,11 +83,11 @@ impl Traits {
             Problem::new(format!("{path} unpacks to more than the limit of 100 MiB, or nests too deep"))
                 .hint("trim the chart")
         };
-        let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes).take(MOST_UNPACKED));
+        let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes).take(MAX_UNPACKED));
         for entry in archive.entries().map_err(broken)? {
             let mut entry = entry.map_err(broken)?;
             self.unpacked = self.unpacked.saturating_add(entry.size()).saturating_add(512);
-            if self.unpacked > MOST_UNPACKED || depth > DEEPEST_ARCHIVE {
+            if self.unpacked > MAX_UNPACKED || depth > DEEPEST_ARCHIVE {
                 return Err(too_large());
             }
             let name = format!("{path}/{}", String::from_utf8_lossy(&entry.path_bytes()).replace('\\', "/"));

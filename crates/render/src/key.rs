@@ -5,7 +5,7 @@ use towpath_config::{Inputs, Source};
 use towpath_core::digest::{Digest, Hasher};
 use towpath_core::problem::Result;
 use towpath_io::process::Program;
-use towpath_kube::Catalog;
+use towpath_kube::Discovery;
 
 /// Raised when the same inputs start to render differently, so that no stored key still matches.
 const FORMAT: &str = "1";
@@ -20,21 +20,21 @@ enum Apis {
 
 impl Renderer {
     /// Equal keys mean equal renders, but for what a chart generates or looks up.
-    pub async fn key(&self, inputs: &Inputs, catalog: &Catalog) -> Result<Digest> {
-        self.key_with(Apis::All, inputs, catalog).await
+    pub async fn key(&self, inputs: &Inputs, discovery: &Discovery) -> Result<Digest> {
+        self.key_with(Apis::All, inputs, discovery).await
     }
 
     /// The same key, except that it stays as it is when an API comes or goes that the chart never asks about.
     /// `None` where no API counts for the key in any case.
-    pub async fn narrow_key(&self, inputs: &Inputs, catalog: &Catalog) -> Result<Option<Digest>> {
+    pub async fn narrow_key(&self, inputs: &Inputs, discovery: &Discovery) -> Result<Option<Digest>> {
         let may_ask = |inputs: &Inputs| matches!(&inputs.source, Source::Helm(chart) if inspect::may_test_apis(chart));
         if may_ask(inputs) || inputs.candidate.as_ref().is_some_and(|candidate| may_ask(&candidate.inputs)) {
-            return self.key_with(Apis::AskedAbout, inputs, catalog).await.map(Some);
+            return self.key_with(Apis::AskedAbout, inputs, discovery).await.map(Some);
         }
         Ok(None)
     }
 
-    async fn key_with(&self, apis: Apis, inputs: &Inputs, catalog: &Catalog) -> Result<Digest> {
+    async fn key_with(&self, apis: Apis, inputs: &Inputs, discovery: &Discovery) -> Result<Digest> {
         // A lost decryption key must show now, and not at the next repair.
         self.decrypt(inputs).await?;
         let mut hasher = Hasher::default();
@@ -45,15 +45,15 @@ impl Renderer {
         if let Some(candidate) = &inputs.candidate {
             hasher.part(candidate.digest());
         }
-        self.hash_tools(&mut hasher, apis, inputs, catalog).await?;
+        self.hash_tools(&mut hasher, apis, inputs, discovery).await?;
         if let Some(candidate) = &inputs.candidate {
-            self.hash_tools(&mut hasher, apis, &candidate.inputs, catalog).await?;
+            self.hash_tools(&mut hasher, apis, &candidate.inputs, discovery).await?;
         }
         Ok(hasher.finish())
     }
 
     /// Only the programs that this version needs, and what they are told of the cluster.
-    async fn hash_tools(&self, hasher: &mut Hasher, apis: Apis, inputs: &Inputs, catalog: &Catalog) -> Result<()> {
+    async fn hash_tools(&self, hasher: &mut Hasher, apis: Apis, inputs: &Inputs, discovery: &Discovery) -> Result<()> {
         if matches!(inputs.source, Source::Kustomize(_)) || !inputs.patches.is_empty() {
             hasher.part(self.kustomize_version().await?);
         }
@@ -61,9 +61,9 @@ impl Renderer {
             hasher.part(env!("CARGO_PKG_VERSION")).part(&self.runner_image);
         }
         if let Source::Helm(chart) = &inputs.source {
-            hasher.part(self.helm_version().await?).part(&catalog.version);
+            hasher.part(self.helm_version().await?).part(&discovery.version);
             if inspect::may_test_apis(chart) {
-                let mut served = catalog.api_versions();
+                let mut served = discovery.api_versions();
                 if let Apis::AskedAbout = apis {
                     let questions = self.traits(chart).await?.api_questions;
                     // An encrypted value may name any group.

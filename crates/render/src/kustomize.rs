@@ -1,7 +1,7 @@
 //! Runs Kustomize on a copy of the files that a kustomization refers to.
 
 use super::scratch::Scratch;
-use super::{Declared, MOST_RENDER_MEMORY, RENDER_DEADLINE, Renderer, declared, off_runtime};
+use super::{Declared, MAX_RENDER_MEMORY, RENDER_DEADLINE, Renderer, declared, off_runtime};
 use towpath_config::{SourceFile, yaml_stem};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact::Redactor;
@@ -27,7 +27,7 @@ impl Renderer {
         let _permit = self.programs.acquire().await;
         let scratch = Scratch::with(files).await?;
         let mut program = Program::new("kustomize", RENDER_DEADLINE)
-            .with_memory(MOST_RENDER_MEMORY)
+            .with_memory(MAX_RENDER_MEMORY)
             .args(["build", "."])
             .in_folder(&scratch.path().join(root));
         for (name, value) in &self.git_environment {

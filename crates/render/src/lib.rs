@@ -52,10 +52,10 @@ pub use outputs::KnownOutputs;
 pub use rendered::Rendered;
 pub use scope::Scopes;
 pub use sops::Keys;
-pub use {declared::Provenance, inspect::Traits, sops::Sealed};
+pub use {declared::Provenance, inspect::ChartFeatures, sops::EncryptedFile};
 
 const RENDER_DEADLINE: Duration = Duration::from_secs(60);
-const MOST_RENDER_MEMORY: u64 = 2 << 30;
+const MAX_RENDER_MEMORY: u64 = 2 << 30;
 
 pub struct Renderer {
     tenant: Option<Arc<Tenant>>,
@@ -120,12 +120,12 @@ impl Renderer {
             candidate::add(&mut rendered, beside, candidate)?;
         }
         if let Some(fence) = inputs.fence {
-            fence::enforce(fence, inputs, &environment.catalog().unwrap_or_default(), &mut rendered)?;
+            fence::enforce(fence, inputs, &environment.discovery().unwrap_or_default(), &mut rendered)?;
         }
-        if let Some((tenant, (catalog, _))) =
+        if let Some((tenant, (discovery, _))) =
             self.tenant.as_ref().zip(environment.cluster.as_ref()).filter(|_| environment.tenancy.is_some())
         {
-            bounds::enforce(tenant, inputs, catalog, &mut rendered)?;
+            bounds::enforce(tenant, inputs, discovery, &mut rendered)?;
         }
         environment.outputs.values().for_each(|outputs| outputs.teach(&mut rendered.redactor));
         Ok(rendered)

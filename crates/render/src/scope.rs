@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Declared;
 use towpath_core::object::{GroupKind, Object, defined_kind};
-use towpath_kube::Catalog;
+use towpath_kube::Discovery;
 
 /// The built-in kinds that have no namespace, for when there is no cluster to ask.
 const CLUSTER_SCOPED: [(&str, &[&str]); 13] = [
@@ -38,13 +38,13 @@ const CLUSTER_SCOPED: [(&str, &[&str]); 13] = [
 
 #[derive(Default)]
 pub struct Scopes {
-    catalog: Option<Arc<Catalog>>,
+    discovery: Option<Arc<Discovery>>,
     defined: HashMap<GroupKind, bool>,
 }
 
 impl Scopes {
-    pub fn new(catalog: Option<Arc<Catalog>>) -> Self {
-        Self { catalog, defined: HashMap::new() }
+    pub fn new(discovery: Option<Arc<Discovery>>) -> Self {
+        Self { discovery, defined: HashMap::new() }
     }
 
     /// Takes note of the CustomResourceDefinitions among `objects`.
@@ -57,7 +57,7 @@ impl Scopes {
     }
 
     fn is_namespaced(&self, kind: &GroupKind) -> bool {
-        let served = self.catalog.as_ref().and_then(|catalog| catalog.is_namespaced(kind));
+        let served = self.discovery.as_ref().and_then(|discovery| discovery.is_namespaced(kind));
         let is_listed =
             || CLUSTER_SCOPED.iter().any(|(group, kinds)| *group == kind.group && kinds.contains(&kind.kind.as_str()));
         served.or_else(|| self.defined.get(kind).copied()).unwrap_or_else(|| !is_listed())

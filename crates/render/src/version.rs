@@ -12,7 +12,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_core::redact::Redactor;
 
 /// A service's record lists its objects, and is written whole at each change.
-const MOST_OBJECTS: usize = 5_000;
+const MAX_OBJECTS: usize = 5_000;
 
 impl Renderer {
     pub(super) async fn render_version(
@@ -33,7 +33,7 @@ impl Renderer {
         for files in inputs.overrides.iter().filter(|files| !files.is_empty()) {
             layers.push(self.parse(reading.files(files)).await?);
         }
-        let mut scopes = Scopes::new(environment.catalog());
+        let mut scopes = Scopes::new(environment.discovery());
         scopes.learn(layers.iter().flatten());
         layers.iter_mut().flatten().for_each(|object| scopes.place(&mut object.value, &inputs.namespace));
 
@@ -45,9 +45,9 @@ impl Renderer {
         let read = |patch: &Patch| Patch { file: reading.file(&patch.file), is_shared: patch.is_shared || has_unknown };
         let patches: Vec<Patch> = patches.iter().map(read).collect();
         let objects = self.patch(overlay(layers)?, &patches, &mut rendered).await?;
-        if objects.len() > MOST_OBJECTS {
+        if objects.len() > MAX_OBJECTS {
             let problem =
-                Problem::new(format!("it renders {} objects, over the limit of {MOST_OBJECTS}", objects.len()));
+                Problem::new(format!("it renders {} objects, over the limit of {MAX_OBJECTS}", objects.len()));
             return Err(problem.hint("split the service").into());
         }
 

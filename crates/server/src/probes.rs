@@ -16,14 +16,14 @@ use serde_json::json;
 
 use crate::api::Hub;
 use towpath_core::object::Object;
-use towpath_crds::events::Standing;
+use towpath_crds::events::ServiceProgress;
 use towpath_delivery::Delivery;
 use towpath_delivery::history::{History, RunFilter};
 use towpath_engine::Readiness;
 use towpath_io::metrics;
 use towpath_io::metrics::Labels;
 
-const MOST_COUNTED_RUNS: u32 = 5000;
+const MAX_COUNTED_RUNS: u32 = 5000;
 const DATABASE_PATIENCE: Duration = Duration::from_secs(3);
 const GAUGES: [(&str, &str); 9] = [
     ("build_info", "The version of Towpath"),
@@ -86,7 +86,7 @@ async fn measure(hub: &Hub, is_config_ok: bool) -> String {
         if is_database_ok {
             let open = tokio::time::timeout(
                 DATABASE_PATIENCE,
-                history.runs(&open, None, if is_held { MOST_COUNTED_RUNS } else { 0 }),
+                history.runs(&open, None, if is_held { MAX_COUNTED_RUNS } else { 0 }),
             )
             .await;
             is_database_ok = matches!(open, Ok(Ok(_)));
@@ -101,7 +101,7 @@ async fn measure(hub: &Hub, is_config_ok: bool) -> String {
         }
         let Some(loaded) = settings.source.project().filter(|_| is_held) else { continue };
 
-        standings.each(|Standing { service, sync, health, .. }| {
+        standings.each(|ServiceProgress { service, sync, health, .. }| {
             if loaded.placements.contains_key(service) && !service.is_stage() {
                 add(
                     services,

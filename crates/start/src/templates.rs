@@ -12,7 +12,7 @@ use super::address::{Addresses, Port};
 use super::mentions::Mentions;
 
 /// One step is an instruction, or 64 bytes of data, so this bounds both time and memory.
-pub const MOST_STEPS: u64 = 500_000;
+pub const MAX_STEPS: u64 = 500_000;
 const DEEPEST_CALL: usize = 100;
 /// Sets the names of macro files apart from those of templates, which never start with a slash.
 pub const MACROS: &str = "/macros/";
@@ -79,7 +79,7 @@ pub fn environment(
     jinja.set_auto_escape_callback(|_| AutoEscape::None);
     jinja.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.set_fuel(Some(MOST_STEPS));
+    jinja.set_fuel(Some(MAX_STEPS));
     jinja.set_recursion_limit(DEEPEST_CALL);
     // Only then does an error name what is undefined.
     jinja.set_debug(true);

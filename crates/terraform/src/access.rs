@@ -1,6 +1,6 @@
 //! Gives a run in a Pod access to what that run needs, and to nothing else.
 //!
-//! The Pod's own service account, which may carry a cloud's identity and be shared, has no rights in the vault. Each run
+//! The Pod's own service account, which may carry a cloud's identity and be shared, has no rights in the state store. Each run
 //! gets an account of its own instead, whose Role names single objects, and the Pod gets a token of that account.
 
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::uploads::{self, UPLOADS_NAMESPACE};
-use super::{Job, Operation, Run, StateSecret, Vault};
+use super::{Job, Operation, Run, StateSecret, StateStore};
 use towpath_core::digest::Digest;
 use towpath_core::object::{self, Object};
 use towpath_core::problem::{Problem, Result};
@@ -53,8 +53,8 @@ pub async fn grant_of(home: &Cluster, run: &Run) -> Result<Grant> {
 pub async fn grant(home: &Cluster, run: &Run) -> Result<()> {
     let namespace = run.secret.namespace();
     let name = name_of(run);
-    let state_key = Vault::key_of(&run.job.object.0, &run.job.object.1);
-    let state = Vault { home, namespace, key: &state_key };
+    let state_key = StateStore::key_of(&run.job.object.0, &run.job.object.1);
+    let state = StateStore { home, namespace, key: &state_key };
     // These go with the run's Secret, should `revoke` never be called.
     let owner = json!({"apiVersion": "v1", "kind": "Secret", "name": run.secret.name(), "uid": run.secret.uid()});
     let metadata = json!({"namespace": namespace, "name": name, "ownerReferences": [owner]});
@@ -82,9 +82,9 @@ pub async fn grant(home: &Cluster, run: &Run) -> Result<()> {
     create(home, Resource::secrets(), secret).await
 }
 
-fn rules(run: &Run, state: Vault<'_>) -> Value {
+fn rules(run: &Run, state: StateStore<'_>) -> Value {
     let job = &run.job;
-    let own = Vault { key: &job.key, ..state };
+    let own = StateStore { key: &job.key, ..state };
     let mut archives = vec![&job.inputs.module, &job.inputs.variables, &job.environment];
     archives.extend(&job.unsaved_state);
     if let Operation::ApplySaved(plan) = &job.operation {

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Vault;
+use super::StateStore;
 use super::state_secret::{Locking, MAX_STATE_BYTES, StateSecret};
 use towpath_core::digest::random_hex;
 use towpath_core::object::Object;
@@ -54,7 +54,7 @@ pub struct Refusals {
 }
 
 impl Backend {
-    pub async fn start(vault: Vault<'_>, access: Access) -> Result<Self> {
+    pub async fn start(state_store: StateStore<'_>, access: Access) -> Result<Self> {
         let failed = |error: std::io::Error| {
             Problem::new(format!("cannot listen on 127.0.0.1 to serve the state: {error}"))
                 .hint("check that the loopback interface is up")
@@ -64,9 +64,9 @@ impl Backend {
         let path = format!("/{}", random_hex(24)?);
         let url = format!("http://{}{path}", listener.local_addr().map_err(failed)?);
         let shared = Arc::new(Shared {
-            home: vault.home.with_own_queue(),
-            namespace: vault.namespace.to_owned(),
-            key: vault.key.to_owned(),
+            home: state_store.home.with_own_queue(),
+            namespace: state_store.namespace.to_owned(),
+            key: state_store.key.to_owned(),
             refusals: Mutex::default(),
         });
 
@@ -114,7 +114,7 @@ impl Backend {
 
 impl Shared {
     fn state(&self) -> StateSecret<'_> {
-        StateSecret(Vault { home: &self.home, namespace: &self.namespace, key: &self.key })
+        StateSecret(StateStore { home: &self.home, namespace: &self.namespace, key: &self.key })
     }
 
     fn fail(&self, problem: Problem) -> Response {

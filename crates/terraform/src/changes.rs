@@ -13,7 +13,7 @@ use towpath_core::wording::list;
 use towpath_crds::Hold;
 
 const LONGEST_VALUE: usize = 200;
-const MOST_DETAILS: usize = 40;
+const MAX_DETAILS: usize = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -108,8 +108,8 @@ pub fn read(
             .fold(hasher.part(&address).part(action.to_string()).json(&change["before"]["id"]), |hasher, line| {
                 hasher.part(line)
             });
-        if details.len() > MOST_DETAILS {
-            details.splice(MOST_DETAILS.., [format!("… and {} more", details.len() - MOST_DETAILS)]);
+        if details.len() > MAX_DETAILS {
+            details.splice(MAX_DETAILS.., [format!("… and {} more", details.len() - MAX_DETAILS)]);
         }
         changes.push(ResourceChange { address, action, details });
     }

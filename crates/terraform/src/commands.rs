@@ -22,8 +22,8 @@ use towpath_io::threads::lock;
 /// For an interrupted run to finish what it is doing, write its state and release its lock.
 pub const GRACE: Duration = Duration::from_secs(120);
 const LONGEST_LINE: u64 = 64 << 10;
-const MOST_JSON: u64 = 256 << 20;
-const MOST_ERRORS: usize = 10;
+const MAX_JSON: u64 = 256 << 20;
+const MAX_ERRORS: usize = 10;
 const LONGEST_ERROR: usize = 4000;
 
 /// Terraform's diagnostics, each whole.
@@ -94,7 +94,7 @@ impl Commands {
         let output = async {
             let mut data = Vec::new();
             match stdout {
-                Some(stdout) if is_data => _ = stdout.take(MOST_JSON).read_to_end(&mut data).await,
+                Some(stdout) if is_data => _ = stdout.take(MAX_JSON).read_to_end(&mut data).await,
                 stdout => _ = self.pass_on(stdout).await,
             }
             data
@@ -148,7 +148,7 @@ impl Commands {
                 let raw = String::from_utf8_lossy(&line);
                 let text = if is_cut { self.redactor.cut_text(&raw) } else { self.redactor.text(raw.trim_end()) };
                 lock(&self.log).add(&text);
-                if kept.len() < MOST_ERRORS * LONGEST_ERROR * 2 {
+                if kept.len() < MAX_ERRORS * LONGEST_ERROR * 2 {
                     kept.extend([&text, "\n"]);
                 }
             }
@@ -166,7 +166,7 @@ fn diagnostics(text: &str) -> Vec<String> {
         .map(|error| error.split("\nWarning: ").next().unwrap_or("").trim());
     errors
         .filter(|error| !error.is_empty())
-        .take(MOST_ERRORS)
+        .take(MAX_ERRORS)
         .map(|error| format!("{:.LONGEST_ERROR$}", error.replace("\n\n", "\n")))
         .collect()
 }

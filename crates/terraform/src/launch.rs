@@ -14,8 +14,8 @@ use tokio::time::Instant;
 
 use super::access::{self, Grant, TOKEN_FOLDER, TOKEN_VARIABLE};
 use super::commands::GRACE;
-use super::vault::{OWNER_LABEL, RUNNER_ACCOUNT};
-use super::{Operation, Report, Run, Settings, VAULT_NAMESPACE};
+use super::state_store::{OWNER_LABEL, RUNNER_ACCOUNT};
+use super::{Operation, Report, Run, STATE_STORE_NAMESPACE, Settings};
 use towpath_core::object::Object;
 use towpath_core::pod::{is_pull_failure, unscheduled};
 use towpath_core::problem::{Problem, Result};
@@ -177,7 +177,7 @@ impl Launcher {
 
     fn pod(&self, run: &Run) -> Value {
         let providers =
-            self.settings.cache_claim.as_ref().filter(|_| run.secret.namespace() == VAULT_NAMESPACE).map_or_else(
+            self.settings.cache_claim.as_ref().filter(|_| run.secret.namespace() == STATE_STORE_NAMESPACE).map_or_else(
                 || json!({"name": "providers", "emptyDir": {}}),
                 |claim| json!({"name": "providers", "persistentVolumeClaim": {"claimName": claim}}),
             );

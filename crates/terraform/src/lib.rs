@@ -1,6 +1,6 @@
 //! Runs a Terraform module, in a Pod or in a process of its own, and keeps what that needs in the cluster.
 //!
-//! A run is a Secret in the vault. Whoever wants one writes the job there, and a runner claims it, works, and writes its
+//! A run is a Secret in the state store. Whoever wants one writes the job there, and a runner claims it, works, and writes its
 //! log and its report back. So a run needs nothing from the process that started it.
 //!
 //! Start with `run.rs`.
@@ -18,9 +18,9 @@ mod run;
 pub mod runner;
 mod shared_role;
 mod state_secret;
+mod state_store;
 mod steps;
 pub mod uploads;
-mod vault;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -36,7 +36,7 @@ pub use preview::preview;
 pub use run::{FoundState, Job, Log, Operation, Report, Run};
 pub use shared_role::remove_shared_roles;
 pub use state_secret::StateSecret;
-pub use vault::{Archive, Stored, VAULT_NAMESPACE, Vault};
+pub use state_store::{Archive, STATE_STORE_NAMESPACE, StateStore, Stored};
 
 use towpath_kube::HomeOptions;
 
@@ -47,7 +47,7 @@ pub struct Settings {
     /// `tofu` or `terraform`, or a path to one.
     pub program: String,
     pub image: String,
-    /// A volume claim in the vault's namespace, where Pods keep their providers.
+    /// A volume claim in the state store's namespace, where Pods keep their providers.
     pub cache_claim: Option<String>,
     pub most_runs: usize,
     /// As many as `most_runs`.
@@ -59,9 +59,9 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Whether a run in that vault is in a Pod, and its program. A tenant's never runs on this machine.
-    pub fn runner_for(&self, vault: &str) -> (bool, String) {
-        match vault == VAULT_NAMESPACE || self.in_pod {
+    /// Whether a run in that state store is in a Pod, and its program. A tenant's never runs on this machine.
+    pub fn runner_for(&self, state_store: &str) -> (bool, String) {
+        match state_store == STATE_STORE_NAMESPACE || self.in_pod {
             true => (self.in_pod, self.program.clone()),
             false => (true, "tofu".to_owned()),
         }

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::run::PREVIEW_KEY;
+use super::state_store::OWNER_LABEL;
 use super::steps::Work;
-use super::vault::OWNER_LABEL;
-use super::{Inputs, Job, Launcher, Liveness, Operation, Report, Run, Secrets, Settings, Vault};
+use super::{Inputs, Job, Launcher, Liveness, Operation, Report, Run, Secrets, Settings, StateStore};
 use towpath_core::digest::random_hex;
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
@@ -36,14 +36,14 @@ pub async fn preview(
     let (inputs, environment) =
         (Inputs::resolve(&spec, &secrets, settings).await?.ok_or_else(changed)?, secrets.environment(&spec).await?);
     let states = home.objects(Resource::terraform_states());
-    let live = if home.catalog().serves(&state.group_kind()) {
+    let live = if home.discovery().serves(&state.group_kind()) {
         states.get(state.namespace(), state.name()).await?
     } else {
         None
     };
     let key = format!("{PREVIEW_KEY}{}", random_hex(6)?);
-    let namespace = &Vault::namespace_of(state);
-    let (vault, (in_pod, program)) = (Vault { home, namespace, key: &key }, settings.runner_for(namespace));
+    let namespace = &StateStore::namespace_of(state);
+    let (state_store, (in_pod, program)) = (StateStore { home, namespace, key: &key }, settings.runner_for(namespace));
     let job = Job {
         is_restored: false,
         granted_location,
@@ -62,16 +62,16 @@ pub async fn preview(
         timeout: Job::timeout_of(&spec),
     };
     if !in_pod {
-        return run_here(vault, settings, &job, inputs, environment).await;
+        return run_here(state_store, settings, &job, inputs, environment).await;
     }
-    Vault::install(home, namespace).await?;
+    StateStore::install(home, namespace).await?;
     clear_abandoned(home, namespace).await?;
-    let report = run_in_pod(vault, settings, job, &inputs, &environment).await;
-    vault.clear().await.and(report)
+    let report = run_in_pod(state_store, settings, job, &inputs, &environment).await;
+    state_store.clear().await.and(report)
 }
 
 async fn run_here(
-    vault: Vault<'_>,
+    state_store: StateStore<'_>,
     settings: &Settings,
     job: &Job,
     inputs: Inputs,
@@ -81,8 +81,8 @@ async fn run_here(
         .map_err(|error| Problem::new(format!("cannot make a folder for the plan: {error}")).hint("check TMPDIR"))?;
     let work = Work {
         job,
-        vault,
-        uploads: vault,
+        state_store,
+        uploads: state_store,
         archive: inputs.archive,
         variables: inputs.variables,
         environment,
@@ -95,21 +95,21 @@ async fn run_here(
 }
 
 async fn run_in_pod(
-    vault: Vault<'_>,
+    state_store: StateStore<'_>,
     settings: &Settings,
     mut job: Job,
     inputs: &Inputs,
     environment: &BTreeMap<String, String>,
 ) -> Result<Report> {
-    vault.put_inputs(inputs).await?;
-    job.environment = vault.put(json!(environment).to_string().as_bytes()).await?;
-    let (launcher, mut run) = (Launcher::new(settings.clone()), Run::create(vault, 1, job).await?);
+    state_store.put_inputs(inputs).await?;
+    job.environment = state_store.put(json!(environment).to_string().as_bytes()).await?;
+    let (launcher, mut run) = (Launcher::new(settings.clone()), Run::create(state_store, 1, job).await?);
     let mut last_warning = String::new();
     loop {
         if let Some(report) = run.report() {
-            return launcher.tidy(vault.home, &run).await.map(|()| report);
+            return launcher.tidy(state_store.home, &run).await.map(|()| report);
         }
-        match launcher.tend(vault.home, &run).await {
+        match launcher.tend(state_store.home, &run).await {
             // Of all that a Pod waits for, only a node may take long enough to mention.
             Ok(Liveness::Starting(why)) if why.contains("node") && why != last_warning => {
                 tracing::warn!("{why}");
@@ -119,7 +119,7 @@ async fn run_in_pod(
             _ => {}
         }
         tokio::time::sleep(POLL_EVERY).await;
-        run = Run::read(vault.home, vault.namespace, run.secret.name())
+        run = Run::read(state_store.home, state_store.namespace, run.secret.name())
             .await?
             .ok_or_else(|| Problem::new("someone deleted the plan's run").hint("try again"))?;
     }
@@ -134,7 +134,7 @@ async fn clear_abandoned(home: &Cluster, namespace: &str) -> Result<()> {
     for run in runs.iter().filter(|run| Run::is_preview(run)) {
         let is_abandoned = run.created_at().is_some_and(|made| made + LONGEST_PREVIEW < Utc::now());
         if let Some(key) = run.label(OWNER_LABEL).filter(|_| is_abandoned) {
-            Vault { home, namespace, key }.clear().await?;
+            StateStore { home, namespace, key }.clear().await?;
         }
     }
     Ok(())

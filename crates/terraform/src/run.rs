@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Archive, Outputs, ResourceChange, Stored, VAULT_NAMESPACE, Vault};
+use super::{Archive, Outputs, ResourceChange, STATE_STORE_NAMESPACE, StateStore, Stored};
 use towpath_config::parse_duration;
 use towpath_core::object::{Object, encoded};
 use towpath_core::problem::{Problem, Result};
@@ -149,8 +149,8 @@ impl Run {
     }
 
     /// Those that have come as far as one of these steps.
-    pub fn query(vault: &str, steps: &str) -> Query {
-        Query::within(vault).labelled(format!("{STEP_LABEL} in ({steps})"))
+    pub fn query(state_store: &str, steps: &str) -> Query {
+        Query::within(state_store).labelled(format!("{STEP_LABEL} in ({steps})"))
     }
 
     pub fn is_preview(secret: &Value) -> bool {
@@ -160,26 +160,26 @@ impl Run {
     pub fn of(secret: Value) -> Option<Self> {
         let mut job: Job = serde_json::from_slice(secret.secret_data().get("job")?).ok()?;
         // A module can write this Secret, and a tenant's never runs on this machine.
-        job.in_pod |= secret.namespace() != VAULT_NAMESPACE;
+        job.in_pod |= secret.namespace() != STATE_STORE_NAMESPACE;
         Some(Self { job, secret })
     }
 
-    pub async fn read(home: &Cluster, vault: &str, name: &str) -> Result<Option<Self>> {
+    pub async fn read(home: &Cluster, state_store: &str, name: &str) -> Result<Option<Self>> {
         let unreadable =
             || Problem::new(format!("cannot read the run {name}")).hint("give the runner the image of this Towpath");
         home.objects(Resource::secrets())
-            .get(vault, name)
+            .get(state_store, name)
             .await?
             .map(|secret| Self::of(secret).ok_or_else(unreadable))
             .transpose()
     }
 
-    pub async fn create(vault: Vault<'_>, number: u64, job: Job) -> Result<Self> {
-        let mut secret =
-            vault.secret(&Self::name(vault.key, number), [("job", json!(job).to_string().as_bytes())].into());
+    pub async fn create(state_store: StateStore<'_>, number: u64, job: Job) -> Result<Self> {
+        let mut secret = state_store
+            .secret(&Self::name(state_store.key, number), [("job", json!(job).to_string().as_bytes())].into());
         secret.set_metadata("labels", STEP_LABEL, "waiting");
         let taken = || Problem::new(format!("{} exists already", secret.id())).hint("try again").transient();
-        Ok(Self { secret: vault.secrets().create(&secret).await?.ok_or_else(taken)?, job })
+        Ok(Self { secret: state_store.secrets().create(&secret).await?.ok_or_else(taken)?, job })
     }
 
     fn field<T: DeserializeOwned>(&self, name: &str) -> Option<T> {

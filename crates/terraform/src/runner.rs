@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::run::Heartbeat;
 use super::steps::{Progress, Work};
 use super::uploads::UPLOADS_NAMESPACE;
-use super::{Report, Run, Vault, access};
+use super::{Report, Run, StateStore, access};
 use towpath_core::backoff::Backoff;
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
@@ -44,8 +44,8 @@ pub async fn run(
     else {
         return Ok(());
     };
-    let (vault, process, progress) = (
-        Vault { home: &home, namespace, key: &run.job.key },
+    let (state_store, process, progress) = (
+        StateStore { home: &home, namespace, key: &run.job.key },
         blocking(this_process).await?,
         Arc::new(Progress::default()),
     );
@@ -56,20 +56,24 @@ pub async fn run(
         ];
         Run::patch(step, &fields.into_iter().chain(more).collect::<Vec<_>>())
     };
-    vault.secrets().patch_as_read(&run.secret, news("running", None)).await?;
+    state_store.secrets().patch_as_read(&run.secret, news("running", None)).await?;
 
     let work = async {
         let work = Work {
-            archive: vault.get(&run.job.inputs.module).await?,
-            variables: vault.get_json(&run.job.inputs.variables).await?,
-            environment: vault.get_json(&run.job.environment).await?,
+            archive: state_store.get(&run.job.inputs.module).await?,
+            variables: state_store.get_json(&run.job.inputs.variables).await?,
+            environment: state_store.get_json(&run.job.environment).await?,
             // The same for each run of a state, since a module may record where it is.
             folder: cache.join("terraform/work").join(&run.job.key),
             providers: cache.join("terraform/providers"),
             job: &run.job,
             progress: progress.clone(),
-            vault,
-            uploads: if run.job.in_pod { Vault { namespace: UPLOADS_NAMESPACE, ..vault } } else { vault },
+            state_store,
+            uploads: if run.job.in_pod {
+                StateStore { namespace: UPLOADS_NAMESPACE, ..state_store }
+            } else {
+                state_store
+            },
             stop,
         };
         Ok::<_, Problem>(work.carry_out().await)
@@ -84,7 +88,7 @@ pub async fn run(
             };
             let now = (length, progress.is_applying.load(Ordering::Relaxed));
             if (now != written || when.elapsed() > HEARTBEAT_EVERY)
-                && vault
+                && state_store
                     .secrets()
                     .patch(&run.secret, news(if now.1 { "applying" } else { "running" }, None))
                     .await
@@ -101,7 +105,7 @@ pub async fn run(
     let (mut backoff, gives_up) =
         (Backoff::new(Duration::from_millis(200), Duration::from_secs(10)), Instant::now() + LONGEST_OUTAGE);
     loop {
-        match vault.secrets().patch(&run.secret, news("ended", Some(("report", json!(report))))).await {
+        match state_store.secrets().patch(&run.secret, news("ended", Some(("report", json!(report))))).await {
             Err(problem) if !problem.is_transient || Instant::now() > gives_up => return Err(problem),
             Err(_)
                 if Run::read(&home, namespace, name)

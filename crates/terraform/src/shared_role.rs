@@ -1,19 +1,19 @@
-//! Removes the Role by which every service account of a vault could read all of that vault, as release 0.1.0 had it.
+//! Removes the Role by which every service account of a state store could read all of that state store, as release 0.1.0 had it.
 
 use std::time::Duration;
 
 use serde_json::Value;
 
-use super::Vault;
+use super::StateStore;
 use super::access::TOKEN_VARIABLE;
-use super::vault::{OWNER_LABEL, RUNNER_ACCOUNT};
+use super::state_store::{OWNER_LABEL, RUNNER_ACCOUNT};
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_kube::{Cluster, Query, Resource};
 
 const RETRY_EVERY: Duration = Duration::from_secs(5);
 
-/// Returns once it is gone from every vault. It stays while a Pod runs that has no other way to save its state.
+/// Returns once it is gone from every state store. It stays while a Pod runs that has no other way to save its state.
 pub async fn remove_shared_roles(home: &Cluster) {
     loop {
         match remove_unused(home).await {
@@ -46,7 +46,7 @@ async fn remove_unused(home: &Cluster) -> Result<usize> {
 }
 
 fn is_shared(binding: &Value) -> bool {
-    Vault::is_namespace(binding.namespace())
+    StateStore::is_namespace(binding.namespace())
         && binding.text("/subjects/0/name") == format!("system:serviceaccounts:{}", binding.namespace())
 }
 

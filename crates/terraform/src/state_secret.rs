@@ -9,7 +9,7 @@ use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 
-use super::Vault;
+use super::StateStore;
 use towpath_core::object::{self, Object};
 use towpath_core::problem::{Problem, Result};
 use towpath_io::threads::blocking;
@@ -20,7 +20,7 @@ const LOCK_INFO_ANNOTATION: &str = "app.terraform.io/lock-info";
 const MAX_SECRET_BYTES: usize = 1 << 20;
 pub const MAX_STATE_BYTES: usize = 256 << 20;
 
-pub struct StateSecret<'a>(pub Vault<'a>);
+pub struct StateSecret<'a>(pub StateStore<'a>);
 
 pub enum Locking {
     Taken,

@@ -16,7 +16,7 @@ use super::commands::{Commands, Errors, lock_id};
 use super::inputs::Variables;
 use super::location::location;
 use super::run::StateFacts;
-use super::{FoundState, Job, Log, Operation, Outputs, Report, StateSecret, Vault, changes};
+use super::{FoundState, Job, Log, Operation, Outputs, Report, StateSecret, StateStore, changes};
 use towpath_config::packing;
 use towpath_config::{Module, SourceFile};
 use towpath_core::object::Object;
@@ -30,14 +30,14 @@ const PLAN_FILE: &str = "towpath.tfplan";
 const DATA_FOLDER: &str = ".terraform";
 const LOCK_FILE: &str = ".terraform.lock.hcl";
 /// The outputs and the changes have to fit the run's Secret beside the log.
-const MOST_OUTPUT_BYTES: usize = 300 << 10;
-const MOST_CHANGE_BYTES: usize = 300 << 10;
+const MAX_OUTPUT_BYTES: usize = 300 << 10;
+const MAX_CHANGE_BYTES: usize = 300 << 10;
 
 pub struct Work<'a> {
     pub job: &'a Job,
-    pub vault: Vault<'a>,
+    pub state_store: StateStore<'a>,
     /// Where the archives that it makes go.
-    pub uploads: Vault<'a>,
+    pub uploads: StateStore<'a>,
     pub archive: Vec<u8>,
     pub variables: Variables,
     pub environment: BTreeMap<String, String>,
@@ -155,16 +155,16 @@ impl Work<'_> {
     }
 
     async fn start_backend(&self) -> Result<Backend> {
-        let key = Vault::key_of(&self.job.object.0, &self.job.object.1);
-        let vault = Vault { key: &key, ..self.vault };
+        let key = StateStore::key_of(&self.job.object.0, &self.job.object.1);
+        let state_store = StateStore { key: &key, ..self.state_store };
         if let Some(lineage) = &self.job.lineage
-            && !StateSecret(vault).exists().await?
+            && !StateSecret(state_store).exists().await?
         {
-            let finding = format!("Secret {}/{} is gone", vault.namespace, vault.state_secret());
+            let finding = format!("Secret {}/{} is gone", state_store.namespace, state_store.state_secret());
             return Err(self.wrong_state(lineage, &finding));
         }
         let access = if self.job.operation == Operation::Preview { Access::Read } else { Access::ReadAndWrite };
-        Backend::start(vault, access).await
+        Backend::start(state_store, access).await
     }
 
     fn wrong_state(&self, lineage: &str, finding: &str) -> Problem {
@@ -179,7 +179,7 @@ impl Steps<'_> {
     async fn run(&mut self) -> Result<(), Errors> {
         let job = self.work.job;
         if let Operation::ApplySaved(plan) = &job.operation {
-            write_files(&self.commands.folder, packing::unpack(&self.work.vault.get(plan).await?)?).await?;
+            write_files(&self.commands.folder, packing::unpack(&self.work.state_store.get(plan).await?)?).await?;
         }
         self.commands.run(&["init", "-no-color"]).await?;
         if let Some(location) = self.own_location().await?
@@ -197,7 +197,7 @@ impl Steps<'_> {
         if let Some(state) = &job.unsaved_state {
             write_files(
                 &self.commands.folder,
-                vec![text_file("unsaved.tfstate".to_owned(), self.work.vault.get(state).await?)],
+                vec![text_file("unsaved.tfstate".to_owned(), self.work.state_store.get(state).await?)],
             )
             .await?;
             self.commands.run(&["state", "push", "unsaved.tfstate"]).await?;
@@ -211,8 +211,8 @@ impl Steps<'_> {
             _ => {}
         }
         let outputs = self.commands.read(&["output", "-json"]).await?;
-        if outputs.to_string().len() > MOST_OUTPUT_BYTES {
-            return Err(Problem::new(format!("its outputs are over the limit of {} KiB", MOST_OUTPUT_BYTES >> 10))
+        if outputs.to_string().len() > MAX_OUTPUT_BYTES {
+            return Err(Problem::new(format!("its outputs are over the limit of {} KiB", MAX_OUTPUT_BYTES >> 10))
                 .hint("output less")
                 .into());
         }
@@ -303,7 +303,7 @@ impl Steps<'_> {
                     .join("\n    "),
             );
         }
-        if json!(changes).to_string().len() > MOST_CHANGE_BYTES {
+        if json!(changes).to_string().len() > MAX_CHANGE_BYTES {
             changes.iter_mut().for_each(|change| change.details.clear());
             changes.sort_by_key(|change| !change.destroys());
             changes.truncate(1000);

@@ -14,16 +14,16 @@ use towpath_io::files::read_at_most;
 /// Marks a chart as one that this command has put there, and may replace.
 const SUPPLIED: &str = "chart/.supplied";
 const DEEPEST: usize = 32;
-const MOST_FILES: usize = 20_000;
-const MOST_BYTES: u64 = 128 << 20;
+const MAX_FILES: usize = 20_000;
+const MAX_BYTES: u64 = 128 << 20;
 
 /// Follows links, as a script would. Paths are named from `root`.
 pub fn read_folder(root: &Path) -> io::Result<Vec<SourceFile>> {
-    let (mut files, mut pending, mut room, mut seen) = (Vec::new(), vec![(PathBuf::new(), 0)], MOST_BYTES, 0);
+    let (mut files, mut pending, mut room, mut seen) = (Vec::new(), vec![(PathBuf::new(), 0)], MAX_BYTES, 0);
     let too_large = || {
         io::Error::other(format!(
-            "it is over the limit of {MOST_FILES} files, {} MiB or {DEEPEST} levels",
-            MOST_BYTES >> 20
+            "it is over the limit of {MAX_FILES} files, {} MiB or {DEEPEST} levels",
+            MAX_BYTES >> 20
         ))
     };
     while let Some((folder, depth)) = pending.pop() {
@@ -33,7 +33,7 @@ pub fn read_folder(root: &Path) -> io::Result<Vec<SourceFile>> {
             seen += 1;
             room = room
                 .checked_sub(found.len())
-                .filter(|_| depth <= DEEPEST && seen <= MOST_FILES)
+                .filter(|_| depth <= DEEPEST && seen <= MAX_FILES)
                 .ok_or_else(too_large)?;
             if found.is_dir() && !name.ends_with(".git") {
                 pending.push((name, depth + 1));
@@ -50,7 +50,7 @@ pub fn read_folder(root: &Path) -> io::Result<Vec<SourceFile>> {
 }
 
 fn read_archive(path: &Path) -> Result<Vec<SourceFile>> {
-    let bytes = read_at_most(path, MOST_BYTES).map_err(|error| Problem::new(error.to_string()))?;
+    let bytes = read_at_most(path, MAX_BYTES).map_err(|error| Problem::new(error.to_string()))?;
     let mut files = packing::unpack(&bytes)?;
     // `helm package` drops the run bits.
     files.iter_mut().for_each(|file| file.blob.is_executable |= starts_like_a_script(&file.blob.bytes));

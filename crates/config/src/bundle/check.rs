@@ -11,7 +11,7 @@ use towpath_core::wording::suggest;
 const SPECIFICATION: &str = "0.1";
 const SET_FLAGS: [&str; 5] = ["--set", "--set-string", "--set-json", "--set-file", "--set-literal"];
 /// Of one kind, or in one file.
-const MOST_PROBLEMS: usize = 20;
+const MAX_PROBLEMS: usize = 20;
 
 impl TargetBundle {
     /// `chart` is the one that is supplied, if any.
@@ -58,7 +58,7 @@ impl TargetBundle {
         };
         self.below(&self.root)
             .filter(|(name, file)| is_stray(name) && starts_like_a_script(&file.blob.bytes))
-            .take(MOST_PROBLEMS)
+            .take(MAX_PROBLEMS)
             .map(stray)
             .collect()
     }
@@ -81,7 +81,7 @@ impl TargetBundle {
 }
 
 fn unqualified_images(file: &SourceFile) -> impl Iterator<Item = Problem> {
-    lines(file).into_iter().filter(|(_, image)| !is_qualified(image)).take(MOST_PROBLEMS).map(move |(line, image)| {
+    lines(file).into_iter().filter(|(_, image)| !is_qualified(image)).take(MAX_PROBLEMS).map(move |(line, image)| {
         Problem::new(format!("`{image:.200}` lacks its registry or its tag"))
             .at(place(file, line))
             .hint(format!("write it like {:.200}", full_image_name(&image)))
@@ -92,7 +92,7 @@ fn set_flags(file: &SourceFile) -> impl Iterator<Item = Problem> {
     let has_one = |(_, line): &(u32, String)| {
         line.split(|c: char| c.is_whitespace() || "=\"'(".contains(c)).any(|word| SET_FLAGS.contains(&word))
     };
-    lines(file).into_iter().filter(has_one).take(MOST_PROBLEMS).map(move |(line, _)| {
+    lines(file).into_iter().filter(has_one).take(MAX_PROBLEMS).map(move |(line, _)| {
         Problem::warning("this gives Helm a value by `--set`, which no values file shows")
             .at(place(file, line))
             .hint("have `configure` write it into the values folder")

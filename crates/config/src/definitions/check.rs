@@ -18,8 +18,8 @@ use towpath_start::workflow::{CommandLine, placeholders, with_secrets};
 const NEWEST_FORMAT: semver::Version = semver::Version::new(0, 9, 0);
 /// A StatefulSet's Pods add to its name, and still have to fit a label.
 const LONGEST_NAME: usize = 52;
-const MOST_ROLES: usize = 100;
-const MOST_DEPENDENCIES: usize = 100;
+const MAX_ROLES: usize = 100;
+const MAX_DEPENDENCIES: usize = 100;
 
 pub struct Checker<'a> {
     file: &'a File,
@@ -78,8 +78,8 @@ impl<'a> Checker<'a> {
         for (node, problem) in clashes::volumes(&containers, node).into_iter().chain(files) {
             self.note(node, Err(problem));
         }
-        if containers.is_empty() || names.len() > MOST_ROLES {
-            let hint = format!("give it from 1 to {MOST_ROLES}");
+        if containers.is_empty() || names.len() > MAX_ROLES {
+            let hint = format!("give it from 1 to {MAX_ROLES}");
             self.report(node, format!("it has {} containers and `single` commands", names.len()), hint);
         }
         if self.problems.is_empty() { Ok(Definition { containers, ..definition }) } else { Err(self.problems) }
@@ -311,8 +311,8 @@ impl<'a> Checker<'a> {
         command.line = node.line;
         command.dependency_lines = node.list("dependencies").iter().map(|item| item.line).collect();
         command.image = command.image.as_deref().map(|image| self.image(image));
-        if command.dependencies.len() > MOST_DEPENDENCIES {
-            let message = format!("it has more than the limit of {MOST_DEPENDENCIES} dependencies");
+        if command.dependencies.len() > MAX_DEPENDENCIES {
+            let message = format!("it has more than the limit of {MAX_DEPENDENCIES} dependencies");
             self.report(node, message, "leave out those that the others wait for");
         }
         let is_empty = match &command.command {

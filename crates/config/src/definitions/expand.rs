@@ -13,7 +13,7 @@ use towpath_core::yaml::{Content, Duplicates, File, Node};
 use towpath_start::templates::{environment, refusal};
 use towpath_start::workflow::{insert, placeholder};
 
-const MOST_DEFINITIONS: usize = 100;
+const MAX_DEFINITIONS: usize = 100;
 
 pub fn all(templates: &Templates, warnings: &mut Vec<Problem>) -> Result<Vec<Definition>, Vec<Problem>> {
     let (mut definitions, mut problems) = (Vec::new(), Vec::new());
@@ -22,9 +22,8 @@ pub fn all(templates: &Templates, warnings: &mut Vec<Problem>) -> Result<Vec<Def
             Ok(found) => definitions.extend(found),
             Err(found) => problems.extend(found.into_iter().map(|problem| problem.in_file(&source.path))),
         }
-        if definitions.len().max(templates.own.definitions.len()) > MOST_DEFINITIONS {
-            let problem =
-                Problem::new(format!("the service has more than the limit of {MOST_DEFINITIONS} definitions"));
+        if definitions.len().max(templates.own.definitions.len()) > MAX_DEFINITIONS {
+            let problem = Problem::new(format!("the service has more than the limit of {MAX_DEFINITIONS} definitions"));
             return Err(problem.in_file(&templates.own.origin).hint("split it").into());
         } else if problems.len() >= 20 {
             break;

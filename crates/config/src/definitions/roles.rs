@@ -7,11 +7,11 @@ use minijinja::{Captured, Environment, Error};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::templates::{MOST_BYTES, Reading, Templates, within_limit};
+use super::templates::{MAX_BYTES, Reading, Templates, within_limit};
 use super::{Command, Container, Definition, Secret};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact::MASK;
-use towpath_start::templates::{Facts, Library, MOST_STEPS, environment};
+use towpath_start::templates::{Facts, Library, MAX_STEPS, environment};
 use towpath_start::workflow::{File, Parameters, insert, placeholders};
 
 #[derive(Serialize)]
@@ -97,7 +97,7 @@ impl Maker<'_> {
                 let rendered = jinja.get_template(template).and_then(|template| template.render_captured(()));
                 let steps = rendered.as_ref().ok().and_then(|rendered| rendered.state().fuel_levels());
                 // What fails does not say how far it got.
-                self.templates.spend(steps.map_or(MOST_STEPS, |(spent, _)| spent));
+                self.templates.spend(steps.map_or(MAX_STEPS, |(spent, _)| spent));
                 rendered.map(Captured::into_output)
             };
             let here = |problem: Problem| problem.at(self.templates.place(template, None));
@@ -117,7 +117,7 @@ impl Maker<'_> {
             within_limit(&text).map_err(here)?;
             written += text.len();
             let too_much = Problem::new(format!("the files of {} are together over the limit of 1 MiB", self.name));
-            if written > MOST_BYTES { Err(here(too_much.hint("put what is large into the image"))) } else { Ok(text) }
+            if written > MAX_BYTES { Err(here(too_much.hint("put what is large into the image"))) } else { Ok(text) }
         };
         files.iter().map(render).collect()
     }

@@ -13,13 +13,13 @@ use crate::SourceFile;
 use towpath_core::problem::{Location, Problem, Result};
 use towpath_start::address::Addresses;
 use towpath_start::mentions::Mentions;
-use towpath_start::templates::{Library, MACROS, MOST_STEPS, innermost};
+use towpath_start::templates::{Library, MACROS, MAX_STEPS, innermost};
 
 /// What a ConfigMap can hold.
-pub const MOST_BYTES: usize = 1 << 20;
+pub const MAX_BYTES: usize = 1 << 20;
 const LONGEST_TAG: usize = 32 << 10;
 /// For all the config files of one service.
-const MOST_STEPS_IN_ALL: u64 = 20 * MOST_STEPS;
+const MAX_STEPS_IN_ALL: u64 = 20 * MAX_STEPS;
 /// Sets a definition's path apart from the names of templates.
 pub const DEFINITIONS: &str = "/definitions/";
 
@@ -49,8 +49,8 @@ impl<'a> Templates<'a> {
     }
 
     pub fn within_budget(&self) -> Result<()> {
-        (self.steps.get() <= MOST_STEPS_IN_ALL).then_some(()).ok_or_else(|| {
-            Problem::new(format!("the service's files together take more than the limit of {MOST_STEPS_IN_ALL} steps"))
+        (self.steps.get() <= MAX_STEPS_IN_ALL).then_some(()).ok_or_else(|| {
+            Problem::new(format!("the service's files together take more than the limit of {MAX_STEPS_IN_ALL} steps"))
                 .in_file(&self.own.origin)
                 .hint("make their loops shorter, or split the service")
         })
@@ -72,7 +72,7 @@ impl<'a> Templates<'a> {
         let (mut library, mut paths, mut names) = (Library::default(), BTreeSet::new(), BTreeSet::new());
         while let Some(name) = pending.pop() {
             let Some(source) = self.file(&name).filter(|_| library.text(&name).is_none()) else { continue };
-            if source.blob.bytes.len() > MOST_BYTES {
+            if source.blob.bytes.len() > MAX_BYTES {
                 let problem = Problem::new("this template is over the limit of 1 MiB");
                 return Err(problem.in_file(&source.path).hint("put what is large into the image"));
             }
@@ -113,7 +113,7 @@ impl<'a> Templates<'a> {
                 Problem::new(format!("undefined parameter `{name:.100}`")).hint(self.parameters.suggest(name))
             }
             ErrorKind::OutOfFuel => {
-                Problem::new(format!("this template takes more than the limit of {MOST_STEPS} steps"))
+                Problem::new(format!("this template takes more than the limit of {MAX_STEPS} steps"))
                     .hint("make its loops shorter, or its output smaller")
             }
             kind => Problem::new(format!("{kind}{detail}")).hint("mend the template, or the parameters that it reads"),
@@ -144,7 +144,7 @@ pub fn on_a_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
 }
 
 pub fn within_limit(output: &str) -> Result<()> {
-    (output.len() <= MOST_BYTES).then_some(()).ok_or_else(|| {
+    (output.len() <= MAX_BYTES).then_some(()).ok_or_else(|| {
         Problem::new("this template's output is over the limit of 1 MiB").hint("put what is large into the image")
     })
 }

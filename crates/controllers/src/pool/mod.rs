@@ -52,7 +52,7 @@ struct Revision {
 }
 
 /// The pools at one look.
-struct Seen {
+struct WatchEvent {
     classes: Vec<SeenClass>,
     claims: Vec<SeenClaim>,
     /// The UIDs of the claims that went by accident, and whose members wait for them to come back.
@@ -113,7 +113,7 @@ impl Pools {
     }
 
     /// Lists claims after members, which `moves` relies on.
-    async fn see(&self, now: DateTime<Utc>) -> Result<Seen> {
+    async fn see(&self, now: DateTime<Utc>) -> Result<WatchEvent> {
         let (classes, definition) = tokio::try_join!(self.classes(), async {
             definitions::uid(&self.home, &Resource::cluster_claims()).await
         })?;
@@ -143,7 +143,7 @@ impl Pools {
             .await
             .into_iter()
             .collect::<Result<()>>()?;
-        Ok(Seen { classes, claims, awaited_claims, definition })
+        Ok(WatchEvent { classes, claims, awaited_claims, definition })
     }
 
     /// A class that was deleted by accident is let go here, so that its members are seen as having no class, and stay.
@@ -165,7 +165,7 @@ impl Pools {
 
     pub async fn look(&self) -> Result<Next> {
         let now = Utc::now();
-        let Seen { classes, claims, awaited_claims, definition } = self.see(now).await?;
+        let WatchEvent { classes, claims, awaited_claims, definition } = self.see(now).await?;
         let pools: Vec<moves::Class> = classes.iter().map(|class| class.pool.clone()).collect();
         let mut asking: Vec<moves::Claim> = claims.iter().map(SeenClaim::asking).collect();
         // These keep the members that they have, and ask for no other.

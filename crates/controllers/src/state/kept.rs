@@ -9,7 +9,7 @@ use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_crds::DESTROY_ANNOTATION;
 use towpath_kube::{Cluster, Query, Resource};
-use towpath_terraform::Vault;
+use towpath_terraform::StateStore;
 
 /// On the record of a state that has a copy of its object.
 pub const HAS_COPY_LABEL: &str = "towpath.dev/has-object";
@@ -34,16 +34,16 @@ pub fn copy_of(object: &Value) -> Value {
 
 /// `live` are the TerraformStates that were listed just before.
 pub async fn kept_states(home: &Cluster, live: &[Value]) -> Result<Vec<KeptState>> {
-    let live: HashSet<String> = live.iter().map(|state| Vault::key_of(state.namespace(), state.name())).collect();
+    let live: HashSet<String> = live.iter().map(|state| StateStore::key_of(state.namespace(), state.name())).collect();
     let query = Query { metadata_only: true, ..Query::default().labelled(HAS_COPY_LABEL) };
     let mut kept = Vec::new();
     for record in home.objects(Resource::secrets()).list(&query).await? {
-        let Some(key) = Vault::key_of_record(&record).filter(|key| !live.contains(*key)) else { continue };
-        let vault = Vault { home, namespace: record.namespace(), key };
-        if let Some((Memory { object: Some(object), resources, .. }, _)) = vault.read_record().await? {
+        let Some(key) = StateStore::key_of_record(&record).filter(|key| !live.contains(*key)) else { continue };
+        let state_store = StateStore { home, namespace: record.namespace(), key };
+        if let Some((Memory { object: Some(object), resources, .. }, _)) = state_store.read_record().await? {
             // A record speaks only for an object that would use it.
-            if Vault::namespace_of(&object) == vault.namespace
-                && Vault::key_of(object.namespace(), object.name()) == key
+            if StateStore::namespace_of(&object) == state_store.namespace
+                && StateStore::key_of(object.namespace(), object.name()) == key
             {
                 kept.push(KeptState { object, resources });
             }

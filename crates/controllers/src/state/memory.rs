@@ -1,4 +1,4 @@
-//! What the vault remembers about one state, and what follows from it. It decides, and does no I/O.
+//! What the state store remembers about one state, and what follows from it. It decides, and does no I/O.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use towpath_crds::{Condition, Hold, Phase, StateLock, TerraformStatus};
 use towpath_terraform::{Archive, FoundState, Job, Operation, Outputs, Report, Stored};
 
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_secs(900));
-const MOST_PLAN_LINES: usize = 200;
+const MAX_PLAN_LINES: usize = 200;
 
 /// Vaults keep this across releases, so fields are only ever added.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -72,7 +72,7 @@ pub struct Held {
     pub hold: Hold,
     plan: Archive,
     lines: Vec<String>,
-    /// A saved plan names its backend. One that names the `kubernetes` backend for a state in the vault lacks this.
+    /// A saved plan names its backend. One that names the `kubernetes` backend for a state in the state store lacks this.
     #[serde(default)]
     has_current_backend: bool,
 }
@@ -183,7 +183,7 @@ impl Memory {
             StateLock { orphaned: was_orphaned || self.has_died, id }
         });
         self.has_died = report.has_died || (self.has_died && report.state.is_none() && self.lock.is_none());
-        let lines = report.changes.iter().take(MOST_PLAN_LINES).map(ToString::to_string).collect();
+        let lines = report.changes.iter().take(MAX_PLAN_LINES).map(ToString::to_string).collect();
         self.held = report.hold.zip(report.saved_plan).map(|(hold, plan)| Held {
             hold,
             plan,

@@ -28,9 +28,9 @@ use towpath_core::digest::HashKey;
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{ABANDON_ANNOTATION, CONFIRM_ANNOTATION, ModuleSpec, TerraformStatus, UNLOCK_ANNOTATION, compact};
-use towpath_kube::{Cluster, Ledger, Objects, Query, Resource};
+use towpath_kube::{Cluster, Objects, ProjectState, Query, Resource};
 use towpath_terraform::{
-    Job, Launcher, Liveness, Operation, Outputs, Report, Run, Settings, VAULT_NAMESPACE, Vault, uploads,
+    Job, Launcher, Liveness, Operation, Outputs, Report, Run, STATE_STORE_NAMESPACE, Settings, StateStore, uploads,
 };
 
 const FINALIZER: &str = "towpath.dev/destroy";
@@ -54,7 +54,7 @@ pub struct States {
 /// One look at one state.
 struct Look<'a> {
     states: &'a States,
-    vault: Vault<'a>,
+    state_store: StateStore<'a>,
     object: Value,
     spec: ModuleSpec,
     memory: Memory,
@@ -94,25 +94,28 @@ impl States {
             self.readings.forget(&name);
             return Ok(Next::default());
         };
-        let (key, namespace, id) = (Vault::key_of(&name.0, &name.1), &Vault::namespace_of(&object), object.id());
+        let (key, namespace, id) =
+            (StateStore::key_of(&name.0, &name.1), &StateStore::namespace_of(&object), object.id());
         let look = async {
             let object = deletion::drop_unused_mark(&self.home, Resource::terraform_states(), object).await?;
-            let (object, vault) = (
+            let (object, state_store) = (
                 self.objects().set_finalizer(&object, FINALIZER, true).await?,
-                Vault { home: &self.home, namespace, key: &key },
+                StateStore { home: &self.home, namespace, key: &key },
             );
-            let (memory, stored) = vault.read_record().await?.unzip();
-            if memory.is_none() && namespace != VAULT_NAMESPACE {
-                Vault::install(&self.home, namespace).await?;
+            let (memory, stored) = state_store.read_record().await?.unzip();
+            if memory.is_none() && namespace != STATE_STORE_NAMESPACE {
+                StateStore::install(&self.home, namespace).await?;
             }
             let memory = memory.unwrap_or_else(|| recalled(&object.part("/status")));
-            Look { states: self, vault, spec: object.part("/spec"), object, memory, stored }.run(is_impatient).await
+            Look { states: self, state_store, spec: object.part("/spec"), object, memory, stored }
+                .run(is_impatient)
+                .await
         };
         look.await.map_err(|problem| problem.about(id))
     }
 }
 
-/// What the object itself tells, should the vault have lost its memory. That keeps a lost state from passing for none.
+/// What the object itself tells, should the state store have lost its memory. That keeps a lost state from passing for none.
 fn recalled(status: &TerraformStatus) -> Memory {
     Memory {
         lineage: status.lineage.clone(),
@@ -126,16 +129,17 @@ impl Look<'_> {
     async fn run(mut self, is_impatient: bool) -> Result<Next> {
         let states = self.states;
         if let Some(run) =
-            Run::read(&states.home, self.vault.namespace, &Run::name(self.vault.key, self.memory.runs + 1)).await?
+            Run::read(&states.home, self.state_store.namespace, &Run::name(self.state_store.key, self.memory.runs + 1))
+                .await?
         {
             match run.report() {
                 Some(report) => {
                     states.launcher.tidy(&states.home, &run).await?;
                     if run.job.in_pod {
-                        uploads::collect(self.vault, &report).await?;
+                        uploads::collect(self.state_store, &report).await?;
                     }
                     self.take_in(&run.job, report).await?;
-                    self.vault.keep_runs(&[self.memory.runs, self.memory.shown_run]).await?;
+                    self.state_store.keep_runs(&[self.memory.runs, self.memory.shown_run]).await?;
                 }
                 None => return self.follow(&run).await,
             }
@@ -192,7 +196,7 @@ impl Look<'_> {
         Ok(deletion == Deletion::KeepsInfrastructure)
     }
 
-    /// Lets the object go. Its state stays in the vault, where the next object of that name finds it.
+    /// Lets the object go. Its state stays in the state store, where the next object of that name finds it.
     async fn keep_infrastructure(mut self) -> Result<Next> {
         self.memory.object = Some(kept::copy_of(&self.object));
         self.save().await?;
@@ -204,7 +208,7 @@ impl Look<'_> {
 
     async fn save(&mut self) -> Result<()> {
         let label = self.memory.object.is_some().then_some(kept::HAS_COPY_LABEL);
-        let stored = self.vault.write_record(&self.memory, label, self.stored.as_ref()).await?;
+        let stored = self.state_store.write_record(&self.memory, label, self.stored.as_ref()).await?;
         if self.stored.replace(stored.clone()).is_some_and(|before| before != stored) {
             let reading = self.states.readings.last(&self.object);
             let read = reading
@@ -212,7 +216,7 @@ impl Look<'_> {
                 .flat_map(|reading| reading.inputs.iter().flatten())
                 .flat_map(|inputs| [&inputs.module, &inputs.variables]);
             let environment = reading.iter().flat_map(|reading| &reading.environment);
-            self.vault
+            self.state_store
                 .keep_only(&self.memory.archives().into_iter().chain(read).chain(environment).collect::<Vec<_>>())
                 .await?;
         }
@@ -240,17 +244,17 @@ impl Look<'_> {
 
     async fn is_suspended(&self) -> Result<bool> {
         let Some((project, service)) = super::service_of(&self.object) else { return Ok(false) };
-        let suspensions = Ledger::read(&self.states.home, project).await?.suspensions(Utc::now());
+        let suspensions = ProjectState::read(&self.states.home, project).await?.suspensions(Utc::now());
         Ok(suspensions.iter().any(|suspension| suspension.scope.covers(&service)))
     }
 
     async fn start(mut self, operation: Operation) -> Result<Next> {
         let (States { settings, starting, .. }, memory) = (self.states, &self.memory);
         let inputs = memory.inputs_for(&operation).cloned().unwrap_or_default();
-        let (in_pod, program) = settings.runner_for(self.vault.namespace);
+        let (in_pod, program) = settings.runner_for(self.state_store.namespace);
         let job = Job {
             object: super::name_of(&self.object),
-            key: self.vault.key.to_owned(),
+            key: self.state_store.key.to_owned(),
             seal: inputs.seal(&self.states.key),
             inputs,
             environment: memory.environment.clone(),
@@ -267,9 +271,9 @@ impl Look<'_> {
         };
         let turn = starting.lock().await;
         let runs = self
-            .vault
+            .state_store
             .secrets()
-            .list(&Query { metadata_only: true, ..Run::query(self.vault.namespace, "waiting,running,applying") })
+            .list(&Query { metadata_only: true, ..Run::query(self.state_store.namespace, "waiting,running,applying") })
             .await?;
         if runs.iter().filter(|run| !Run::is_preview(run)).count() >= settings.most_runs {
             drop(turn);
@@ -277,7 +281,7 @@ impl Look<'_> {
                 .await?;
             return Ok(Next { after: Some(CHECK_QUEUE_EVERY), is_busy: true, is_queued: true });
         }
-        let run = Run::create(self.vault, memory.runs + 1, job).await?;
+        let run = Run::create(self.state_store, memory.runs + 1, job).await?;
         drop(turn);
         self.follow(&run).await
     }
@@ -311,7 +315,7 @@ impl Look<'_> {
             state_secret: self
                 .memory
                 .is_in_vault
-                .then(|| format!("{}/{}", self.vault.namespace, self.vault.state_secret())),
+                .then(|| format!("{}/{}", self.state_store.namespace, self.state_store.state_secret())),
             ..self.memory.status(&before, doing.as_ref(), trouble.map(|problem| problem.to_string()).as_deref())
         };
         if let Some(now) = status
@@ -330,7 +334,7 @@ impl Look<'_> {
     async fn finish(mut self) -> Result<Next> {
         self.memory.lineage = None;
         self.report(None, None).await?;
-        self.vault.clear().await?;
+        self.state_store.clear().await?;
         self.states.objects().set_finalizer(&self.object, FINALIZER, false).await?;
         tracing::info!(state = %format!("{}/{}", self.object.namespace(), self.object.name()), "destroyed");
         Ok(Next { is_busy: true, ..Next::default() })

@@ -1,4 +1,4 @@
-//! Brings what a state's spec names into the vault, and into its memory.
+//! Brings what a state's spec names into the state store, and into its memory.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_crds::ABANDON_ANNOTATION;
 use towpath_terraform::{Archive, Inputs, Secrets, Stored};
 
-/// What a spec names, as the vault now has it.
+/// What a spec names, as the state store now has it.
 #[derive(Clone)]
 pub struct Reading {
     /// `None` where they are not to be read, or not yet.
@@ -32,7 +32,7 @@ impl Look<'_> {
         if memory.lineage.is_some() && memory.lineage.as_deref() == object.annotation(ABANDON_ANNOTATION) {
             (memory.lineage, memory.is_complete, memory.failures) = (None, false, 0);
         }
-        // A member stays as it was made, and a destroy needs nothing but the vault.
+        // A member stays as it was made, and a destroy needs nothing but the state store.
         let is_member = pool::is_member(object);
         let is_fixed = memory.wanted.is_some() && (is_member || memory.is_destroying);
         let reads_inputs = !is_fixed || (!is_member && memory.failures > 0);
@@ -42,15 +42,15 @@ impl Look<'_> {
             // A destroy that has failed takes up new variables, but a new commit only if the spec is changed.
             spec.terraform_module_git_branch = applied.commit.clone();
         }
-        let (vault, spec, secrets) =
-            (self.vault, &spec, Secrets { home: &self.states.home, namespace: object.namespace(), coming: &[] });
+        let (state_store, spec, secrets) =
+            (self.state_store, &spec, Secrets { home: &self.states.home, namespace: object.namespace(), coming: &[] });
         let (kept, settings) = (memory.clone(), &self.states.settings);
         let read = async {
             let inputs = async {
                 let Some(inputs) = Inputs::resolve(spec, &secrets, settings).await? else { return Ok(None) };
                 match kept.wanted.as_ref().is_some_and(|wanted| wanted.is_same_as(&inputs.as_stored())) {
                     true => Ok(Some(inputs.as_stored())),
-                    false => vault.put_inputs(&inputs).await.map(Some),
+                    false => state_store.put_inputs(&inputs).await.map(Some),
                 }
             };
             let environment = async {
@@ -58,7 +58,7 @@ impl Look<'_> {
                 if Archive::of(text.as_bytes()) == kept.environment {
                     Ok(kept.environment.clone())
                 } else {
-                    vault.put(text.as_bytes()).await
+                    state_store.put(text.as_bytes()).await
                 }
             };
             Reading { inputs: if reads_inputs { inputs.await } else { Ok(None) }, environment: environment.await }

@@ -7,7 +7,7 @@ use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_crds::{ABANDON_ANNOTATION, CONFIRM_ANNOTATION, UNLOCK_ANNOTATION};
 use towpath_kube::{Cluster, Query, Resource};
-use towpath_terraform::{Run, Vault};
+use towpath_terraform::{Run, StateStore};
 
 pub const REQUESTS: [&str; 3] = [CONFIRM_ANNOTATION, UNLOCK_ANNOTATION, ABANDON_ANNOTATION];
 
@@ -31,8 +31,8 @@ pub async fn unlock(home: &Cluster, lock: &str) -> Result<Option<Value>> {
 
 /// The run that is under way, or else the last that had something to say.
 pub async fn shown_run(home: &Cluster, state: &Value) -> Result<Option<Run>> {
-    let (key, namespace) = (Vault::key_of(state.namespace(), state.name()), &Vault::namespace_of(state));
-    let Some((memory, _)) = Vault { home, namespace, key: &key }.read_record::<Memory>().await? else {
+    let (key, namespace) = (StateStore::key_of(state.namespace(), state.name()), &StateStore::namespace_of(state));
+    let Some((memory, _)) = StateStore { home, namespace, key: &key }.read_record::<Memory>().await? else {
         return Ok(None);
     };
     match Run::read(home, namespace, &Run::name(&key, memory.runs + 1)).await? {
@@ -41,10 +41,10 @@ pub async fn shown_run(home: &Cluster, state: &Value) -> Result<Option<Run>> {
     }
 }
 
-/// The archive of the module that the state was last given, if the vault has one.
-pub async fn wanted_module(vault: Vault<'_>) -> Result<Option<Vec<u8>>> {
-    match vault.read_record::<Memory>().await?.and_then(|(memory, _)| memory.wanted) {
-        Some(inputs) => vault.get(&inputs.module).await.map(Some),
+/// The archive of the module that the state was last given, if the state store has one.
+pub async fn wanted_module(state_store: StateStore<'_>) -> Result<Option<Vec<u8>>> {
+    match state_store.read_record::<Memory>().await?.and_then(|(memory, _)| memory.wanted) {
+        Some(inputs) => state_store.get(&inputs.module).await.map(Some),
         None => Ok(None),
     }
 }

@@ -10,7 +10,7 @@ use crate::service_of;
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
 use towpath_kube::{Cluster, Query, Resource};
-use towpath_terraform::{FoundState, Vault};
+use towpath_terraform::{FoundState, StateStore};
 
 /// Whether the state that `other` remembers is the one that a run has found.
 fn uses(other: &Memory, found: &FoundState) -> bool {
@@ -25,27 +25,28 @@ fn uses(other: &Memory, found: &FoundState) -> bool {
 
 /// The location that has been granted to this TerraformState, if any.
 pub async fn granted_location(home: &Cluster, state: &Value) -> Result<Option<String>> {
-    let key = Vault::key_of(state.namespace(), state.name());
-    let vault = Vault { home, namespace: &Vault::namespace_of(state), key: &key };
-    Ok(vault.read_record::<Memory>().await?.and_then(|(memory, _)| memory.granted_location))
+    let key = StateStore::key_of(state.namespace(), state.name());
+    let state_store = StateStore { home, namespace: &StateStore::namespace_of(state), key: &key };
+    Ok(state_store.read_record::<Memory>().await?.and_then(|(memory, _)| memory.granted_location))
 }
 
-/// Why `state` may not use what its run has found, if another does. `vaults` selects the vaults to look in.
+/// Why `state` may not use what its run has found, if another does. `state_stores` selects the state stores to look in.
 pub async fn find_other_user(
     home: &Cluster,
-    vaults: Query,
+    state_stores: Query,
     state: &Value,
     found: &FoundState,
 ) -> Result<Option<Problem>> {
-    let own_key = Vault::key_of(state.namespace(), state.name());
-    let records = Vault::records::<Memory>(home, vaults).await?;
+    let own_key = StateStore::key_of(state.namespace(), state.name());
+    let records = StateStore::records::<Memory>(home, state_stores).await?;
     let is_other_user =
-        |(memory, record): &&(Memory, Value)| Vault::key_in(record) != Some(&own_key) && uses(memory, found);
+        |(memory, record): &&(Memory, Value)| StateStore::key_in(record) != Some(&own_key) && uses(memory, found);
     let Some((_, record)) = records.iter().find(is_other_user) else { return Ok(None) };
 
     let states = home.objects(Resource::terraform_states()).list(&Query::default()).await?;
-    let owner =
-        states.iter().find(|other| Vault::key_in(record) == Some(&Vault::key_of(other.namespace(), other.name())));
+    let owner = states
+        .iter()
+        .find(|other| StateStore::key_in(record) == Some(&StateStore::key_of(other.namespace(), other.name())));
     Ok(Some(match owner {
         Some(owner) => match service_of(owner) {
             Some((project, service)) => state_in_use(format_args!("{service} of project {project}")),

@@ -22,7 +22,7 @@ use towpath_kube::{Cluster, Resource};
 const HEAD: usize = 1 << 20;
 const TAIL: usize = 64 << 10;
 /// More than a node keeps of one container's log, unless it is told otherwise.
-const MOST_READ: usize = 16 << 20;
+const MAX_READ: usize = 16 << 20;
 const LAST_LINES: usize = 5;
 const LARGEST_PAGE: usize = 2 << 20;
 /// How long a node that does not answer is asked for the log of an attempt that has ended.
@@ -81,8 +81,8 @@ async fn fetch(cluster: &Cluster, pod: &ObjectId, most: usize, last_lines: Optio
 }
 
 async fn fetch_whole(cluster: &Cluster, pod: &ObjectId) -> Result<Vec<u8>> {
-    let mut raw = fetch(cluster, pod, MOST_READ, None).await?;
-    if raw.len() >= MOST_READ {
+    let mut raw = fetch(cluster, pod, MAX_READ, None).await?;
+    if raw.len() >= MAX_READ {
         raw.truncate(raw.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1));
         raw.extend(head(&fetch(cluster, pod, HEAD, Some(2000)).await?, true));
     }

@@ -27,7 +27,7 @@ use towpath_core::problem::Result;
 use towpath_crds::{CLEANUP_FINALIZER, ExecutorKind, RUN_ID_LABEL, RunTarget, WorkflowRunSpec};
 use towpath_io::log_store::LogStore;
 use towpath_io::workers::one_for_each;
-use towpath_kube::{Cluster, Query, Resource, Seen};
+use towpath_kube::{Cluster, Query, Resource, WatchEvent};
 
 /// On all that is made for a run.
 const RUN_LABEL: &str = "towpath.dev/workflow-run";
@@ -48,7 +48,7 @@ pub struct Settings {
     pub allow_exec_plugins: bool,
 }
 
-pub enum Share {
+pub enum ControllerScope {
     /// Those that carry no project's label.
     Loose,
     Project(String),
@@ -58,7 +58,7 @@ pub enum Share {
     Attended(String),
 }
 
-impl Share {
+impl ControllerScope {
     pub fn query(&self) -> Query {
         Query::default().labelled(match self {
             Self::Loose => format!("!{PROJECT_LABEL}"),
@@ -69,18 +69,18 @@ impl Share {
     }
 }
 
-pub async fn follow(home: &Arc<Cluster>, settings: &Settings, share: Share) -> Infallible {
+pub async fn follow(home: &Arc<Cluster>, settings: &Settings, share: ControllerScope) -> Infallible {
     let ((sender, mut names), kind, query) = (mpsc::unbounded_channel(), Resource::workflow_runs(), share.query());
     let tell = |seen| match seen {
-        Seen::Present(run)
+        WatchEvent::Present(run)
             if !life::is_at_rest(&run) || run.is_terminating() || run.has_finalizer(CLEANUP_FINALIZER) =>
         {
             _ = sender.send(name_of(&run))
         }
-        Seen::Gone(run) => _ = sender.send(name_of(&run)),
+        WatchEvent::Gone(run) => _ = sender.send(name_of(&run)),
         _ => {}
     };
-    let is_attendant = matches!(share, Share::Attended(_));
+    let is_attendant = matches!(share, ControllerScope::Attended(_));
     let work = one_for_each(&mut names, |name, news| life::Life::new(home, settings, name, is_attendant).run(news));
     tokio::join!(work, home.follow(&kind, &query, None, tell)).0
 }

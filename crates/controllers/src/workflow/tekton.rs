@@ -14,7 +14,7 @@ use super::{Site, container, longest_life, pod_state};
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{RunPhase, Step, StepAttempt, WorkflowStatus, compact};
-use towpath_kube::{Catalog, Resource};
+use towpath_kube::{Discovery, Resource};
 
 const RESULT: &str = "outputs";
 /// How long Tekton's controller may take to notice a PipelineRun before that is worth saying.
@@ -26,12 +26,12 @@ fn kind(name: &str) -> Resource {
     Resource::known("tekton.dev/v1", name, &format!("{}s", name.to_lowercase()), true)
 }
 
-pub fn require_tekton(catalog: &Catalog) -> Result<()> {
+pub fn require_tekton(discovery: &Discovery) -> Result<()> {
     let absent = || {
         Problem::new("the cluster does not serve tekton.dev/v1")
             .hint("install Tekton Pipelines, or use the executor `pods`")
     };
-    catalog.exactly("tekton.dev/v1", &kind("PipelineRun").group_kind()).map(drop).ok_or_else(absent)
+    discovery.exactly("tekton.dev/v1", &kind("PipelineRun").group_kind()).map(drop).ok_or_else(absent)
 }
 
 fn verdict(status: &Value) -> &Value {
@@ -81,7 +81,7 @@ impl Executor for Tekton {
             return site.made(kind("PipelineRun")).await?.pop().map(drop).ok_or_else(deleted);
         }
         site.cluster.discover().await.map_err(|error| error.while_trying("find Tekton"))?;
-        require_tekton(&site.cluster.catalog())?;
+        require_tekton(&site.cluster.discovery())?;
         let mut tasks = Vec::new();
         for (index, step) in site.spec.steps.iter().enumerate() {
             let mut container = container::of(site, step, &format!("/tekton/results/{RESULT}"));

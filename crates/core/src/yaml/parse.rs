@@ -9,7 +9,7 @@ use super::{Content, Node, scalar};
 
 const DEEPEST: usize = 100;
 /// What anchors and aliases may copy in one file, in bytes of memory.
-const MOST_COPIED: usize = 64 << 20;
+const MAX_COPIED: usize = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Duplicates {
@@ -84,7 +84,7 @@ impl<'a> Builder<'a> {
         let fail = |message: String, hint| Error::at(line, column, message, hint);
 
         let over_budget = || {
-            let message = format!("aliases expand to more than the limit of {} MiB", MOST_COPIED >> 20);
+            let message = format!("aliases expand to more than the limit of {} MiB", MAX_COPIED >> 20);
             fail(message, "use fewer aliases inside anchors")
         };
         if depth > DEEPEST {
@@ -102,7 +102,7 @@ impl<'a> Builder<'a> {
                 let target = self.anchors.get(&anchor_id).ok_or_else(cycle)?;
                 let (bytes, height) = measure(target);
                 self.copied += bytes;
-                if self.copied > MOST_COPIED {
+                if self.copied > MAX_COPIED {
                     return Err(over_budget());
                 } else if depth + height > DEEPEST {
                     return Err(Error::too_deep(line, column));
@@ -114,7 +114,7 @@ impl<'a> Builder<'a> {
         let node = Node { line, column, content };
         if let Some(anchor) = anchor {
             self.copied += measure(&node).0;
-            if self.copied > MOST_COPIED {
+            if self.copied > MAX_COPIED {
                 return Err(over_budget());
             }
             self.anchors.insert(anchor, node.clone());

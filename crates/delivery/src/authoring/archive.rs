@@ -11,8 +11,8 @@ use towpath_core::problem::{Problem, Result};
 use towpath_git::{Entry, Files};
 
 pub const LARGEST_ZIP: usize = 16 << 20;
-const MOST_UNPACKED: u64 = 64 << 20;
-const MOST_FILES: usize = 10_000;
+const MAX_UNPACKED: u64 = 64 << 20;
+const MAX_FILES: usize = 10_000;
 
 impl Bundle {
     pub fn of_zip(bytes: &[u8], service: &str) -> Result<Self> {
@@ -26,10 +26,10 @@ impl Bundle {
             return Err(too_large(format!("{} MiB", LARGEST_ZIP >> 20)));
         }
         let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(|error| broken(&error))?;
-        if archive.len() > MOST_FILES {
-            return Err(too_large(format!("{MOST_FILES} files")));
+        if archive.len() > MAX_FILES {
+            return Err(too_large(format!("{MAX_FILES} files")));
         }
-        let (mut files, mut room) = (Files::new(), MOST_UNPACKED);
+        let (mut files, mut room) = (Files::new(), MAX_UNPACKED);
         for index in 0..archive.len() {
             let file = archive.by_index(index).map_err(|error| broken(&error))?;
             let name = String::from_utf8_lossy(file.name_raw()).replace('\\', "/");
@@ -51,7 +51,7 @@ impl Bundle {
             file.take(room + 1).read_to_end(&mut content).map_err(|error| broken(&error))?;
             room = room
                 .checked_sub(content.len() as u64)
-                .ok_or_else(|| too_large(format!("{} MiB unpacked", MOST_UNPACKED >> 20)))?;
+                .ok_or_else(|| too_large(format!("{} MiB unpacked", MAX_UNPACKED >> 20)))?;
             let entry = match is_link {
                 true => Entry::Link(String::from_utf8_lossy(&content).into_owned()),
                 false => {

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::holdings::{Holdings, hash_key, secrets_of};
+use super::holdings::{BackupObjects, hash_key, secrets_of};
 use towpath_controllers::{self as controllers, CLAIM_ANNOTATION, CLASS_ANNOTATION, REQUESTS};
 use towpath_core::object::{Object, ObjectId, PROJECT_LABEL, encoded, escape_segment};
 use towpath_core::problem::{Problem, Result};
-use towpath_kube::{Ledger, Resource};
-use towpath_terraform::{Run, StateSecret, VAULT_NAMESPACE, Vault};
+use towpath_kube::{ProjectState, Resource};
+use towpath_terraform::{Run, STATE_STORE_NAMESPACE, StateSecret, StateStore};
 
 /// On a record until its first save, so that a restore that was cut short can tell its own from a server's.
 const RESTORED: &str = "towpath.dev/restored";
@@ -25,8 +25,8 @@ pub enum Write {
 }
 
 pub struct Choice<'a> {
-    saved: &'a Holdings,
-    live: &'a Holdings,
+    saved: &'a BackupObjects,
+    live: &'a BackupObjects,
     /// In an order that is safe to cut short after any of them.
     pub writes: Vec<Write>,
     pub warnings: Vec<Problem>,
@@ -45,7 +45,7 @@ fn fresh(saved: &Value) -> Value {
     object
 }
 
-/// A vault's record, marked as restored. One that does not read stays as it is, since nothing runs on it.
+/// A state store's record, marked as restored. One that does not read stays as it is, since nothing runs on it.
 fn marked(record: &Value) -> Value {
     let mut record = record.clone();
     if let Some(marked) = record.secret_data().get("record").and_then(|record| controllers::as_restored(record)) {
@@ -61,19 +61,19 @@ fn edition(state: &Value) -> Option<(String, i64)> {
 }
 
 fn key_of(state: &Value) -> String {
-    Vault::key_of(state.namespace(), state.name())
+    StateStore::key_of(state.namespace(), state.name())
 }
 
 impl<'a> Choice<'a> {
-    pub fn new(saved: &'a Holdings, live: &'a Holdings) -> Result<Self> {
+    pub fn new(saved: &'a BackupObjects, live: &'a BackupObjects) -> Result<Self> {
         let mut choice = Self { saved, live, writes: Vec::new(), warnings: Vec::new() };
-        let (states, is_same_vault) = (choice.choose_states(), choice.is_same_vault(VAULT_NAMESPACE));
+        let (states, is_same_state_store) = (choice.choose_states(), choice.is_same_state_store(STATE_STORE_NAMESPACE));
         let classes = saved.of_kind("ClusterClass").filter(|class| {
-            // Where the vault is as it was, a class with no member to restore was deleted on purpose.
+            // Where the state store is as it was, a class with no member to restore was deleted on purpose.
             let needs_it = |state: &&Value| {
                 state.namespace() == class.namespace() && state.annotation(CLASS_ANNOTATION) == Some(class.name())
             };
-            !class.is_terminating() && (!is_same_vault || states.iter().any(needs_it))
+            !class.is_terminating() && (!is_same_state_store || states.iter().any(needs_it))
         });
         let objects: Vec<&Value> = classes.chain(states.iter().copied()).chain(choice.records()).collect();
         let missing: Vec<&Value> =
@@ -86,20 +86,21 @@ impl<'a> Choice<'a> {
     }
 
     /// Whether it is the very namespace that was saved, so that what it lacks has been removed since.
-    fn is_same_vault(&self, name: &str) -> bool {
-        let uid = |holdings: &'a Holdings| holdings.objects.get(&ObjectId::namespace(name)).map(Object::uid);
+    fn is_same_state_store(&self, name: &str) -> bool {
+        let uid = |holdings: &'a BackupObjects| holdings.objects.get(&ObjectId::namespace(name)).map(Object::uid);
         uid(self.live).is_some() && uid(self.live) == uid(self.saved)
     }
 
-    /// Fills the vaults, and returns the TerraformStates that should exist.
+    /// Fills the state stores, and returns the TerraformStates that should exist.
     fn choose_states(&mut self) -> Vec<&'a Value> {
         let (saved, live) = (self.saved, self.live);
-        let (mut saved_parts, live_parts) = (saved.vaults(), live.vaults());
+        let (mut saved_parts, live_parts) = (saved.state_stores(), live.state_stores());
         let mut states = Vec::new();
         for state in saved.of_kind("TerraformState") {
             let (key, is_member) = (key_of(state), controllers::is_member(state));
-            let vault = Vault::namespace_of(state);
-            let (place, is_same_vault) = ((vault.as_str(), key.as_str()), self.is_same_vault(&vault));
+            let state_store = StateStore::namespace_of(state);
+            let (place, is_same_state_store) =
+                ((state_store.as_str(), key.as_str()), self.is_same_state_store(&state_store));
             let parts: Vec<&Value> =
                 saved_parts.extract_if(.., |other, _| *other == place).flat_map(|(_, parts)| parts).collect();
             let now = live.objects.get(&state.id());
@@ -112,13 +113,13 @@ impl<'a> Choice<'a> {
                     continue;
                 }
                 Some(_) => None,
-                None if is_same_vault && !live_parts.contains_key(&place) => Some("it has been destroyed since"),
+                None if is_same_state_store && !live_parts.contains_key(&place) => Some("it has been destroyed since"),
                 None if state.is_terminating() => Some("it was being destroyed"),
                 None => self.fate_of_member(state),
             };
             // A pool would give the state of a used member to a new one.
-            if why_not.is_none() || (!is_member && !is_same_vault) {
-                self.fill_vault(place, &parts, is_member);
+            if why_not.is_none() || (!is_member && !is_same_state_store) {
+                self.fill_state_store(place, &parts, is_member);
             }
             match why_not {
                 Some(why) => {
@@ -129,8 +130,8 @@ impl<'a> Choice<'a> {
             }
         }
         for (place, parts) in saved_parts {
-            if !self.is_same_vault(place.0) {
-                self.fill_vault(place, &parts, false);
+            if !self.is_same_state_store(place.0) {
+                self.fill_state_store(place, &parts, false);
             }
         }
         states
@@ -148,7 +149,8 @@ impl<'a> Choice<'a> {
             "StagedService" => object.set_metadata("annotations", RESTORED, "true"),
             // A confirmation was for the objects of its day.
             "ConfigMap" => {
-                let facts = saved.entries("/data").filter(|(key, _)| !key.starts_with(&Ledger::confirmation_key("")));
+                let facts =
+                    saved.entries("/data").filter(|(key, _)| !key.starts_with(&ProjectState::confirmation_key("")));
                 object.set("/data", json!(facts.collect::<BTreeMap<_, _>>()));
             }
             _ => {}
@@ -187,9 +189,9 @@ impl<'a> Choice<'a> {
     }
 
     /// The record goes before the state, since a record alone lets nothing run, and a state alone lets anything.
-    fn fill_vault(&mut self, (vault, key): (&str, &str), parts: &[&Value], is_member: bool) {
-        let id = |name: String| Resource::secrets().id(vault, &name);
-        let (record, state) = (id(Vault::record_name_of(key)), id(Vault::state_secret_of(key)));
+    fn fill_state_store(&mut self, (state_store, key): (&str, &str), parts: &[&Value], is_member: bool) {
+        let id = |name: String| Resource::secrets().id(state_store, &name);
+        let (record, state) = (id(StateStore::record_name_of(key)), id(StateStore::state_secret_of(key)));
         let live_record = self.live.objects.get(&record);
         let is_wanted = |part: &&&Value| match Run::of(Value::clone(part)) {
             // A live record counts its own runs.
@@ -265,13 +267,12 @@ impl<'a> Choice<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use towpath_kube::tenant::VAULT_ANNOTATION;
+    use towpath_kube::tenant::STATE_STORE_ANNOTATION;
 
-    fn holdings(cluster: &str, objects: &[Value]) -> Holdings {
-        let mut holdings = Holdings { cluster: cluster.to_owned(), ..Holdings::default() };
-        let vault =
-            json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": VAULT_NAMESPACE, "uid": cluster}});
-        objects.iter().cloned().chain([vault]).for_each(|object| holdings.add(object));
+    fn holdings(cluster: &str, objects: &[Value]) -> BackupObjects {
+        let mut holdings = BackupObjects { cluster: cluster.to_owned(), ..BackupObjects::default() };
+        let state_store = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": STATE_STORE_NAMESPACE, "uid": cluster}});
+        objects.iter().cloned().chain([state_store]).for_each(|object| holdings.add(object));
         holdings
     }
 
@@ -292,14 +293,14 @@ mod tests {
 
     fn state_of(name: &str) -> Value {
         towpath_core::object::secret(
-            VAULT_NAMESPACE,
-            &Vault::state_secret_of(&Vault::key_of("ci", name)),
+            STATE_STORE_NAMESPACE,
+            &StateStore::state_secret_of(&StateStore::key_of("ci", name)),
             [("tfstate", "")],
         )
     }
 
     /// The names of what would be written, and the warnings.
-    fn chosen(saved: &[Value], live: Holdings) -> (Vec<String>, String) {
+    fn chosen(saved: &[Value], live: BackupObjects) -> (Vec<String>, String) {
         let saved = holdings("old", saved);
         let Choice { writes, warnings, .. } = Choice::new(&saved, &live).unwrap();
         let name = |write: &Write| match write {
@@ -334,8 +335,9 @@ mod tests {
     }
 
     #[test]
-    fn a_tenants_state_goes_back_into_its_own_vault() {
-        let state = with(custom("TerraformState", "db"), "/metadata/annotations", json!({VAULT_ANNOTATION: "shop"}));
+    fn a_tenants_state_goes_back_into_its_own_state_store() {
+        let state =
+            with(custom("TerraformState", "db"), "/metadata/annotations", json!({STATE_STORE_ANNOTATION: "shop"}));
         let stored = with(state_of("db"), "/metadata/namespace", "towpath-terraform-shop");
         assert_eq!(chosen(&[state, stored], holdings("old", &[])).0, ["tfstate", "db"]);
     }

@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Holdings;
+use super::BackupObjects;
 use crate::history::{Dump, Piece};
 use towpath_core::problem::{Problem, Result};
 
@@ -57,7 +57,7 @@ impl Writer {
         self.add(&Line::History(piece));
     }
 
-    pub fn cluster(&mut self, holdings: Holdings) {
+    pub fn cluster(&mut self, holdings: BackupObjects) {
         self.add(&Line::Cluster(holdings.cluster.clone()));
         holdings.objects.into_values().for_each(|object| self.add(&Line::Object(object)));
     }
@@ -70,7 +70,7 @@ impl Writer {
 pub struct Contents {
     pub header: Header,
     pub history: Option<Dump>,
-    pub cluster: Option<Holdings>,
+    pub cluster: Option<BackupObjects>,
 }
 
 impl Contents {
@@ -94,7 +94,7 @@ impl Contents {
         match line {
             Line::TowpathBackup(_) => return None,
             Line::History(piece) => self.history.get_or_insert_default().add(piece)?,
-            Line::Cluster(cluster) => self.cluster = Some(Holdings { cluster, ..Holdings::default() }),
+            Line::Cluster(cluster) => self.cluster = Some(BackupObjects { cluster, ..BackupObjects::default() }),
             Line::Object(object) => self.cluster.as_mut()?.add(object),
         }
         Some(())

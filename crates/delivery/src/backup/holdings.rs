@@ -8,11 +8,11 @@ use serde_json::Value;
 use towpath_core::object::{Object, ObjectId, PROJECT_LABEL};
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{ModuleSpec, SYSTEM_NAMESPACE};
-use towpath_kube::{Cluster, KEY_SECRET, Ledger, Query, Records, Resource};
-use towpath_terraform::{Run, StateSecret, Vault};
+use towpath_kube::{Cluster, KEY_SECRET, ProjectState, Query, Records, Resource};
+use towpath_terraform::{Run, StateSecret, StateStore};
 
 #[derive(Default)]
-pub struct Holdings {
+pub struct BackupObjects {
     /// The cluster's UID.
     pub(super) cluster: String,
     pub(super) objects: BTreeMap<ObjectId, Value>,
@@ -29,24 +29,25 @@ pub(super) fn hash_key() -> ObjectId {
     Resource::secrets().id(SYSTEM_NAMESPACE, KEY_SECRET)
 }
 
-impl Holdings {
+impl BackupObjects {
     pub async fn read(home: &Cluster) -> Result<Self> {
         let mut holdings = Self { cluster: home.uid.clone(), ..Self::default() };
-        // A claim before its member and a state before its vault, so that each finds what it refers to.
+        // A claim before its member and a state before its state store, so that each finds what it refers to.
         let kinds = [
             (Records::resource(), Records::query(None)),
-            (Ledger::resource(), Query::within(SYSTEM_NAMESPACE).labelled(PROJECT_LABEL)),
+            (ProjectState::resource(), Query::within(SYSTEM_NAMESPACE).labelled(PROJECT_LABEL)),
             (Resource::cluster_classes(), Query::default()),
             (Resource::cluster_claims(), Query::default()),
             (Resource::terraform_states(), Query::default()),
         ];
-        let mut vaults = home.objects(Resource::namespaces()).list(&Query::default()).await?;
-        vaults.retain(|namespace| Vault::is_namespace(namespace.name()));
-        let contents: Vec<_> = vaults.iter().map(|vault| (Resource::secrets(), Query::within(vault.name()))).collect();
+        let mut state_stores = home.objects(Resource::namespaces()).list(&Query::default()).await?;
+        state_stores.retain(|namespace| StateStore::is_namespace(namespace.name()));
+        let contents: Vec<_> =
+            state_stores.iter().map(|state_store| (Resource::secrets(), Query::within(state_store.name()))).collect();
         for (resource, query) in kinds.into_iter().chain(contents) {
             let listed = home.objects(resource).list(&query).await?.into_iter();
             // A key with a dot is a preview's.
-            let lasts = |object: &Value| Vault::key_in(object).is_some_and(|key| !key.contains('.'));
+            let lasts = |object: &Value| StateStore::key_in(object).is_some_and(|key| !key.contains('.'));
             listed
                 .filter(|object| match object.text("/kind") {
                     "Secret" => object["type"] == "Opaque" && lasts(object) && !StateSecret::is_empty(object),
@@ -61,7 +62,7 @@ impl Holdings {
         let found: Vec<Option<Value>> = reads.try_collect().await?;
         // An owner makes its Secret again.
         let unowned = found.into_iter().flatten().filter(|secret| secret.items("/metadata/ownerReferences").is_empty());
-        unowned.chain(vaults).for_each(|object| holdings.add(object));
+        unowned.chain(state_stores).for_each(|object| holdings.add(object));
         Ok(holdings)
     }
 
@@ -74,11 +75,11 @@ impl Holdings {
         self.objects.values().filter(move |object| object["kind"] == kind)
     }
 
-    /// By the vault and the key of the state that they belong to.
-    pub(super) fn vaults(&self) -> BTreeMap<(&str, &str), Vec<&Value>> {
+    /// By the state store and the key of the state that they belong to.
+    pub(super) fn state_stores(&self) -> BTreeMap<(&str, &str), Vec<&Value>> {
         let mut parts: BTreeMap<(&str, &str), Vec<&Value>> = BTreeMap::new();
-        for secret in self.of_kind("Secret").filter(|secret| Vault::is_namespace(secret.namespace())) {
-            if let Some(key) = Vault::key_in(secret) {
+        for secret in self.of_kind("Secret").filter(|secret| StateStore::is_namespace(secret.namespace())) {
+            if let Some(key) = StateStore::key_in(secret) {
                 parts.entry((secret.namespace(), key)).or_default().push(secret);
             }
         }

@@ -6,5 +6,5 @@ mod holdings;
 mod restore;
 
 pub use file::{Contents, Header, Writer};
-pub use holdings::Holdings;
+pub use holdings::BackupObjects;
 pub use restore::{Restored, refuse_if_served, restore};

@@ -6,15 +6,15 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::Holdings;
+use super::BackupObjects;
 use super::choose::{Choice, Write};
 use towpath_controllers::CLAIM_ANNOTATION;
 use towpath_core::digest::random_hex;
 use towpath_core::object::{Object, ObjectId, PROJECT_LABEL};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact::Redactor;
-use towpath_kube::{Attempt, Cluster, Holder, Lease, Ledger, Records, Resource, install_all};
-use towpath_terraform::{StateSecret, Vault};
+use towpath_kube::{Attempt, Cluster, Holder, Lease, ProjectState, Records, Resource, install_all};
+use towpath_terraform::{StateSecret, StateStore};
 
 const STOP_IT: &str = "stop it first; with the chart, set `maintenance` to true";
 
@@ -33,7 +33,7 @@ pub async fn refuse_if_served(home: &Cluster, projects: &BTreeSet<String>) -> Re
     Ok(())
 }
 
-pub async fn restore(home: &Cluster, saved: &Holdings, stop: &CancellationToken) -> Result<Restored> {
+pub async fn restore(home: &Cluster, saved: &BackupObjects, stop: &CancellationToken) -> Result<Restored> {
     install_all(home).await?;
     let mut lease = Lease::of_controllers(home, Holder::Command(random_hex(6)?));
     let work = async {
@@ -43,7 +43,7 @@ pub async fn restore(home: &Cluster, saved: &Holdings, stop: &CancellationToken)
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        let live = Holdings::read(home).await?;
+        let live = BackupObjects::read(home).await?;
         let Choice { writes, warnings, .. } = Choice::new(saved, &live)?;
         let added = tokio::select! { added = write_all(home, writes) => added, lost = lease.keep() => Err(lost) };
         Ok(Restored { added: added.map_err(unfinished)?, warnings })
@@ -80,7 +80,7 @@ async fn write_all(home: &Cluster, writes: Vec<Write>) -> Result<Vec<ObjectId>> 
 fn resource_of(object: &Value) -> Result<Resource> {
     let known = [
         Resource::secrets(),
-        Ledger::resource(),
+        ProjectState::resource(),
         Records::resource(),
         Resource::terraform_states(),
         Resource::cluster_classes(),
@@ -102,7 +102,7 @@ impl Writer<'_> {
     async fn add(&mut self, object: &Value) -> Result<Value> {
         let (resource, id) = (resource_of(object)?, object.id());
         match self.namespaces.insert(id.namespace.clone()) {
-            true if Vault::is_namespace(&id.namespace) => Vault::install(self.home, &id.namespace).await?,
+            true if StateStore::is_namespace(&id.namespace) => StateStore::install(self.home, &id.namespace).await?,
             true => {
                 let made = self.home.ensure_namespace(&id.namespace).await;
                 made.map_err(|error| error.while_trying(format_args!("create the namespace of {id}")))?;

@@ -1,13 +1,13 @@
 //! What people and executors say to runs that are open: decisions, results, and pausing or aborting.
 
-use super::Desk;
+use super::DeliveryState;
 use crate::history::{Run, RunState};
 use crate::machine::{Control, Decider, TaskAnswer};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
 
-impl Desk {
+impl DeliveryState {
     /// Answers every approval that waits for this version in this stage.
     pub fn decide(
         &mut self,

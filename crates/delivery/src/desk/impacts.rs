@@ -5,7 +5,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Desk, Order};
+use super::{DeliveryState, Order};
 use crate::history::{Run, Stamp};
 use crate::machine::is_on_its_way;
 use towpath_config::triggers::{Along, SequenceId};
@@ -26,7 +26,7 @@ impl Impact {
     }
 }
 
-impl Desk {
+impl DeliveryState {
     /// Aborting a run ends the wait of the runs that need its result.
     pub fn impacts_of_abort(&self, run: &Run) -> Vec<Impact> {
         self.machine.waiting_for(run, &self.project().shipyard).into_iter().map(Impact::of_aborting).collect()

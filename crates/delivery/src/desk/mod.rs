@@ -23,9 +23,9 @@ use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_kube::Scope;
 
-const MOST_EXECUTOR_TASKS: usize = 1000;
+const MAX_EXECUTOR_TASKS: usize = 1000;
 
-pub struct Desk {
+pub struct DeliveryState {
     pub(super) machine: Machine,
     rules: ProjectRules,
     scope: Scope,
@@ -36,7 +36,7 @@ pub struct Desk {
     unsaved: Changes,
 }
 
-impl Desk {
+impl DeliveryState {
     /// A new or restored history has not begun: it takes the tags of `first` as old, and aborts its open runs.
     pub(super) fn new(stored: Changes, first: Arc<Project>, scope: Scope, now: Time) -> Self {
         let mut desk = Self {
@@ -89,7 +89,7 @@ impl Desk {
     }
 
     pub fn note_executor(&mut self, task: &str) {
-        if self.rules.executors.len() < MOST_EXECUTOR_TASKS && self.rules.executors.insert(task.to_owned()) {
+        if self.rules.executors.len() < MAX_EXECUTOR_TASKS && self.rules.executors.insert(task.to_owned()) {
             self.unsaved.executors.insert(task.to_owned());
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use super::{Desk, new_context};
+use super::{DeliveryState, new_context};
 use crate::history::{Cause, Event, EventKind, Run};
 use crate::machine::Trigger;
 use towpath_config::{DELIVERY, Pin, Sequence, Stage, Version};
@@ -13,7 +13,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::{list, suggest};
 
 /// For one service in one stage.
-const MOST_OPEN_RUNS: usize = 100;
+const MAX_OPEN_RUNS: usize = 100;
 
 /// A request to run a sequence, from a person, an event or an alert.
 #[derive(Clone, Default)]
@@ -34,7 +34,7 @@ pub struct Order {
     pub data: Map<String, Value>,
 }
 
-impl Desk {
+impl DeliveryState {
     /// Returns the first runs. An order that repeats an open run joins it.
     pub fn start(&mut self, order: Order) -> Result<Vec<Run>> {
         let sequences = self.sequences_for(&order)?;
@@ -135,10 +135,10 @@ impl Desk {
     }
 
     fn check_room(&self, stage: &str, service: &str) -> Result<()> {
-        if self.open_runs().filter(|run| run.stage == stage && run.service == service).count() < MOST_OPEN_RUNS {
+        if self.open_runs().filter(|run| run.stage == stage && run.service == service).count() < MAX_OPEN_RUNS {
             return Ok(());
         }
-        Err(Problem::new(format!("{stage}/{service} has {MOST_OPEN_RUNS} open runs, which is the limit"))
+        Err(Problem::new(format!("{stage}/{service} has {MAX_OPEN_RUNS} open runs, which is the limit"))
             .hint("end some with `towpath sequence abort`"))
     }
 }

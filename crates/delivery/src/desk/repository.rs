@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde_json::Map;
 
-use super::{Desk, tags};
+use super::{DeliveryState, tags};
 use crate::hand_pins::{self, HandPin};
 use crate::history::Cause;
 use crate::machine::{Trigger, uuid};
 use towpath_config::{DELIVERY, Project};
 use towpath_core::object::ServiceId;
 
-impl Desk {
+impl DeliveryState {
     pub(crate) fn adopt(&mut self, project: Arc<Project>) {
         if !Arc::ptr_eq(&project, &self.rules.project) {
             let before = std::mem::replace(&mut self.rules.project, project.clone());

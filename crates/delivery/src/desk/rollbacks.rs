@@ -2,7 +2,7 @@
 
 use serde_json::Map;
 
-use super::{Desk, new_context};
+use super::{DeliveryState, new_context};
 use crate::history::{Cause, Run};
 use crate::machine::{Trigger, is_on_its_way};
 use crate::tasks;
@@ -10,7 +10,7 @@ use towpath_config::{Pin, Sequence};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 
-impl Desk {
+impl DeliveryState {
     /// The runs that rolling `bad` back aborts.
     pub(super) fn in_the_way(&self, id: &ServiceId, bad: &str) -> Vec<i64> {
         let is_in_the_way =

@@ -7,7 +7,7 @@ use towpath_config as config;
 use towpath_config::triggers::SequenceId;
 
 /// How often one sequence may run in one stage for one trigger.
-pub const MOST_ROUNDS: usize = 10;
+pub const MAX_ROUNDS: usize = 10;
 const LONGEST_MESSAGE: usize = 2000;
 
 pub fn shortened(message: &str) -> String {
@@ -84,7 +84,7 @@ impl Machine {
         let (mut followers, spent) = self.followers(run, result, rules);
         if let Some(sequence) = spent {
             message =
-                format!("{message} ({sequence} has run {MOST_ROUNDS} times for this trigger, which ends the loop)")
+                format!("{message} ({sequence} has run {MAX_ROUNDS} times for this trigger, which ends the loop)")
                     .trim()
                     .to_owned();
         }
@@ -155,7 +155,7 @@ impl Machine {
         let (followers, spent): (Vec<_>, Vec<_>) = triggered.partition(|(stage, sequence)| {
             let is_a_round =
                 |other: &&Run| other.context == run.context && other.stage == *stage && other.sequence == sequence.name;
-            self.runs.values().filter(is_a_round).count() < MOST_ROUNDS
+            self.runs.values().filter(is_a_round).count() < MAX_ROUNDS
         });
         (followers, spent.first().map(|(stage, sequence)| format!("{stage}.{}", sequence.name)))
     }

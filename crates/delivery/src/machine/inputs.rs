@@ -10,8 +10,8 @@ use crate::history::{Effect, Evaluation, EventKind, PullRequest, Run, Stamp, Tas
 use towpath_config::Version;
 use towpath_core::problem::{Problem, Result};
 
-const MOST_EXECUTORS: usize = 20;
-const MOST_DATA: usize = 256 << 10;
+const MAX_EXECUTORS: usize = 20;
+const MAX_DATA: usize = 256 << 10;
 
 /// From one of Towpath's own tasks.
 pub enum Report {
@@ -173,10 +173,10 @@ impl Machine {
             merged.extend(data.clone());
         }
         let executors = &run.tasks[index].executors;
-        if Value::from(merged.clone()).to_string().len() > MOST_DATA
-            || (executors.len() >= MOST_EXECUTORS && !executors.contains(source))
+        if Value::from(merged.clone()).to_string().len() > MAX_DATA
+            || (executors.len() >= MAX_EXECUTORS && !executors.contains(source))
         {
-            let limits = format!("{} KiB of data or {MOST_EXECUTORS} executors", MOST_DATA >> 10);
+            let limits = format!("{} KiB of data or {MAX_EXECUTORS} executors", MAX_DATA >> 10);
             return Err(Problem::new(format!("the run would be over the limit of {limits}"))
                 .hint("send a link in place of a report"));
         }

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
-use super::endings::MOST_ROUNDS;
+use super::endings::MAX_ROUNDS;
 use super::*;
 use crate::history::{Effect, RunState, TaskState, Verdict};
 use towpath_kube::{Scope, Suspension};
@@ -289,7 +289,7 @@ fn a_loop_ends() {
         bench.complete(&run, &task, Verdict::Pass);
         bench.crash();
     }
-    assert_eq!(bench.runs.len(), 1 + MOST_ROUNDS);
+    assert_eq!(bench.runs.len(), 1 + MAX_ROUNDS);
     assert!(bench.runs.values().last().unwrap().message.contains("ends the loop"));
 }
 

@@ -13,7 +13,7 @@ use towpath_config::{self as config, Project};
 use towpath_core::digest::Digest;
 use towpath_core::object::{STAGE_LABEL, ServiceId};
 use towpath_core::problem::{Problem, Result};
-use towpath_git::{Descent, Snapshot};
+use towpath_git::{Ancestry, Snapshot};
 use towpath_io::threads::blocking;
 use towpath_kube::Records;
 
@@ -35,7 +35,7 @@ fn identity(project: &Project, id: &ServiceId) -> Option<Option<Digest>> {
 
 /// Fails until the head has the merge.
 fn touched_by(snapshot: &Snapshot, commit: &str) -> Result<Vec<ServiceId>> {
-    if snapshot.descent(snapshot.head_id().unwrap_or(""), commit) != Descent::Descends {
+    if snapshot.descent(snapshot.head_id().unwrap_or(""), commit) != Ancestry::Descends {
         let problem = Problem::new(format!("the merge {commit:.10} is not in a commit that loads yet"));
         return Err(problem.hint("if this lasts, run `towpath validate` on the branch").transient());
     }

@@ -14,7 +14,7 @@ use crate::history::{Database, History};
 use towpath_config::Project;
 use towpath_core::backoff::Backoff;
 use towpath_core::problem::{Problem, Result};
-use towpath_engine::{Context, Source, Standings};
+use towpath_engine::{Context, ProgressTracker, Source};
 use towpath_forge::OpenPulls;
 use towpath_io::threads::blocking;
 use towpath_kube::Scope;
@@ -25,7 +25,7 @@ const PLANS_AT_ONCE: usize = 3;
 pub struct Bot {
     pub source: Source,
     pub database: Database,
-    pub standings: Arc<Standings>,
+    pub standings: Arc<ProgressTracker>,
     pub scope: Scope,
     /// With none, it only removes the previews whose time runs out.
     pub pulls: Option<Arc<OpenPulls>>,
@@ -35,7 +35,7 @@ pub struct Bot {
 pub struct Shared {
     pub context: Context,
     pub source: Source,
-    pub standings: Arc<Standings>,
+    pub standings: Arc<ProgressTracker>,
     pub scope: Scope,
     pub pulls: Arc<OpenPulls>,
     pub history: History,

@@ -11,7 +11,7 @@ const ALLOW: &str = "towpath allow";
 const SEPARATOR: &str = "\n<!-- plan -->\n";
 pub const LONGEST_NEWS: usize = 6000;
 /// Each costs a request, and anyone can comment.
-const MOST_USERS_ASKED_ABOUT: usize = 20;
+const MAX_USERS_ASKED_ABOUT: usize = 20;
 
 pub fn how_to_allow(commit: &str, may_self_allow: bool) -> String {
     let rule = if may_self_allow { "" } else { " That must not be its author, or whoever opened this pull request." };
@@ -77,7 +77,7 @@ impl Thread {
         if !forge.may_self_allow {
             commenters.retain(|user| user.id != pull.author.id);
         }
-        for user in commenters.into_iter().take(MOST_USERS_ASKED_ABOUT) {
+        for user in commenters.into_iter().take(MAX_USERS_ASKED_ABOUT) {
             if forge.may_write(user).await? && (forge.may_self_allow || !forge.has_made(user, &pull.head).await?) {
                 return Ok(Trust::Allowed);
             }

@@ -12,9 +12,9 @@ use tokio::task::JoinSet;
 use towpath_config::{self as config, Project, preview_stage};
 use towpath_core::backoff::Backoff;
 use towpath_core::problem::Result;
-use towpath_engine::{self as engine, Context, Standings};
+use towpath_engine::{self as engine, Context, ProgressTracker};
 use towpath_io::threads::lock;
-use towpath_kube::{Ledger, PreviewTerm};
+use towpath_kube::{PreviewTerm, ProjectState};
 
 /// The wall clock may jump, so a distant end is approached in steps.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
@@ -44,7 +44,7 @@ pub enum Phase {
 
 pub struct Previews {
     context: Context,
-    standings: Arc<Standings>,
+    standings: Arc<ProgressTracker>,
     /// Only for its name.
     first: Arc<Project>,
     slots: Arc<Mutex<BTreeMap<u64, watch::Sender<Slot>>>>,
@@ -52,11 +52,11 @@ pub struct Previews {
 }
 
 impl Previews {
-    /// Takes up those that the ledger has.
-    pub async fn resume(context: Context, standings: Arc<Standings>, first: Arc<Project>) -> Result<Self> {
-        let ledger = Ledger::read(&context.home, &first.name).await?;
+    /// Takes up those that the project state has.
+    pub async fn resume(context: Context, standings: Arc<ProgressTracker>, first: Arc<Project>) -> Result<Self> {
+        let project_state = ProjectState::read(&context.home, &first.name).await?;
         let previews = Self { context, standings, first, slots: Arc::default(), keepers: Mutex::default() };
-        for term in ledger.previews() {
+        for term in project_state.previews() {
             previews.start(&mut lock(&previews.slots), Slot { term, project: None, is_wanted: true, is_up: true });
         }
         Ok(previews)
@@ -128,7 +128,7 @@ impl Previews {
 
 struct Keeper {
     context: Context,
-    standings: Arc<Standings>,
+    standings: Arc<ProgressTracker>,
     ended: Arc<Project>,
     slots: Arc<Mutex<BTreeMap<u64, watch::Sender<Slot>>>>,
     slot: watch::Sender<Slot>,
@@ -165,10 +165,10 @@ impl Keeper {
     }
 
     async fn record(&self, fact: Value) -> Result<()> {
-        Ledger::write(
+        ProjectState::write(
             &self.context.home,
             &self.ended.name,
-            vec![(Ledger::preview_key(&preview_stage(self.number)), fact)],
+            vec![(ProjectState::preview_key(&preview_stage(self.number)), fact)],
         )
         .await
     }

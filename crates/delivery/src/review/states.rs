@@ -8,7 +8,7 @@ use towpath_core::object::ServiceId;
 use towpath_core::wording::clipped;
 use towpath_core::wording::list;
 use towpath_crds::{HealthState, SyncState};
-use towpath_engine::Standings;
+use towpath_engine::ProgressTracker;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
@@ -22,7 +22,7 @@ pub enum State {
 }
 
 impl State {
-    pub fn of(placement: &Placement, standings: &Standings) -> Self {
+    pub fn of(placement: &Placement, standings: &ProgressTracker) -> Self {
         let inputs = match &placement.inputs {
             Ok(inputs) => inputs,
             Err(problems) => return Self::Failed(towpath_config::first_problem(problems.clone()).to_string()),

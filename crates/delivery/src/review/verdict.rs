@@ -7,7 +7,7 @@ use super::proposal::Sides;
 use towpath_core::object::{ObjectId, ServiceId};
 use towpath_core::problem::Result;
 use towpath_crds::events::Verb;
-use towpath_engine::{Context, Focus, Planner};
+use towpath_engine::{Context, Planner, Selection};
 use towpath_kube::Scope;
 use towpath_plan::{Change, ServicePlan, Work};
 
@@ -34,9 +34,9 @@ pub async fn ask(
     // The server can judge an object only if it knows that its namespace is coming.
     let stages = asked.iter().map(|id| ServiceId::new(&id.stage, ""));
     let stages: BTreeSet<ServiceId> = stages.filter(|id| !sides.touched.contains(id)).collect();
-    let of_merged = Focus { only: Some(&asked | &stages), examined: asked.clone(), ..Focus::default() };
-    let of_base =
-        drift_in.map_or_else(|| of_merged.clone(), |scope| Focus { examined: asked.clone(), ..scope.clone().into() });
+    let of_merged = Selection { only: Some(&asked | &stages), examined: asked.clone(), ..Selection::default() };
+    let of_base = drift_in
+        .map_or_else(|| of_merged.clone(), |scope| Selection { examined: asked.clone(), ..scope.clone().into() });
     let base = async {
         if sides.base.stages.is_empty() { Ok(Vec::new()) } else { planner.plan(sides.base.clone(), of_base).await }
     };

@@ -9,7 +9,7 @@ use crate::pins::{Landing, Move, trailer};
 use crate::stopped;
 use towpath_config::{Pin, Project, Version, first_problem};
 use towpath_core::problem::{Problem, Result};
-use towpath_crds::events::{Progress, Standing};
+use towpath_crds::events::{Progress, ServiceProgress};
 use towpath_engine::Environments;
 use towpath_io::threads::{blocking, lock};
 use towpath_render::{Environment, Rendered};
@@ -145,7 +145,7 @@ impl Job {
 }
 
 /// `None` while the engine is still at another pin.
-fn progress_of(standing: &Standing, pin: &Pin) -> Option<Progress> {
+fn progress_of(standing: &ServiceProgress, pin: &Pin) -> Option<Progress> {
     let version = pin.version.as_ref().filter(|version| version.name == standing.version)?;
     let is_same_commit =
         version.commit.as_ref().zip(standing.commit.as_ref()).is_none_or(|(wanted, seen)| seen.starts_with(wanted));

@@ -17,11 +17,11 @@ use towpath_core::backoff::Backoff;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::{clipped, figure};
 use towpath_forge::{LONGEST_TEXT, OpenPulls, Pull, PullState};
-use towpath_git::{Author, Descent, Draft};
+use towpath_git::{Ancestry, Author, Draft};
 use towpath_io::threads::{blocking, lock};
 use towpath_kube::Scope;
 
-const MOST_OBJECTIVES: usize = 30;
+const MAX_OBJECTIVES: usize = 30;
 /// A forge moves the branch a moment before it calls the pull request merged.
 const MERGE_GLANCES: usize = 10;
 /// A mirror may lag behind its forge, but a merge that a forced push has taken away never arrives.
@@ -163,7 +163,7 @@ impl Job {
                 let head = snapshot.head_id()?.to_owned();
                 if merge.is_empty() {
                     Some(head)
-                } else if snapshot.descent(&head, &merge) == Descent::Descends {
+                } else if snapshot.descent(&head, &merge) == Ancestry::Descends {
                     Some(merge)
                 } else {
                     Pin::read(snapshot, &id).is_ok_and(|pin| pin.summary() == wanted).then_some(head)
@@ -203,7 +203,7 @@ fn evaluation(stage: &str, evaluation: &Evaluation) -> String {
         "### Evaluation in {}: {result}\n\nThe score is {score:.0}%, and {pass_score}% passes.\n\n| Objective | Value | Passes if | Result |\n|---|---|---|---|\n",
         code(stage)
     );
-    for objective in objectives.iter().take(MOST_OBJECTIVES) {
+    for objective in objectives.iter().take(MAX_OBJECTIVES) {
         let criteria = Target::describe(&objective.pass).unwrap_or_default();
         let [name, criteria] = [objective.title(), criteria.as_str()].map(|text| cell(clipped(text, 100)));
         let value = objective.value.map_or("none".to_owned(), figure);

@@ -22,7 +22,7 @@ use towpath_engine::{Context, Source};
 use towpath_io::metrics::{self, Count};
 use towpath_io::threads::blocking;
 use towpath_io::workers::one_for_each;
-use towpath_kube::{Resource, Seen};
+use towpath_kube::{Resource, WatchEvent};
 
 /// Held until the run's last status is in the history.
 const RECORD_FINALIZER: &str = "towpath.dev/record";
@@ -65,8 +65,8 @@ impl Keeper {
     async fn run(&self, mut ids: mpsc::UnboundedReceiver<String>) {
         let (sender, mut declared) = mpsc::unbounded_channel();
         let tell = |seen| {
-            let is_gone = matches!(seen, Seen::Gone(_));
-            let (Seen::Present(run) | Seen::Gone(run)) = seen else { return };
+            let is_gone = matches!(seen, WatchEvent::Gone(_));
+            let (WatchEvent::Present(run) | WatchEvent::Gone(run)) = seen else { return };
             match run.label(RUN_ID_LABEL) {
                 Some(id) => _ = self.due.send(id.to_owned()),
                 None => _ = sender.send((run, is_gone)),
@@ -86,7 +86,7 @@ impl Keeper {
                 .for_each(|record| _ = self.due.send(record.id));
         };
         let (kind, query) =
-            (Resource::workflow_runs(), workflow::Share::Project(self.history.project().to_owned()).query());
+            (Resource::workflow_runs(), workflow::ControllerScope::Project(self.history.project().to_owned()).query());
         tokio::join!(
             one_for_each(&mut ids, |id, news| self.keep(id, news)),
             self.context.home.follow(&kind, &query, None, tell),

@@ -77,7 +77,7 @@ pub async fn examine(
             let granted = permissions::check(&cluster, permissions::for_objects(&cluster, &objects)).await;
             checks.push(Check::new(format!("permissions for the services on {name}"), granted));
             if with_tekton.contains(&name) {
-                let found = workflow::require_tekton(&cluster.catalog()).map(|()| "it is installed".to_owned());
+                let found = workflow::require_tekton(&cluster.discovery()).map(|()| "it is installed".to_owned());
                 checks.push(Check::new(format!("Tekton on {name}"), found));
             }
         }
@@ -87,7 +87,7 @@ pub async fn examine(
 
 fn describe(cluster: &Result<Arc<Cluster>>) -> Result<String> {
     match cluster {
-        Ok(cluster) => Ok(format!("Kubernetes {} at {}", cluster.catalog().version, cluster.url)),
+        Ok(cluster) => Ok(format!("Kubernetes {} at {}", cluster.discovery().version, cluster.url)),
         // That is how every claimed cluster stands before the first sync.
         Err(problem) if is_unclaimed(problem) => Err(Problem { severity: Severity::Warning, ..problem.clone() }),
         Err(problem) => Err(problem.clone()),

@@ -10,9 +10,9 @@ use towpath_core::object::{Object, ObjectId};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
 use towpath_crds::SYSTEM_NAMESPACE;
-use towpath_kube::{Cluster, Lease, Ledger, Lookup, Records, Resource};
+use towpath_kube::{Cluster, Lease, Lookup, ProjectState, Records, Resource};
 use towpath_terraform::uploads::UPLOADS_NAMESPACE;
-use towpath_terraform::{Settings, VAULT_NAMESPACE};
+use towpath_terraform::{STATE_STORE_NAMESPACE, Settings};
 
 const CLUSTER_WIDE: &str = "";
 
@@ -60,11 +60,11 @@ fn to_control(resource: Resource, more_verbs: &[&'static str]) -> Vec<Permission
 }
 
 pub fn for_records(home: &Cluster) -> BTreeSet<Permission> {
-    let is_installed = home.catalog().serves(&Records::resource().group_kind());
+    let is_installed = home.discovery().serves(&Records::resource().group_kind());
     let needed = [
         on(&Records::resource(), SYSTEM_NAMESPACE, &["get", "list", "watch", "create", "update", "delete"]),
         on(&Lease::resource(), SYSTEM_NAMESPACE, &["get", "create", "update"]),
-        on(&Ledger::resource(), SYSTEM_NAMESPACE, &["get", "list", "watch", "create", "patch"]),
+        on(&ProjectState::resource(), SYSTEM_NAMESPACE, &["get", "list", "watch", "create", "patch"]),
         on(&Resource::secrets(), SYSTEM_NAMESPACE, &["get", "create"]),
         on(&Resource::definitions(), CLUSTER_WIDE, if is_installed { &[] } else { &["create", "patch"] }),
     ];
@@ -83,15 +83,15 @@ pub fn for_controllers(project: &Project, terraform: &Settings) -> BTreeSet<Perm
         needed.extend(to_control(Resource::terraform_states(), &["patch"]));
         needed.extend(on(&Resource::definitions(), CLUSTER_WIDE, &["get", "list", "watch"]));
         needed.extend(on(&Resource::secrets(), CLUSTER_WIDE, &["list", "watch"]));
-        needed.extend(on(&Resource::secrets(), VAULT_NAMESPACE, &["get", "create", "update", "patch", "delete"]));
-        needed.extend(on(&Lease::resource(), VAULT_NAMESPACE, &["get", "create", "patch", "delete"]));
+        needed.extend(on(&Resource::secrets(), STATE_STORE_NAMESPACE, &["get", "create", "update", "patch", "delete"]));
+        needed.extend(on(&Lease::resource(), STATE_STORE_NAMESPACE, &["get", "create", "patch", "delete"]));
         if terraform.in_pod {
-            needed.extend(on(&Resource::pods(), VAULT_NAMESPACE, &["get", "list", "create", "delete"]));
+            needed.extend(on(&Resource::pods(), STATE_STORE_NAMESPACE, &["get", "list", "create", "delete"]));
             for resource in [Resource::service_accounts(), Resource::roles(), Resource::role_bindings()] {
-                needed.extend(on(&resource, VAULT_NAMESPACE, &["get", "create", "delete"]));
+                needed.extend(on(&resource, STATE_STORE_NAMESPACE, &["get", "create", "delete"]));
             }
             let tokens = Resource::known("v1", "TokenRequest", "serviceaccounts/token", true);
-            needed.extend(on(&tokens, VAULT_NAMESPACE, &["create"]));
+            needed.extend(on(&tokens, STATE_STORE_NAMESPACE, &["create"]));
             needed.extend(on(&Resource::role_bindings(), CLUSTER_WIDE, &["list"]));
             needed.extend(on(&Resource::role_bindings(), UPLOADS_NAMESPACE, &["get", "create", "delete"]));
             needed.extend(on(&Resource::roles(), UPLOADS_NAMESPACE, &["create"]));
@@ -110,9 +110,9 @@ pub fn for_controllers(project: &Project, terraform: &Settings) -> BTreeSet<Perm
 }
 
 pub fn for_objects(cluster: &Cluster, objects: &BTreeSet<ObjectId>) -> BTreeSet<Permission> {
-    let (catalog, mut needed) = (cluster.catalog(), BTreeSet::new());
+    let (discovery, mut needed) = (cluster.discovery(), BTreeSet::new());
     for id in objects {
-        if let Lookup::Served(resource) = catalog.find("", &id.kind) {
+        if let Lookup::Served(resource) = discovery.find("", &id.kind) {
             needed.extend(on(resource, &id.namespace, &["get", "list", "watch", "create", "patch", "delete"]));
         }
         if id.kind.is_workload() {

@@ -13,7 +13,7 @@ use towpath_kube::Scope;
 use towpath_plan::is_bare_namespace;
 use towpath_render::{Declared, Environment, Rendered, Renderer};
 
-const MOST_CONFLICTS: usize = 200;
+const MAX_CONFLICTS: usize = 200;
 
 /// Every problem, each once: in what the stages pin, and in each service as it is at the head.
 pub async fn validate(renderer: &Renderer, project: Arc<Project>, scope: &Scope) -> Result<Vec<Problem>> {
@@ -190,7 +190,7 @@ pub fn conflicts(project: &Project, pinned: &[Render], at_head: &[Render]) -> Ve
             let is_a_move = || other.stage == me.stage && gives_it_up(other, &id) != gives_it_up(me, &id);
             // Two services clash alike in every stage that has both, and once is enough.
             let clash = || (&other.service, &me.service, id.kind.clone(), id.name.clone());
-            if other != me && !is_a_move() && problems.len() < MOST_CONFLICTS && clashes.insert(clash()) {
+            if other != me && !is_a_move() && problems.len() < MAX_CONFLICTS && clashes.insert(clash()) {
                 let hint = match other.stage == me.stage {
                     true => "keep it in one of them",
                     false => {

@@ -12,21 +12,21 @@ use super::{Alarm, Scheduler};
 use crate::foresight::Foresight;
 use crate::targets::Target;
 use crate::unit::{Unit, UnitId};
-use crate::{Focus, Revision, replacements};
+use crate::{Revision, Selection, replacements};
 use towpath_config::ClusterRef;
 use towpath_core::object::{SERVICE_LABEL, STAGE_LABEL, ServiceId};
 use towpath_core::problem::Result;
-use towpath_kube::{Cluster, Ledger};
-use towpath_plan::{Lens, Live, Notice};
+use towpath_kube::{Cluster, ProjectState};
+use towpath_plan::{CacheEvent, ClusterCache, Summarizer};
 
-const MOST_SELECTED_SERVICES: usize = 50;
+const MAX_SELECTED_SERVICES: usize = 50;
 const PATIENCE: Duration = Duration::from_secs(3);
 
 pub enum Message {
     Revision(Revision),
-    Ledger(Ledger),
+    ProjectState(ProjectState),
     Reached(ClusterRef, Result<Arc<Cluster>>),
-    Notice(ClusterRef, Notice),
+    CacheEvent(ClusterRef, CacheEvent),
     /// By UID.
     RecordDeleted(String),
 }
@@ -35,16 +35,18 @@ impl Scheduler {
     pub(super) fn take_in(&mut self, message: Message) {
         match message {
             Message::Revision(revision) => self.adopt(revision),
-            Message::Ledger(ledger) => {
-                self.ledger = ledger;
-                self.read_ledger();
+            Message::ProjectState(project_state) => {
+                self.project_state = project_state;
+                self.read_project_state();
             }
             Message::Reached(name, cluster) => self.reach(&name, cluster),
-            Message::Notice(_, Notice::Changed(service)) => {
+            Message::CacheEvent(_, CacheEvent::Changed(service)) => {
                 let ids: Vec<UnitId> = self.units_of(&service).map(|(id, _)| id.clone()).collect();
                 self.dirty.extend(ids);
             }
-            Message::Notice(name, Notice::Interrupted) => self.targets.get(&name).into_iter().for_each(Target::probe),
+            Message::CacheEvent(name, CacheEvent::Interrupted) => {
+                self.targets.get(&name).into_iter().for_each(Target::probe)
+            }
             Message::RecordDeleted(uid) => {
                 if let Some((id, _)) = self.units.iter().find(|(_, unit)| unit.record.uid == uid) {
                     self.dirty.insert(id.clone());
@@ -169,21 +171,22 @@ impl Scheduler {
         let Some(target) = self.targets.get_mut(name) else { return };
         let rules = self.revision.project.health_rules.clone();
         let is_known = match (&target.live, &cluster) {
-            (Some(Ok(live)), Ok(cluster)) => Arc::ptr_eq(&live.cluster, cluster) && live.lens.rules == rules,
+            (Some(Ok(live)), Ok(cluster)) => Arc::ptr_eq(&live.cluster, cluster) && live.summarizer.rules == rules,
             (Some(Err(before)), Err(now)) => before == now,
             _ => false,
         };
         if is_known {
             return;
         }
-        target.catalog = cluster.as_ref().map(|cluster| cluster.catalog()).unwrap_or_default();
-        let lens = Lens { project: self.revision.project.name.clone(), key: self.key.clone(), rules };
+        target.discovery = cluster.as_ref().map(|cluster| cluster.discovery()).unwrap_or_default();
+        let summarizer = Summarizer { project: self.revision.project.name.clone(), key: self.key.clone(), rules };
         target.live = Some(cluster.map(|cluster| {
             let begun = self.head_start.take_if(|live| Arc::ptr_eq(&live.cluster, &cluster));
-            let live =
-                begun.unwrap_or_else(|| Arc::new(narrowed(Live::new(cluster, lens), &self.revision, &self.focus)));
+            let live = begun.unwrap_or_else(|| {
+                Arc::new(narrowed(ClusterCache::new(cluster, summarizer), &self.revision, &self.focus))
+            });
             let (sender, name) = (self.sender.clone(), name.clone());
-            live.report_to(move |notice| _ = sender.send(Message::Notice(name.clone(), notice)));
+            live.report_to(move |notice| _ = sender.send(Message::CacheEvent(name.clone(), notice)));
             if self.is_watching {
                 live.start_watching();
             }
@@ -226,9 +229,9 @@ impl Scheduler {
         self.parked_behind.clear();
     }
 
-    pub(super) fn read_ledger(&mut self) {
+    pub(super) fn read_project_state(&mut self) {
         let now = Utc::now();
-        let suspensions = self.ledger.suspensions(now);
+        let suspensions = self.project_state.suspensions(now);
         if let Some(end) = suspensions.iter().filter_map(|suspension| suspension.until).min() {
             // The wall clock may jump, so a distant end is approached in steps.
             let delay = (end - now).to_std().unwrap_or_default().min(Duration::from_secs(60));
@@ -240,7 +243,7 @@ impl Scheduler {
             self.dirty.extend(self.units.keys().cloned());
         }
         self.confirmed =
-            Arc::new(self.ledger.confirmations().flat_map(|(_, confirmation)| confirmation.steps).collect());
+            Arc::new(self.project_state.confirmations().flat_map(|(_, confirmation)| confirmation.steps).collect());
         // The confirmation lapses once the project is in sync, and the hold must not come back then.
         if let Some(hold) = &self.project_rename
             && hold.steps.iter().all(|step| self.confirmed.contains(step))
@@ -270,17 +273,17 @@ impl Scheduler {
                     self.dirty.insert(id);
                 }
                 Alarm::PatienceEnds => self.unpark(),
-                Alarm::SuspensionEnds => self.read_ledger(),
+                Alarm::SuspensionEnds => self.read_project_state(),
             }
         }
     }
 }
 
 /// So that the cost of a preview, or of a plan for a few services, does not grow with the project.
-fn narrowed(live: Live, revision: &Revision, focus: &Focus) -> Live {
+fn narrowed(live: ClusterCache, revision: &Revision, focus: &Selection) -> ClusterCache {
     match (&revision.project.preview_of, &focus.only) {
         (Some(preview), _) => live.narrowed(STAGE_LABEL, &[&preview.stage]),
-        (_, Some(only)) if only.len() <= MOST_SELECTED_SERVICES => {
+        (_, Some(only)) if only.len() <= MAX_SELECTED_SERVICES => {
             // The empty name of a stage's own objects sorts first, and the server reads it only last.
             let names: BTreeSet<&str> = only.iter().map(|id| id.service.as_str()).collect();
             live.narrowed(SERVICE_LABEL, &names.into_iter().rev().collect::<Vec<_>>())

@@ -21,14 +21,14 @@ use super::foresight::Foresight;
 use super::index::{Index, Units};
 use super::targets::Target;
 use super::unit::{Unit, UnitId};
-use super::{Context, Focus, Revision};
+use super::{Context, Revision, Selection};
 use towpath_config::{ClusterRef, Project};
 use towpath_core::digest::HashKey;
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::Hold;
-use towpath_kube::{LatestLedger, Ledger, Record, Suspension};
-use towpath_plan::Live;
+use towpath_kube::{LatestProjectState, ProjectState, Record, Suspension};
+use towpath_plan::ClusterCache;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -40,12 +40,12 @@ pub enum Mode {
 pub struct Scheduler {
     context: Context,
     mode: Mode,
-    focus: Focus,
+    focus: Selection,
     key: HashKey,
     revision: Revision,
     foresight: Arc<Foresight>,
-    ledger: Ledger,
-    latest_ledger: Arc<LatestLedger>,
+    project_state: ProjectState,
+    latest_project_state: Arc<LatestProjectState>,
     suspensions: Vec<Suspension>,
     /// The hold on the whole project while it looks like another one under a new name.
     project_rename: Option<Hold>,
@@ -60,13 +60,13 @@ pub struct Scheduler {
     /// False in a plan, and while a first sync waits for nothing: all that it judges is what it has just written.
     is_watching: bool,
     /// For Towpath's own cluster, until that is reached.
-    head_start: Option<Arc<Live>>,
+    head_start: Option<Arc<ClusterCache>>,
 
     /// To be looked at.
     dirty: BTreeSet<UnitId>,
-    /// Looked at, and waiting for a connection, for other declarations or for a foundation.
+    /// Looked at, and waiting for a connection, for other declarations or for a prerequisite.
     parked: BTreeSet<UnitId>,
-    /// Of those, the ones that wait for a foundation or for their replacement, by the service whose step they await.
+    /// Of those, the ones that wait for a prerequisite or for their replacement, by the service whose step they await.
     parked_behind: HashMap<ServiceId, Vec<UnitId>>,
     alarms: BTreeSet<(Instant, Alarm)>,
     /// A server stops waiting for slow renders at this time, and goes on without pruning.
@@ -93,20 +93,20 @@ impl Scheduler {
     pub fn new(
         context: Context,
         mode: Mode,
-        focus: Focus,
+        focus: Selection,
         key: HashKey,
         revision: Revision,
-        ledger: Ledger,
+        project_state: ProjectState,
         mut records: Vec<Record>,
     ) -> Self {
-        records.retain(|record| is_own_stage(&revision.project, &ledger, &record.spec.stage));
+        records.retain(|record| is_own_stage(&revision.project, &project_state, &record.spec.stage));
         let reads_only_its_own_writes = mode == Mode::Sync { awaits_health: false }
             && records.iter().all(|record| record.status.inventory.is_empty())
             && revision.project.placements.values().all(|placement| placement.depends_on.is_empty());
         let (sender, receiver) = mpsc::unbounded_channel();
         let mut scheduler = Self {
             foresight: Arc::new(Foresight::new(revision.project.clone(), None)),
-            latest_ledger: Arc::new(LatestLedger::new(&context.home, &revision.project.name)),
+            latest_project_state: Arc::new(LatestProjectState::new(&context.home, &revision.project.name)),
             project_rename: None,
             revision: revision.clone(),
             units: records.into_iter().map(|record| (UnitId::of(&record), Unit::new(record))).collect(),
@@ -114,7 +114,7 @@ impl Scheduler {
             mode,
             focus,
             key,
-            ledger: Ledger::default(),
+            project_state: ProjectState::default(),
             suspensions: Vec::new(),
             confirmed: Arc::default(),
             targets: HashMap::new(),
@@ -134,18 +134,18 @@ impl Scheduler {
             sender,
             receiver,
         };
-        scheduler.take_in(Message::Ledger(ledger));
+        scheduler.take_in(Message::ProjectState(project_state));
         scheduler.take_in(Message::Revision(revision));
         scheduler
     }
 
-    pub fn with_head_start(self, head_start: Option<Arc<Live>>) -> Self {
+    pub fn with_head_start(self, head_start: Option<Arc<ClusterCache>>) -> Self {
         Self { head_start, ..self }
     }
 
     pub fn with_project_rename(mut self, hold: Option<Hold>) -> Self {
         self.project_rename = hold;
-        self.read_ledger();
+        self.read_project_state();
         self
     }
 
@@ -187,7 +187,7 @@ impl Scheduler {
 
     /// A service's Namespace and quota come with it, unless its stage is being removed.
     pub fn is_in_scope(&self, id: &ServiceId) -> bool {
-        let Focus { scope, only, .. } = &self.focus;
+        let Selection { scope, only, .. } = &self.focus;
         let has_it =
             |service: &String| self.revision.project.placements.contains_key(&ServiceId::new(&id.stage, service));
         let is_its_stage = (id.is_stage() || id.is_claim())
@@ -196,7 +196,7 @@ impl Scheduler {
             && scope.service.as_ref().is_some_and(has_it);
         (scope.covers(id) || is_its_stage)
             && only.as_ref().is_none_or(|only| only.contains(id))
-            && is_own_stage(&self.revision.project, &self.ledger, &id.stage)
+            && is_own_stage(&self.revision.project, &self.project_state, &id.stage)
     }
 
     fn is_stepped(&self, id: &ServiceId) -> bool {
@@ -219,9 +219,9 @@ impl Scheduler {
 }
 
 /// Each preview has a scheduler of its own. To any other, its stage would look like a removed one.
-fn is_own_stage(project: &Project, ledger: &Ledger, stage: &str) -> bool {
+fn is_own_stage(project: &Project, project_state: &ProjectState, stage: &str) -> bool {
     match &project.preview_of {
         Some(preview) => preview.stage == stage,
-        None => project.stage(stage).is_some() || !ledger.has_preview(stage),
+        None => project.stage(stage).is_some() || !project_state.has_preview(stage),
     }
 }

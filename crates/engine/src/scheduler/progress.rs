@@ -9,7 +9,7 @@ use crate::unit::{Unit, UnitId};
 use towpath_core::object::ServiceId;
 use towpath_crds::events::Event;
 use towpath_crds::{HealthState, SyncState};
-use towpath_kube::Ledger;
+use towpath_kube::ProjectState;
 
 /// How often a one-off sync tries something that fails for a passing reason.
 const ATTEMPTS: u32 = 6;
@@ -80,16 +80,16 @@ impl Scheduler {
                 && self.units_of(&service).all(|(_, unit)| unit.is_at_rest() || unit.only_keeps_secrets())
         };
         let spent =
-            self.ledger.confirmations().filter(|(_, confirmation)| confirmation.services.iter().all(is_settled));
-        let keys: Vec<String> = spent.map(|(hold, _)| Ledger::confirmation_key(hold)).collect();
+            self.project_state.confirmations().filter(|(_, confirmation)| confirmation.services.iter().all(is_settled));
+        let keys: Vec<String> = spent.map(|(hold, _)| ProjectState::confirmation_key(hold)).collect();
         if keys.is_empty() || self.mode == Mode::Plan {
             return;
         }
-        keys.iter().for_each(|key| self.ledger.remove(key));
+        keys.iter().for_each(|key| self.project_state.remove(key));
         let (home, project) = (self.context.home.clone(), self.revision.project.name.clone());
         self.tasks.spawn(async move {
             if let Err(problem) =
-                Ledger::write(&home, &project, keys.into_iter().map(|key| (key, Value::Null)).collect()).await
+                ProjectState::write(&home, &project, keys.into_iter().map(|key| (key, Value::Null)).collect()).await
             {
                 tracing::warn!("{problem}");
             }

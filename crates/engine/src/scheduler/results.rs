@@ -58,9 +58,10 @@ impl Scheduler {
     }
 
     fn finish_step(&mut self, id: UnitId, done: Done) {
-        let Done { record, is_unsaved, outcome, health, plan, repaired, departed, is_removed, newer_ledger } = done;
-        if let Some(ledger) = newer_ledger {
-            self.take_in(Message::Ledger(ledger));
+        let Done { record, is_unsaved, outcome, health, plan, repaired, departed, is_removed, newer_project_state } =
+            done;
+        if let Some(project_state) = newer_project_state {
+            self.take_in(Message::ProjectState(project_state));
         }
         for waiting in self.parked_behind.remove(&id.service).unwrap_or_default() {
             if self.parked.remove(&waiting) {
@@ -107,7 +108,7 @@ impl Scheduler {
         }
         if let Some(Ok(declared)) = &mut unit.declaration {
             declared.rendered.take_if(|_| is_at_rest);
-            declared.foundations.clear();
+            declared.prerequisites.clear();
         }
         if let Some(Target { unrested, .. }) = self.targets.get_mut(&unit.cluster) {
             _ = if is_at_rest { unrested.remove(&id) } else { unrested.insert(id.clone()) };

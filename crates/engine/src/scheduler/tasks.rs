@@ -8,12 +8,12 @@ use super::results::Finished;
 use super::{Mode, Scheduler};
 use crate::declare::Declare;
 use crate::index::Index;
+use crate::service_context::Neighbourhood;
 use crate::step::{Done, Duty, Step};
-use crate::surroundings::Neighbourhood;
 use crate::unit::{Unit, UnitId};
 use towpath_config::ClusterRef;
 use towpath_core::problem::Result;
-use towpath_plan::{Live, Replacement, Surroundings};
+use towpath_plan::{ClusterCache, Replacement, ServiceContext};
 use towpath_render::Scopes;
 
 /// For each cluster. More would only queue for its connections, holding their plans meanwhile.
@@ -22,7 +22,7 @@ const LOOKS_FOR_EACH_STEP: usize = 8;
 
 impl Scheduler {
     pub(super) fn start_tasks(&mut self) {
-        self.follow_catalogs();
+        self.follow_discoverys();
         self.start_dirty();
         // A render drops the index, and one outside the scope is followed by no step that would make it anew.
         if self.tasks.is_empty() && self.targets.values().any(|target| !target.unrested.is_empty()) {
@@ -46,7 +46,7 @@ impl Scheduler {
         }
         unrested.retain(|id| {
             let unit = self.units.get(id).filter(|unit| !unit.is_busy && !self.parked.contains(id));
-            unit.is_some_and(|unit| self.surroundings(id, unit) != unit.surroundings)
+            unit.is_some_and(|unit| self.service_context(id, unit) != unit.service_context)
         });
         self.dirty.extend(unrested);
     }
@@ -70,14 +70,14 @@ impl Scheduler {
     }
 
     /// New kinds can change what a chart renders, and where an object belongs.
-    fn follow_catalogs(&mut self) {
+    fn follow_discoverys(&mut self) {
         let mut changed = Vec::new();
         for (name, target) in &mut self.targets {
             if let Some(live) =
-                target.reached().cloned().filter(|live| !Arc::ptr_eq(&live.cluster.catalog(), &target.catalog))
+                target.reached().cloned().filter(|live| !Arc::ptr_eq(&live.cluster.discovery(), &target.discovery))
             {
                 live.drop_unserved_kinds();
-                target.catalog = live.cluster.catalog();
+                target.discovery = live.cluster.discovery();
                 changed.push(name.clone());
             }
         }
@@ -90,7 +90,7 @@ impl Scheduler {
     }
 
     /// Where its step would go, if that is what it needs next. Whatever else it needs is set going.
-    fn ready_for_step(&mut self, id: &UnitId) -> Option<(ClusterRef, Result<Arc<Live>>)> {
+    fn ready_for_step(&mut self, id: &UnitId) -> Option<(ClusterRef, Result<Arc<ClusterCache>>)> {
         let unit = self.units.get_mut(id)?;
         if unit.is_busy {
             unit.is_overtaken = true;
@@ -128,7 +128,7 @@ impl Scheduler {
         Some(unit)
     }
 
-    fn start_declaring(&mut self, id: UnitId, live: Arc<Live>) {
+    fn start_declaring(&mut self, id: UnitId, live: Arc<ClusterCache>) {
         let Some(unit) = self.units.get_mut(&id) else { return };
         (unit.is_busy, unit.is_being_declared, unit.needs_declaring) = (true, true, false);
         let declare = Declare {
@@ -149,23 +149,23 @@ impl Scheduler {
         })
     }
 
-    fn start_step(&mut self, id: UnitId, cluster: ClusterRef, live: Result<Arc<Live>>) {
+    fn start_step(&mut self, id: UnitId, cluster: ClusterRef, live: Result<Arc<ClusterCache>>) {
         self.refresh_index();
         let Some(unit) = self.units.get(&id) else { return };
-        let surroundings = self.surroundings(&id, unit);
+        let service_context = self.service_context(&id, unit);
         // Stepping before those that it needs would only record a wait that is over in a moment.
-        let is_founder = unit.declared().is_some_and(|declared| !declared.foundations.is_empty());
-        let goes_first = match &surroundings.replacement {
+        let is_founder = unit.declared().is_some_and(|declared| !declared.prerequisites.is_empty());
+        let goes_first = match &service_context.replacement {
             Some(Replacement::Untried(new_service)) => Some(new_service),
             _ if self.mode == Mode::Plan || is_founder => None,
-            _ => surroundings.coming.values().next(),
+            _ => service_context.coming.values().next(),
         };
         if let Some(other) = goes_first {
             self.parked_behind.entry(other.clone()).or_default().push(id.clone());
             self.parked.insert(id);
             return;
         }
-        if self.mode != Mode::Plan && surroundings.gate.is_none() && self.drop_early_lookups(&id) {
+        if self.mode != Mode::Plan && service_context.gate.is_none() && self.drop_early_lookups(&id) {
             self.dirty.insert(id);
             return;
         }
@@ -174,7 +174,7 @@ impl Scheduler {
             context: self.context.clone(),
             revision: self.revision.clone(),
             foresight: self.foresight.clone(),
-            latest_ledger: self.latest_ledger.clone(),
+            latest_project_state: self.latest_project_state.clone(),
             started: Instant::now(),
             duty: match self.mode {
                 _ if !self.is_in_scope(&id.service) => Duty::Observe,
@@ -185,7 +185,7 @@ impl Scheduler {
             live,
             placement: unit.placement.clone(),
             declaration: unit.declaration.clone().unwrap_or(Err(Vec::new())),
-            surroundings: surroundings.clone(),
+            service_context: service_context.clone(),
             suspension: self.suspension(&id.service).cloned(),
             resting: unit.fights.resting(Instant::now()),
             fights: unit.fights.explanations(),
@@ -194,7 +194,7 @@ impl Scheduler {
             is_examined: self.focus.examined.contains(&id.service),
             done: Done::starting_from(unit.record.clone(), unit.is_unsaved),
         };
-        self.units.entry(id.clone()).and_modify(|unit| (unit.is_busy, unit.surroundings) = (true, surroundings));
+        self.units.entry(id.clone()).and_modify(|unit| (unit.is_busy, unit.service_context) = (true, service_context));
         self.targets.entry(cluster.clone()).and_modify(|target| target.busy += 1);
         self.tasks.spawn(async move { Finished::Stepped(id, cluster, Box::new(step.run().await)) });
     }
@@ -217,13 +217,13 @@ impl Scheduler {
         }
         // Until another service's definition is applied, only its render tells where its objects belong.
         for (name, target) in &self.targets {
-            let mut scopes = Scopes::new(Some(target.catalog.clone()));
+            let mut scopes = Scopes::new(Some(target.discovery.clone()));
             let founders = self
                 .units
                 .values()
                 .filter(|unit| unit.cluster == *name)
                 .filter_map(Unit::declared)
-                .filter(|declared| !declared.foundations.is_empty());
+                .filter(|declared| !declared.prerequisites.is_empty());
             scopes.learn(founders.flat_map(|declared| declared.rendered.iter().flat_map(|rendered| &rendered.objects)));
             let units = self.units.values_mut().filter(|unit| unit.cluster == *name && scopes.has_learnt());
             for declared in units.filter_map(|unit| unit.declaration.as_mut()?.as_mut().ok()) {
@@ -240,17 +240,17 @@ impl Scheduler {
         self.index = Some(Index::new(&self.revision.project, &self.units, |unit| self.cluster_uid(unit)));
     }
 
-    fn surroundings(&self, id: &UnitId, unit: &Unit) -> Surroundings {
+    fn service_context(&self, id: &UnitId, unit: &Unit) -> ServiceContext {
         let target = self.targets.get(&unit.cluster);
         let (Some(index), Some(target), Some(cluster)) = (&self.index, target, self.cluster_uid(unit)) else {
-            return Surroundings::default();
+            return ServiceContext::default();
         };
         let neighbourhood = Neighbourhood {
             project: &self.revision.project,
             units: &self.units,
             index,
             cluster,
-            catalog: &target.catalog,
+            discovery: &target.discovery,
             is_here: &|other| self.cluster_uid(other) == Some(cluster),
             is_passive: &|service| !self.is_in_scope(service) || self.suspension(service).is_some(),
             suspensions: &self.suspensions,

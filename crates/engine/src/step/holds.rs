@@ -6,12 +6,12 @@ use crate::unit::{Declaration, has_lost_its_cluster};
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{Hold, Status};
 use towpath_kube::{Record, Records};
-use towpath_plan::{Live, Replacement};
+use towpath_plan::{ClusterCache, Replacement};
 
 impl Step {
     /// Makes the record one about this cluster, unless its objects are on another and nobody has confirmed the move.
-    pub(super) async fn settle_cluster(&mut self, live: &Live) -> Result<Option<Hold>> {
-        let (around, record) = (&self.surroundings, &mut self.done.record);
+    pub(super) async fn settle_cluster(&mut self, live: &ClusterCache) -> Result<Option<Hold>> {
+        let (around, record) = (&self.service_context, &mut self.done.record);
         let mut hold = None;
         if has_lost_its_cluster(record, &self.cluster, &live.cluster.uid) {
             record.status = Status::default();
@@ -39,9 +39,9 @@ impl Step {
 
     /// The hold on a project that has a new name, or on a removed service that may have one.
     pub(super) fn rename_hold(&self) -> Option<Hold> {
-        match &self.surroundings.replacement {
-            Some(Replacement::Held(hold)) => self.surroundings.unconfirmed(hold.clone()),
-            _ => self.surroundings.holds.project_rename.clone(),
+        match &self.service_context.replacement {
+            Some(Replacement::Held(hold)) => self.service_context.unconfirmed(hold.clone()),
+            _ => self.service_context.holds.project_rename.clone(),
         }
     }
 
@@ -51,6 +51,6 @@ impl Step {
         let downgrade = declaration.rewind.as_ref()?.downgrade.as_ref()?;
         // A later commit on the rewound branch no longer precedes the applied one, and must not end the hold.
         status.remember_inputs(wanted.inputs.clone());
-        self.surroundings.unconfirmed(self.surroundings.holds.rewind.as_ref()?.over(&format!("{id} {downgrade}")))
+        self.service_context.unconfirmed(self.service_context.holds.rewind.as_ref()?.over(&format!("{id} {downgrade}")))
     }
 }

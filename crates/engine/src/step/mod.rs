@@ -20,8 +20,8 @@ use towpath_config::{ClusterRef, Placement};
 use towpath_core::object::{ObjectId, ServiceId};
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{HealthState, Hold, Status};
-use towpath_kube::{LatestLedger, Ledger, Record, Records, Suspension};
-use towpath_plan::{self as plan, Health, Live, ServicePlan, Subject, Surroundings};
+use towpath_kube::{LatestProjectState, ProjectState, Record, Records, Suspension};
+use towpath_plan::{self as plan, ClusterCache, Health, PlanInput, ServiceContext, ServicePlan};
 
 pub enum Duty {
     Sync,
@@ -34,14 +34,14 @@ pub struct Step {
     pub context: Context,
     pub revision: Revision,
     pub foresight: Arc<Foresight>,
-    pub latest_ledger: Arc<LatestLedger>,
+    pub latest_project_state: Arc<LatestProjectState>,
     pub started: Instant,
     pub duty: Duty,
     pub cluster: ClusterRef,
-    pub live: Result<Arc<Live>>,
+    pub live: Result<Arc<ClusterCache>>,
     pub placement: Option<Arc<Placement>>,
     pub declaration: Result<Declaration, Vec<Problem>>,
-    pub surroundings: Surroundings,
+    pub service_context: ServiceContext,
     pub suspension: Option<Suspension>,
     pub resting: HashSet<ObjectId>,
     pub fights: HashMap<ObjectId, String>,
@@ -64,8 +64,8 @@ pub struct Done {
     /// The record of what stays on the old cluster, once a move is confirmed.
     pub departed: Option<Record>,
     pub is_removed: bool,
-    /// The ledger, if it has a suspension that the scheduler has not heard of.
-    pub newer_ledger: Option<Ledger>,
+    /// The project state, if it has a suspension that the scheduler has not heard of.
+    pub newer_project_state: Option<ProjectState>,
 }
 
 impl Done {
@@ -81,7 +81,7 @@ impl Done {
             repaired: Vec::new(),
             departed: None,
             is_removed: false,
-            newer_ledger: None,
+            newer_project_state: None,
         }
     }
 }
@@ -149,7 +149,7 @@ impl Step {
         }
     }
 
-    fn reached(&self) -> Result<Arc<Live>> {
+    fn reached(&self) -> Result<Arc<ClusterCache>> {
         let live = self.live.clone()?;
         let record = &self.done.record;
         if self.placement.is_none()
@@ -163,7 +163,7 @@ impl Step {
         Ok(live)
     }
 
-    async fn reconcile(&mut self, live: &Arc<Live>) -> Result<Outcome, Vec<Problem>> {
+    async fn reconcile(&mut self, live: &Arc<ClusterCache>) -> Result<Outcome, Vec<Problem>> {
         if let Some(suspension) = &self.suspension {
             self.done.plan = ServicePlan { notes: vec![suspension.to_string()], ..ServicePlan::of(&self.id()) };
             return Ok(Outcome::Synced(None));
@@ -186,13 +186,13 @@ impl Step {
         self.done.plan.holds.extend(hold.clone());
         let lacks_outputs =
             declaration.lacks_outputs_of.as_ref().map(|other| format!("waiting for the outputs of {other}"));
-        match (&hold, &self.surroundings.gate) {
+        match (&hold, &self.service_context.gate) {
             _ if is_preview => {}
             (Some(_), _) => return Ok(Outcome::Held),
             (_, gate) if lacks_outputs.is_some() => {
                 return Ok(Outcome::Blocked(gate.clone().or(lacks_outputs).unwrap_or_default()));
             }
-            (_, Some(reason)) if declaration.foundations.is_empty() => return Ok(Outcome::Blocked(reason.clone())),
+            (_, Some(reason)) if declaration.prerequisites.is_empty() => return Ok(Outcome::Blocked(reason.clone())),
             _ => {}
         }
         let mut is_unchanged = false;
@@ -216,7 +216,7 @@ impl Step {
 
     async fn plan_and_sync(
         &mut self,
-        live: &Arc<Live>,
+        live: &Arc<ClusterCache>,
         declaration: &Declaration,
         hold: Option<Hold>,
     ) -> Result<Outcome, Vec<Problem>> {
@@ -231,16 +231,16 @@ impl Step {
         if let Some(rendered) =
             rendered.as_mut().filter(|rendered| rendered.all().any(|object| !object.generated.is_empty()))
         {
-            plan::share_generated(live, Arc::make_mut(rendered), &self.surroundings.dropped_secrets).await?;
+            plan::share_generated(live, Arc::make_mut(rendered), &self.service_context.dropped_secrets).await?;
         }
         let (id, record) = (self.id(), self.done.record.clone());
         let at_head =
             self.foresight.declarers(&self.context, live, &id.stage, self.objects_in_question(declaration)).await?;
-        let subject = Subject {
+        let subject = PlanInput {
             id: &id,
             record: &record,
             wanted: declaration.wanted.as_ref().zip(rendered.as_deref()),
-            surroundings: &self.surroundings,
+            service_context: &self.service_context,
             at_head: &at_head,
             resting: &self.resting,
             is_preview: matches!(self.duty, Duty::Preview),
@@ -258,10 +258,10 @@ impl Step {
             self.done.plan = plan;
             return Ok(Outcome::Synced(None));
         }
-        let check = SuspensionCheck { ledger: &self.latest_ledger, started: self.started };
+        let check = SuspensionCheck { project_state: &self.latest_project_state, started: self.started };
         let syncer = Syncer::new(&self.context.home, live, &subject, &self.context.listener, self.may_retry, check);
         let synced = syncer.carry_out(&plan).await;
-        self.done.newer_ledger = synced.newer_ledger;
+        self.done.newer_project_state = synced.newer_project_state;
         (self.done.record, self.done.repaired, self.done.plan.holds) = (synced.record, synced.repaired, plan.holds);
         if synced.is_complete {
             self.note_version(declaration, !subject.is_repair());
@@ -273,7 +273,9 @@ impl Step {
     fn objects_in_question(&self, declaration: &Declaration) -> BTreeMap<ObjectId, BTreeSet<String>> {
         let id = self.id();
         let mut objects: BTreeMap<ObjectId, BTreeSet<String>> = BTreeMap::new();
-        for (object, rivals) in self.surroundings.rivals.iter().filter(|(object, _)| declaration.ids.contains(object)) {
+        for (object, rivals) in
+            self.service_context.rivals.iter().filter(|(object, _)| declaration.ids.contains(object))
+        {
             let neighbours = rivals.iter().filter(|rival| rival.service.stage == id.stage && !rival.gives_way);
             for rival in neighbours.filter(|_| declaration.bare_namespace.as_ref() != Some(object)) {
                 objects.entry(object.clone()).or_default().extend([rival.service.service.clone(), id.service.clone()]);
@@ -281,20 +283,20 @@ impl Step {
         }
         let dropped =
             self.done.record.status.inventory.iter().filter(|entry| declaration.drops(entry)).map(|entry| entry.id());
-        let dropped = dropped.filter(|object| !self.surroundings.rivals.contains_key(object));
+        let dropped = dropped.filter(|object| !self.service_context.rivals.contains_key(object));
         objects.extend(dropped.filter(|_| !self.done.record.spec.departed).map(|object| (object, BTreeSet::new())));
         objects
     }
 
-    async fn expire_jobs(&mut self, live: &Live) -> Result<()> {
+    async fn expire_jobs(&mut self, live: &ClusterCache) -> Result<()> {
         let is_acting = matches!(self.duty, Duty::Sync)
             && self.suspension.is_none()
-            && self.done.newer_ledger.is_none()
+            && self.done.newer_project_state.is_none()
             && self.done.record.spec.cluster.uid == live.cluster.uid;
         if is_acting { let_finished_jobs_expire(&self.context.home, live, &mut self.done.record).await } else { Ok(()) }
     }
 
-    async fn judge_health(&mut self, live: &Live, before: &Record) {
+    async fn judge_health(&mut self, live: &ClusterCache, before: &Record) {
         let record = &self.done.record;
         if matches!(self.duty, Duty::Preview) || record.spec.cluster.uid != live.cluster.uid {
             return;

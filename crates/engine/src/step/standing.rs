@@ -3,7 +3,7 @@
 use super::Step;
 use crate::sync::Outcome;
 use towpath_crds::SyncState;
-use towpath_crds::events::{Event, Progress, Standing};
+use towpath_crds::events::{Event, Progress, ServiceProgress};
 use towpath_plan::Health;
 use towpath_render::is_candidate;
 
@@ -20,7 +20,7 @@ impl Step {
             }
             _ => self.done.health.clone(),
         };
-        (self.context.listener)(Event::Stepped(Box::new(Standing {
+        (self.context.listener)(Event::Stepped(Box::new(ServiceProgress {
             service: placement.id.clone(),
             version: placement.version.name.clone(),
             commit: placement.version.commit.clone(),

@@ -18,7 +18,7 @@ use towpath_io::threads::blocking;
 use towpath_kube::{Query, Resource};
 use towpath_plan::{ServicePlan, holds};
 use towpath_render::Rendered;
-use towpath_terraform::{self as terraform, Report, Vault};
+use towpath_terraform::{self as terraform, Report, StateStore};
 
 impl Step {
     pub(super) async fn preview_terraform(
@@ -55,8 +55,8 @@ impl Step {
         let report = preview(controllers::granted_location(home, state).await?).await?;
         let Some(found) = report.found.clone() else { return Ok(report) };
 
-        let vault = Query::within(&Vault::namespace_of(state));
-        if let Some(refusal) = controllers::find_other_user(home, vault, state, &found).await? {
+        let state_store = Query::within(&StateStore::namespace_of(state));
+        if let Some(refusal) = controllers::find_other_user(home, state_store, state, &found).await? {
             return Err(refusal);
         }
         let first =
@@ -103,15 +103,15 @@ impl Step {
             list(&paths, 3),
             status.version
         );
-        Ok(self.surroundings.unconfirmed(holds::single("module", subject, reason)))
+        Ok(self.service_context.unconfirmed(holds::single("module", subject, reason)))
     }
 
-    /// The module's archive as it was last applied, or as the vault has it if its objects are gone.
+    /// The module's archive as it was last applied, or as the state store has it if its objects are gone.
     async fn running_module(&self, namespace: &str, name: &str) -> Result<Option<Vec<u8>>> {
         let home = &self.context.home;
         let states = Resource::terraform_states();
         let mut live = None;
-        if home.catalog().serves(&states.group_kind()) {
+        if home.discovery().serves(&states.group_kind()) {
             live = home.objects(states).get(namespace, name).await?;
         }
         if let Some(packed) = live.and_then(|state| state.part::<ModuleSpec>("/spec").packed_module) {
@@ -123,8 +123,13 @@ impl Step {
                 return Ok(Some(archive));
             }
         }
-        let vault = Vault::namespace_for(home.tenant().map(|tenant| tenant.project.as_str()));
-        controllers::wanted_module(Vault { home, namespace: &vault, key: &Vault::key_of(namespace, name) }).await
+        let state_store = StateStore::namespace_for(home.tenant().map(|tenant| tenant.project.as_str()));
+        controllers::wanted_module(StateStore {
+            home,
+            namespace: &state_store,
+            key: &StateStore::key_of(namespace, name),
+        })
+        .await
     }
 
     pub(super) fn is_terraform(&self) -> bool {

@@ -63,7 +63,7 @@ impl Syncer<'_> {
                 (Ok(Some(applied)), Work::Apply { sent, .. }, Some(entry)) => {
                     entry.spent = false;
                     (entry.uid, entry.sent, entry.live) =
-                        (applied.uid().to_owned(), sent.clone(), self.live.lens.hash(&applied));
+                        (applied.uid().to_owned(), sent.clone(), self.live.summarizer.hash(&applied));
                     if change.verb.is_some() && self.subject.is_repair() {
                         self.repaired.push((change.id.clone(), change.note.clone()));
                     }
@@ -151,11 +151,11 @@ impl Syncer<'_> {
         let definitions: Vec<_> = definitions.collect();
         let cluster = &self.live.cluster;
         let are_served = || {
-            let catalog = cluster.catalog();
+            let discovery = cluster.discovery();
             definitions.iter().all(|(definition, kind)| {
                 let mut served = definition.items("/spec/versions").iter().filter(|version| version["served"] == true);
                 served.all(|version| {
-                    catalog.exactly(&format!("{}/{}", kind.group, version.text("/name")), kind).is_some()
+                    discovery.exactly(&format!("{}/{}", kind.group, version.text("/name")), kind).is_some()
                 })
             })
         };

@@ -9,14 +9,14 @@ use towpath_core::object::ObjectId;
 use towpath_core::problem::Result;
 use towpath_crds::HealthState;
 use towpath_kube::{Cluster, Lookup, Record, Records, Resource};
-use towpath_plan::Live;
+use towpath_plan::ClusterCache;
 
-pub async fn let_finished_jobs_expire(home: &Cluster, live: &Live, record: &mut Record) -> Result<()> {
-    let (catalog, mut finished) = (live.cluster.catalog(), Vec::new());
+pub async fn let_finished_jobs_expire(home: &Cluster, live: &ClusterCache, record: &mut Record) -> Result<()> {
+    let (discovery, mut finished) = (live.cluster.discovery(), Vec::new());
     for entry in record.status.inventory.iter_mut().filter(|entry| !entry.spent && !entry.uid.is_empty()) {
         let Some(seconds) = entry.time_to_live else { continue };
         let id = entry.id();
-        let Lookup::Served(resource) = catalog.find(&entry.api_version, &id.kind) else { continue };
+        let Lookup::Served(resource) = discovery.find(&entry.api_version, &id.kind) else { continue };
         let facts = live.facts(resource, &id).await?;
         if facts.is_some_and(|facts| facts.hash == entry.live && facts.health.state == HealthState::Healthy) {
             entry.spent = true;

@@ -35,7 +35,7 @@ impl Syncer<'_> {
     async fn find_hook(&self, action: &Action) -> Result<(Resource, Option<Value>), Problem> {
         let declared = &action.object.value;
         let Some(resource) =
-            self.live.cluster.catalog().exactly(declared.api_version(), &declared.group_kind()).cloned()
+            self.live.cluster.discovery().exactly(declared.api_version(), &declared.group_kind()).cloned()
         else {
             let problem = Problem::new(format!("the cluster does not serve the kind of the hook {}", declared.id()));
             return Err(problem.at(action.object.location()).hint("check its apiVersion"));
@@ -78,7 +78,7 @@ impl Syncer<'_> {
             }
             ("batch", "Job") | ("", "Pod") => plan::assess(&running, &[]),
             _ if id.kind.is_built_in() => Health::healthy(),
-            _ => plan::assess(&running, &self.live.lens.rules),
+            _ => plan::assess(&running, &self.live.summarizer.rules),
         };
         match plan::explain(&self.live.cluster, &resource, &id, health).await {
             health if health.is_final => {
@@ -113,7 +113,7 @@ impl Syncer<'_> {
         run: &str,
     ) -> Result<Value, Outcome> {
         let id = action.object.value.id();
-        let mut object = plan::labelled(&action.object.value, &self.live.lens.project, self.subject.id);
+        let mut object = plan::labelled(&action.object.value, &self.live.summarizer.project, self.subject.id);
         object.set_metadata("annotations", RUN, run);
         match previous {
             // What runs may rely on a password that the hook made, so that is neither made anew nor ever absent.

@@ -18,8 +18,8 @@ use towpath_core::object::{Object, ObjectId};
 use towpath_core::problem::Problem;
 use towpath_crds::events::{Event, Listener, Verb};
 use towpath_crds::{InventoryEntry, Role};
-use towpath_kube::{Cluster, Ledger, Record, Records};
-use towpath_plan::{Change, Foundation, Live, ServicePlan, Subject, Work, is_foundation};
+use towpath_kube::{Cluster, ProjectState, Record, Records};
+use towpath_plan::{Change, ClusterCache, PlanInput, Prerequisite, ServicePlan, Work, is_prerequisite};
 use towpath_render::Phase;
 
 /// So many objects are applied or deleted between two looks for a new suspension.
@@ -52,13 +52,13 @@ type Flow = Result<(), Outcome>;
 
 pub struct Syncer<'a> {
     home: &'a Cluster,
-    live: &'a Live,
-    subject: &'a Subject<'a>,
+    live: &'a ClusterCache,
+    subject: &'a PlanInput<'a>,
     listener: &'a Listener,
     /// A hook that failed is run again only when this is set, so that retries back off.
     may_retry_hook: bool,
     suspension_check: SuspensionCheck<'a>,
-    newer_ledger: Option<Ledger>,
+    newer_project_state: Option<ProjectState>,
     record: Record,
     inventory: BTreeMap<ObjectId, InventoryEntry>,
     repaired: Vec<(ObjectId, Option<String>)>,
@@ -72,15 +72,15 @@ pub struct Synced {
     pub is_complete: bool,
     /// Each with who had changed it, if that is known.
     pub repaired: Vec<(ObjectId, Option<String>)>,
-    /// The ledger, if it has a suspension that the scheduler has not heard of.
-    pub newer_ledger: Option<Ledger>,
+    /// The project state, if it has a suspension that the scheduler has not heard of.
+    pub newer_project_state: Option<ProjectState>,
 }
 
 impl<'a> Syncer<'a> {
     pub fn new(
         home: &'a Cluster,
-        live: &'a Live,
-        subject: &'a Subject<'a>,
+        live: &'a ClusterCache,
+        subject: &'a PlanInput<'a>,
         listener: &'a Listener,
         may_retry_hook: bool,
         suspension_check: SuspensionCheck<'a>,
@@ -94,7 +94,7 @@ impl<'a> Syncer<'a> {
             listener,
             may_retry_hook,
             suspension_check,
-            newer_ledger: None,
+            newer_project_state: None,
             record,
             inventory,
             repaired: Vec::new(),
@@ -115,27 +115,33 @@ impl<'a> Syncer<'a> {
             Err(outcome) => (outcome, false),
         };
         self.record.status.inventory = self.inventory.into_values().collect();
-        if self.newer_ledger.is_some() {
+        if self.newer_project_state.is_some() {
             outcome = Outcome::Replan;
         }
-        Synced { outcome, record: self.record, is_complete, repaired: self.repaired, newer_ledger: self.newer_ledger }
+        Synced {
+            outcome,
+            record: self.record,
+            is_complete,
+            repaired: self.repaired,
+            newer_project_state: self.newer_project_state,
+        }
     }
 
     /// Everything up to the last wave.
     async fn bring_about(&mut self, plan: &ServicePlan) -> Flow {
-        let around = self.subject.surroundings;
+        let around = self.subject.service_context;
         if plan.has_errors() {
             return Err(Outcome::Failed(plan.problems.iter().filter(|problem| problem.is_error()).cloned().collect()));
         }
         let applies =
             plan.changes.iter().filter(|change| !change.is_removal() && !matches!(change.work, Work::Hook(_)));
-        let (foundations, rest): (Vec<&Change>, Vec<&Change>) =
-            applies.partition(|change| is_foundation(&change.id.kind));
+        let (prerequisites, rest): (Vec<&Change>, Vec<&Change>) =
+            applies.partition(|change| is_prerequisite(&change.id.kind));
         self.stop_if_suspended().await?;
         self.enlist(&plan.changes).await?;
 
-        self.apply_all(&foundations).await?;
-        if self.await_definitions(&foundations).await? {
+        self.apply_all(&prerequisites).await?;
+        if self.await_definitions(&prerequisites).await? {
             return Err(Outcome::Replan);
         }
         // Only now, since the dependency may itself live in one of those Namespaces.
@@ -144,7 +150,7 @@ impl<'a> Syncer<'a> {
         }
         let needs = plan.changes.iter().filter(|change| !change.is_removal() && !matches!(change.work, Work::None));
         if let Some(other) =
-            needs.flat_map(|change| Foundation::under(&change.id)).find_map(|need| around.coming.get(&need))
+            needs.flat_map(|change| Prerequisite::under(&change.id)).find_map(|need| around.coming.get(&need))
         {
             return Err(Outcome::Blocked(format!("waiting for a Namespace or a definition from {other}")));
         }
@@ -192,7 +198,7 @@ impl<'a> Syncer<'a> {
             status.actions.retain(|_, inputs| *inputs == wanted.inputs);
             status.upgraded = wanted.is_upgrade;
         }
-        if let Some(hold) = self.subject.surroundings.holds.mass_prune.as_ref().filter(|_| has_new) {
+        if let Some(hold) = self.subject.service_context.holds.mass_prune.as_ref().filter(|_| has_new) {
             status.mass_prune.clone_from(&hold.sample);
         }
         if has_new || has_new_claims { self.save().await } else { Ok(()) }

@@ -29,7 +29,7 @@ impl Syncer<'_> {
         let mut stops = Vec::new();
         for group in removals.chunk_by(|a, b| a.order() == b.order()) {
             to_delete -= group.iter().filter(|change| matches!(change.work, Work::Delete { .. })).count();
-            let is_more_to_go = to_delete > 0 || self.subject.surroundings.has_dependency_to_go;
+            let is_more_to_go = to_delete > 0 || self.subject.service_context.has_dependency_to_go;
             let mut results = Vec::new();
             for batch in group.chunks(OBJECTS_IN_A_BATCH) {
                 if let Err(stop) = self.stop_if_suspended().await {

@@ -16,8 +16,8 @@ pub use identity::{is_running, local, this_process};
 
 use towpath_core::problem::{Problem, Result};
 
-const MOST_OUTPUT: u64 = 64 << 20;
-const MOST_ERROR_TEXT: u64 = 64 << 10;
+const MAX_OUTPUT: u64 = 64 << 20;
+const MAX_ERROR_TEXT: u64 = 64 << 10;
 
 pub struct Program {
     name: String,
@@ -153,10 +153,10 @@ impl Drop for ProcessGroup {
 async fn read_output(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     let mut output = Vec::new();
     if let Some(pipe) = pipe {
-        pipe.take(MOST_OUTPUT + 1).read_to_end(&mut output).await?;
+        pipe.take(MAX_OUTPUT + 1).read_to_end(&mut output).await?;
     }
-    if output.len() as u64 > MOST_OUTPUT {
-        return Err(io::Error::other(format!("its output is over the limit of {} MiB", MOST_OUTPUT >> 20)));
+    if output.len() as u64 > MAX_OUTPUT {
+        return Err(io::Error::other(format!("its output is over the limit of {} MiB", MAX_OUTPUT >> 20)));
     }
     Ok(output)
 }
@@ -164,7 +164,7 @@ async fn read_output(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>
 async fn read_errors(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     if let Some(mut pipe) = pipe {
-        (&mut pipe).take(MOST_ERROR_TEXT).read_to_end(&mut text).await?;
+        (&mut pipe).take(MAX_ERROR_TEXT).read_to_end(&mut text).await?;
         if tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await? > 0 {
             // The start of a secret would not be recognised, and so not masked.
             text.truncate(text.iter().rposition(|byte| *byte == b'\n').unwrap_or(0));

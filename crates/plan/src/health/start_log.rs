@@ -10,7 +10,7 @@ use towpath_kube::{Cluster, Resource};
 use towpath_start::workflow::{COMMAND_LABEL, LOG_PREFIX, SERVICE_LABEL, WAITING};
 
 const LINES_READ: usize = 20;
-const MOST_BYTES: usize = 64 << 10;
+const MAX_BYTES: usize = 64 << 10;
 const LINES_SHOWN: usize = 8;
 const LONGEST_LINE: usize = 140;
 
@@ -21,7 +21,7 @@ fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
 
 async fn log(cluster: &Cluster, pod: &Value, container: &Value) -> Option<String> {
     let id = Resource::pods().id(pod.namespace(), pod.name());
-    let log = cluster.log(&id, container.text("/name"), MOST_BYTES, Some(LINES_READ)).await.ok()?;
+    let log = cluster.log(&id, container.text("/name"), MAX_BYTES, Some(LINES_READ)).await.ok()?;
     Some(String::from_utf8_lossy(&log).into_owned())
 }
 
@@ -47,7 +47,7 @@ pub async fn last_words(cluster: &Cluster, pod: &Value) -> Option<String> {
             || (container["state"]["waiting"].is_object() && has_failed(&container["lastState"]))
     };
     let mut log = log(cluster, pod, containers(pod).find(is_down)?).await?;
-    if log.len() >= MOST_BYTES {
+    if log.len() >= MAX_BYTES {
         // The limit may have cut a secret in two.
         log.truncate(log.rfind('\n').unwrap_or(0));
     }

@@ -21,7 +21,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_start::workflow::{File, PARAMETERS_KEY, Parameters, WANTED_PODS_KEY, key, state_name, wanted_key};
 
 /// What the API server lets a ConfigMap or a Secret hold.
-const MOST_DATA: usize = 1 << 20;
+const MAX_DATA: usize = 1 << 20;
 
 /// A config file as its container will get it, but for its secrets.
 #[derive(Clone, Serialize)]
@@ -71,7 +71,7 @@ impl Maker<'_> {
         let mut objects = config_maps(&prepared, &own_files);
         objects.extend(self.secrets(&prepared)?);
         for object in &objects {
-            if object.entries("/data").map(|(key, value)| key.len() + value.text("").len()).sum::<usize>() > MOST_DATA {
+            if object.entries("/data").map(|(key, value)| key.len() + value.text("").len()).sum::<usize>() > MAX_DATA {
                 let problem = Problem::new(format!("{} would be over the limit of 1 MiB", object.id()));
                 return Err(problem.hint("put what is large into the image"));
             }

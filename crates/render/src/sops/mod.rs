@@ -16,7 +16,7 @@ pub use program::Keys;
 use program::Refusal;
 use reading::Plain;
 pub use reading::{Reading, UNKNOWN_KIND};
-pub use sealed::Sealed;
+pub use sealed::EncryptedFile;
 
 use super::declared::Provenance;
 use super::{Environment, Rendered, Renderer};
@@ -26,7 +26,7 @@ use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result, Severity};
 use towpath_io::threads::{blocking, lock};
 
-const MOST_REMEMBERED_BYTES: usize = 16 << 20;
+const MAX_REMEMBERED_BYTES: usize = 16 << 20;
 
 /// By a hash of the file and the keys. It is in memory only, and spares a key service a call for every render.
 #[derive(Default)]
@@ -34,7 +34,7 @@ pub(super) struct Remembered(Mutex<HashMap<Digest, Arc<Plain>>>);
 
 struct Opened {
     digest: Digest,
-    sealed: Arc<Sealed>,
+    sealed: Arc<EncryptedFile>,
     plain: Result<Arc<Plain>>,
 }
 
@@ -133,7 +133,7 @@ impl Renderer {
 
     async fn open(&self, file: SourceFile, is_untrusted: bool) -> Result<Option<Opened>> {
         let digest = file.blob.digest;
-        let Some(sealed) = blocking(move || Sealed::read(&file)).await??.map(Arc::new) else { return Ok(None) };
+        let Some(sealed) = blocking(move || EncryptedFile::read(&file)).await??.map(Arc::new) else { return Ok(None) };
         let about = |problem: Problem| problem.about("cannot decrypt it").in_file(&sealed.path);
         let plain = match is_untrusted {
             true => Err(Refusal::Locked(Problem::new("this comes from a fork").hint("a writer can allow its commit"))),
@@ -147,7 +147,7 @@ impl Renderer {
         Ok(Some(Opened { digest, sealed, plain }))
     }
 
-    async fn plain(&self, digest: Digest, sealed: &Sealed) -> Result<Arc<Plain>, Refusal> {
+    async fn plain(&self, digest: Digest, sealed: &EncryptedFile) -> Result<Arc<Plain>, Refusal> {
         let identities = self.keys.identities().await.map_err(Refusal::Locked)?;
         let key = Hasher::default()
             .part(digest)
@@ -167,7 +167,7 @@ impl Renderer {
             )
         })?);
         let mut remembered = lock(&self.remembered.0);
-        if remembered.values().map(|plain| plain.bytes.len()).sum::<usize>() > MOST_REMEMBERED_BYTES {
+        if remembered.values().map(|plain| plain.bytes.len()).sum::<usize>() > MAX_REMEMBERED_BYTES {
             remembered.clear();
         }
         remembered.insert(key, plain.clone());

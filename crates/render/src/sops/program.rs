@@ -3,8 +3,8 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use super::sealed::{Format, Sealed};
-use crate::{MOST_RENDER_MEMORY, RENDER_DEADLINE};
+use super::sealed::{EncryptedFile, Format};
+use crate::{MAX_RENDER_MEMORY, RENDER_DEADLINE};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact::MASK;
 use towpath_core::yaml::normalise;
@@ -59,7 +59,7 @@ fn read_identities(path: &Path) -> Result<String> {
 }
 
 /// The plain text passes through pipes alone.
-pub async fn decrypt(file: &Sealed, identities: Option<&str>) -> Result<Vec<u8>, Refusal> {
+pub async fn decrypt(file: &EncryptedFile, identities: Option<&str>) -> Result<Vec<u8>, Refusal> {
     let program = match identities {
         Some(keys) => {
             let input = file.for_age_alone().map_err(Refusal::Damaged)?;
@@ -72,7 +72,7 @@ pub async fn decrypt(file: &Sealed, identities: Option<&str>) -> Result<Vec<u8>,
         }
     };
     let format = file.format.name();
-    let program = program.with_memory(MOST_RENDER_MEMORY).args(["--config", "/dev/null", "--decrypt"]);
+    let program = program.with_memory(MAX_RENDER_MEMORY).args(["--config", "/dev/null", "--decrypt"]);
     let program = program.args(["--input-type", format, "--output-type", format, "/dev/stdin"]);
     let ended = program.run_to_any_end().await.map_err(Refusal::Locked)?;
     match ended.status.code() {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde_json::{Value, json};
 
-use super::sealed::Sealed;
+use super::sealed::EncryptedFile;
 use towpath_config::{SourceFile, encrypted, to_label};
 use towpath_core::digest::Digest;
 use towpath_core::object::{Object, each_string};
@@ -62,7 +62,7 @@ impl Reading {
         self.texts.iter().cloned().collect()
     }
 
-    pub(super) fn add_plain(&mut self, digest: Digest, sealed: &Sealed, plain: &Plain) {
+    pub(super) fn add_plain(&mut self, digest: Digest, sealed: &EncryptedFile, plain: &Plain) {
         self.files.insert(digest, Blob::new(&plain.bytes));
         for (sealed, plain) in sealed.documents.iter().zip(&plain.documents) {
             self.add_values(sealed, plain);
@@ -82,7 +82,13 @@ impl Reading {
     }
 
     /// With the plain text at hand, the stand-ins keep what makes the same objects come out.
-    pub(super) fn add_stand_ins(&mut self, digest: Digest, sealed: &Sealed, plain: Option<&Plain>, is_patch: bool) {
+    pub(super) fn add_stand_ins(
+        &mut self,
+        digest: Digest,
+        sealed: &EncryptedFile,
+        plain: Option<&Plain>,
+        is_patch: bool,
+    ) {
         let mut documents = Vec::new();
         for (index, original) in sealed.documents.iter().enumerate() {
             let plain = plain.and_then(|plain| plain.documents.get(index)).unwrap_or(&Value::Null);

@@ -72,7 +72,7 @@ fn variables(text: &str) -> impl Iterator<Item = (&str, &str)> {
     text.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('='))
 }
 
-pub struct Sealed {
+pub struct EncryptedFile {
     pub path: String,
     pub format: Format,
     pub text: String,
@@ -83,7 +83,7 @@ pub struct Sealed {
     order: Vec<String>,
 }
 
-impl Sealed {
+impl EncryptedFile {
     /// `None` for a file that only mentions or embeds ciphertext.
     pub fn read(source: &SourceFile) -> Result<Option<Self>> {
         let (path, file) = (source.path.clone(), source.text()?);

@@ -11,7 +11,7 @@ use towpath_core::problem::Problem;
 use towpath_core::redact::{MASKED_FIELDS, masked_fields};
 
 /// More would crowd the annotation, so whole sections are masked instead.
-const MOST_FIELDS: usize = 200;
+const MAX_FIELDS: usize = 200;
 
 /// Names the fields that differ from `shadow` on each object, where a plan finds them even after the value has
 /// left Git.
@@ -28,7 +28,7 @@ pub fn mark(real: &mut Rendered, shadow: Option<&Rendered>) {
             .iter()
             .for_each(|other| generated::differences(&object.value, &other.value, String::new(), &mut fields));
         let is_vague = |field: &String| matches!(field.as_str(), "" | "/metadata");
-        if counterpart.is_none() || fields.len() > MOST_FIELDS || fields.iter().any(is_vague) {
+        if counterpart.is_none() || fields.len() > MAX_FIELDS || fields.iter().any(is_vague) {
             fields = sections(&object.value);
         }
         let is_secret = object.value.group_kind().is_secret();

@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use towpath_delivery::history::{Event, Time, format_time};
-use towpath_delivery::{Delivery, Desk};
+use towpath_delivery::{Delivery, DeliveryState};
 
 const MAX_WAITING: usize = 1000;
 /// A request waits this long, so that the history usually shows its action as soon as it is answered.
@@ -60,7 +60,7 @@ async fn store_in_order(delivery: Arc<Delivery>, mut queue: mpsc::Receiver<Waiti
 
 async fn try_to_store(delivery: &Delivery, batch: &[Waiting]) -> bool {
     let events: Vec<(Event, Time)> = batch.iter().map(|waiting| (waiting.event.clone(), waiting.happened)).collect();
-    let record = move |desk: &mut Desk| {
+    let record = move |desk: &mut DeliveryState| {
         for (mut event, happened) in events {
             if Utc::now() - happened > NOTABLE_DELAY {
                 event.message += &format!(" (done at {})", format_time(happened));

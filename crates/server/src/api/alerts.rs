@@ -11,10 +11,10 @@ use super::{Answer, Api, Caller, Operation, Permission, Route};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_delivery::history::{History, Run, RunFilter};
-use towpath_delivery::{Desk, Order, uuid};
+use towpath_delivery::{DeliveryState, Order, uuid};
 
 const SEQUENCE: &str = "remediation";
-const MOST_ALERTS: usize = 100;
+const MAX_ALERTS: usize = 100;
 
 /// Start the sequence `remediation` for each alert that has begun to fire. The body is that of Alertmanager's webhook.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -48,9 +48,9 @@ impl Operation for ReceiveAlerts {
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<Remediations> {
         let (history, mut answer) = (api.history(&self.project).await?, Remediations::default());
-        if self.alerts.len() > MOST_ALERTS {
-            let problem = Problem::new(format!("there are more than the limit of {MOST_ALERTS} alerts"));
-            return Err(problem.hint(format!("set `max_alerts: {MOST_ALERTS}` in the receiver")).into());
+        if self.alerts.len() > MAX_ALERTS {
+            let problem = Problem::new(format!("there are more than the limit of {MAX_ALERTS} alerts"));
+            return Err(problem.hint(format!("set `max_alerts: {MAX_ALERTS}` in the receiver")).into());
         }
         for alert in &self.alerts {
             match alert.remediate(api, &history, &caller).await {
@@ -99,7 +99,7 @@ impl Alert {
         let permitted = caller.stages_with(Permission::Deploy);
         let order = Order { service, stage, sequence, actor, permitted, reason, context, data, ..Order::default() };
         let caller = caller.clone();
-        let start = move |desk: &mut Desk| {
+        let start = move |desk: &mut DeliveryState| {
             if desk.open_runs().any(|run| run.lane() == id && run.sequence == SEQUENCE) {
                 return Err(Problem::new(format!("a remediation of {id} is under way")));
             }

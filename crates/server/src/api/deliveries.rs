@@ -13,7 +13,7 @@ use towpath_config::{DELIVERY, Project};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::Problem;
 use towpath_delivery::history::{Run, RunState, Task, Verdict, format_time};
-use towpath_delivery::{Control, Desk, Order, TaskAnswer};
+use towpath_delivery::{Control, DeliveryState, Order, TaskAnswer};
 use towpath_kube::Suspension;
 
 const ASK_ANOTHER: &str = "ask someone who has that role to do it";
@@ -163,7 +163,7 @@ impl Operation for RollBack {
         let reason = reason_or(self.reason, "rollback")?;
         api.delivery.settings.source.refresh().await;
         let asker = caller.clone();
-        let roll_back = move |desk: &mut Desk| {
+        let roll_back = move |desk: &mut DeliveryState| {
             let impacts = desk.impacts_of_rollback(&self.service, &self.stage)?;
             if let Err(refusal) = asker.require_for(&impacts, ASK_ANOTHER) {
                 return Ok(Err(refusal));
@@ -206,7 +206,7 @@ impl Operation for Decide {
             if self.approved { api.check_approver(&caller, &id, &self.version).await? } else { caller.as_decider() };
         let suspensions = api.delivery.statuses.read().await.suspensions;
         let answer = move || TaskAnswer::Finished { result, message: message.clone(), data: Map::new() };
-        let decide = move |desk: &mut Desk| {
+        let decide = move |desk: &mut DeliveryState| {
             let runs = desk.decide(&id, &self.version, &decider, answer)?;
             let mut notes = Vec::new();
             if self.approved {
@@ -262,7 +262,7 @@ impl Operation for ControlRuns {
                 && fits(&self.stage, &run.stage)
         };
         let asker = caller.clone();
-        let control = move |desk: &mut Desk| -> Answer<Vec<Run>> {
+        let control = move |desk: &mut DeliveryState| -> Answer<Vec<Run>> {
             for run in desk.open_runs().filter(|run| is_meant(run)) {
                 asker.require(Permission::Deploy, Some(&run.stage))?;
                 if action == Control::Abort {

@@ -11,7 +11,7 @@ use towpath_core::object::Object;
 use towpath_core::problem::Problem;
 use towpath_delivery::authoring::Updated;
 use towpath_delivery::cloudevents::{CloudEvent, Meaning, task_of};
-use towpath_delivery::{Control, Desk};
+use towpath_delivery::{Control, DeliveryState};
 
 const LONGEST_SOURCE: usize = 200;
 
@@ -55,7 +55,7 @@ impl Operation for SendEvent {
                 let permission = if task == "approval" { Permission::Approve } else { Permission::Deploy };
                 caller.require_somewhere(permission)?;
                 let id = event.triggeredid.clone();
-                let find = move |desk: &mut Desk| {
+                let find = move |desk: &mut DeliveryState| {
                     Ok(desk.open_runs().find(|run| run.tasks.iter().any(|task| task.id == id)).cloned())
                 };
                 let mut decider = (task == "approval").then(|| caller.as_decider());
@@ -73,7 +73,7 @@ impl Operation for SendEvent {
                 if let Some(decider) = &mut decider {
                     decider.approver.name.clone_from(&source);
                 }
-                let answer = move |desk: &mut Desk| {
+                let answer = move |desk: &mut DeliveryState| {
                     desk.answer(&event.triggeredid, (&task, &event.shkeptncontext), &source, decider.as_ref(), answer)
                 };
                 api.delivery.ask(answer).await?
@@ -117,7 +117,7 @@ impl Operation for ListOpenTasks {
         let unknown =
             || Refusal::new(400, Problem::new("that is no task's type").hint("write sh.keptn.event.TASK.triggered"));
         let task = task_of(&self.event_type).ok_or_else(unknown)?.to_owned();
-        let list = move |desk: &mut Desk| {
+        let list = move |desk: &mut DeliveryState| {
             let fits = |wanted: &Option<String>, found: &str| {
                 wanted.as_deref().is_none_or(|wanted| wanted.is_empty() || wanted == found)
             };

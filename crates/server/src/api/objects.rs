@@ -55,6 +55,6 @@ impl Operation for GetObjects {
         let cluster = ClusterRef::of_secret(record.spec.cluster.kubeconfig_secret.as_deref());
         let cluster = connect(&context.home, &cluster, context.allow_exec_plugins).await?;
         let (objects, problems) = tree::read(&cluster, &record.status.inventory, &project.health_rules).await?;
-        Ok(ObjectTree { objects, more: record.status.inventory.len().saturating_sub(tree::MOST_OBJECTS), problems })
+        Ok(ObjectTree { objects, more: record.status.inventory.len().saturating_sub(tree::MAX_OBJECTS), problems })
     }
 }

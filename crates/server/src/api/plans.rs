@@ -14,19 +14,19 @@ use towpath_config::{Pin, Project, Version};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::Problem;
 use towpath_core::wording::list;
-use towpath_delivery::Desk;
+use towpath_delivery::DeliveryState;
 use towpath_delivery::history::Run;
 use towpath_delivery::review::{Proposal, Review, Reviewer, Trust};
 use towpath_engine::compare::{self, ServiceDifference};
 use towpath_engine::status::HoldSummary;
-use towpath_engine::{Context, Focus, Planner};
+use towpath_engine::{Context, Planner, Selection};
 use towpath_git::Edits;
 use towpath_io::threads::blocking;
 use towpath_kube::Scope;
 use towpath_plan::{Change, ServicePlan};
 use towpath_terraform::ResourceChange;
 
-const MOST_SERVICES: usize = 100;
+const MAX_SERVICES: usize = 100;
 /// A plan can wait for Terraform.
 const DEADLINE: Duration = Duration::from_secs(180);
 
@@ -105,8 +105,8 @@ impl From<Review> for PlanView {
     fn from(review: Review) -> Self {
         Self {
             summary: review.totals().to_string(),
-            services: review.services.iter().take(MOST_SERVICES).map(ServicePlanView::from).collect(),
-            more: review.services.len().saturating_sub(MOST_SERVICES),
+            services: review.services.iter().take(MAX_SERVICES).map(ServicePlanView::from).collect(),
+            more: review.services.len().saturating_sub(MAX_SERVICES),
             problems: review.problems,
         }
     }
@@ -149,7 +149,7 @@ impl Operation for GetPlan {
         let mut planner = Planner::new(context, &project.name).await?;
         planner.check_scope(&project, &scope)?;
         planner.ignore_suspensions();
-        let mut focus = Focus::from(scope);
+        let mut focus = Selection::from(scope);
         if let Some(hold) = self.hold {
             let statuses = api.delivery.statuses.read().await.services;
             let held = statuses.iter().filter(|status| status.holds.iter().any(|found| found.id == hold));
@@ -218,7 +218,7 @@ impl Operation for PreviewMove {
         let ((project, context), id) = (api.reach(&self.project).await?, ServiceId::new(&self.stage, &self.service));
         project.known_stage(&id.stage)?;
         let live = project.placements.get(&id).map(|placement| placement.version.name.clone());
-        let decide = move |desk: &mut Desk| match self.version {
+        let decide = move |desk: &mut DeliveryState| match self.version {
             Some(name) => {
                 let version = desk.version(&self.service, &name)?;
                 // Delivery leaves such a pin alone.

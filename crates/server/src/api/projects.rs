@@ -16,7 +16,7 @@ use towpath_delivery::history::{Event, EventKind};
 use towpath_git::Author;
 use towpath_io::threads::blocking;
 
-const MOST_COMMITS: usize = 200;
+const MAX_COMMITS: usize = 200;
 
 /// List the projects that the caller may see.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -233,7 +233,7 @@ impl Operation for Publish {
             delivers: !self.no_deliver,
             author: Author::named(&caller.name),
             follows_remote: false,
-            lineage: self.based_on.into_iter().take(MOST_COMMITS).collect(),
+            lineage: self.based_on.into_iter().take(MAX_COMMITS).collect(),
             bundle,
         };
         let published = publication.publish(&origin, &api.renderer).await?;

@@ -14,7 +14,7 @@ use towpath_config::{check_label, parse_duration};
 use towpath_core::problem::Problem;
 use towpath_delivery::history::{History, Role, StoredToken, TokenView, format_time};
 
-const MOST_TOKENS: usize = 500;
+const MAX_TOKENS: usize = 500;
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
 const WARNING_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
@@ -73,9 +73,8 @@ impl Operation for CreateToken {
         check_label(name, "token name")?;
         stages.iter().flatten().try_for_each(|stage| project.known_stage(stage).map(drop))?;
         let known = history.tokens().await?;
-        if known.iter().any(|token| token.view.name == *name) || known.len() >= MOST_TOKENS {
-            let problem =
-                Problem::new(format!("the project has a token {name} already, or the limit of {MOST_TOKENS}"));
+        if known.iter().any(|token| token.view.name == *name) || known.len() >= MAX_TOKENS {
+            let problem = Problem::new(format!("the project has a token {name} already, or the limit of {MAX_TOKENS}"));
             return Err(Refusal::new(409, problem.hint("revoke one, or choose another name")));
         }
         let expires = match self.lifetime.as_deref() {

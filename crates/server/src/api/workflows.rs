@@ -19,7 +19,7 @@ use towpath_delivery::workflows::{Launch, by_hand};
 use towpath_engine::Context;
 use towpath_io::threads::blocking;
 
-const MOST_OPEN: i64 = 1000;
+const MAX_OPEN: i64 = 1000;
 
 impl Api {
     /// The id may also be that of a sequence's run, which stands for its latest workflow.
@@ -91,8 +91,8 @@ impl Operation for StartWorkflow {
                 check().await?
             }
         };
-        if keeper.history.count_open_workflows().await? >= MOST_OPEN {
-            let problem = Problem::new(format!("{MOST_OPEN} runs of workflows are open, which is the limit"));
+        if keeper.history.count_open_workflows().await? >= MAX_OPEN {
+            let problem = Problem::new(format!("{MAX_OPEN} runs of workflows are open, which is the limit"));
             return Err(Refusal::new(429, problem.hint("wait, or cancel some")));
         }
         let record = WorkflowRecord { actor: caller.name, ..record };

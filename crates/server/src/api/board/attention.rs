@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Row;
 use super::cells::{RunSummary, is_failing};
 
-const MOST_OF_A_KIND: usize = 6;
+const MAX_OF_A_KIND: usize = 6;
 
 /// Each list has the first six.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -64,8 +64,8 @@ impl Attention {
             (!is_urgent, matter.run.as_ref().map(|run| std::cmp::Reverse(run.since)))
         });
         let total = approvals.len() + holds.len() + failures.len();
-        approvals.truncate(MOST_OF_A_KIND);
-        failures.truncate(MOST_OF_A_KIND);
-        Self { approvals, holds: holds.into_values().take(MOST_OF_A_KIND).collect(), failures, total }
+        approvals.truncate(MAX_OF_A_KIND);
+        failures.truncate(MAX_OF_A_KIND);
+        Self { approvals, holds: holds.into_values().take(MAX_OF_A_KIND).collect(), failures, total }
     }
 }

@@ -20,7 +20,7 @@ use towpath_delivery::history::RunFilter;
 use towpath_io::threads::blocking;
 use towpath_kube::Suspension;
 
-const MOST_OPEN_RUNS: u32 = 5000;
+const MAX_OPEN_RUNS: u32 = 5000;
 /// Failed runs and repairs are sought among this many of the newest.
 const RECENT: u32 = 200;
 
@@ -101,7 +101,7 @@ impl Operation for GetBoard {
         let open = RunFilter { only_open: true, ..any.clone() };
         let past = async {
             tokio::try_join!(
-                history.runs(&open, None, MOST_OPEN_RUNS),
+                history.runs(&open, None, MAX_OPEN_RUNS),
                 history.runs(&any, None, RECENT),
                 history.events_before(None, RECENT)
             )

@@ -15,7 +15,7 @@ use towpath_delivery::history::{Evaluation, Run, WorkflowRecord};
 const EARLIER_EVALUATIONS: usize = 9;
 /// Of each step, on a run's page.
 const LAST_LINES: usize = 200;
-const MOST_LOG_PAGES: usize = 8;
+const MAX_LOG_PAGES: usize = 8;
 
 pub async fn show(visit: &Visit) -> Answer<Page> {
     let run = visit.call(GetRun { project: visit.project(), id: visit.fields.text("id") }).await?;
@@ -79,7 +79,7 @@ fn charted(own: (&Run, &Evaluation), earlier: &[Run]) -> Value {
 
 async fn log(visit: &Visit, workflow: &WorkflowRecord, last_lines: usize) -> Value {
     let (mut parts, mut problems, mut after) = (Vec::new(), Vec::new(), None);
-    for _ in 0..MOST_LOG_PAGES {
+    for _ in 0..MAX_LOG_PAGES {
         match visit.call(ReadLog { project: visit.project(), id: workflow.id.clone(), after: after.take() }).await {
             Ok(page) => {
                 parts.extend(page.parts);

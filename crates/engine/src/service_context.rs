@@ -8,8 +8,10 @@ use super::unit::{Unit, UnitId};
 use towpath_config::{ClusterRef, Project};
 use towpath_core::object::{ObjectId, ServiceId};
 use towpath_crds::{Hold, InventoryEntry, Role, SyncState};
-use towpath_kube::{Catalog, Suspension};
-use towpath_plan::{DroppedSecret, Foundation, Replacement, Rival, SharedHolds, Surroundings, is_foundation};
+use towpath_kube::{Discovery, Suspension};
+use towpath_plan::{
+    DroppedSecret, OtherDeclarer, Prerequisite, Replacement, ServiceContext, SharedHolds, is_prerequisite,
+};
 
 pub struct Neighbourhood<'a> {
     pub project: &'a Project,
@@ -17,7 +19,7 @@ pub struct Neighbourhood<'a> {
     pub index: &'a Index,
     /// The UID of the cluster that the service is meant for.
     pub cluster: &'a str,
-    pub catalog: &'a Catalog,
+    pub discovery: &'a Discovery,
     pub is_here: &'a dyn Fn(&Unit) -> bool,
     /// Whether a service will be left as it is: suspended, or outside the command's scope.
     pub is_passive: &'a dyn Fn(&ServiceId) -> bool,
@@ -29,18 +31,18 @@ pub struct Neighbourhood<'a> {
 }
 
 impl Neighbourhood<'_> {
-    pub fn around(&self, id: &UnitId, unit: &Unit) -> Surroundings {
+    pub fn around(&self, id: &UnitId, unit: &Unit) -> ServiceContext {
         let stage = &id.service.stage;
         let dropped: Vec<ObjectId> = unit.dropped().map(|entry| entry.id()).collect();
         let declared = unit.declared().into_iter().flat_map(|declared| declared.ids.iter());
-        let containers = dropped.iter().filter(|object| is_foundation(&object.kind));
+        let containers = dropped.iter().filter(|object| is_prerequisite(&object.kind));
         let scaled = self.index.autoscaled.get(self.cluster);
         let spent = |job: &ObjectId| Some((job.clone(), self.index.spent_jobs.get(self.cluster)?.get(job)?.clone()));
         let replacement = self.index.replacements.awaited_by(id, unit, self.units, self.is_passive);
         // The hold is about a possible rename, and confirming it says that there is none.
         let may_be_renamed = unit.placement.is_none() && !matches!(replacement, Some(Replacement::Held(_)));
         let doubt = |object: &ObjectId| Some((object.clone(), self.doubt(id, may_be_renamed, object)?));
-        Surroundings {
+        ServiceContext {
             replacement,
             dropped_uids: if dropped.is_empty() { Arc::default() } else { self.index.dropped_uids.clone() },
             dropped_secrets: self.dropped_secrets(unit),
@@ -85,9 +87,9 @@ impl Neighbourhood<'_> {
         secrets
     }
 
-    fn rivals(&self, me: &UnitId, object: &ObjectId) -> Option<Vec<Rival>> {
+    fn rivals(&self, me: &UnitId, object: &ObjectId) -> Option<Vec<OtherDeclarer>> {
         let claimants = self.index.claims.get(self.cluster)?.get(object)?.iter().filter(|id| *id != me);
-        let rival = |(id, unit): (&UnitId, &Unit)| Rival {
+        let rival = |(id, unit): (&UnitId, &Unit)| OtherDeclarer {
             service: id.service.clone(),
             has_applied: unit
                 .inventory()
@@ -98,7 +100,7 @@ impl Neighbourhood<'_> {
                 None => id.service.is_stage() && object.kind.is_namespace(),
             },
         };
-        let rivals: Vec<Rival> = claimants.filter_map(|id| self.units.get_key_value(id)).map(rival).collect();
+        let rivals: Vec<OtherDeclarer> = claimants.filter_map(|id| self.units.get_key_value(id)).map(rival).collect();
         (!rivals.is_empty()).then_some(rivals)
     }
 
@@ -129,24 +131,24 @@ impl Neighbourhood<'_> {
             // A kept Secret waits for claims that only the Namespace's delete takes away.
             let occupies = |entry: &&InventoryEntry| entry.role != Role::Ceded && !entry.is_kept_for_claims();
             let mut objects = unit.inventory().iter().filter(occupies).map(|entry| entry.id());
-            Some((id.service.clone(), objects.find(|object| self.catalog.takes_along(container, object))?))
+            Some((id.service.clone(), objects.find(|object| self.discovery.takes_along(container, object))?))
         })
     }
 
-    fn coming(&self, me: &UnitId, unit: &Unit) -> BTreeMap<Foundation, ServiceId> {
+    fn coming(&self, me: &UnitId, unit: &Unit) -> BTreeMap<Prerequisite, ServiceId> {
         let Some(declared) =
             unit.declared().filter(|declared| declared.rendered.is_some() && !self.index.founders.is_empty())
         else {
             return BTreeMap::new();
         };
-        let needs: BTreeSet<Foundation> = declared.ids.iter().flat_map(Foundation::under).collect();
-        let will_bring = |id: &UnitId, need: &Foundation| {
+        let needs: BTreeSet<Prerequisite> = declared.ids.iter().flat_map(Prerequisite::under).collect();
+        let will_bring = |id: &UnitId, need: &Prerequisite| {
             let founder = self.units.get(id).filter(|unit| (self.is_here)(unit)).and_then(Unit::declared);
             id != me
                 && !(self.is_passive)(&id.service)
-                && founder.is_some_and(|founder| founder.foundations.contains(need))
+                && founder.is_some_and(|founder| founder.prerequisites.contains(need))
         };
-        let with_founder = |need: Foundation| {
+        let with_founder = |need: Prerequisite| {
             let founder = self.index.founders.get(&need)?.iter().rfind(|id| will_bring(id, &need))?;
             Some((need, founder.service.clone()))
         };
@@ -188,7 +190,7 @@ impl Neighbourhood<'_> {
         let (going, _) = dependents.iter().filter_map(|id| self.units.get_key_value(id)).find(|(id, unit)| {
             // A hold for a replacement ends by itself, and its service then has all its objects still to remove.
             let replacement = self.index.replacements.awaited_by(id, unit, self.units, self.is_passive);
-            let has_more_to_remove = replacement != unit.surroundings.replacement
+            let has_more_to_remove = replacement != unit.service_context.replacement
                 || unit.has_more_to_remove(&self.index.holds(id, unit), self.confirmed);
             has_more_to_remove && !(self.is_passive)(&id.service)
         })?;

@@ -17,7 +17,7 @@ use towpath_core::problem::Result;
 use towpath_crds::SYSTEM_NAMESPACE;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ledger {
+pub struct ProjectState {
     facts: BTreeMap<String, Value>,
 }
 
@@ -86,7 +86,7 @@ pub struct Confirmation {
     pub services: BTreeSet<(String, String)>,
 }
 
-/// How long a preview stage stays. While the ledger has one, only the preview's own engine touches that stage.
+/// How long a preview stage stays. While the project state has one, only the preview's own engine touches that stage.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PreviewTerm {
@@ -96,7 +96,7 @@ pub struct PreviewTerm {
     pub expires: DateTime<Utc>,
 }
 
-impl Ledger {
+impl ProjectState {
     pub const APPLIED: &str = "applied";
     /// The last commit that was followed by one that does not descend from it.
     pub const ABANDONED: &str = "abandoned";
@@ -147,17 +147,17 @@ impl Ledger {
         Ok(found.as_ref().map(Self::of_object).unwrap_or_default())
     }
 
-    /// The ledger of every project on the cluster, by the project's name.
+    /// The project state of every project on the cluster, by the project's name.
     pub async fn read_all(home: &Cluster) -> Result<BTreeMap<String, Self>> {
         let query = Query::within(SYSTEM_NAMESPACE).labelled(PROJECT_LABEL);
-        let mut ledgers = BTreeMap::new();
+        let mut project_states = BTreeMap::new();
         for config_map in home.objects(Self::resource()).list(&query).await? {
             let project = config_map.label(PROJECT_LABEL).unwrap_or_default();
             if config_map.name() == Self::name(project) {
-                ledgers.insert(project.to_owned(), Self::of_object(&config_map));
+                project_states.insert(project.to_owned(), Self::of_object(&config_map));
             }
         }
-        Ok(ledgers)
+        Ok(project_states)
     }
 
     /// Sets each fact, and removes those that are `null`.

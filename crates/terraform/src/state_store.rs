@@ -13,10 +13,10 @@ use towpath_config::packing::LARGEST_PART;
 use towpath_core::digest::{Digest, HashKey, Hasher};
 use towpath_core::object::{self, Object};
 use towpath_core::problem::{Problem, Result};
-use towpath_kube::tenant::VAULT_ANNOTATION;
+use towpath_kube::tenant::STATE_STORE_ANNOTATION;
 use towpath_kube::{Cluster, Lease, Objects, Query, Resource};
 
-pub const VAULT_NAMESPACE: &str = "towpath-terraform";
+pub const STATE_STORE_NAMESPACE: &str = "towpath-terraform";
 pub(super) const RUNNER_ACCOUNT: &str = "runner";
 /// On everything that belongs to one state, but for what Terraform's backend makes.
 pub(super) const OWNER_LABEL: &str = "towpath.dev/state";
@@ -25,9 +25,9 @@ const ARCHIVE_LABEL: &str = "towpath.dev/archive";
 /// A run reports how many parts its archives have, and could name any number.
 const MAX_PARTS: usize = 1000;
 
-/// The part of the vault that belongs to one state.
+/// The part of the state store that belongs to one state.
 #[derive(Clone, Copy)]
-pub struct Vault<'a> {
+pub struct StateStore<'a> {
     pub home: &'a Cluster,
     pub namespace: &'a str,
     pub key: &'a str,
@@ -40,7 +40,7 @@ pub struct Archive {
     parts: usize,
 }
 
-/// Inputs as the vault has them, which needs neither their repository nor their Secrets.
+/// Inputs as the state store has them, which needs neither their repository nor their Secrets.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Stored {
     pub module: Archive,
@@ -81,23 +81,23 @@ impl Inputs {
     }
 }
 
-impl<'a> Vault<'a> {
-    /// A module may use any service account of its vault, so each tenant has one of its own.
+impl<'a> StateStore<'a> {
+    /// A module may use any service account of its state store, so each tenant has one of its own.
     pub fn namespace_of(state: &Value) -> String {
-        Self::namespace_for(state.annotation(VAULT_ANNOTATION))
+        Self::namespace_for(state.annotation(STATE_STORE_ANNOTATION))
     }
 
     /// `tenant` is the project's name, if that has bounds.
     pub fn namespace_for(tenant: Option<&str>) -> String {
         match tenant {
-            Some(project) if project.len() <= 45 => format!("{VAULT_NAMESPACE}-{project}"),
-            Some(project) => format!("{VAULT_NAMESPACE}-{}", Digest::of(project).short(32)),
-            None => VAULT_NAMESPACE.to_owned(),
+            Some(project) if project.len() <= 45 => format!("{STATE_STORE_NAMESPACE}-{project}"),
+            Some(project) => format!("{STATE_STORE_NAMESPACE}-{}", Digest::of(project).short(32)),
+            None => STATE_STORE_NAMESPACE.to_owned(),
         }
     }
 
     pub fn is_namespace(name: &str) -> bool {
-        name.strip_prefix(VAULT_NAMESPACE).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+        name.strip_prefix(STATE_STORE_NAMESPACE).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
     }
 
     /// By name, so that an object that is made again finds its state.
@@ -137,7 +137,7 @@ impl<'a> Vault<'a> {
         Self::state_secret_of(self.key)
     }
 
-    /// The key of the state that a Secret of the vault belongs to.
+    /// The key of the state that a Secret of the state store belongs to.
     pub fn key_in(secret: &Value) -> Option<&str> {
         secret.label(OWNER_LABEL).or(secret.name().strip_prefix(STATE_PREFIX))
     }
@@ -173,9 +173,9 @@ impl<'a> Vault<'a> {
         Ok(Some((parse_record(&secret)?, secret)))
     }
 
-    /// The same for every state in the namespaces that `vaults` selects.
-    pub async fn records<T: DeserializeOwned>(home: &Cluster, vaults: Query) -> Result<Vec<(T, Value)>> {
-        let query = vaults.labelled(format!("{OWNER_LABEL},!{ARCHIVE_LABEL},!{STEP_LABEL}"));
+    /// The same for every state in the namespaces that `state_stores` selects.
+    pub async fn records<T: DeserializeOwned>(home: &Cluster, state_stores: Query) -> Result<Vec<(T, Value)>> {
+        let query = state_stores.labelled(format!("{OWNER_LABEL},!{ARCHIVE_LABEL},!{STEP_LABEL}"));
         let mut secrets = home.objects(Resource::secrets()).list(&query).await?;
         secrets.retain(|secret| Self::key_of_record(secret).is_some());
         secrets.into_iter().map(|secret| Ok((parse_record(&secret)?, secret))).collect()

@@ -13,7 +13,7 @@ const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGrou
                           application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
 
 #[derive(Default, PartialEq, Eq)]
-pub struct Catalog {
+pub struct Discovery {
     pub version: String,
     /// Each kind's versions, the preferred one first.
     kinds: BTreeMap<GroupKind, Vec<Resource>>,
@@ -28,7 +28,7 @@ pub enum Lookup<'a> {
     Unknown,
 }
 
-impl Catalog {
+impl Discovery {
     fn add(&mut self, discovery: &Value) {
         for group in discovery.items("/items") {
             for version in group.items("/versions") {
@@ -110,19 +110,19 @@ impl Catalog {
 
 impl Cluster {
     /// Keeps the same `Arc` while nothing has changed.
-    pub async fn discover(&self) -> Result<Arc<Catalog>, ApiError> {
+    pub async fn discover(&self) -> Result<Arc<Discovery>, ApiError> {
         let get = |path, media| self.request(Method::GET, path, media, None);
         let (version, core, groups) =
             tokio::try_join!(get("/version", "application/json"), get("/api", AGGREGATED), get("/apis", AGGREGATED))?;
-        let mut catalog = Catalog { version: version.text("/gitVersion").to_owned(), ..Catalog::default() };
-        catalog.add(&core);
-        catalog.add(&groups);
-        if catalog.kinds.is_empty() {
+        let mut discovery = Discovery { version: version.text("/gitVersion").to_owned(), ..Discovery::default() };
+        discovery.add(&core);
+        discovery.add(&groups);
+        if discovery.kinds.is_empty() {
             return Err(self.silent("it lists no kinds; Towpath needs Kubernetes 1.27 or later"));
         }
-        let mut current = self.catalog.write().unwrap_or_else(PoisonError::into_inner);
-        if **current != catalog {
-            *current = Arc::new(catalog);
+        let mut current = self.discovery.write().unwrap_or_else(PoisonError::into_inner);
+        if **current != discovery {
+            *current = Arc::new(discovery);
         }
         Ok(current.clone())
     }

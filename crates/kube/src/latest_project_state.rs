@@ -1,0 +1,34 @@
+//! Reads a project's project state for those who must not miss a suspension. A watch can stall without any sign of it.
+
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::{Cluster, ProjectState};
+use towpath_core::problem::Result;
+
+pub struct LatestProjectState {
+    home: Cluster,
+    project: String,
+    /// The last answer, with the time at which it was requested.
+    last: Mutex<Option<(Instant, ProjectState)>>,
+}
+
+impl LatestProjectState {
+    pub fn new(home: &Cluster, project: &str) -> Self {
+        Self { home: home.with_own_queue(), project: project.to_owned(), last: Mutex::default() }
+    }
+
+    /// Returns a project state that has every write from before `time`. Callers who ask together share one request.
+    pub async fn as_of(&self, time: Instant) -> Result<ProjectState> {
+        let mut last = self.last.lock().await;
+        if let Some((requested, project_state)) = &*last
+            && *requested >= time
+        {
+            return Ok(project_state.clone());
+        }
+        let requested = Instant::now();
+        let project_state = ProjectState::read(&self.home, &self.project).await?;
+        *last = Some((requested, project_state.clone()));
+        Ok(project_state)
+    }
+}
