@@ -47,6 +47,8 @@ fn a_plan_works_on_a_cluster_that_has_never_seen_towpath_and_leaves_no_trace() {
     let world = second.world();
     world.kubectl("delete crd stagedservices.towpath.dev --ignore-not-found").ok();
     world.kubectl("-n towpath-system delete secret towpath-hash-key --ignore-not-found").ok();
+    // An earlier test may have left a Terraform state behind, which `status` would list.
+    world.kubectl("-n towpath-terraform delete secrets --all").ok();
     world.service("web", &[config_map("web", "1")]);
     world.towpath("plan").ok().says("Plan: 2 to create.");
     world.towpath("status").ok().says("manages nothing");
@@ -106,10 +108,11 @@ fn text_from_the_repository_cannot_drive_the_terminal() {
 fn each_promise_in_the_safety_page_names_a_test_that_exists() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let page = fs::read_to_string(root.join("docs/safety.md")).unwrap();
-    let tests: Vec<(&str, &str)> = page.split('`').filter_map(|code| code.split_once("::")).collect();
+    let tests: Vec<(&str, &str)> = page.split('`').filter_map(|code| code.rsplit_once("::")).collect();
     assert!(tests.len() > 30);
     for (module, name) in tests {
-        let source = fs::read_to_string(root.join(format!("tests/integration/{module}.rs"))).unwrap();
+        let file = format!("tests/integration/{}.rs", module.replace("::", "/"));
+        let source = fs::read_to_string(root.join(file)).unwrap();
         assert!(source.contains(&format!("fn {name}()")), "{module}::{name}");
     }
 }

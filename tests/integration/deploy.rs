@@ -82,7 +82,7 @@ fn the_ingress_needs_tls_and_publishes_every_route_but_the_metrics_and_the_readi
             route == path || (rule["pathType"] == "Prefix" && route.starts_with(&below))
         })
     };
-    let found = in_root(r#"grep -rhoE route\("/[^"]* src/server src/web"#, "").ok().stdout;
+    let found = in_root(r#"grep -rhoE route\("/[^"]* crates/server/src"#, "").ok().stdout;
     let routes: Vec<&str> = found.lines().map(|line| line.split_once('"').unwrap().1).collect();
     assert!(routes.contains(&"/metrics") && routes.contains(&"/sign-in"));
     for route in routes.into_iter().chain(["/api/v1/projects"]) {
@@ -101,8 +101,8 @@ fn the_alerts_pass_their_tests_and_the_manual_explains_each() {
     for name in names {
         assert!(manual.contains(&format!("`{name}`")) && tests.contains(&format!("alertname: {name}")), "{name}");
     }
-    if in_root("which promtool", "").code != Some(0) {
-        return eprintln!("skipped: there is no promtool");
+    if !has_program("promtool") {
+        return;
     }
     in_root(&format!("promtool check rules --lint-fatal {rules}"), "").ok();
     in_root("promtool test rules deploy/alerts.test.yaml", "").ok();

@@ -107,7 +107,7 @@ impl Drop for Installation<'_> {
 #[test]
 fn the_chart_delivers_a_tag_manages_itself_and_goes_without_the_workloads() {
     if setting("TOWPATH_SANDBOX_MODE") != "node" {
-        return eprintln!("skipped: only the sandbox's own node has a way to Gitea");
+        return skip("only the sandbox's own node has a way to Gitea");
     }
     let site = Forged::new(&["dev: deployment"], |site| {
         site.chart("banner", "", &[config_map("banner", "by Helm")]);

@@ -28,7 +28,11 @@ impl Volume {
         let folder = world.home().join("data");
         std::fs::create_dir(&folder).unwrap();
         let is_mounted = world.run(&format!("mount -t tmpfs -o size=16m tmpfs {}", folder.display())).code == Some(0);
-        is_mounted.then(|| Self(folder)).or_else(|| (eprintln!("skipped: only root can make a volume to fill"), None).1)
+        if !is_mounted {
+            skip("only root can make a volume to fill");
+            return None;
+        }
+        Some(Self(folder))
     }
 }
 

@@ -8,6 +8,7 @@ pub mod objects;
 mod run;
 mod sandbox;
 mod server;
+mod settings;
 mod site;
 mod stand_in;
 mod terraform;
@@ -21,11 +22,13 @@ pub use host::{Host, free_address};
 pub use http::{Answer, Http, Request};
 pub use objects::*;
 pub use run::{Run, run};
-pub use sandbox::{Fresh, Gitea, Second, corpus, has_node, in_checkout};
+pub use sandbox::{Fresh, Gitea, Second, has_node, in_checkout};
 pub use server::{Background, Relay};
+pub use settings::setting;
 pub use site::{Site, TOKEN};
 pub use stand_in::StandIn;
 pub use terraform::{MODULE, Yard, custom_resource};
+pub use towpath_testkit::{corpus, has_program, skip};
 pub use world::World;
 
 #[track_caller]
@@ -38,8 +41,4 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         // Most looks start a program, which takes the processor from what is awaited.
         pause = (pause * 3 / 2).min(Duration::from_millis(700));
     }
-}
-
-pub fn setting(name: &str) -> String {
-    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run the tests with scripts/test"))
 }

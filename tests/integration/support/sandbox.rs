@@ -1,25 +1,17 @@
-//! What `scripts/test` has started, and the corpus.
+//! The clusters and the Gitea that `scripts/sandbox` runs for the tests.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Run, World, run, setting};
+use super::{Run, World, run, setting, skip};
 
 pub fn has_node() -> bool {
     let has_node = setting("TOWPATH_SANDBOX_MODE") != "control-plane";
     if !has_node {
-        eprintln!("skipped: the sandbox has no node");
+        skip("the sandbox has no node");
     }
     has_node
-}
-
-pub fn corpus(path: &str) -> Option<PathBuf> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/corpus").join(path);
-    if !folder.exists() {
-        eprintln!("skipped: there is no corpus at {}", folder.display());
-    }
-    folder.exists().then_some(folder)
 }
 
 /// The second control plane. One test has it at a time, and may break or stop it.
