@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::helmignore::HelmIgnore;
 use super::settings::HelmSettings;
 use super::values::merge;
 use super::view::{Settings, View, child, is_document, join};
@@ -129,6 +130,24 @@ impl Chart {
         Ok(chart)
     }
 
+    /// Reads the files of the chart or local dependency in `folder`, which goes to `inside` within this chart.
+    ///
+    /// A file that cannot be read, such as a Git LFS pointer, is left out if a `.helmignore` excludes it. Excluded
+    /// files that can be read stay, because they are part of the digest of every chart that is already deployed.
+    fn read_folder(&self, view: &View, folder: &str, inside: &str) -> Result<Vec<SourceFile>> {
+        let own_rules = HelmIgnore::read(view, folder);
+        let root_rules = HelmIgnore::read(view, &self.origin);
+        let is_excluded = |path: &str| {
+            let name = path[folder.len()..].trim_start_matches('/');
+            own_rules.excludes(name) || root_rules.excludes(&child(inside, name))
+        };
+        view.files_skipping_unreadable(
+            folder,
+            &|name, _| !name.starts_with("._") && !name.starts_with(".#"),
+            &is_excluded,
+        )
+    }
+
     fn add(&mut self, view: &View, folder: &str, inside: &str, depth: usize) -> Result<()> {
         let missing = || Problem::new(format!("there is no chart in {folder}")).hint("mend the path");
         let manifest = view.yaml_file(folder, "Chart")?.ok_or_else(missing)?;
@@ -140,7 +159,7 @@ impl Chart {
         // This refuses a values.yaml beside a values.yml, which would get the same name below.
         view.yaml_file(folder, "values")?;
         let first = self.files.len();
-        for file in view.files(folder, &|name, _| !name.starts_with("._") && !name.starts_with(".#"))? {
+        for file in self.read_folder(view, folder, inside)? {
             let name = file.path[folder.len()..].trim_start_matches('/');
             // Helm would pass over values.yml without a word.
             let name = if matches!(name, "Chart.yml" | "values.yml") {
@@ -226,4 +245,46 @@ pub fn chart_name(chart: &[SourceFile]) -> Option<String> {
     let root =
         chart.iter().find(|file| file.path == "Chart.yaml")?.text().ok()?.lenient_document(&mut Vec::new()).ok()??;
     root.get("name")?.as_typed().map(str::to_owned)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::snapshot_of;
+
+    const POINTER: &str = "version https://git-lfs.github.com/spec/v1\n\
+        oid sha256:4d7a214614ab2935c943f9e0ff69d22eadbb8f32b1258daaa5e2ca24d17e2393\nsize 12345\n";
+
+    fn paths_in_chart(files: &[(&str, &str)]) -> Result<Vec<String>> {
+        let snapshot = snapshot_of(files);
+        let chart = Chart::local(&View::new(&snapshot, None), "web")?;
+        Ok(chart.files.into_iter().map(|file| file.path).collect())
+    }
+
+    #[test]
+    fn an_lfs_pointer_is_left_out_only_if_helmignore_excludes_it() {
+        let with_rules = |rules| {
+            paths_in_chart(&[
+                ("web/Chart.yaml", "name: web"),
+                ("web/.helmignore", rules),
+                ("web/docs/logo.png", POINTER),
+                ("web/docs/notes.md", "An excluded file that can be read still counts towards the digest."),
+            ])
+        };
+        assert_eq!(with_rules("docs/").unwrap(), [".helmignore", "Chart.yaml", "docs/notes.md"]);
+        assert!(with_rules("*.md").unwrap_err().message.contains("Git LFS pointer"));
+    }
+
+    #[test]
+    fn a_local_dependency_goes_by_its_own_helmignore_and_by_its_parents() {
+        for rules_file in ["web/.helmignore", "lib/.helmignore"] {
+            let paths = paths_in_chart(&[
+                ("web/Chart.yaml", "dependencies: [{name: lib, repository: 'file://../lib'}]"),
+                ("lib/Chart.yaml", "name: lib"),
+                ("lib/logo.png", POINTER),
+                (rules_file, "*.png"),
+            ]);
+            assert!(paths.unwrap().contains(&"charts/dependency-1/Chart.yaml".to_owned()), "{rules_file}");
+        }
+    }
 }

@@ -12,6 +12,7 @@ pub mod definitions;
 mod dependencies;
 pub mod encrypted;
 mod folders;
+mod helmignore;
 mod infrastructure;
 mod inputs;
 mod kustomization;
@@ -33,6 +34,8 @@ mod slo;
 mod stage;
 mod targets;
 mod task_files;
+#[cfg(test)]
+mod testing;
 pub mod triggers;
 mod units;
 mod unread;

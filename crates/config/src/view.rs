@@ -18,12 +18,6 @@ pub struct View<'a> {
     from_commit: Vec<String>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum OnUnreadable {
-    Fail,
-    Skip,
-}
-
 /// One of Towpath's own files, with the means to point into it.
 pub struct Settings<T> {
     pub value: T,
@@ -192,14 +186,15 @@ impl<'a> View<'a> {
 
     /// The files at any depth below a folder, in order. `wanted` is asked about each name, and told if it is a file's.
     pub fn files(&self, folder: &str, wanted: &dyn Fn(&str, bool) -> bool) -> Result<Vec<SourceFile>> {
-        self.walk(folder, wanted, OnUnreadable::Fail)
+        self.files_skipping_unreadable(folder, wanted, &|_| false)
     }
 
-    fn walk(
+    /// Works as `files` does, but leaves out an entry that cannot be read if `may_skip` accepts its path.
+    pub(crate) fn files_skipping_unreadable(
         &self,
         folder: &str,
         wanted: &dyn Fn(&str, bool) -> bool,
-        on_unreadable: OnUnreadable,
+        may_skip: &dyn Fn(&str) -> bool,
     ) -> Result<Vec<SourceFile>> {
         let (mut files, mut weight) = (Vec::new(), TreeSize::default());
         let mut pending: Vec<_> =
@@ -211,7 +206,7 @@ impl<'a> View<'a> {
                     Entry::File(_) | Entry::Folder(_) => Some(entry.clone()),
                     _ if !wanted(name, true) && !wanted(name, false) => None,
                     Entry::Unreadable(_) if !wanted(name, true) && name.contains('.') => None,
-                    _ if on_unreadable == OnUnreadable::Skip && self.resolve(&path).is_err() => None,
+                    _ if may_skip(&path) && self.resolve(&path).is_err() => None,
                     _ => self.resolve(&path)?.map(|(_, entry)| entry),
                 };
                 match entry {
@@ -235,7 +230,7 @@ impl<'a> View<'a> {
     /// The files below a folder that can be read, less the hidden ones. It is for checks that span many services,
     /// which one service's unreadable file must not switch off.
     pub fn readable_files(&self, folder: &str) -> Vec<SourceFile> {
-        self.walk(folder, &|name, _| !name.starts_with('.'), OnUnreadable::Skip).unwrap_or_default()
+        self.files_skipping_unreadable(folder, &|name, _| !name.starts_with('.'), &|_| true).unwrap_or_default()
     }
 
     /// All of them but what tools leave behind, named from that folder.
