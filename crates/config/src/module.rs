@@ -47,11 +47,7 @@ impl Module {
             let code: Vec<&SourceFile> =
                 found.iter().filter(|file| parent(&file.path) == folder && is_code(&file.path)).collect();
             if code.is_empty() {
-                let problem = Problem::new(format!(
-                    "there is no .tf file in {}",
-                    if folder.is_empty() { "the repository's root" } else { &folder }
-                ));
-                return Err(problem.at(named_at).hint("mend the module's path, or add one"));
+                return Err(no_code_in(view, &folder).at(named_at));
             }
             for (file, (line, source)) in
                 code.iter().flat_map(|file| relative_sources(file).into_iter().map(move |source| (file, source)))
@@ -136,6 +132,17 @@ impl Module {
     }
 }
 
+/// Explains why a module's folder has no code. Adding files to the branch cannot repair a version that lacks them.
+fn no_code_in(view: &View, folder: &str) -> Problem {
+    let is_pinned = view.commit_for(folder).is_some();
+    if is_pinned && matches!(view.folder(folder), Ok(None)) {
+        return Problem::new(format!("this version does not have the folder {folder}"))
+            .hint("push the folder, then publish and pin a new version");
+    }
+    let place = if folder.is_empty() { "the repository's root" } else { folder };
+    Problem::new(format!("there is no .tf file in {place}")).hint("mend the module's path, or add one")
+}
+
 fn as_json(file: &SourceFile) -> Option<Value> {
     file.path.ends_with(".json").then(|| serde_json::from_slice(&file.blob.bytes).unwrap_or_default())
 }
@@ -177,4 +184,53 @@ fn relative_sources(file: &SourceFile) -> Vec<(u32, String)> {
     }
     sources.retain(|(_, source)| source.starts_with("./") || source.starts_with("../"));
     sources
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::process::Command;
+
+    use super::*;
+    use crate::testing::snapshot_of;
+    use towpath_git::Origin;
+
+    const ROOT_MODULE: &str = "module \"m\" {\n  source = \"../modules/m\"\n}\n";
+
+    #[test]
+    fn a_version_that_lacks_a_relative_module_asks_for_a_new_version() {
+        let folder = tempfile::tempdir().unwrap();
+        let git = |arguments: &str| {
+            let settings = "-c user.name=a -c user.email=a@example.com -c commit.gpgsign=false";
+            let arguments = settings.split(' ').chain(arguments.split(' '));
+            let output = Command::new("git").args(arguments).current_dir(folder.path()).output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+            String::from_utf8(output.stdout).unwrap().trim().to_owned()
+        };
+        let write = |parent: &str, text: &str| {
+            fs::create_dir_all(folder.path().join(parent)).unwrap();
+            fs::write(folder.path().join(parent).join("main.tf"), text).unwrap();
+        };
+        git("init");
+        write(".keptn", ROOT_MODULE);
+        git("add .");
+        git("commit -m first");
+        let version = git("rev-parse HEAD");
+        write("modules/m", "");
+
+        let snapshot = Origin::new(folder.path().to_str().unwrap(), None, folder.path()).snapshot().unwrap();
+        assert!(Module::gather(&View::new(&snapshot, None), ".keptn").is_ok());
+        let mut at_version = View::new(&snapshot, Some(&version));
+        at_version.take_from_commit("");
+        let problem = Module::gather(&at_version, ".keptn").err().unwrap();
+        assert_eq!(problem.message, "this version does not have the folder modules/m");
+        assert_eq!(problem.hint.as_deref(), Some("push the folder, then publish and pin a new version"));
+    }
+
+    #[test]
+    fn a_head_that_lacks_a_relative_module_asks_for_its_code() {
+        let snapshot = snapshot_of(&[("root/main.tf", ROOT_MODULE)]);
+        let problem = Module::gather(&View::new(&snapshot, None), "root").err().unwrap();
+        assert_eq!(problem.message, "there is no .tf file in modules/m");
+    }
 }

@@ -76,7 +76,8 @@ impl<'a> View<'a> {
         self.from_commit.push(folder.to_owned());
     }
 
-    fn commit_for(&self, path: &str) -> Option<&str> {
+    /// Returns the commit that `path` is read from, or `None` if it is read from the head.
+    pub(crate) fn commit_for(&self, path: &str) -> Option<&str> {
         self.commit.filter(|_| self.from_commit.iter().any(|folder| is_within(path, folder)))
     }
 
