@@ -176,10 +176,8 @@ impl Project {
                 found.extend(self.services.get(service).cloned());
             }
         }
-        let may_be_shared = |path: &String| !is_within(path, CONFIG_FOLDER) || module::is_code(path);
-        if paths.iter().any(may_be_shared) {
-            found.extend(self.services.iter().filter(|service| self.has_source_among(service, paths)).cloned());
-        }
+        // A shared module or a `source.path` can be anywhere, also under `.keptn`, and can hold files of any type.
+        found.extend(self.services.iter().filter(|service| self.has_source_among(service, paths)).cloned());
         found
     }
 
@@ -205,4 +203,26 @@ pub fn first_problem(problems: Vec<Problem>) -> Problem {
     let first =
         problems.into_iter().min_by_key(|problem| problem.severity).unwrap_or_else(|| Problem::new("it failed"));
     if more == 0 { first } else { Problem { message: format!("{} (and {more} more)", first.message), ..first } }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::{SHIPYARD, snapshot_of};
+
+    #[test]
+    fn any_file_of_a_shared_module_belongs_to_the_services_that_use_the_module() {
+        let project = crate::load(snapshot_of(&[
+            SHIPYARD,
+            (".keptn/services/db/terraform/main.tf", "module \"m\" {\n source = \"../../../modules/m\"\n}"),
+            (".keptn/services/dns/terraform/main.tf", ""),
+            (".keptn/modules/m/main.tf", ""),
+            (".keptn/modules/m/templates/init.tftpl", ""),
+        ]))
+        .unwrap();
+        let services_with = |path: &str| Vec::from_iter(project.services_with(&[path.to_owned()]));
+
+        assert_eq!(services_with(".keptn/modules/m/main.tf"), ["db"]);
+        assert_eq!(services_with(".keptn/modules/m/templates/init.tftpl"), ["db"]);
+        assert!(services_with(".keptn/modules/other/init.tftpl").is_empty());
+    }
 }
