@@ -1,6 +1,7 @@
 //! Gathers a Terraform module, with the modules that it refers to by relative paths.
 
 mod code_variables;
+mod file_paths;
 mod hcl;
 mod variables_files;
 

@@ -1,13 +1,19 @@
-//! Finds the variables of a module that decide what a plan executes, or where it sends its credentials.
+//! Finds the variables of a module that decide what a plan executes, what it reads, or where it sends its credentials.
 //!
-//! Those are the ones that reach a module's source, the `terraform` block, a provider block or an `external` data
-//! source. They may get there through locals, other resources, or the arguments of a module.
+//! Those are the ones that reach a module's source, the `terraform` block, a provider block, the path of a file that a
+//! function reads, or one of `SENSITIVE_DATA_SOURCES`. They may get there through locals, other resources, or the
+//! arguments of a module.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::file_paths::references_in_paths;
 use super::hcl::{Body, Item};
 use super::{Module, is_code};
 use crate::view::{join, parent};
+
+/// During a plan, these run a program, or read whichever state, URL or file their arguments name.
+const SENSITIVE_DATA_SOURCES: [&str; 5] =
+    ["external", "terraform_remote_state", "http", "local_file", "local_sensitive_file"];
 
 /// What one folder's files define. Every set holds references, as `Body::references` writes them.
 #[derive(Default)]
@@ -26,8 +32,10 @@ impl Folder {
     }
 
     fn add_block(&mut self, path: &str, Item { head, body }: &Item) {
+        self.decisive.extend(references_in_paths(body));
         match head.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-            ["terraform"] | ["provider", _] | ["data" | "ephemeral", "external", _] => {
+            ["terraform"] | ["provider", _] => self.decisive.extend(body.references()),
+            ["data" | "ephemeral", kind, _] if SENSITIVE_DATA_SOURCES.contains(&kind) => {
                 self.decisive.extend(body.references());
             }
             ["data" | "ephemeral", _, _] => self.define(head.join("."), body),
@@ -144,6 +152,25 @@ mod tests {
             ("check \"c\" {\n data \"external\" \"e\" { query = var.query }\n}", "query"),
             ("locals {\n a = local.b\n b = var.host\n c = var.size\n}\nprovider \"k\" { host = local.a }", "host"),
             ("data \"a\" \"b\" { name = var.cluster }\nprovider \"k\" { host = data.a.b.endpoint }", "cluster"),
+        ] {
+            assert_eq!(found(&[("root/main.tf", text)]), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_variable_counts_where_it_decides_which_state_url_or_file_is_read() {
+        for (text, expected) in [
+            (r#"data "terraform_remote_state" "o" { config = { path = var.state } }"#, "state"),
+            (r#"data "http" "h" { url = var.url }"#, "url"),
+            (r#"data "local_file" "f" { filename = var.path }"#, "path"),
+            (r#"data "local_sensitive_file" "f" { filename = var.path }"#, "path"),
+            (r#"resource "a" "b" { input = [file(var.path), var.size] }"#, "path"),
+            (r#"output "o" { value = filebase64("${path.module}/a),${lower(var.name)}") }"#, "name"),
+            (r#"resource "a" "b" { input = templatefile(var.template, { size = var.size }) }"#, "template"),
+            (r#"resource "a" "b" { input = templatefile("init.tftpl", { size = var.size }) }"#, ""),
+            ("locals {\n p = var.path\n text = file(local.p)\n n = var.size\n}", "path"),
+            ("resource \"a\" \"b\" {\n for_each = var.paths\n input = file(each.value)\n}", "paths"),
+            (r#"resource "a" "b" { input = [for p in var.paths : file(p)] }"#, "paths"),
         ] {
             assert_eq!(found(&[("root/main.tf", text)]), expected, "{text}");
         }
