@@ -132,13 +132,13 @@ fn reachable(edges: &Edges, mut starts: Vec<SequenceId>) -> BTreeSet<SequenceId>
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use serde_json::{Value, json};
 
     use super::*;
 
     /// Each stage is `NAME: TRIGGER TRIGGER`, where a trigger is a stage, or `STAGE=RESULT`.
-    fn prerequisites_of_prod(stages: &[&str]) -> Vec<String> {
+    pub fn shipyard_of(stages: &[&str]) -> Shipyard {
         let trigger = |text: &str| match text.split_once('=') {
             Some((stage, result)) => {
                 json!({"event": format!("{stage}.delivery.finished"), "selector": {"match": {"result": result}}})
@@ -151,8 +151,11 @@ mod tests {
             json!({"name": name, "sequences": [{"name": "delivery", "triggeredOn": triggers}]})
         };
         let stages: Value = stages.iter().map(stage).collect();
-        let shipyard: Shipyard = serde_json::from_value(json!({"apiVersion": "", "spec": {"stages": stages}})).unwrap();
-        let found = shipyard.prerequisites(&SequenceId::new("prod", "delivery"));
+        serde_json::from_value(json!({"apiVersion": "", "spec": {"stages": stages}})).unwrap()
+    }
+
+    fn prerequisites_of_prod(stages: &[&str]) -> Vec<String> {
+        let found = shipyard_of(stages).prerequisites(&SequenceId::new("prod", "delivery"));
         found.into_iter().map(|prerequisite| prerequisite.id.stage).collect()
     }
 

@@ -1,5 +1,6 @@
 //! Finds and checks the workflow that runs a task.
 
+mod unreachable;
 mod unrunnable;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,15 +1,17 @@
 //! Finds the tasks of a shipyard that nothing in the repository can run, since those fail a delivery.
 
 use super::OWN_TASKS;
+use super::unreachable::unreachable_sequences;
 use crate::{Placement, Project, Remediation, Task, View, Workflow};
 use towpath_core::problem::{Location, Problem, Severity};
 use towpath_core::wording::list;
 use towpath_core::yaml::Node;
 use towpath_git::CONFIG_FOLDER;
 
-/// One problem for each such task, naming the services among `at_head` for which it would fail.
+/// Returns one problem for each such task, naming the services among `at_head` for which it would fail, and one for
+/// each sequence whose tasks never run because it cannot start.
 pub fn unrunnable_tasks(project: &Project, at_head: &[&Placement]) -> Vec<Problem> {
-    let mut problems = Vec::new();
+    let mut problems = unreachable_sequences(project, at_head);
     for (stage, sequence) in project.shipyard.sequences() {
         for (index, task) in sequence.tasks.iter().enumerate() {
             let is_own = task.name != "get-action" && OWN_TASKS.contains(&task.name.as_str());
@@ -25,7 +27,7 @@ pub fn unrunnable_tasks(project: &Project, at_head: &[&Placement]) -> Vec<Proble
                 continue;
             }
             let problem = describe(project, &task.name, stage, &services);
-            problems.push(match locate(project, stage, &sequence.name, index) {
+            problems.push(match locate_in_sequence(project, stage, &sequence.name, "tasks", index) {
                 Some(location) => problem.at(location),
                 None => problem,
             });
@@ -69,7 +71,14 @@ fn describe(project: &Project, task: &str, stage: &str, services: &[&str]) -> Pr
     Problem { severity: Severity::Warning, ..Problem::new(message).hint(hint) }
 }
 
-fn locate(project: &Project, stage: &str, sequence: &str, task: usize) -> Option<Location> {
+/// Finds the line of one item in a sequence's list `key`.
+pub(super) fn locate_in_sequence(
+    project: &Project,
+    stage: &str,
+    sequence: &str,
+    key: &str,
+    index: usize,
+) -> Option<Location> {
     fn named<'a>(nodes: &'a [Node], name: &str) -> Option<&'a Node> {
         nodes.iter().find(|node| node.get("name").and_then(Node::as_typed) == Some(name))
     }
@@ -78,5 +87,5 @@ fn locate(project: &Project, stage: &str, sequence: &str, task: usize) -> Option
     let root = file.document().ok()??;
     let stage = named(root.get("spec")?.list("stages"), stage)?;
     let sequence = named(stage.list("sequences"), sequence)?;
-    Some(file.locate(sequence.list("tasks").get(task)?))
+    Some(file.locate(sequence.list(key).get(index)?))
 }
