@@ -1,4 +1,4 @@
-//! The `address()` of templates.
+//! Computes the result of `address()`, the template function that tells where a service can be reached.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,12 +10,12 @@ pub struct Addresses {
     pub namespace: String,
     pub cluster_domain: String,
     pub aliases: BTreeMap<String, String>,
-    /// Of the definitions that are in another one.
+    /// These are the namespaces of the definitions that are not in `namespace`.
     pub namespaces: BTreeMap<String, String>,
-    /// The parameters whose `tls.enabled` is true.
+    /// These are the names of the parameters whose `tls.enabled` is true.
     pub with_tls: BTreeSet<String>,
     pub external_address: Option<String>,
-    /// `None` where Ingresses are turned off.
+    /// This is `None` if Ingresses are turned off.
     pub ingress: Option<Ingress>,
 }
 
@@ -40,16 +40,22 @@ impl Ingress {
 }
 
 impl Addresses {
-    /// The scheme, and the host with its port.
+    /// Returns the scheme, and the host with its port. An external address is the Ingress's, else the node port's, else
+    /// the internal one.
     pub fn of(&self, service: &str, port: Option<&Port>, is_external: bool) -> (&'static str, String) {
         let has_tls = self.with_tls.contains(service.split('-').next().unwrap_or(service));
         let scheme = if has_tls { "https" } else { "http" };
-        let outer = port.filter(|_| is_external);
-        if let Some((ingress, prefix)) = self.ingress.as_ref().zip(outer.and_then(|port| port.ingress.as_ref())) {
-            return ("https", with_port(ingress.host(prefix), ingress.port.as_ref()));
-        }
-        if let Some((host, node)) = self.external_address.as_ref().zip(outer.and_then(|port| port.node.as_ref())) {
-            return (scheme, format!("{host}:{node}"));
+        if is_external && let Some(port) = port {
+            if let Some(ingress) = &self.ingress
+                && let Some(prefix) = &port.ingress
+            {
+                return ("https", with_port(ingress.host(prefix), ingress.port.as_ref()));
+            }
+            if let Some(host) = &self.external_address
+                && let Some(node_port) = &port.node
+            {
+                return (scheme, format!("{host}:{node_port}"));
+            }
         }
         let name = self.aliases.get(service).map_or(service, String::as_str);
         let namespace = self.namespaces.get(name).unwrap_or(&self.namespace);

@@ -1,24 +1,27 @@
-//! What a template could read, whichever way its conditions go. It may name too much, but never too little.
+//! Scans a Jinja template for everything that it could read, whichever way its conditions go. The result may name too
+//! much, but never too little.
 
 use std::collections::BTreeSet;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Mentions {
-    /// Each variable and function.
+    /// These are the names of all variables and functions.
     pub names: BTreeSet<String>,
-    /// Each variable with the keys that follow it, as in `db.port` and `db["port"]`.
+    /// These are the variables with the keys that follow them, as in `db.port` and `db["port"]`.
     pub paths: BTreeSet<Vec<String>>,
-    /// The paths that a filter takes, other than `default`, each with its line.
+    /// These paths go through a filter other than `default`. Each comes with its line.
     pub filtered: Vec<(Vec<String>, u32)>,
-    /// The quoted texts, among which are the templates that it includes.
+    /// These are the quoted strings, among which are the names of included templates.
     pub texts: BTreeSet<String>,
-    /// The length and the line of the longest tag, which bounds how deep an expression can be.
+    /// These are the length and the line of the longest tag. The length limits how deep an expression can be.
     pub longest_tag: (usize, u32),
 }
 
 impl Mentions {
     pub fn of(template: &str) -> Self {
-        let (mut mentions, mut rest, mut line) = (Self::default(), template, 1);
+        let mut mentions = Self::default();
+        let mut rest = template;
+        let mut line = 1;
         while let Some((before, opened)) = rest.split_once('{') {
             line += lines_in(before);
             rest = match opened.as_bytes().first() {
@@ -33,36 +36,43 @@ impl Mentions {
         mentions
     }
 
-    /// Returns what follows the tag.
+    /// Records what one tag mentions, and returns the text that follows the tag.
     fn read_tag<'a>(&mut self, mut rest: &'a str, closing: &str, line: u32) -> &'a str {
-        let (mut braces, mut previous) = (0_usize, ' ');
+        let mut braces = 0_usize;
+        let mut previous = ' ';
         let length = rest.len();
         while let Some(next) = rest.chars().next() {
             if braces == 0 && rest.starts_with(closing) {
                 break;
-            } else if let Some((text, following)) = quoted(rest) {
+            } else if let Some((text, following)) = split_quoted(rest) {
                 self.texts.insert(text.to_owned());
                 rest = following;
             } else if is_in_name(next) && matches!(previous, '.' | '|') {
-                rest = name(rest).1;
+                rest = split_name(rest).1;
             } else if is_in_name(next) {
                 rest = self.read_path(rest, line);
             } else {
-                braces = (braces + usize::from(next == '{')).saturating_sub(usize::from(next == '}'));
+                match next {
+                    '{' => braces += 1,
+                    '}' => braces = braces.saturating_sub(1),
+                    _ => {}
+                }
                 rest = &rest[next.len_utf8()..];
             }
-            previous = if next.is_whitespace() { previous } else { next };
+            if !next.is_whitespace() {
+                previous = next;
+            }
         }
         self.longest_tag = self.longest_tag.max((length - rest.len(), line));
         rest
     }
 
     fn read_path<'a>(&mut self, text: &'a str, line: u32) -> &'a str {
-        let (first, mut rest) = name(text);
+        let (first, mut rest) = split_name(text);
         let mut path = vec![first.to_owned()];
         let key_at = |rest: &'a str| match rest.strip_prefix('.') {
-            Some(rest) => Some(name(rest)).filter(|(key, rest)| !key.is_empty() && !rest.starts_with('(')),
-            None => quoted(rest.strip_prefix('[')?).and_then(|(key, rest)| Some((key, rest.strip_prefix(']')?))),
+            Some(rest) => Some(split_name(rest)).filter(|(key, rest)| !key.is_empty() && !rest.starts_with('(')),
+            None => split_quoted(rest.strip_prefix('[')?).and_then(|(key, rest)| Some((key, rest.strip_prefix(']')?))),
         };
         while let Some((key, following)) = key_at(rest) {
             path.push(key.to_owned());
@@ -89,18 +99,19 @@ fn is_in_name(letter: char) -> bool {
     letter.is_alphanumeric() || letter == '_'
 }
 
-fn name(text: &str) -> (&str, &str) {
+fn split_name(text: &str) -> (&str, &str) {
     text.split_at(text.find(|letter| !is_in_name(letter)).unwrap_or(text.len()))
 }
 
 fn tag_name(text: &str) -> &str {
-    name(text.trim_start_matches(['-', '+']).trim_start()).0
+    split_name(text.trim_start_matches(['-', '+']).trim_start()).0
 }
 
-/// The text in quotes at the start, and what follows it.
-fn quoted(text: &str) -> Option<(&str, &str)> {
+/// If `text` starts with a quoted string, returns the string's content and what follows it.
+fn split_quoted(text: &str) -> Option<(&str, &str)> {
     let quote = text.chars().next().filter(|first| matches!(first, '"' | '\''))?;
-    let (inner, mut is_escaped) = (&text[1..], false);
+    let inner = &text[1..];
+    let mut is_escaped = false;
     let end = inner.find(|letter| {
         let is_end = letter == quote && !is_escaped;
         is_escaped = letter == '\\' && !is_escaped;

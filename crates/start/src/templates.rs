@@ -1,4 +1,5 @@
-//! Jinja, with the additions that definitions use. A template reads nothing but its library and its variables.
+//! Sets up Jinja with the functions and filters that service definitions use. A template can read nothing but its
+//! library and its variables.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,11 +14,11 @@ use super::mentions::Mentions;
 
 /// One step is an instruction, or 64 bytes of data, so this bounds both time and memory.
 pub const MAX_STEPS: u64 = 500_000;
-const DEEPEST_CALL: usize = 100;
-/// Sets the names of macro files apart from those of templates, which never start with a slash.
+const MAX_CALL_DEPTH: usize = 100;
+/// This prefix sets the names of macro files apart from those of templates, which never start with a slash.
 pub const MACROS: &str = "/macros/";
 
-/// Each text by its name.
+/// The texts of templates and macro files, by their names.
 #[derive(Clone, Default, serde::Serialize)]
 pub struct Library {
     pub templates: BTreeMap<String, String>,
@@ -29,7 +30,8 @@ impl Library {
         name.strip_prefix(MACROS).map_or_else(|| self.templates.get(name), |name| self.macros.get(name))
     }
 
-    /// With the macro files that it uses imported on its first line, so that lines keep their numbers.
+    /// Returns a template's text with imports for the macro files that it uses. They go on its first line, so that
+    /// lines keep their numbers.
     fn source(&self, name: &str) -> Option<String> {
         let text = self.text(name)?;
         let is_other = |used: &&String| self.macros.contains_key(*used) && name.strip_prefix(MACROS) != Some(used);
@@ -48,7 +50,7 @@ pub struct Facts<'a> {
     pub pod: String,
     pub cpu_limit: String,
     pub memory_limit: String,
-    /// The private and the public one, each as an interface and its address.
+    /// These are the private and the public network, each as an interface and its address.
     pub networks: [(String, String); 2],
 }
 
@@ -68,7 +70,7 @@ impl Facts<'_> {
     }
 }
 
-/// An undefined name may be tested, and is an error anywhere else.
+/// Makes the Jinja environment. A template may test an undefined name, and any other use of one is an error.
 pub fn environment(
     library: Arc<Library>,
     variables: &Map<String, serde_json::Value>,
@@ -80,21 +82,24 @@ pub fn environment(
     jinja.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.set_fuel(Some(MAX_STEPS));
-    jinja.set_recursion_limit(DEEPEST_CALL);
-    // Only then does an error name what is undefined.
+    jinja.set_recursion_limit(MAX_CALL_DEPTH);
+    // Only in debug mode does an error name what is undefined.
     jinja.set_debug(true);
     jinja.set_loader(move |name| Ok(library.source(name)));
-    // One prints every variable. With the other, a loop could nest a value until the stack ends.
-    ["debug", "namespace"].into_iter().for_each(|name| jinja.remove_global(name));
+    // `debug` would print every variable. With `namespace`, a loop could nest a value until the stack overflows.
+    jinja.remove_global("debug");
+    jinja.remove_global("namespace");
 
-    variables.iter().for_each(|(name, value)| jinja.add_global(name.clone(), Value::from(Serde(value))));
+    for (name, value) in variables {
+        jinja.add_global(name.clone(), Value::from(Serde(value)));
+    }
     jinja.add_function("address", move |arguments: Rest<ValueOrKwargs>| address(&addresses, &arguments.into_values()));
     jinja.add_function("raise_exception", |message: String| Err::<String, _>(refusal(message)));
     jinja.add_filter("bool", |value: Value| ["true", "yes", "on", "1"].contains(&&*value.to_string().to_lowercase()));
     jinja.add_filter("host", |url: String| {
         url.split_once("://").map_or(&*url, |(_, rest)| rest).split(['/', '?', '#']).next().map(str::to_owned)
     });
-    // Only a container looks the name up.
+    // This returns the name unchanged. In a container, it is replaced by a filter that looks the name up.
     jinja.add_filter("gethostbyname", |name: String| name);
     Ok(jinja)
 }
@@ -129,7 +134,7 @@ fn read_port(port: &Value) -> Result<Port, Error> {
     Ok(Port { container, node: field("node"), ingress: field("ingress") })
 }
 
-/// The error in the innermost template, for one that passed through imports and includes.
+/// Returns the error in the innermost template, for an error that passed through imports and includes.
 pub fn innermost(mut error: &Error) -> &Error {
     while let Some(inner) = std::error::Error::source(error).and_then(|source| source.downcast_ref::<Error>()) {
         error = inner;

@@ -1,4 +1,5 @@
-//! What Towpath tells `towpath-start` to do in one container, and where the two leave things for each other.
+//! The contract between Towpath and `towpath-start`: what to do in one container, and the folders, keys and labels
+//! through which the two communicate.
 
 use std::fmt::{self, Write};
 
@@ -7,18 +8,18 @@ use serde_json::{Map, Value};
 
 use super::address::Addresses;
 
-/// Holds the program, and its notes for the startup probe and for a restart.
+/// This folder holds the program, and the files that it writes for the startup probe and for a restart.
 pub const PROGRAM_FOLDER: &str = "/.towpath/bin";
-/// Holds the keys of the service's ConfigMaps and Secrets.
+/// This folder holds the keys of the service's ConfigMaps and Secrets, as files.
 pub const CONFIG_FOLDER: &str = "/.towpath/config";
 pub const PARAMETERS_KEY: &str = "parameters.json";
-/// On the Pods of a definition's workload.
+/// This label is on the Pods of a definition's workload.
 pub const SERVICE_LABEL: &str = "start.towpath.dev/service";
-/// Changes with whatever a Pod's or a Job's commands read.
+/// This annotation changes with anything that the commands of a Pod or a Job read.
 pub const REVISION: &str = "start.towpath.dev/revision";
-/// On the Pods of a `single` command's Job.
+/// This label is on the Pods of a `single` command's Job.
 pub const COMMAND_LABEL: &str = "start.towpath.dev/command";
-/// In the state ConfigMap, the revision that the workload's Pods should have.
+/// This key of the state ConfigMap holds the revision that the workload's Pods should have.
 pub const WANTED_PODS_KEY: &str = "wanted-pods";
 pub const LOG_PREFIX: &str = "towpath-start: ";
 pub const WAITING: &str = "waiting for ";
@@ -36,7 +37,7 @@ pub mod variable {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Workflow {
-    /// Of the container, or of the `single` command.
+    /// This is the name of the container, or of the `single` command.
     pub name: String,
     pub service: String,
     pub namespace: String,
@@ -68,7 +69,7 @@ pub struct Workflow {
 pub struct File {
     pub template: String,
     pub path: String,
-    /// In octal.
+    /// This is the mode of the file, in octal.
     pub perm: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
@@ -79,7 +80,7 @@ pub struct File {
 pub struct SecretParameter {
     pub path: Vec<String>,
     pub key: String,
-    /// It is not text, but a number or a list.
+    /// The secret is not text but a number or a list, and is stored as JSON.
     pub is_json: bool,
 }
 
@@ -96,9 +97,9 @@ pub struct Command {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected a command, as text or as a list of words")]
 pub enum CommandLine {
-    /// For the image's `/bin/sh`.
+    /// A script for the image's `/bin/sh`.
     Script(String),
-    /// Needs no shell.
+    /// A program and its arguments, which need no shell.
     Words(Vec<String>),
 }
 
@@ -107,7 +108,7 @@ pub enum CommandLine {
 pub struct Dependency {
     pub namespace: String,
     pub service: String,
-    /// With neither this nor `job`, all of the service's containers.
+    /// If neither this nor `job` is set, the dependency is on all of the service's containers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -130,20 +131,20 @@ impl fmt::Display for Dependency {
     }
 }
 
-/// What a definition's templates read, less the secrets.
+/// What a definition's templates read, without the secrets.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Parameters {
     pub values: Map<String, Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub addresses: Option<Addresses>,
-    /// On the node's network, the private and the public interface.
+    /// For a Pod on the node's network, these are the private and the public interface.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interfaces: Option<[String; 2]>,
 }
 
 impl Parameters {
-    /// The roles of a definition share one copy.
+    /// Merges `other` into these parameters, since the roles of a definition share one copy.
     pub fn add(&mut self, other: &Self) {
         merge(&mut self.values, &other.values);
         self.addresses = self.addresses.take().or_else(|| other.addresses.clone());
@@ -155,17 +156,19 @@ fn merge(values: &mut Map<String, Value>, more: &Map<String, Value>) {
     for (name, value) in more {
         match (values.get_mut(name), value) {
             (Some(Value::Object(inner)), Value::Object(more)) => merge(inner, more),
-            _ => _ = values.insert(name.clone(), value.clone()),
+            _ => {
+                values.insert(name.clone(), value.clone());
+            }
         }
     }
 }
 
-/// Stands for a secret in a command, until the container fills it in.
+/// Returns the text that stands for a secret in a command until the container fills it in.
 pub fn placeholder(key: &str) -> String {
     format!("(({key}))")
 }
 
-/// The keys of the secrets that a text has placeholders for.
+/// Returns the keys of the secrets that a text has placeholders for.
 pub fn placeholders(text: &str) -> Vec<String> {
     let mut keys = Vec::new();
     let _ = with_secrets(text, |key| {
@@ -186,18 +189,23 @@ pub fn with_secrets<E>(mut text: &str, mut value_of: impl FnMut(&str) -> Result<
     Ok(filled + text)
 }
 
-/// The key in a ConfigMap or a Secret for a `workflow`, `template`, `macro` or `secret`.
+/// Returns the key in a ConfigMap or a Secret for a `workflow`, `template`, `macro` or `secret` of this name.
+/// A byte that such a key cannot hold is written in hexadecimal after an underscore.
 pub fn key(kind: &str, name: &str) -> String {
-    name.bytes().fold(format!("{kind}."), |mut key, byte| {
-        match byte {
-            _ if byte.is_ascii_alphanumeric() || b"-._".contains(&byte) => key.push(byte.into()),
-            _ => _ = write!(key, "_{byte:02x}"),
+    let mut key = format!("{kind}.");
+    for byte in name.bytes() {
+        if byte.is_ascii_alphanumeric() || b"-._".contains(&byte) {
+            key.push(byte.into());
+        } else {
+            // Writing to a `String` cannot fail.
+            let _ = write!(key, "_{byte:02x}");
         }
-        key
-    })
+    }
+    key
 }
 
-/// The ConfigMap that says which revision of each `single` command is wanted, and which has succeeded. It outlasts Jobs.
+/// Names the ConfigMap that says which revision of each `single` command is wanted, and which has succeeded. That
+/// ConfigMap outlasts the Jobs.
 pub fn state_name(service: &str) -> String {
     format!("{service}-state")
 }
@@ -206,16 +214,17 @@ pub fn wanted_key(job: &str) -> String {
     key("wanted", job)
 }
 
-#[allow(dead_code, reason = "only towpath-start notes and reads a success")]
 pub fn done_key(job: &str) -> String {
     key("done", job)
 }
 
-/// Makes the maps on the way.
+/// Sets the value at `path`, and creates the maps that lead to it.
 pub fn insert(values: &mut Map<String, Value>, path: &[String], value: Value) {
     match path {
         [] => {}
-        [last] => _ = values.insert(last.clone(), value),
+        [last] => {
+            values.insert(last.clone(), value);
+        }
         [first, rest @ ..] => {
             if let Value::Object(inner) = values.entry(first).or_insert_with(|| Map::new().into()) {
                 insert(inner, rest, value);

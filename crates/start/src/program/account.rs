@@ -1,4 +1,5 @@
-//! The image's users. Its files are read directly, since a static program cannot load the image's name services.
+//! Looks up the image's users, and runs a program as one of them. It reads `/etc/passwd` and `/etc/group` itself, since
+//! a static program cannot load the image's name services.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -23,7 +24,7 @@ fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
 }
 
 impl Account {
-    /// `USER` or `USER:GROUP`, each a name or a number.
+    /// Looks up `USER` or `USER:GROUP`, where each is a name or a number.
     pub fn find(wanted: &str) -> Result<Self> {
         let [users, groups] =
             ["/etc/passwd", "/etc/group"].map(|path| std::fs::read_to_string(path).unwrap_or_default());
@@ -42,13 +43,14 @@ impl Account {
             Some(group) => rows(groups).find(|row| row[0] == group).map_or(group, |row| row[2]),
             None => field(3).unwrap_or(user),
         };
-        let (user, group) = (number(field(2).unwrap_or(user), "user")?, number(group, "group")?);
+        let user = number(field(2).unwrap_or(user), "user")?;
+        let group = number(group, "group")?;
         let joined = rows(groups).filter(|row| row[3].split(',').any(|member| member == name));
         let groups = joined.filter_map(|row| row[2].parse().ok()).chain([group]).collect();
         Ok(Self { user, group, name: name.to_owned(), home: field(5).unwrap_or("/").to_owned(), groups })
     }
 
-    fn assume(&self, command: &mut Command) -> Result<()> {
+    fn switch_to(&self, command: &mut Command) -> Result<()> {
         command.env("HOME", &self.home).env("USER", &self.name).env("LOGNAME", &self.name);
         if !Uid::effective().is_root() && Uid::effective().as_raw() == self.user {
             return Ok(());
@@ -60,13 +62,15 @@ impl Account {
     }
 }
 
-/// Returns only on failure, with the code that a shell would give.
+/// Replaces this process with the program, as `user` unless that is empty. It returns only on failure, with the exit
+/// code that a shell would give.
 pub fn become_program(user: &str, program: &OsString, arguments: &[OsString]) -> u8 {
     let mut command = Command::new(program);
     command.args(arguments);
-    let assumed = if user.is_empty() { Ok(()) } else { Account::find(user).and_then(|user| user.assume(&mut command)) };
-    // The signals that the parent blocks, in order to wait for them, would stay blocked.
-    if let Err(error) = assumed.and_then(|()| SigSet::empty().thread_set_mask().map_err(|error| error.to_string())) {
+    let switched =
+        if user.is_empty() { Ok(()) } else { Account::find(user).and_then(|user| user.switch_to(&mut command)) };
+    // The parent blocks signals in order to wait for them. Without this, they would stay blocked in the program.
+    if let Err(error) = switched.and_then(|()| SigSet::empty().thread_set_mask().map_err(|error| error.to_string())) {
         log(error);
         return 126;
     }

@@ -1,4 +1,4 @@
-//! From a command as the workflow has it to a program and its arguments.
+//! Turns a workflow's command into a program and its arguments, with the secrets filled in.
 
 use std::path::Path;
 
@@ -16,14 +16,14 @@ pub fn words(line: &CommandLine, config: &Path) -> Result<Vec<String>> {
 }
 
 fn of_script(script: &str, has_shell: bool) -> Result<Vec<String>> {
-    let bare = with_secrets(script, |_| Ok::<_, String>(String::new()))?;
-    match has_shell {
-        true => Ok([SHELL, "-c", script].map(str::to_owned).into()),
-        false if bare.trim().contains(|letter| "|&;<>()$`\\\"'*?~#\n".contains(letter)) => {
-            Err(format!("the command needs a shell, and the image has no {SHELL}; write it as a list of words"))
-        }
-        false => Ok(script.split_whitespace().map(str::to_owned).collect()),
+    let without_secrets = with_secrets(script, |_| Ok::<_, String>(String::new()))?;
+    if has_shell {
+        return Ok([SHELL, "-c", script].map(str::to_owned).into());
     }
+    if without_secrets.trim().contains(|letter| "|&;<>()$`\\\"'*?~#\n".contains(letter)) {
+        return Err(format!("the command needs a shell, and the image has no {SHELL}; write it as a list of words"));
+    }
+    Ok(script.split_whitespace().map(str::to_owned).collect())
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Whether a dependency is met, and the record of the `single` commands that have succeeded.
+//! Checks whether a dependency is met, and records the `single` commands that have succeeded.
 
 use std::collections::BTreeMap;
 
@@ -14,9 +14,9 @@ use crate::workflow::{
 /// The few fields that matter here, of a ConfigMap, a Pod or a list. All others are skipped unread.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Found {
+struct ApiObject {
     data: BTreeMap<String, String>,
-    items: Vec<Found>,
+    items: Vec<ApiObject>,
     metadata: Metadata,
     status: Status,
 }
@@ -53,7 +53,7 @@ fn state_path(namespace: &str, service: &str) -> String {
 
 pub fn is_met(api: &Api, dependency: &Dependency) -> Result<bool> {
     let Dependency { namespace, service, .. } = dependency;
-    let state = || Ok::<_, String>(api.get::<Found>(&state_path(namespace, service))?.unwrap_or_default().data);
+    let state = || Ok::<_, String>(api.get::<ApiObject>(&state_path(namespace, service))?.unwrap_or_default().data);
     if let Some(job) = &dependency.job {
         let state = state()?;
         return Ok(state.get(&wanted_key(job)).is_some_and(|wanted| state.get(&done_key(job)) == Some(wanted)));
@@ -64,12 +64,12 @@ pub fn is_met(api: &Api, dependency: &Dependency) -> Result<bool> {
     }
     // Version 0 is answered from the server's cache, which many waiting Pods can afford to ask.
     let query = format!("labelSelector={SERVICE_LABEL}%3D{service}&fieldSelector={fields}&resourceVersion=0");
-    let pods = api.get::<Found>(&format!("/api/v1/namespaces/{namespace}/pods?{query}"))?.unwrap_or_default();
+    let pods = api.get::<ApiObject>(&format!("/api/v1/namespaces/{namespace}/pods?{query}"))?.unwrap_or_default();
     let revision = if dependency.is_current { state()?.remove(WANTED_PODS_KEY) } else { None };
-    Ok(pods.items.iter().any(|pod| meets(pod, dependency.container.as_deref(), revision.as_deref())))
+    Ok(pods.items.iter().any(|pod| is_ready_pod(pod, dependency.container.as_deref(), revision.as_deref())))
 }
 
-fn meets(pod: &Found, container: Option<&str>, revision: Option<&str>) -> bool {
+fn is_ready_pod(pod: &ApiObject, container: Option<&str>, revision: Option<&str>) -> bool {
     let Status { container_statuses, conditions } = &pod.status;
     // A node that has gone silent leaves its containers ready, and only the condition says otherwise.
     let is_ready = match container {
@@ -82,11 +82,11 @@ fn meets(pod: &Found, container: Option<&str>, revision: Option<&str>) -> bool {
 }
 
 pub fn is_done(api: &Api, job: &Workflow) -> Result<bool> {
-    let state = api.get::<Found>(&state_path(&job.namespace, &job.service))?.unwrap_or_default();
+    let state = api.get::<ApiObject>(&state_path(&job.namespace, &job.service))?.unwrap_or_default();
     Ok(state.data.get(&done_key(&job.name)) == Some(&job.revision))
 }
 
-pub fn note_done(api: &Api, job: &Workflow) -> Result<()> {
+pub fn record_done(api: &Api, job: &Workflow) -> Result<()> {
     api.merge(&state_path(&job.namespace, &job.service), &json!({"data": {done_key(&job.name): job.revision}}))
 }
 
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_container_counts_before_its_pod_does_and_only_in_a_pod_that_stays() {
-        let mut pod: Found = serde_json::from_value(json!({
+        let mut pod: ApiObject = serde_json::from_value(json!({
             "metadata": {"annotations": {REVISION: "new"}},
             "status": {
                 "conditions": [{"type": "Ready", "status": "False"}],
@@ -104,10 +104,10 @@ mod tests {
             },
         }))
         .unwrap();
-        assert!(meets(&pod, Some("db"), None) && meets(&pod, Some("db"), Some("new")));
-        assert!(!meets(&pod, Some("proxy"), None) && !meets(&pod, None, None));
-        assert!(!meets(&pod, Some("db"), Some("old")));
+        assert!(is_ready_pod(&pod, Some("db"), None) && is_ready_pod(&pod, Some("db"), Some("new")));
+        assert!(!is_ready_pod(&pod, Some("proxy"), None) && !is_ready_pod(&pod, None, None));
+        assert!(!is_ready_pod(&pod, Some("db"), Some("old")));
         pod.metadata.deletion_timestamp = Some("now".into());
-        assert!(!meets(&pod, Some("db"), None));
+        assert!(!is_ready_pod(&pod, Some("db"), None));
     }
 }

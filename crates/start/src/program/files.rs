@@ -16,7 +16,8 @@ use crate::workflow::{PARAMETERS_KEY, Parameters, Workflow, insert, key, variabl
 
 pub fn install(folder: &Path) -> Result<()> {
     // An init container runs again when its Pod's sandbox does, and the old copy may still be running.
-    let (part, program) = (folder.join("towpath-start.part"), folder.join("towpath-start"));
+    let part = folder.join("towpath-start.part");
+    let program = folder.join("towpath-start");
     let copied = fs::copy("/proc/self/exe", &part).and_then(|_| fs::rename(&part, &program));
     copied.map_err(|error| format!("cannot write {}: {error}; mount a writable volume there", program.display()))
 }
@@ -59,10 +60,13 @@ pub fn render_all(workflow: &Workflow, config: &Path) -> Result<()> {
     for file in &workflow.files {
         let text = jinja.get_template(&file.template).and_then(|template| template.render(())).map_err(|error| {
             let error = templates::innermost(&error);
-            // The detail may quote a value.
-            let detail = error.detail().filter(|_| workflow.secrets.is_empty());
-            let cause = detail.map_or_else(|| error.kind().to_string(), str::to_owned);
-            let (name, line) = (error.name().unwrap_or(&file.template), error.line().unwrap_or(1));
+            // The detail may quote a value, so it is shown only if no value is secret.
+            let cause = match error.detail() {
+                Some(detail) if workflow.secrets.is_empty() => detail.to_owned(),
+                _ => error.kind().to_string(),
+            };
+            let name = error.name().unwrap_or(&file.template);
+            let line = error.line().unwrap_or(1);
             format!("cannot render {}: {name}:{line}: {cause}", file.path)
         })?;
         let owner = file.user.as_deref().map(Account::find).transpose();
@@ -76,19 +80,19 @@ pub fn render_all(workflow: &Workflow, config: &Path) -> Result<()> {
 }
 
 fn facts(workflow: &Workflow, interfaces: Option<[String; 2]>) -> Facts<'_> {
-    let told = |name| std::env::var(name).unwrap_or_default();
+    let from_environment = |name| std::env::var(name).unwrap_or_default();
     let network = |interface: String| {
-        let address = address_of(&interface).unwrap_or_else(|| told(variable::POD_ADDRESS));
+        let address = address_of(&interface).unwrap_or_else(|| from_environment(variable::POD_ADDRESS));
         (interface, address)
     };
-    let of_pod = || ("eth0".to_owned(), told(variable::POD_ADDRESS));
+    let of_pod = || ("eth0".to_owned(), from_environment(variable::POD_ADDRESS));
     Facts {
         service: &workflow.service,
         role: &workflow.name,
-        node: told(variable::NODE_NAME),
-        pod: told(variable::POD_NAME),
-        cpu_limit: told(variable::CPU_LIMIT),
-        memory_limit: told(variable::MEMORY_LIMIT),
+        node: from_environment(variable::NODE_NAME),
+        pod: from_environment(variable::POD_NAME),
+        cpu_limit: from_environment(variable::CPU_LIMIT),
+        memory_limit: from_environment(variable::MEMORY_LIMIT),
         networks: interfaces.map_or_else(|| [of_pod(), of_pod()], |interfaces| interfaces.map(network)),
     }
 }
@@ -100,12 +104,16 @@ fn address_of(interface: &str) -> Option<String> {
 
 fn write(path: &Path, mode: &str, text: &str, owner: Option<&Account>) -> io::Result<()> {
     let mode = u32::from_str_radix(mode, 8).map_err(io::Error::other)?;
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder)?;
+    }
     // The last start may have left it read-only, or a link in its place. A mounted file stays, and is written over.
     let _ = fs::remove_file(path);
     let mut opened = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)?;
     opened.write_all(text.as_bytes())?;
-    // The owner first, since a new owner clears the set-user-id bit.
-    owner.map_or(Ok(()), |owner| fchown(&opened, Some(owner.user), Some(owner.group)))?;
+    // The owner is set before the mode, since a change of owner clears the set-user-id bit.
+    if let Some(owner) = owner {
+        fchown(&opened, Some(owner.user), Some(owner.group))?;
+    }
     opened.set_permissions(Permissions::from_mode(mode))
 }

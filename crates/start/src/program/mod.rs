@@ -1,4 +1,5 @@
-//! The first process of every container that a service definition describes.
+//! The command line of `towpath-start`, which is the first process of every container that a service definition
+//! describes. Its main command, `run`, is in `runner.rs`.
 
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
@@ -13,11 +14,11 @@ mod dependencies;
 #[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
-mod kept;
-#[cfg(target_os = "linux")]
 mod processes;
 #[cfg(target_os = "linux")]
-mod role;
+mod restart_state;
+#[cfg(target_os = "linux")]
+mod runner;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -60,13 +61,13 @@ pub fn main() -> ExitCode {
     };
     let outcome = match words[..] {
         ["install", _] => files::install(folder(1, PROGRAM_FOLDER)).map(|()| 0),
-        ["run", name, ..] if words.len() <= 4 => role::run(name, folder(2, CONFIG_FOLDER), folder(3, PROGRAM_FOLDER)),
-        ["started", name] | ["started", name, _] => role::has_started(name, folder(2, PROGRAM_FOLDER)).map(|()| 0),
+        ["run", name, ..] if words.len() <= 4 => runner::run(name, folder(2, CONFIG_FOLDER), folder(3, PROGRAM_FOLDER)),
+        ["started", name] | ["started", name, _] => runner::has_started(name, folder(2, PROGRAM_FOLDER)).map(|()| 0),
         ["script", script] => probe(CommandLine::Script(script.to_owned())),
         ["words", ..] => probe(CommandLine::Words(words[1..].iter().copied().map(str::to_owned).collect())),
         ["as", user, _, ..] => Ok(account::become_program(user, &arguments[2], &arguments[3..])),
-        ["--version" | "-V"] => say(concat!("towpath-start ", env!("CARGO_PKG_VERSION"))),
-        ["--help" | "-h"] => say(USAGE),
+        ["--version" | "-V"] => print_line(concat!("towpath-start ", env!("CARGO_PKG_VERSION"))),
+        ["--help" | "-h"] => print_line(USAGE),
         _ => writeln!(std::io::stderr(), "{USAGE}").map(|()| 2).map_err(|error| error.to_string()),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
@@ -75,7 +76,7 @@ pub fn main() -> ExitCode {
     }))
 }
 
-fn say(text: &str) -> Result<u8> {
+fn print_line(text: &str) -> Result<u8> {
     writeln!(std::io::stdout(), "{text}").map(|()| 0).map_err(|error| error.to_string())
 }
 
