@@ -4,8 +4,9 @@ use serde_json::{Value, json};
 
 use super::helmignore::HelmIgnore;
 use super::settings::HelmSettings;
+use super::settings_file::Settings;
 use super::values::merge;
-use super::view::{Settings, View, child, is_document, join};
+use super::view::{View, child, is_document, join};
 use super::{ServiceFile, SourceFile, Version};
 use towpath_core::digest::Hasher;
 use towpath_core::object::Object;
@@ -13,24 +14,24 @@ use towpath_core::problem::{Location, Problem, Result};
 use towpath_core::wording::list;
 use towpath_core::yaml::{Duplicates, Node};
 
-const DEEPEST_DEPENDENCY: usize = 8;
+const MAX_DEPENDENCY_DEPTH: usize = 8;
 const MAX_FILES: usize = 50_000;
 
 #[derive(Clone, Default)]
 pub struct Chart {
     pub release: String,
-    /// Where the chart, or the setting that names it, is in the repository.
+    /// This is the path in the repository of the chart, or of the setting that names it.
     pub origin: String,
-    /// Set in place of `files`.
+    /// A remote chart has this in place of `files`.
     pub remote: Option<RemoteChart>,
-    /// By path within the chart, with local dependencies copied under `charts/`.
+    /// The paths start at the chart's root. Local dependencies are copied under `charts/`.
     pub files: Vec<SourceFile>,
-    /// Remote dependencies, each with the `charts/` folder that it goes in.
+    /// These are the remote dependencies, each with the `charts/` folder that it goes in.
     pub dependencies: Vec<(String, RemoteChart)>,
     pub values: Value,
-    /// What Keptn gave every chart under `keptn`.
+    /// Keptn gave every chart these values under the key `keptn`.
     pub keptn_values: Value,
-    /// Where the values came from.
+    /// The values came from these files.
     pub values_files: Vec<String>,
 }
 
@@ -44,23 +45,21 @@ pub struct RemoteChart {
 
 impl RemoteChart {
     pub fn new(repository: &str, name: &str, version: &str, named_at: Location) -> Result<Self> {
-        let is_known =
+        let has_known_scheme =
             ["https://", "http://", "oci://", "@", "alias:"].iter().any(|start| repository.starts_with(start));
-        let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        let is_valid_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
             && !name.contains("..");
-        match (is_known, is_name) {
-            (false, _) => Err(Problem::new("a chart repository is an https://, http:// or oci:// URL")
-                .hint("write it like oci://example.com/charts")
-                .at(named_at)),
-            (_, false) => Err(Problem::new(format!("`{name}` is not a chart's name"))
-                .hint("write it as its Chart.yaml does")
-                .at(named_at)),
-            _ => {
-                let repository = repository.trim_end_matches('/').to_owned();
-                Ok(Self { repository, name: name.to_owned(), version: version.to_owned(), named_at })
-            }
+        if !has_known_scheme {
+            let problem = Problem::new("a chart repository is an https://, http:// or oci:// URL");
+            return Err(problem.hint("write it like oci://example.com/charts").at(named_at));
         }
+        if !is_valid_name {
+            let problem = Problem::new(format!("`{name}` is not a chart's name"));
+            return Err(problem.hint("write it as its Chart.yaml does").at(named_at));
+        }
+        let repository = repository.trim_end_matches('/').to_owned();
+        Ok(Self { repository, name: name.to_owned(), version: version.to_owned(), named_at })
     }
 
     pub fn is_exact(&self) -> bool {
@@ -82,7 +81,8 @@ impl Chart {
         hasher.part(&self.release).json(&self.values).json(&self.keptn_values)
     }
 
-    /// Only a chart that reads Keptn's values gets them, since a schema may forbid other keys.
+    /// Returns the values with Keptn's added. Only a chart that reads Keptn's values gets them, since a chart's schema
+    /// may forbid other keys.
     pub fn values_with_keptns(&self) -> Value {
         let mut values = json!({"keptn": self.keptn_values});
         merge(&mut values, self.values.clone());
@@ -93,7 +93,7 @@ impl Chart {
         self.remote.iter().chain(self.dependencies.iter().map(|(_, remote)| remote))
     }
 
-    /// The remote chart that a service's `helm` setting names.
+    /// Returns the remote chart that a service's `helm` setting names.
     pub(super) fn named_by(settings: &Settings<ServiceFile>) -> Result<Self> {
         let place = settings.locate(&["helm"]);
         let HelmSettings { repository: Some(repository), chart: Some(name), version: Some(version), .. } =
@@ -148,11 +148,12 @@ impl Chart {
         )
     }
 
+    /// Adds the chart in `folder` at the path `inside` within this chart, and then its dependencies.
     fn add(&mut self, view: &View, folder: &str, inside: &str, depth: usize) -> Result<()> {
         let missing = || Problem::new(format!("there is no chart in {folder}")).hint("mend the path");
         let manifest = view.yaml_file(folder, "Chart")?.ok_or_else(missing)?;
-        if depth > DEEPEST_DEPENDENCY || self.files.len() > MAX_FILES {
-            let limit = format!("{DEEPEST_DEPENDENCY} levels of dependencies or {MAX_FILES} files");
+        if depth > MAX_DEPENDENCY_DEPTH || self.files.len() > MAX_FILES {
+            let limit = format!("{MAX_DEPENDENCY_DEPTH} levels of dependencies or {MAX_FILES} files");
             return Err(Problem::new(format!("the chart is over the limit of {limit}"))
                 .hint("look for a chart that depends on itself"));
         }
@@ -160,19 +161,8 @@ impl Chart {
         view.yaml_file(folder, "values")?;
         let first = self.files.len();
         for file in self.read_folder(view, folder, inside)? {
-            let name = file.path[folder.len()..].trim_start_matches('/');
-            // Helm would pass over values.yml without a word.
-            let name = if matches!(name, "Chart.yml" | "values.yml") {
-                name.replace(".yml", ".yaml")
-            } else {
-                name.to_owned()
-            };
-            let file = match name.rsplit('/').next() {
-                Some("Chart.yaml" | "values.yaml") => file.into_one_document(),
-                _ if is_read_as_text(&name) => file.normalised(),
-                _ => file,
-            };
-            self.files.push(SourceFile { path: child(inside, &name), blob: file.blob });
+            let file = prepare_for_helm(file, folder);
+            self.files.push(file.below(inside));
         }
         let charts = child(inside, "charts");
         let vendored: Vec<String> =
@@ -185,7 +175,8 @@ impl Chart {
         let mut added = Vec::new();
         for dependency in root.iter().flat_map(|root| root.list("dependencies")) {
             let field = |key| dependency.get(key).and_then(Node::as_typed).unwrap_or("");
-            let (name, repository) = (field("name"), field("repository"));
+            let name = field("name");
+            let repository = field("repository");
             let key = (name, repository, field("version"));
             if repository.is_empty() || added.contains(&key) || vendored.iter().any(|path| is_copy_of(path, name)) {
                 continue;
@@ -214,12 +205,28 @@ pub fn folders_with_a_chart(view: &View, source: &str) -> Result<Vec<String>> {
     Ok(subfolders.filter(|folder| !matches!(view.yaml_file(folder, "Chart"), Ok(None))).collect())
 }
 
-/// A chart's other files are data that templates may embed byte for byte.
+/// Makes the file's path relative to the chart's `folder`, and normalises the file if Helm reads it as text.
+fn prepare_for_helm(file: SourceFile, folder: &str) -> SourceFile {
+    let name = match file.path[folder.len()..].trim_start_matches('/') {
+        // Helm would silently ignore these two names.
+        "Chart.yml" => "Chart.yaml".to_owned(),
+        "values.yml" => "values.yaml".to_owned(),
+        name => name.to_owned(),
+    };
+    let file = match name.rsplit('/').next() {
+        Some("Chart.yaml" | "values.yaml") => file.into_one_document(),
+        _ if is_read_as_text(&name) => file.normalised(),
+        _ => file,
+    };
+    SourceFile { path: name, blob: file.blob }
+}
+
+/// Any other file of a chart is data that templates may embed byte for byte.
 fn is_read_as_text(name: &str) -> bool {
     is_document(name) || name.split('/').any(|part| matches!(part, "templates" | ".helmignore"))
 }
 
-/// Whether `path`, below `charts`, is the unpacked or packed chart `name`.
+/// Returns whether `path`, below `charts`, is the unpacked or packed chart `name`.
 fn is_copy_of(path: &str, name: &str) -> bool {
     let Some(rest) = path.strip_prefix('/').and_then(|path| path.strip_prefix(name)) else { return false };
     let version = rest.strip_prefix('-').and_then(|rest| rest.strip_suffix(".tgz"));
@@ -227,20 +234,23 @@ fn is_copy_of(path: &str, name: &str) -> bool {
         || version.is_some_and(|version| version.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit()))
 }
 
-/// The lock narrows a range. An exact version stands, so that a stale lock cannot hide an edit.
+/// Narrows a range to the version in the lock file. An exact version stands, so that a stale lock cannot hide an edit.
 fn locked_version(lock: Option<&Value>, name: &str, wanted: &str) -> String {
     let is_exact = semver::Version::parse(wanted.trim_start_matches('v')).is_ok();
+    if is_exact {
+        return wanted.to_owned();
+    }
+    let Some(lock) = lock else { return wanted.to_owned() };
     let range = semver::VersionReq::parse(wanted).ok();
-    let fits = |version: &&str| match (&range, semver::Version::parse(version.trim_start_matches('v'))) {
+    let is_in_range = |version: &&str| match (&range, semver::Version::parse(version.trim_start_matches('v'))) {
         (Some(range), Ok(version)) => range.matches(&version),
         _ => true,
     };
-    let locked =
-        lock.into_iter().flat_map(|lock| lock.items("/dependencies")).filter(|entry| entry.text("/name") == name);
-    locked.map(|entry| entry.text("/version")).find(fits).filter(|_| !is_exact).unwrap_or(wanted).to_owned()
+    let entries = lock.items("/dependencies").iter().filter(|entry| entry.text("/name") == name);
+    entries.map(|entry| entry.text("/version")).find(is_in_range).unwrap_or(wanted).to_owned()
 }
 
-/// The `name` in a chart's `Chart.yaml`.
+/// Returns the `name` in a chart's `Chart.yaml`.
 pub fn chart_name(chart: &[SourceFile]) -> Option<String> {
     let root =
         chart.iter().find(|file| file.path == "Chart.yaml")?.text().ok()?.lenient_document(&mut Vec::new()).ok()??;

@@ -2,8 +2,8 @@
 
 use towpath_core::problem::{Problem, Result};
 
-/// Sums and products of such numbers stay finite, which the history's JSON needs.
-pub(super) const LARGEST_NUMBER: f64 = 1e100;
+/// Sums and products of numbers up to this stay finite, which the history's JSON needs.
+pub(super) const MAX_NUMBER: f64 = 1e100;
 
 #[derive(Clone, Debug)]
 pub struct Criterion {
@@ -41,11 +41,13 @@ impl Criterion {
                 .unwrap_or(rest)
                 .parse::<f64>()
                 .ok()
-                .filter(|number| number.abs() <= LARGEST_NUMBER)?;
-            let target = match (rest.ends_with('%'), rest.starts_with(['+', '-'])) {
-                (true, _) => Target::Percent(number),
-                (_, true) => Target::Offset(number),
-                _ => Target::Fixed(number),
+                .filter(|number| number.abs() <= MAX_NUMBER)?;
+            let target = if rest.ends_with('%') {
+                Target::Percent(number)
+            } else if rest.starts_with(['+', '-']) {
+                Target::Offset(number)
+            } else {
+                Target::Fixed(number)
             };
             Some(Self { text: packed.clone(), operator, target })
         };
@@ -55,12 +57,13 @@ impl Criterion {
         })
     }
 
-    /// `None` for one that compares with earlier results, while there are none.
+    /// Returns the number to compare with. It is `None` for a criterion that needs earlier results while there are
+    /// none.
     pub fn target(&self, baseline: Option<f64>) -> Option<f64> {
         match self.target {
             Target::Fixed(number) => Some(number),
             Target::Offset(number) => Some(baseline? + number),
-            // In this order, to round as Keptn does.
+            // The operations are in this order so that the result is rounded as in Keptn.
             Target::Percent(number) => Some(baseline? * (100.0 + number) / 100.0),
         }
     }

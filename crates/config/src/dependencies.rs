@@ -4,41 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Placement, Stage};
 use towpath_core::object::ServiceId;
-use towpath_core::problem::Problem;
+use towpath_core::problem::{Location, Problem};
 use towpath_core::wording::suggest;
 
 pub fn check(placements: &mut BTreeMap<ServiceId, Placement>, stages: &[Stage], services: &BTreeSet<String>) {
-    let mut found = Vec::new();
-    for placement in placements.values() {
-        for (id, place) in placement.depends_on.iter().filter(|(id, _)| id.is_stage() || !placements.contains_key(id)) {
-            found.push((placement.id.clone(), absent(id, stages, services).at(place.clone())));
-        }
-    }
-    for placement in placements.values() {
-        let sources = placement.inputs.iter().flat_map(|inputs| inputs.outputs.sources.values());
-        for id in sources.filter(|id| {
-            placements
-                .get(id)
-                .is_some_and(|source| source.is_infrastructure == Some(false) || source.targets().is_some())
-        }) {
-            let problem = Problem::new(format!("it reads the outputs of {id}, which is no Terraform service"))
-                .hint("name one that is");
-            let named = placement.depends_on.iter().filter(|(dependency, _)| dependency == id).take(1);
-            found.extend(named.map(|(_, place)| (placement.id.clone(), problem.clone().at(place.clone()))));
-        }
-    }
-    for cycle in cycles(placements) {
-        // Without the stage where they share it, so that the same cycle in each stage is one message.
-        let is_one_stage = cycle.windows(2).all(|pair| pair[0].stage == pair[1].stage);
-        let name = |id: &&ServiceId| if is_one_stage { id.service.clone() } else { id.to_string() };
-        let names: Vec<String> = cycle.iter().chain(cycle.first()).take(12).map(name).collect();
-        let message = format!("these services depend on each other: {}", names.join(" -> "));
-        for (id, next) in cycle.iter().zip(cycle.iter().cycle().skip(1)) {
-            let edge = placements[*id].depends_on.iter().filter(|(dependency, _)| dependency == *next).take(1);
-            let problem = Problem::new(&message).hint("remove one of these from `dependsOn`");
-            found.extend(edge.map(|(_, place)| ((*id).clone(), problem.clone().at(place.clone()))));
-        }
-    }
+    let mut found = absent_dependencies(placements, stages, services);
+    found.extend(outputs_of_other_sources(placements));
+    found.extend(cycle_problems(placements));
     for (id, problem) in found {
         match placements.get_mut(&id) {
             Some(placement) if problem.is_error() => placement.fail(problem),
@@ -46,6 +18,63 @@ pub fn check(placements: &mut BTreeMap<ServiceId, Placement>, stages: &[Stage], 
             None => {}
         }
     }
+}
+
+fn absent_dependencies(
+    placements: &BTreeMap<ServiceId, Placement>,
+    stages: &[Stage],
+    services: &BTreeSet<String>,
+) -> Vec<(ServiceId, Problem)> {
+    let mut found = Vec::new();
+    for placement in placements.values() {
+        for (id, place) in &placement.depends_on {
+            if id.is_stage() || !placements.contains_key(id) {
+                found.push((placement.id.clone(), absent(id, stages, services).at(place.clone())));
+            }
+        }
+    }
+    found
+}
+
+/// Finds the services that read the outputs of a service which is known not to be a Terraform service.
+fn outputs_of_other_sources(placements: &BTreeMap<ServiceId, Placement>) -> Vec<(ServiceId, Problem)> {
+    let has_no_outputs = |source: &Placement| source.is_infrastructure == Some(false) || source.targets().is_some();
+    let mut found = Vec::new();
+    for placement in placements.values() {
+        let Ok(inputs) = &placement.inputs else { continue };
+        for id in inputs.outputs.sources.values() {
+            if placements.get(id).is_some_and(has_no_outputs)
+                && let Some(place) = place_of_dependency(placement, id)
+            {
+                let problem = Problem::new(format!("it reads the outputs of {id}, which is no Terraform service"));
+                found.push((placement.id.clone(), problem.hint("name one that is").at(place)));
+            }
+        }
+    }
+    found
+}
+
+fn cycle_problems(placements: &BTreeMap<ServiceId, Placement>) -> Vec<(ServiceId, Problem)> {
+    let mut found = Vec::new();
+    for cycle in cycles(placements) {
+        // A cycle within one stage is named without the stage, so that the same cycle in each stage gives one message.
+        let is_one_stage = cycle.windows(2).all(|pair| pair[0].stage == pair[1].stage);
+        let name = |id: &&ServiceId| if is_one_stage { id.service.clone() } else { id.to_string() };
+        let names: Vec<String> = cycle.iter().chain(cycle.first()).take(12).map(name).collect();
+        let message = format!("these services depend on each other: {}", names.join(" -> "));
+        for (id, next) in cycle.iter().zip(cycle.iter().cycle().skip(1)) {
+            if let Some(place) = place_of_dependency(&placements[*id], next) {
+                let problem = Problem::new(&message).hint("remove one of these from `dependsOn`");
+                found.push(((*id).clone(), problem.at(place)));
+            }
+        }
+    }
+    found
+}
+
+fn place_of_dependency(placement: &Placement, dependency: &ServiceId) -> Option<Location> {
+    let (_, place) = placement.depends_on.iter().find(|(id, _)| id == dependency)?;
+    Some(place.clone())
 }
 
 fn absent(id: &ServiceId, stages: &[Stage], services: &BTreeSet<String>) -> Problem {
@@ -68,9 +97,11 @@ fn absent(id: &ServiceId, stages: &[Stage], services: &BTreeSet<String>) -> Prob
     }
 }
 
-/// A depth-first search with its own stack, since a chain may be as long as the project.
+/// Finds cycles by a depth-first search. It keeps its own stack, since a chain may be as long as the project.
 fn cycles(placements: &BTreeMap<ServiceId, Placement>) -> Vec<Vec<&ServiceId>> {
-    let (mut cycles, mut seen, mut reported) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    let mut cycles = Vec::new();
+    let mut seen = BTreeSet::new();
+    let mut reported = BTreeSet::new();
     for (start, placement) in placements {
         if !seen.insert(start) {
             continue;
@@ -89,7 +120,9 @@ fn cycles(placements: &BTreeMap<ServiceId, Placement>) -> Vec<Vec<&ServiceId>> {
                     reported.extend(cycle.iter().copied());
                     cycles.push(cycle);
                 }
-            } else if let Some(placement) = placements.get(next).filter(|_| seen.insert(next)) {
+            } else if let Some(placement) = placements.get(next)
+                && seen.insert(next)
+            {
                 depths.insert(next, path.len());
                 path.push((next, placement.dependencies()));
             }

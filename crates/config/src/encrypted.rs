@@ -12,20 +12,26 @@ pub fn is_ciphertext(text: &str) -> bool {
     text.starts_with(OPENING) && text.ends_with(']')
 }
 
-/// SOPS's own operator decrypts its kind in the cluster.
+/// Returns whether Towpath has to decrypt the document. A SopsSecret is left to its operator in the cluster.
 pub fn is_encrypted(document: &Value) -> bool {
     is_ciphertext(document.text("/sops/mac")) && document["kind"] != "SopsSecret"
 }
 
-/// Leaves what has a counterpart in the decrypted document: no metadata, and none of the comments in lists.
+/// Removes what has no counterpart in the decrypted document: SOPS's metadata, and the encrypted comments in lists.
 pub fn strip_metadata(document: &mut Value) {
     fn drop_comments(value: &mut Value) {
         match value {
             Value::Array(items) => {
                 items.retain(|item| !(is_ciphertext(item.text("")) && item.text("").ends_with(",type:comment]")));
-                items.iter_mut().for_each(drop_comments);
+                for item in items {
+                    drop_comments(item);
+                }
             }
-            Value::Object(map) => map.values_mut().for_each(drop_comments),
+            Value::Object(map) => {
+                for value in map.values_mut() {
+                    drop_comments(value);
+                }
+            }
             _ => {}
         }
     }
@@ -37,8 +43,8 @@ pub(super) fn holds_ciphertext(file: &SourceFile) -> bool {
     normalise(&file.blob.bytes).is_ok_and(|text| text.contains(OPENING))
 }
 
-/// Those that a render may have to decrypt. What only a script, a module's provider or the application would read, with
-/// a key of its own, is left to that.
+/// Returns the files that a render may have to decrypt. A file that only a script, a Terraform provider or the
+/// application reads is left for that reader to decrypt with its own key.
 pub(super) fn among(inputs: &Inputs) -> Vec<SourceFile> {
     let is_read_by_helm = |file: &&SourceFile| {
         file.path.split('/').any(|name| name == "templates") || file.path.rsplit('/').next() == Some("values.yaml")

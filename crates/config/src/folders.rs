@@ -1,4 +1,4 @@
-//! Where things are in `.keptn`.
+//! Names the folders and files of `.keptn`.
 
 use towpath_core::object::ServiceId;
 use towpath_git::CONFIG_FOLDER;
@@ -29,19 +29,19 @@ pub fn stage_file(stage: &str) -> String {
     format!("{}/stage.yaml", stage_folder(stage))
 }
 
-/// Holds a stage's pin of a service, and its overrides for it.
+/// Returns the folder that holds a stage's pin of a service, and the stage's overrides for that service.
 pub fn staged_folder(id: &ServiceId) -> String {
     format!("{}/{}", stage_folder(&id.stage), id.service)
 }
 
-/// The folders that a service reads in a stage, weakest first.
+/// Returns the folders that a service reads in a stage, weakest first.
 pub fn layers(id: &ServiceId) -> [String; 5] {
     let own = service_folder(&id.service);
     let own_for_stage = format!("{own}/stages/{}", id.stage);
     [base_folder(), own, own_for_stage, stage_folder(&id.stage), staged_folder(id)]
 }
 
-/// What comes before `.yaml` or `.yml`. `None` for any other name.
+/// Returns what comes before `.yaml` or `.yml`, or `None` for any other name.
 pub fn yaml_stem(name: &str) -> Option<&str> {
     name.strip_suffix(".yaml").or(name.strip_suffix(".yml"))
 }

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::folders::{layers, stage_file};
 use super::settings::TerraformSettings;
-use super::view::{Settings, View, join};
+use super::settings_file::Settings;
+use super::view::{View, join};
 use super::{
     Inputs, Module, Placement, ServiceFile, Source, SourceFile, Stage, StagedServiceFile, Window, parse_duration,
     to_label, values,
@@ -20,10 +21,10 @@ use towpath_crds::{ClusterClassSpec, ModuleSpec, SYSTEM_NAMESPACE, Selector, cla
 use towpath_git::CONFIG_FOLDER;
 
 pub struct TerraformService {
-    /// Of its TerraformState.
+    /// This is the name of the service's TerraformState.
     pub name: String,
     pub module: Module,
-    /// Its variables.
+    /// These are the module's variables.
     pub values: Value,
     pub values_files: Vec<String>,
     pub spec: ModuleSpec,
@@ -31,7 +32,7 @@ pub struct TerraformService {
 
 pub struct Pools {
     pub files: Vec<SourceFile>,
-    /// The modules that classes name by a path alone, by that path.
+    /// These are the modules of this repository that classes use, by the path that the class gives.
     pub modules: BTreeMap<String, Module>,
 }
 
@@ -39,7 +40,8 @@ impl TerraformService {
     pub(super) fn gather(
         view: &View,
         id: &ServiceId,
-        (settings, pin): (&Settings<ServiceFile>, &Settings<StagedServiceFile>),
+        settings: &Settings<ServiceFile>,
+        pin: &Settings<StagedServiceFile>,
         folder: &str,
     ) -> Result<Self, Vec<Problem>> {
         // A version includes every module that it uses, wherever in the repository that lies.
@@ -55,7 +57,7 @@ impl TerraformService {
 }
 
 impl TerraformSettings {
-    /// Each setting of the `stronger` replaces this one's.
+    /// Merges these settings with `stronger`, each of whose settings replaces the one here.
     fn spec(&self, stronger: &Self) -> ModuleSpec {
         let pick = |field: fn(&Self) -> &Option<String>| field(stronger).clone().or(field(self).clone());
         let list = |field: fn(&Self) -> &Option<Vec<String>>| {
@@ -73,7 +75,7 @@ impl TerraformSettings {
 }
 
 impl Placement {
-    /// With its namespace.
+    /// Returns the namespace and the module, if this is a Terraform service.
     pub fn terraform(&self) -> Option<(&str, &TerraformService)> {
         let inputs = self.inputs.as_ref().ok()?;
         if let Source::Terraform(service) = &inputs.source { Some((&inputs.namespace, service)) } else { None }
@@ -81,7 +83,10 @@ impl Placement {
 }
 
 pub fn check_durations(spec: &ModuleSpec) -> Result<()> {
-    spec.drift_interval.iter().chain(&spec.timeout).try_for_each(|text| parse_duration(text).map(drop))
+    for text in spec.drift_interval.iter().chain(&spec.timeout) {
+        parse_duration(text)?;
+    }
+    Ok(())
 }
 
 pub(super) fn of_claim(stage: &Stage, selector: Selector) -> Placement {
@@ -92,50 +97,55 @@ pub(super) fn of_claim(stage: &Stage, selector: Selector) -> Placement {
     Placement::new(ServiceId::new(&stage.name, ServiceId::CLAIM), inputs)
 }
 
-/// `None` if `cluster-classes/` holds nothing.
+/// Makes the placement of the objects in `cluster-classes/`, or returns `None` if there are none.
 pub(super) fn of_pools(view: &View) -> Option<Placement> {
-    let read = || {
-        let mut pools =
-            Pools { files: view.documents(&format!("{CONFIG_FOLDER}/cluster-classes"))?, modules: BTreeMap::new() };
-        let mut has_objects = false;
-        for source in &pools.files {
-            let file = source.text()?;
-            for class in file.documents(Duplicates::Refuse)? {
-                has_objects = true;
-                let at = |(keys, problem): Mistake| problem.or_at(|| file.locate(class.closest(&keys)));
-                if class.get("kind").and_then(Node::as_typed) == Some("ClusterClass") {
-                    pools.modules.extend(read_class(view, &class).map_err(at)?);
-                }
-            }
-        }
-        Ok::<_, Problem>(
-            has_objects.then(|| Inputs::new(SYSTEM_NAMESPACE.to_owned(), Source::Pools(pools), Vec::new(), Vec::new())),
-        )
-    };
-    let inputs = read().transpose()?;
+    let inputs = pool_inputs(view).transpose()?;
     Some(Placement::new(ServiceId::of_pools(), inputs.map(Arc::new).map_err(Vec::from)))
 }
 
-/// With the keys that lead to it.
-type Mistake<'a> = (Vec<&'a str>, Problem);
+fn pool_inputs(view: &View) -> Result<Option<Inputs>> {
+    let files = view.documents(&format!("{CONFIG_FOLDER}/cluster-classes"))?;
+    let mut modules = BTreeMap::new();
+    let mut has_objects = false;
+    for source in &files {
+        let file = source.text()?;
+        for object in file.documents(Duplicates::Refuse)? {
+            has_objects = true;
+            let locate = |(keys, problem): ProblemAtKeys| problem.or_at(|| file.locate(object.closest(&keys)));
+            if object.get("kind").and_then(Node::as_typed) == Some("ClusterClass") {
+                modules.extend(read_class(view, &object).map_err(locate)?);
+            }
+        }
+    }
+    if !has_objects {
+        return Ok(None);
+    }
+    let source = Source::Pools(Pools { files, modules });
+    Ok(Some(Inputs::new(SYSTEM_NAMESPACE.to_owned(), source, Vec::new(), Vec::new())))
+}
 
-/// The module that the class has in this repository, if any.
-fn read_class<'a>(view: &View, class: &'a Node) -> Result<Option<(String, Module)>, Mistake<'a>> {
-    let (node, known) = (class.closest(&["spec"]), class_spec_fields());
+/// A problem in a ClusterClass, after the keys that lead to its place.
+type ProblemAtKeys<'a> = (Vec<&'a str>, Problem);
+
+/// Checks a ClusterClass, and returns its module with the module's path if that is in this repository.
+fn read_class<'a>(view: &View, class: &'a Node) -> Result<Option<(String, Module)>, ProblemAtKeys<'a>> {
+    let node = class.closest(&["spec"]);
+    let known = class_spec_fields();
     if let Some(key) =
         node.entries().iter().filter_map(|(key, _)| key.as_typed()).find(|key| !known.iter().any(|known| known == key))
     {
         let hint = suggest(key, known.iter().map(String::as_str), "keys here");
         return Err((vec!["spec", key], Problem::new(format!("unknown key `{key}`")).hint(hint)));
     }
-    let unfit = |error: serde_json::Error| {
+    let invalid_spec = |error: serde_json::Error| {
         Problem::new(format!("this is no ClusterClass's spec: {error}")).hint("compare it with `towpath crds`")
     };
     let spec: ClusterClassSpec =
-        serde_json::from_value(node.to_json()).map_err(|error| (vec!["spec"], unfit(error)))?;
-    let windows =
-        spec.schedule.iter().try_for_each(|entry| Window::new(&entry.from, &entry.until, &entry.time_zone).map(drop));
-    windows.map_err(|problem| (vec!["spec", "schedule"], problem))?;
+        serde_json::from_value(node.to_json()).map_err(|error| (vec!["spec"], invalid_spec(error)))?;
+    for entry in &spec.schedule {
+        Window::new(&entry.from, &entry.until, &entry.time_zone)
+            .map_err(|problem| (vec!["spec", "schedule"], problem))?;
+    }
     check_durations(&spec.module).map_err(|problem| (vec!["spec"], problem))?;
     match (spec.module.terraform_module_git_repository, spec.module.terraform_module_path) {
         (Some(_), _) => Ok(None),

@@ -32,7 +32,8 @@ impl SourceFile {
         Self { path: super::view::child(folder, &self.path), ..self }
     }
 
-    /// The same whichever editor saved it. What is not text stays as it is, for its reader to refuse.
+    /// Makes the file's bytes the same whichever editor saved it. A file that is not text stays as it is, for its
+    /// reader to refuse.
     pub fn normalised(self) -> Self {
         match yaml::normalise(&self.blob.bytes) {
             Ok(Cow::Owned(text)) => Self { blob: Blob::new(text.as_bytes()), ..self },
@@ -40,7 +41,8 @@ impl SourceFile {
         }
     }
 
-    /// Normalised, and without empty documents, for a program that reads only a file's first. Lines keep their numbers.
+    /// Normalises the file and removes its empty YAML documents, for a program that reads only a file's first document.
+    /// Lines keep their numbers.
     pub fn into_one_document(self) -> Self {
         let file = self.normalised();
         let text = String::from_utf8_lossy(&file.blob.bytes);
@@ -77,7 +79,7 @@ pub enum Source {
 }
 
 impl Source {
-    /// The layered values, and the files that they came from.
+    /// Returns the merged values of all layers, and the files that they came from.
     pub fn values(&self) -> Option<(&Value, &[String])> {
         match self {
             Self::Helm(chart) => Some((&chart.values, &chart.values_files)),
@@ -88,7 +90,7 @@ impl Source {
         }
     }
 
-    /// Whether its objects are for Towpath's controllers, and so for its own cluster.
+    /// Returns whether the source's objects are for Towpath's controllers, and so belong on Towpath's own cluster.
     pub fn is_infrastructure(&self) -> bool {
         matches!(self, Self::Terraform(_) | Self::Targets(_) | Self::Pools(_) | Self::Claim { .. })
     }
@@ -96,23 +98,24 @@ impl Source {
 
 pub struct Patch {
     pub file: SourceFile,
-    /// From a layer that every service reads, where it need not match anything.
+    /// The patch is from a layer that every service reads, so it need not match any object.
     pub is_shared: bool,
 }
 
 pub struct Inputs {
     pub namespace: String,
     pub source: Source,
-    /// Each layer's `manifests/`, weakest first.
+    /// These are the files in each layer's `manifests/`, weakest layer first.
     pub overrides: Vec<Vec<SourceFile>>,
     pub patches: Vec<Patch>,
-    /// It leaves the candidate out, which is no change to the live version, and must not run its hooks again.
+    /// The digest leaves the candidate out. A candidate does not change the live version, and must not make its hooks
+    /// run again.
     pub digest: Digest,
     pub candidate: Option<Candidate>,
     pub outputs: OutputUses,
-    /// Set for a preview that shares its cluster.
+    /// This is set for a preview that shares its cluster with other stages.
     pub fence: Option<PreviewLimits>,
-    /// Those of its own files that SOPS may have encrypted, by their paths in the repository.
+    /// SOPS may have encrypted these files of the service. Their paths start at the repository's root.
     pub(super) encrypted: Vec<SourceFile>,
     pub(super) encrypted_values: Vec<SourceFile>,
 }
@@ -146,32 +149,44 @@ impl Inputs {
             encrypted_values: Vec::new(),
         };
         inputs.encrypted = super::encrypted::among(&inputs);
+        inputs.digest = inputs.digest_of_files_and_source();
+        inputs
+    }
+
+    /// Clusters record this digest, so a change to what is hashed would make every service look changed.
+    fn digest_of_files_and_source(&self) -> Digest {
         let mut hasher = Hasher::default();
-        hasher.part(&inputs.namespace);
-        for file in inputs.files() {
+        hasher.part(&self.namespace);
+        for file in self.files() {
             hasher.part(&file.path).part(file.blob.digest);
         }
-        match &inputs.source {
+        match &self.source {
             Source::Manifests(_) => hasher.part("manifests"),
             Source::Kustomize(kustomization) => hasher.part("kustomize").part(&kustomization.root),
             Source::Helm(chart) => chart.hash_settings(hasher.part("helm")),
-            Source::Stage { quota, cap_values, .. } => cap_values
-                .iter()
-                .fold(hasher.part("stage").json(&json!(quota)), |hasher, (key, value)| hasher.part(key).part(value)),
+            Source::Stage { quota, cap_values, .. } => {
+                hasher.part("stage").json(&json!(quota));
+                for (key, value) in cap_values {
+                    hasher.part(key).part(value);
+                }
+                &mut hasher
+            }
             Source::Definitions(service) => service.hash_settings(hasher.part("definitions")),
             Source::Targets(service) => service.hash_settings(hasher.part("targets")),
             Source::Terraform(service) => {
-                service.module.files.iter().for_each(|file| _ = hasher.part([u8::from(file.blob.is_executable)]));
+                for file in &service.module.files {
+                    hasher.part([u8::from(file.blob.is_executable)]);
+                }
                 hasher.part("terraform").part(&service.name).json(&service.values).json(&json!(service.spec))
             }
             Source::Pools(_) => hasher.part("pools"),
             Source::Claim { secret, selector, .. } => hasher.part("claim").part(secret).json(&json!(selector)),
         };
-        inputs.digest = hasher.finish();
-        inputs
+        hasher.finish()
     }
 
-    /// The values hold their ciphertext already, but not the metadata that says who can read it.
+    /// Adds the encrypted values files. The merged values hold their ciphertext already, but not the SOPS metadata that
+    /// says who can decrypt it.
     pub(super) fn with_encrypted_values(mut self, encrypted_values: Vec<SourceFile>) -> Self {
         for file in &encrypted_values {
             self.digest = Hasher::default().part(self.digest).part(file.blob.digest).finish();
@@ -179,7 +194,7 @@ impl Inputs {
         Self { encrypted_values, ..self }
     }
 
-    /// Its own and its candidate's.
+    /// Returns the encrypted files of this version and of its candidate.
     pub fn encrypted_files(&self) -> impl Iterator<Item = &SourceFile> {
         let both = std::iter::once(self).chain(self.candidate.iter().map(|candidate| &*candidate.inputs));
         both.flat_map(|inputs| inputs.encrypted.iter().chain(&inputs.encrypted_values))
@@ -192,12 +207,12 @@ impl Inputs {
         Self { outputs, ..self }
     }
 
-    /// Its own and its candidate's, each by the name that it uses.
+    /// Returns the services whose outputs this version or its candidate reads, each with the name that it goes by.
     pub fn output_sources(&self) -> impl Iterator<Item = (&String, &towpath_core::object::ServiceId)> {
         self.outputs.sources.iter().chain(self.candidate.iter().flat_map(|candidate| &candidate.inputs.outputs.sources))
     }
 
-    /// What a render of it, or of its candidate, would fetch.
+    /// Lists the remote charts and Kustomize bases that rendering this version or its candidate would fetch.
     pub fn remote_sources(&self) -> Vec<String> {
         let own = match &self.source {
             Source::Helm(chart) => chart.remotes().map(RemoteChart::to_string).collect(),

@@ -10,10 +10,10 @@ use towpath_core::yaml::Node;
 use towpath_git::Entry;
 
 pub struct Kustomization {
-    /// The folder to build.
+    /// Kustomize builds this folder.
     pub root: String,
     pub files: Vec<SourceFile>,
-    /// What Kustomize may fetch for it.
+    /// Kustomize may fetch these remote bases and files.
     pub remotes: Vec<String>,
 }
 
@@ -37,7 +37,7 @@ pub fn gather(view: &View, source: &str, layers: &[String]) -> Result<Kustomizat
         }
     }
     let (root, root_file) = overlays.pop().unwrap_or((source, String::new()));
-    let mut walk = Walk {
+    let mut collector = Collector {
         view,
         files: BTreeMap::new(),
         visited: BTreeSet::new(),
@@ -45,26 +45,32 @@ pub fn gather(view: &View, source: &str, layers: &[String]) -> Result<Kustomizat
         remotes: Vec::new(),
         has_plugins: false,
     };
-    while let Some(folder) = walk.pending.pop() {
-        if walk.visited.insert(folder.clone()) {
-            walk.visit(&folder)?;
+    while let Some(folder) = collector.pending.pop() {
+        if collector.visited.insert(folder.clone()) {
+            collector.visit(&folder)?;
         }
     }
-    if let Some((skipped, _)) = overlays.iter().rev().find(|(folder, _)| !walk.visited.contains(*folder)) {
+    if let Some((skipped, _)) = overlays.iter().rev().find(|(folder, _)| !collector.visited.contains(*folder)) {
         return Err(Problem::new(format!("this kustomization skips the weaker one in {skipped}"))
             .in_file(&root_file)
             .hint(format!("list `{}` under `resources`", relative(root, skipped))));
     }
-    if walk.has_plugins {
+    if collector.has_plugins {
         // A plugin's settings can name a URL in too many ways, so any change beside them counts as a new one.
         let mut hasher = Hasher::default();
-        walk.files.values().for_each(|file| _ = hasher.part(&file.path).part(file.blob.digest));
-        walk.remotes.push(format!("whatever the plugins of {root} read (as of {})", hasher.finish().short(32)));
+        for file in collector.files.values() {
+            hasher.part(&file.path).part(file.blob.digest);
+        }
+        collector.remotes.push(format!("whatever the plugins of {root} read (as of {})", hasher.finish().short(32)));
     }
-    Ok(Kustomization { root: root.to_owned(), files: walk.files.into_values().collect(), remotes: walk.remotes })
+    Ok(Kustomization {
+        root: root.to_owned(),
+        files: collector.files.into_values().collect(),
+        remotes: collector.remotes,
+    })
 }
 
-struct Walk<'a> {
+struct Collector<'a> {
     view: &'a View<'a>,
     files: BTreeMap<String, SourceFile>,
     visited: BTreeSet<String>,
@@ -74,7 +80,7 @@ struct Walk<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+enum ReferenceKind {
     /// A file of YAML or settings, or a folder with a kustomization.
     Text,
     /// A generator's file, whose bytes go into an object as they are, unless it is YAML or JSON.
@@ -83,7 +89,7 @@ enum Role {
     Plugin,
 }
 
-impl Walk<'_> {
+impl Collector<'_> {
     fn visit(&mut self, folder: &str) -> Result<()> {
         let missing =
             || Problem::new("a kustomization refers to this folder, which has none").hint("add one, or list its files");
@@ -95,23 +101,26 @@ impl Walk<'_> {
             let problem = Problem::new("a kustomization cannot inflate Helm charts here").at(file.locate(charts));
             return Err(problem.hint("make the chart a service of its own, and change it with patches/"));
         }
-        for (node, role) in references(&root) {
+        for (node, kind) in references(&root) {
             let reference = node.as_typed().unwrap_or("");
-            self.follow(folder, reference, role).map_err(|problem| problem.or_at(|| file.locate(node)))?;
+            self.follow(folder, reference, kind).map_err(|problem| problem.or_at(|| file.locate(node)))?;
         }
         Ok(())
     }
 
-    fn follow(&mut self, folder: &str, reference: &str, role: Role) -> Result<()> {
-        if role == Role::Plugin {
+    fn follow(&mut self, folder: &str, reference: &str, kind: ReferenceKind) -> Result<()> {
+        if kind == ReferenceKind::Plugin {
             self.has_plugins = true;
             for file in self.view.files(folder, &|name, _| !name.starts_with('.'))? {
                 self.files.entry(file.path.clone()).or_insert(file);
             }
         }
         let is_inline = reference.contains('\n') || reference.trim_start().starts_with('{');
-        let reference =
-            if role == Role::Data { reference.split_once('=').map_or(reference, |(_, path)| path) } else { reference };
+        let reference = if kind == ReferenceKind::Data {
+            reference.split_once('=').map_or(reference, |(_, path)| path)
+        } else {
+            reference
+        };
         // Kustomize takes more for a URL than `is_remote` does, even where a file has that name.
         let first_line = reference.lines().find(|line| !line.trim().is_empty()).unwrap_or("");
         if is_remote(reference.trim_start())
@@ -136,8 +145,10 @@ impl Walk<'_> {
         match self.view.resolve(&path)? {
             Some((_, Entry::File(blob))) => {
                 let file = SourceFile { path: path.clone(), blob };
-                self.files
-                    .insert(path, if role == Role::Data && !is_document(reference) { file } else { file.normalised() });
+                self.files.insert(
+                    path,
+                    if kind == ReferenceKind::Data && !is_document(reference) { file } else { file.normalised() },
+                );
             }
             Some(_) if self.visited.len() + self.pending.len() < 10_000 => self.pending.push(path),
             Some(_) => {
@@ -156,7 +167,7 @@ fn is_remote(reference: &str) -> bool {
     ["https://", "http://", "ssh://", "git@", "github.com/"].iter().any(|start| reference.starts_with(start))
 }
 
-fn references(root: &Node) -> Vec<(&Node, Role)> {
+fn references(root: &Node) -> Vec<(&Node, ReferenceKind)> {
     let mut found = Vec::new();
     // Kustomize matches its keys without regard to case.
     for (key, value) in root.entries() {
@@ -168,17 +179,19 @@ fn references(root: &Node) -> Vec<(&Node, Role)> {
         };
         match key.as_typed().unwrap_or("").to_lowercase().as_str() {
             "resources" | "bases" | "components" | "crds" | "configurations" | "patchesstrategicmerge" => {
-                found.extend(value.items().iter().map(|item| (item, Role::Text)));
+                found.extend(value.items().iter().map(|item| (item, ReferenceKind::Text)));
             }
             "generators" | "transformers" | "validators" => {
-                found.extend(value.items().iter().map(|item| (item, Role::Plugin)))
+                found.extend(value.items().iter().map(|item| (item, ReferenceKind::Plugin)))
             }
             "patches" | "patchesjson6902" | "replacements" | "openapi" => {
-                found.extend(inner("path").map(|path| (path, Role::Text)));
+                found.extend(inner("path").map(|path| (path, ReferenceKind::Text)));
             }
             "configmapgenerator" | "secretgenerator" => {
-                found.extend(inner("envs").flat_map(Node::items).chain(inner("env")).map(|file| (file, Role::Text)));
-                found.extend(inner("files").flat_map(Node::items).map(|file| (file, Role::Data)));
+                found.extend(
+                    inner("envs").flat_map(Node::items).chain(inner("env")).map(|file| (file, ReferenceKind::Text)),
+                );
+                found.extend(inner("files").flat_map(Node::items).map(|file| (file, ReferenceKind::Data)));
             }
             _ => {}
         }

@@ -1,18 +1,22 @@
-//! Reads the project's and the stages' files, and places each service.
+//! Loads a project: reads the shipyard and the settings of the project and its stages, and makes a placement for each
+//! service that a stage pins.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::folders::{services_folder, stage_file, stage_folder, stages_folder};
 use super::placement;
+use super::settings_file::Settings;
 use super::stage::{self, check_prometheus};
-use super::view::{Settings, View, child};
+use super::view::{View, child};
 use super::{Placement, Previews, Project, ProjectFile, Shipyard, Stage, dependencies, infrastructure, names};
 use towpath_core::problem::{Location, Problem, Result};
 use towpath_core::wording::nearest;
+use towpath_core::yaml::{File, Node};
 use towpath_git::{CONFIG_FOLDER, Snapshot};
 
-/// Fails only where nothing about the project can be trusted. Smaller problems are kept with their placements.
+/// Loads a project. It fails only if nothing about the project can be trusted; smaller problems are kept with their
+/// stage or placement.
 pub fn load(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
     without_errors(load_for_checking(snapshot)?)
 }
@@ -21,11 +25,13 @@ pub(super) fn without_errors(project: Project) -> Result<Project, Vec<Problem>> 
     if project.warnings.iter().any(Problem::is_error) { Err(project.warnings) } else { Ok(project) }
 }
 
-/// Goes on past such problems where it can, to find the others too. They are then among the project's `warnings`.
+/// Works as `load` does, but goes on past fatal problems where it can, to find the others too. The fatal ones are then
+/// among the project's `warnings`.
 pub fn load_for_checking(snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
     load_with(snapshot, placement::pinned)
 }
 
+/// Loads a project, with `place` making the placement of each service that has a folder in a stage.
 pub(super) fn load_with(
     snapshot: Snapshot,
     mut place: impl FnMut(&Snapshot, &Stage, &str) -> Option<Placement>,
@@ -38,49 +44,40 @@ pub(super) fn load_with(
         Settings::absent(format!("{CONFIG_FOLDER}/project.yaml"))
     });
     let Some((shipyard, named_at)) = shipyard else { return Err(warnings) };
-    let name = project_name(&shipyard, named_at, &settings).map_err(|problem| warnings.push(problem));
-    let name = name.unwrap_or_else(|()| "unnamed".to_owned());
-    for (index, _) in settings.value.health.iter().enumerate().filter(|(_, rule)| !rule.field.starts_with('/')) {
-        let problem = Problem::new("`field` is not a JSON pointer").hint("write it like /status/phase");
-        warnings.push(problem.at(settings.locate_item("health", index)));
-    }
-    warnings.extend(
-        check_prometheus(settings.value.prometheus.as_ref())
-            .map(|problem| problem.at(settings.locate(&["prometheus"]))),
-    );
+    let name = project_name(&shipyard, named_at, &settings).unwrap_or_else(|problem| {
+        warnings.push(problem);
+        "unnamed".to_owned()
+    });
+    warnings.extend(check_project_settings(&settings));
     warnings.extend(misspelt_stages_folder(&view)?);
 
     let services: BTreeSet<String> = view.subfolders(&services_folder())?.into_iter().collect();
     let mut stray_stages: BTreeSet<String> = view.subfolders(&stages_folder())?.into_iter().collect();
-    let (mut stages, mut placements) = (Vec::<Stage>::new(), BTreeMap::new());
+    let mut stages = Vec::new();
+    let mut placements = BTreeMap::new();
     for declared in &shipyard.spec.stages {
         stray_stages.remove(&declared.name);
         let mut stage = stage::read(&snapshot, &name, &declared.name);
         stage.prometheus = stage.prometheus.or_else(|| settings.value.prometheus.clone());
-        let keeper = stages.iter().find(|other| other.keeps_cap_values && other.cluster == stage.cluster);
-        stage.keeps_cap_values = keeper.is_none() && !stage.cap_values.is_empty();
-        if let Some(keeper) =
-            keeper.filter(|keeper| !stage.cap_values.is_empty() && keeper.cap_values != stage.cap_values)
-        {
-            let problem = Problem::warning(format!("this cluster's ConfigMap cap-values is stage {}'s", keeper.name));
-            let hint = "have the scripts read this stage's own from CAP_DOMAIN and the like";
-            warnings.push(problem.in_file(&stage_file(&stage.name)).hint(hint));
-        }
-        let mut folders = view.subfolders(&stage_folder(&stage.name)).unwrap_or_default();
-        folders.retain(|folder| services.contains(folder) || !names::STAGE_FOLDERS.contains(&folder.as_str()));
-        let mut pinned = Vec::new();
-        for service in &folders {
-            match place(&snapshot, &stage, service) {
-                Some(placement) => pinned.push(placement),
-                None => warnings.extend(empty_pin(&view, &stage, service)),
+        assign_cap_values_owner(&mut stage, &stages, &mut warnings);
+
+        let mut in_stage = Vec::new();
+        for service in service_folders_of(&view, &stage, &services) {
+            match place(&snapshot, &stage, &service) {
+                Some(placement) => in_stage.push(placement),
+                None => warnings.extend(warn_of_empty_pin(&view, &stage, &service)),
             }
         }
-        let claim = stage.claim.clone().map(|selector| infrastructure::of_claim(&stage, selector));
-        let all = pinned.into_iter().chain([placement::of_stage(&snapshot, &stage)]).chain(claim);
-        placements.extend(all.map(|placement| (placement.id.clone(), placement)));
+        in_stage.push(placement::of_stage(&snapshot, &stage));
+        if let Some(selector) = &stage.claim {
+            in_stage.push(infrastructure::of_claim(&stage, selector.clone()));
+        }
+        placements.extend(in_stage.into_iter().map(|placement| (placement.id.clone(), placement)));
         stages.push(stage);
     }
-    placements.extend(infrastructure::of_pools(&view).map(|pools| (pools.id.clone(), pools)));
+    if let Some(pools) = infrastructure::of_pools(&view) {
+        placements.insert(pools.id.clone(), pools);
+    }
     dependencies::check(&mut placements, &stages, &services);
     super::targets::depend_on_stages(&mut placements);
 
@@ -112,7 +109,45 @@ pub(super) fn load_with(
     })
 }
 
-/// What the project was called at an earlier commit, if it loaded then.
+fn check_project_settings(settings: &Settings<ProjectFile>) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for (index, rule) in settings.value.health.iter().enumerate() {
+        if !rule.field.starts_with('/') {
+            let problem = Problem::new("`field` is not a JSON pointer").hint("write it like /status/phase");
+            problems.push(problem.at(settings.locate_item("health", index)));
+        }
+    }
+    if let Some(problem) = check_prometheus(settings.value.prometheus.as_ref()) {
+        problems.push(problem.at(settings.locate(&["prometheus"])));
+    }
+    problems
+}
+
+/// A cluster has one ConfigMap `cap-values`. It goes to the first stage on that cluster that sets `capValues`.
+fn assign_cap_values_owner(stage: &mut Stage, earlier_stages: &[Stage], warnings: &mut Vec<Problem>) {
+    if stage.cap_values.is_empty() {
+        return;
+    }
+    let owner = earlier_stages.iter().find(|other| other.owns_cap_values_config_map && other.cluster == stage.cluster);
+    let Some(owner) = owner else {
+        stage.owns_cap_values_config_map = true;
+        return;
+    };
+    if owner.cap_values != stage.cap_values {
+        let problem = Problem::warning(format!("this cluster's ConfigMap cap-values is stage {}'s", owner.name));
+        let hint = "have the scripts read this stage's own from CAP_DOMAIN and the like";
+        warnings.push(problem.in_file(&stage_file(&stage.name)).hint(hint));
+    }
+}
+
+/// Lists the folders of a stage that may hold a service's pin.
+fn service_folders_of(view: &View, stage: &Stage, services: &BTreeSet<String>) -> Vec<String> {
+    let mut folders = view.subfolders(&stage_folder(&stage.name)).unwrap_or_default();
+    folders.retain(|folder| services.contains(folder) || !names::STAGE_FOLDERS.contains(&folder.as_str()));
+    folders
+}
+
+/// Returns what the project was called at an earlier commit, if its name can be read there.
 pub fn project_name_at(snapshot: &Snapshot, commit: &str) -> Option<String> {
     let mut view = View::new(snapshot, Some(commit));
     view.take_from_commit(CONFIG_FOLDER);
@@ -121,10 +156,13 @@ pub fn project_name_at(snapshot: &Snapshot, commit: &str) -> Option<String> {
     project_name(&shipyard, named_at, &settings).ok()
 }
 
-fn empty_pin(view: &View, stage: &Stage, service: &str) -> Option<Problem> {
+fn warn_of_empty_pin(view: &View, stage: &Stage, service: &str) -> Option<Problem> {
     let file = view.yaml_file(&child(&stage_folder(&stage.name), service), "metadata").ok()??;
+    if !file.blob.bytes.is_empty() {
+        return None;
+    }
     let problem = Problem::warning("this file is empty, so the service is not in the stage");
-    file.blob.bytes.is_empty().then(|| problem.in_file(&file.path).hint("give it a `version`, or delete it"))
+    Some(problem.in_file(&file.path).hint("give it a `version`, or delete it"))
 }
 
 fn check_notifications(settings: &Settings<ProjectFile>, stages: &[Stage]) -> Vec<Problem> {
@@ -136,42 +174,52 @@ fn check_notifications(settings: &Settings<ProjectFile>, stages: &[Stage]) -> Ve
             let problem = Problem::new("`secret` is not the name of a Secret").at(place);
             return vec![problem.hint("put the URL into a Secret in towpath-system, and name that here")];
         }
-        for name in notification.stages.iter().flatten().filter(|name| stages.iter().all(|stage| stage.name != **name))
-        {
-            problems.push(stage::warn_of_unknown(name, stages).at(settings.locate_item("notifications", index)));
+        for name in notification.stages.iter().flatten() {
+            if !stages.iter().any(|stage| stage.name == *name) {
+                problems.push(stage::warn_of_unknown(name, stages).at(settings.locate_item("notifications", index)));
+            }
         }
     }
     problems
 }
 
-/// With no `stages` folder every service is removed, so a near miss is not an absence.
+/// Without a `stages` folder every service is removed, so a misspelt name must not count as an absent folder.
 fn misspelt_stages_folder(view: &View) -> Result<Option<Problem>> {
     let folders = view.subfolders(CONFIG_FOLDER)?;
-    let near =
-        nearest("stages", folders.iter().map(String::as_str)).filter(|_| !folders.iter().any(|name| name == "stages"));
+    if folders.iter().any(|name| name == "stages") {
+        return Ok(None);
+    }
+    let Some(name) = nearest("stages", folders.iter().map(String::as_str)) else { return Ok(None) };
     let problem = Problem::new("nothing reads this folder, and there is no `stages`").hint("rename it to stages");
-    Ok(near.map(|name| problem.in_file(&format!("{CONFIG_FOLDER}/{name}"))))
+    Ok(Some(problem.in_file(&format!("{CONFIG_FOLDER}/{name}"))))
 }
 
+/// Returns the shipyard, and the place where it names the project.
 fn read_shipyard(view: &View, problems: &mut Vec<Problem>) -> Option<(Shipyard, Location)> {
-    let mut document = || {
-        if view.folder(CONFIG_FOLDER)?.is_none() {
-            return Err(Problem::new(format!("there is no {CONFIG_FOLDER} folder here")).hint(
-                "go to, or name, the folder that holds it (for a URL, the root); `towpath init` starts a new one",
-            ));
+    let (file, root) = match parse_shipyard_file(view, problems) {
+        Ok(parsed) => parsed,
+        Err(problem) => {
+            problems.push(problem);
+            return None;
         }
-        let missing = |what: &str| {
-            Problem::new(format!("the shipyard is {what}"))
-                .in_file(&format!("{CONFIG_FOLDER}/shipyard.yaml"))
-                .hint("it lists the stages; `towpath init` in an empty folder writes an example")
-        };
-        let file = view.yaml_file(CONFIG_FOLDER, "shipyard")?.ok_or_else(|| missing("missing"))?.text()?;
-
-        let root = file.lenient_document(problems)?;
-        Ok((root.ok_or_else(|| missing("empty"))?, file))
     };
-    let (root, file) = document().map_err(|problem| problems.push(problem)).ok()?;
-    Some((Shipyard::read(&file, &root, problems)?, file.locate(root.closest(&["metadata", "name"]))))
+    let shipyard = Shipyard::read(&file, &root, problems)?;
+    Some((shipyard, file.locate(root.closest(&["metadata", "name"]))))
+}
+
+fn parse_shipyard_file(view: &View, problems: &mut Vec<Problem>) -> Result<(File, Node)> {
+    if view.folder(CONFIG_FOLDER)?.is_none() {
+        let hint = "go to, or name, the folder that holds it (for a URL, the root); `towpath init` starts a new one";
+        return Err(Problem::new(format!("there is no {CONFIG_FOLDER} folder here")).hint(hint));
+    }
+    let shipyard_is = |state: &str| {
+        Problem::new(format!("the shipyard is {state}"))
+            .in_file(&format!("{CONFIG_FOLDER}/shipyard.yaml"))
+            .hint("it lists the stages; `towpath init` in an empty folder writes an example")
+    };
+    let file = view.yaml_file(CONFIG_FOLDER, "shipyard")?.ok_or_else(|| shipyard_is("missing"))?.text()?;
+    let root = file.lenient_document(problems)?.ok_or_else(|| shipyard_is("empty"))?;
+    Ok((file, root))
 }
 
 fn project_name(shipyard: &Shipyard, named_at: Location, settings: &Settings<ProjectFile>) -> Result<String> {
@@ -179,8 +227,10 @@ fn project_name(shipyard: &Shipyard, named_at: Location, settings: &Settings<Pro
         names::check_label(name, "project name").map_err(|problem| problem.at(settings.locate(&["name"])))?;
         return Ok(name.clone());
     }
-    let unnamed = || {
-        Problem::new("the project has no name").at(named_at).hint("set `metadata.name` here, or `name` in project.yaml")
-    };
-    Some(names::project_from_shipyard(&shipyard.metadata.name)).filter(|name| !name.is_empty()).ok_or_else(unnamed)
+    let name = names::project_from_shipyard(&shipyard.metadata.name);
+    if name.is_empty() {
+        let hint = "set `metadata.name` here, or `name` in project.yaml";
+        return Err(Problem::new("the project has no name").at(named_at).hint(hint));
+    }
+    Ok(name)
 }

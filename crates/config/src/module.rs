@@ -19,7 +19,7 @@ const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Clone)]
 pub struct Module {
-    /// The root module's folder, from the repository's root, as are the files' paths.
+    /// This is the root module's folder. Like the files' paths, it starts at the repository's root.
     pub path: String,
     pub files: Vec<SourceFile>,
 }
@@ -28,8 +28,8 @@ pub(super) fn is_code(name: &str) -> bool {
     [".tf", ".tofu", ".tf.json", ".tofu.json"].iter().any(|ending| name.ends_with(ending))
 }
 
-/// What a run in that folder leaves behind, or an editor does.
-fn is_litter(name: &str) -> bool {
+/// Returns whether the name is one that Terraform, Git or an editor leaves in a module's folder.
+fn is_left_by_tool(name: &str) -> bool {
     matches!(name, ".terraform" | ".git" | ".DS_Store")
         || name.contains(".tfstate")
         || name.starts_with("._")
@@ -38,26 +38,32 @@ fn is_litter(name: &str) -> bool {
 
 impl Module {
     pub fn gather(view: &View, path: &str) -> Result<Self> {
-        let (mut files, mut seen, mut bytes) = (BTreeMap::new(), BTreeSet::new(), 0);
+        let mut files = BTreeMap::new();
+        let mut seen = BTreeSet::new();
+        let mut bytes = 0;
         let mut pending = vec![(path.to_owned(), Location::file(path))];
         while let Some((folder, named_at)) = pending.pop() {
             if !seen.insert(folder.clone()) {
                 continue;
             }
-            let found = view.files(&folder, &|name, _| !is_litter(name))?;
+            let found = view.files(&folder, &|name, _| !is_left_by_tool(name))?;
             let code: Vec<&SourceFile> =
                 found.iter().filter(|file| parent(&file.path) == folder && is_code(&file.path)).collect();
             if code.is_empty() {
                 return Err(no_code_in(view, &folder).at(named_at));
             }
-            for (file, (line, source)) in
-                code.iter().flat_map(|file| relative_sources(file).into_iter().map(move |source| (file, source)))
-            {
-                let place = Location { line: Some(line), ..Location::file(&file.path) };
-                pending.push((join(&folder, &source).map_err(|problem| problem.at(place.clone()))?, place));
+            for file in code {
+                for (line, source) in relative_sources(file) {
+                    let place = Location { line: Some(line), ..Location::file(&file.path) };
+                    let called = join(&folder, &source).map_err(|problem| problem.at(place.clone()))?;
+                    pending.push((called, place));
+                }
             }
-            for file in found.into_iter().map(|file| if is_code(&file.path) { file.normalised() } else { file }) {
-                bytes += if files.contains_key(&file.path) { 0 } else { file.blob.bytes.len() };
+            for file in found {
+                let file = if is_code(&file.path) { file.normalised() } else { file };
+                if !files.contains_key(&file.path) {
+                    bytes += file.blob.bytes.len();
+                }
                 files.insert(file.path.clone(), file);
             }
             if seen.len() > MAX_FOLDERS || bytes > MAX_BYTES {
@@ -71,7 +77,7 @@ impl Module {
         Ok(Self { path: path.to_owned(), files: files.into_values().collect() })
     }
 
-    /// The folders of the root module and of those that it uses.
+    /// Returns the folders of the root module and of the modules that it uses.
     pub fn folders(&self) -> BTreeSet<String> {
         self.files.iter().filter(|file| is_code(&file.path)).map(|file| parent(&file.path).to_owned()).collect()
     }
@@ -80,7 +86,7 @@ impl Module {
         self.files.iter().filter(|file| parent(&file.path) == self.path && is_code(&file.path))
     }
 
-    /// Those that Terraform reads unasked, weakest first.
+    /// Returns the `.tfvars` files that Terraform reads automatically, weakest first.
     pub fn variables_files(&self) -> impl Iterator<Item = &SourceFile> {
         let named = |is_wanted: fn(&str) -> bool| {
             self.files.iter().filter(move |file| {
@@ -91,7 +97,7 @@ impl Module {
         named(|name| name == "terraform.tfvars").chain(named(|name| name.ends_with(".auto.tfvars")))
     }
 
-    /// The names of its outputs.
+    /// Returns the names of the root module's outputs.
     pub fn outputs(&self) -> Vec<String> {
         let name = |line: &str| {
             Some(line.trim_start().strip_prefix("output ")?.split_once('{')?.0.trim().trim_matches('"').to_owned())
@@ -103,33 +109,12 @@ impl Module {
         self.code().flat_map(names).collect()
     }
 
-    /// Whether it says itself where its state lives.
+    /// Returns whether the root module configures where its state is stored.
     pub fn has_backend(&self) -> bool {
-        let names_one = |file: &SourceFile| match as_json(file) {
-            Some(json) => ["backend", "cloud"].iter().any(|key| {
-                json["terraform"].get(key).is_some()
-                    || json.items("/terraform").iter().any(|block| block.get(key).is_some())
-            }),
-            None => {
-                let text = without_comments(file);
-                let mut is_in_settings = false;
-                text.lines().any(|line| {
-                    let word = line.trim_start().split([' ', '\t', '{', '"']).next().unwrap_or("");
-                    if matches!(
-                        word,
-                        "terraform" | "resource" | "data" | "module" | "provider" | "variable" | "locals" | "output"
-                    ) && line.contains('{')
-                        && !line.contains('=')
-                    {
-                        is_in_settings = word == "terraform";
-                    }
-                    is_in_settings
-                        && matches!(word, "backend" | "cloud")
-                        && line.split('{').next().is_some_and(|head| !head.contains('='))
-                })
-            }
-        };
-        self.code().any(names_one)
+        self.code().any(|file| match as_json(file) {
+            Some(json) => json_has_backend(&json),
+            None => hcl_has_backend(&without_comments(file)),
+        })
     }
 }
 
@@ -149,21 +134,56 @@ fn as_json(file: &SourceFile) -> Option<Value> {
 }
 
 /// Lines keep their numbers.
+fn json_has_backend(json: &Value) -> bool {
+    ["backend", "cloud"].iter().any(|key| {
+        json["terraform"].get(key).is_some() || json.items("/terraform").iter().any(|block| block.get(key).is_some())
+    })
+}
+
+fn hcl_has_backend(text: &str) -> bool {
+    const TOP_LEVEL_BLOCKS: [&str; 8] =
+        ["terraform", "resource", "data", "module", "provider", "variable", "locals", "output"];
+    let mut is_in_terraform_block = false;
+    for line in text.lines() {
+        let word = line.trim_start().split([' ', '\t', '{', '"']).next().unwrap_or("");
+        if TOP_LEVEL_BLOCKS.contains(&word) && line.contains('{') && !line.contains('=') {
+            is_in_terraform_block = word == "terraform";
+        }
+        if is_in_terraform_block && matches!(word, "backend" | "cloud") && !is_attribute(line) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Tells `name = {` from the start of a block, `name {`.
+fn is_attribute(line: &str) -> bool {
+    line.split('{').next().is_some_and(|head| head.contains('='))
+}
+
+/// Returns the file's text with its comment lines emptied, so that the other lines keep their numbers.
 fn without_comments(file: &SourceFile) -> String {
     let text = String::from_utf8_lossy(&file.clone().normalised().blob.bytes).into_owned();
-    let (mut kept, mut is_in_comment) = (String::new(), false);
+    let mut kept = String::new();
+    let mut is_in_comment = false;
     for line in text.lines() {
-        is_in_comment |= line.trim_start().starts_with("/*");
-        if !is_in_comment && !line.trim_start().starts_with('#') && !line.trim_start().starts_with("//") {
+        let start = line.trim_start();
+        if start.starts_with("/*") {
+            is_in_comment = true;
+        }
+        if !is_in_comment && !start.starts_with('#') && !start.starts_with("//") {
             kept.push_str(line);
         }
-        is_in_comment &= !line.contains("*/");
+        if line.contains("*/") {
+            is_in_comment = false;
+        }
         kept.push('\n');
     }
     kept
 }
 
-/// Each with its line. A `source` of anything but a module, such as a file to upload, is none.
+/// Returns the line and the path of each relative module that a file calls. The `source` of anything else, such as a
+/// file to upload, does not count.
 fn relative_sources(file: &SourceFile) -> Vec<(u32, String)> {
     let mut sources = Vec::new();
     if let Some(json) = as_json(file) {
@@ -171,14 +191,16 @@ fn relative_sources(file: &SourceFile) -> Vec<(u32, String)> {
     }
     let mut is_in_module = false;
     for (number, line) in (1..).zip(without_comments(file).lines()) {
-        is_in_module |= line.trim_start().strip_prefix("module").is_some_and(|rest| {
-            rest.starts_with([' ', '"']) && rest.split('{').next().is_some_and(|head| !head.contains('='))
-        });
+        let after_keyword = line.trim_start().strip_prefix("module");
+        if after_keyword.is_some_and(|rest| rest.starts_with([' ', '"']) && !is_attribute(rest)) {
+            is_in_module = true;
+        }
+        if !is_in_module {
+            continue;
+        }
         let value =
             line.split('{').find_map(|part| part.trim_start().strip_prefix("source")?.trim_start().strip_prefix('='));
-        if let Some(source) =
-            value.filter(|_| is_in_module).and_then(|value| value.trim_start().strip_prefix('"')?.split('"').next())
-        {
+        if let Some(source) = value.and_then(|value| value.trim_start().strip_prefix('"')?.split('"').next()) {
             sources.push((number, source.to_owned()));
             is_in_module = false;
         }

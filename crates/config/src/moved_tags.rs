@@ -11,7 +11,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_git::Edits;
 
 impl Project {
-    /// Whether the stage's pin names the version that was applied, and yet leads to another commit.
+    /// Returns whether the stage's pin names the version that was applied, and yet leads to another commit.
     pub fn has_other_commit_for(&self, id: &ServiceId, applied: &Version) -> bool {
         self.placements.get(id).is_some_and(|placement| {
             let Version { name, commit } = &placement.version;
@@ -19,8 +19,8 @@ impl Project {
         })
     }
 
-    /// The project with each of these services at the commit that was applied, unless its pin names a commit itself.
-    /// `None` if that changes nothing.
+    /// Loads the project again with each of these services at the commit that was applied, unless its pin names a
+    /// commit itself. It returns `None` if that changes nothing.
     pub fn with_applied_commits(&self, applied: Vec<(ServiceId, Version)>) -> Result<Option<Self>> {
         let mut edits = Edits::default();
         let mut lost = Vec::new();

@@ -3,9 +3,9 @@
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 
-const LONGEST: usize = 63;
+const MAX_NAME_LENGTH: usize = 63;
 
-/// Folders of a stage that are not a service's.
+/// In a stage's folder, these names are not services.
 pub const STAGE_FOLDERS: [&str; 5] = ["manifests", "patches", "prometheus", "macros", "workflows"];
 
 pub fn is_label(name: &str) -> bool {
@@ -17,7 +17,7 @@ pub fn check_label(name: &str, what: &str) -> Result<()> {
         return Ok(());
     }
     Err(Problem::new(format!("`{name}` is not a valid {what}"))
-        .hint(format!("use up to {LONGEST} lower-case letters, digits and inner hyphens")))
+        .hint(format!("use up to {MAX_NAME_LENGTH} lower-case letters, digits and inner hyphens")))
 }
 
 pub fn is_secret_name(name: &str) -> bool {
@@ -26,37 +26,40 @@ pub fn is_secret_name(name: &str) -> bool {
 
 pub fn check_service(name: &str) -> Result<()> {
     let is_alphanumeric = |c: char| c.is_ascii_alphanumeric();
-    let fits = name.len() <= LONGEST
+    let is_valid = name.len() <= MAX_NAME_LENGTH
         && name.starts_with(is_alphanumeric)
         && name.ends_with(is_alphanumeric)
         && name.chars().all(|c| is_alphanumeric(c) || "-_.".contains(c));
-    match fits {
-        true if !STAGE_FOLDERS.contains(&name) && name != ServiceId::CLAIM => Ok(()),
-        true => {
-            Err(Problem::new(format!("`{name}` means something else in a stage's folder")).hint("rename the service"))
-        }
-        false => Err(Problem::new(format!("`{name}` is not a valid service name"))
-            .hint(format!("use up to {LONGEST} letters and digits, with `-`, `_` or `.` between them"))),
+    if !is_valid {
+        return Err(Problem::new(format!("`{name}` is not a valid service name"))
+            .hint(format!("use up to {MAX_NAME_LENGTH} letters and digits, with `-`, `_` or `.` between them")));
     }
+    if STAGE_FOLDERS.contains(&name) || name == ServiceId::CLAIM {
+        return Err(
+            Problem::new(format!("`{name}` means something else in a stage's folder")).hint("rename the service")
+        );
+    }
+    Ok(())
 }
 
-/// It becomes a folder that `clobber` deletes.
+/// A chart's name becomes a folder that the target `clobber` deletes, so it must not be able to name any other.
 pub fn check_chart_name(name: &str) -> Result<()> {
-    let is_fit = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+    let is_valid = name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    is_fit.then_some(()).ok_or_else(|| {
-        Problem::new(format!("`{name:.100}` is not a chart's name"))
-            .hint("name it with letters, digits, `-`, `_` and `.`")
-    })
+    if is_valid {
+        return Ok(());
+    }
+    Err(Problem::new(format!("`{name:.100}` is not a chart's name"))
+        .hint("name it with letters, digits, `-`, `_` and `.`"))
 }
 
-/// The nearest DNS label.
+/// Turns any text into the nearest DNS label.
 pub fn to_label(text: &str) -> String {
     let lower = text.to_ascii_lowercase();
     let words = lower.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').filter(|word| !word.is_empty());
     let joined = words.collect::<Vec<_>>().join("-");
     let label = joined.trim_start_matches('-');
-    label[..label.len().min(LONGEST)].trim_end_matches('-').to_owned()
+    label[..label.len().min(MAX_NAME_LENGTH)].trim_end_matches('-').to_owned()
 }
 
 pub fn project_from_shipyard(name: &str) -> String {

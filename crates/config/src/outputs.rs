@@ -13,9 +13,9 @@ const OPENING: &str = "${outputs.";
 
 #[derive(Clone, Default)]
 pub struct OutputUses {
-    /// Each dependency whose outputs it reads, by the name that it uses.
+    /// These are the dependencies whose outputs the service reads, by the names that it uses for them.
     pub sources: BTreeMap<String, ServiceId>,
-    /// The Secrets to make, each with all outputs of one of those.
+    /// This maps the name of each Secret to make to the dependency whose outputs it holds.
     pub secrets: BTreeMap<String, String>,
 }
 

@@ -1,4 +1,4 @@
-//! Files as an archive, and as the Secrets that carry it to a controller.
+//! Packs files into an archive, and splits the archive into the Secrets that carry it to a controller.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -15,13 +15,13 @@ use towpath_core::problem::{Problem, Result};
 use towpath_crds::PackedModule;
 use towpath_git::Blob;
 
-/// Leaves room in an object for its encoding, and for what else it holds.
+/// One Secret holds this many bytes of an archive. That leaves room for base64 and for the Secret's other keys.
 pub const LARGEST_PART: usize = 600 << 10;
-const MAX_UNPACKED: u64 = 128 << 20;
-const PART: &str = "archive";
+const MAX_UNPACKED_BYTES: u64 = 128 << 20;
+const ARCHIVE_KEY: &str = "archive";
 type VariableFiles = BTreeMap<String, Vec<u8>>;
 
-/// The same files always give the same bytes.
+/// Makes a gzipped tar archive. The same files always give the same bytes.
 pub fn pack(files: &[SourceFile]) -> Result<Vec<u8>> {
     let write = || {
         let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
@@ -38,9 +38,11 @@ pub fn pack(files: &[SourceFile]) -> Result<Vec<u8>> {
 
 pub fn unpack(bytes: &[u8]) -> Result<Vec<SourceFile>> {
     let read = || {
-        let (mut archive, mut files) = (tar::Archive::new(GzDecoder::new(bytes).take(MAX_UNPACKED)), Vec::new());
+        let mut archive = tar::Archive::new(GzDecoder::new(bytes).take(MAX_UNPACKED_BYTES));
+        let mut files = Vec::new();
         for entry in archive.entries()? {
-            let (mut entry, mut content) = (entry?, Vec::new());
+            let mut entry = entry?;
+            let mut content = Vec::new();
             let path = String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
             if !entry.header().entry_type().is_file() {
                 continue;
@@ -60,14 +62,14 @@ pub fn unpack(bytes: &[u8]) -> Result<Vec<SourceFile>> {
 
 fn digest(archive: &[u8], variables: &VariableFiles) -> String {
     let mut hasher = Hasher::default();
-    variables
-        .iter()
-        .fold(hasher.part(archive), |hasher, (name, content)| hasher.part(name).part(content))
-        .finish()
-        .short(32)
+    hasher.part(archive);
+    for (name, content) in variables {
+        hasher.part(name).part(content);
+    }
+    hasher.finish().short(32)
 }
 
-/// The Secrets are `name` and a number, and have no namespace yet.
+/// Packs files and variables into Secrets that are called `NAME-0`, `NAME-1` and so on, and have no namespace yet.
 pub fn to_secrets(
     name: &str,
     files: &[SourceFile],
@@ -75,12 +77,14 @@ pub fn to_secrets(
 ) -> Result<(PackedModule, Vec<Value>)> {
     let archive = pack(files)?;
     let part = |(number, part): (usize, &[u8])| {
-        let mut secret = object::secret("", &format!("{name}-{number}"), [(PART, part)]);
+        let mut secret = object::secret("", &format!("{name}-{number}"), [(ARCHIVE_KEY, part)]);
         secret.remove("/metadata/namespace");
         secret
     };
     let mut secrets: Vec<Value> = archive.chunks(LARGEST_PART).enumerate().map(part).collect();
-    if let Some(first) = secrets.first_mut().filter(|_| !variables.is_empty()) {
+    if !variables.is_empty()
+        && let Some(first) = secrets.first_mut()
+    {
         first["stringData"] = serde_json::json!(variables);
     }
     let variables = variables.iter().map(|(name, text)| (name.clone(), text.clone().into_bytes())).collect();
@@ -93,11 +97,12 @@ pub fn to_secrets(
     ))
 }
 
-/// The archive and the files of variables. `None` if the Secrets are those of another state of the files.
+/// Returns the archive and the files of variables, or `None` if the Secrets hold another version of the files.
 pub fn from_secrets(packed: &PackedModule, secrets: &[Value]) -> Option<(Vec<u8>, VariableFiles)> {
-    let (mut archive, mut variables) = (Vec::new(), BTreeMap::new());
+    let mut archive = Vec::new();
+    let mut variables = BTreeMap::new();
     for mut data in secrets.iter().map(Object::secret_data) {
-        archive.extend(data.remove(PART)?);
+        archive.extend(data.remove(ARCHIVE_KEY)?);
         variables.extend(data);
     }
     (digest(&archive, &variables) == packed.digest).then_some((archive, variables))

@@ -1,4 +1,4 @@
-//! What a stage's `metadata.yaml` says that it runs, as delivery reads and writes it.
+//! Reads and writes a pin: the `metadata.yaml` in which a stage says which version of a service it runs.
 
 use super::folders::staged_folder;
 use super::view::{View, child};
@@ -8,13 +8,13 @@ use towpath_core::problem::Result;
 use towpath_core::yaml::Editor;
 use towpath_git::{Edits, Entry, Snapshot};
 
-/// A version has its commit only where the file records one.
+/// The versions in a pin. Each has a commit only if the file records one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pin {
     pub version: Option<Version>,
     pub previous: Option<String>,
     pub candidate: Option<Version>,
-    /// Whether the live Services lead to the candidate's Pods, as they do during a release.
+    /// The live Services send requests to the candidate's Pods, as they do during a release.
     pub serves_candidate: bool,
 }
 
@@ -23,15 +23,18 @@ impl Pin {
         Self::at(snapshot, None, id)
     }
 
-    /// As of `commit`, or else of the head.
+    /// Reads the pin at `commit`, or else at the head.
     pub fn at(snapshot: &Snapshot, commit: Option<&str>, id: &ServiceId) -> Result<Self> {
         let mut view = View::new(snapshot, commit);
         view.take_from_commit(&staged_folder(id));
         let file = view.settings::<StagedServiceFile>(&staged_folder(id), "metadata").map_err(first_problem)?.value;
         let version = |name: Option<String>, resolved: Option<String>| {
             let name = name?.trim().to_owned();
-            let recorded = resolved.as_deref().and_then(|resolved| resolved.rsplit_once('@'));
-            Some(Version { commit: recorded.filter(|(of, _)| *of == name).map(|(_, commit)| commit.to_owned()), name })
+            let commit = match resolved.as_deref().and_then(|resolved| resolved.rsplit_once('@')) {
+                Some((resolved_name, commit)) if resolved_name == name => Some(commit.to_owned()),
+                _ => None,
+            };
+            Some(Version { name, commit })
         };
         Ok(Self {
             version: version(file.version, file.resolved),
@@ -56,7 +59,7 @@ impl Pin {
         }
     }
 
-    /// The change that makes the file say this. Its other keys and its comments stay.
+    /// Returns the change that writes this pin into its file. The file's other keys and its comments stay.
     pub fn edits(&self, snapshot: &Snapshot, id: &ServiceId) -> Result<Edits> {
         let file = View::new(snapshot, None).yaml_file(&staged_folder(id), "metadata")?;
         let path = file.as_ref().map_or_else(|| child(&staged_folder(id), "metadata.yaml"), |file| file.path.clone());

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::definitions::Commons;
+use super::definitions::StageDefinitions;
 use super::settings::{ClusterSettings, PreviewSettings};
-use super::view::Settings;
+use super::settings_file::Settings;
 use super::{
     Inputs, Patch, Pin, Placement, Project, ProjectFile, Shipyard, Source, SourceFile, Stage, Version, infrastructure,
     names, parse_duration, placement, stage, values,
@@ -32,11 +32,11 @@ pub struct Previews {
 #[derive(Default)]
 pub struct PreviewOf {
     pub stage: String,
-    /// The Terraform services of other stages whose outputs it may read. It runs none itself.
+    /// The preview may read the outputs of these Terraform services of other stages. It runs no Terraform itself.
     pub borrowed: BTreeMap<ServiceId, Arc<Placement>>,
 }
 
-/// Keeps a render within its namespace.
+/// Marks a render whose objects must stay within the preview's namespace.
 #[derive(Clone, Copy)]
 pub struct PreviewLimits {
     pub pull_request: u64,
@@ -46,7 +46,7 @@ pub fn preview_stage(pull_request: u64) -> String {
     format!("pr-{pull_request}")
 }
 
-fn filled(text: &str, pull_request: u64) -> String {
+fn with_pull_request_number(text: &str, pull_request: u64) -> String {
     text.replace("$NUMBER", &pull_request.to_string())
 }
 
@@ -65,20 +65,30 @@ impl Previews {
         let mut report = |problem: Problem, key| problems.push(problem.at(file.locate(&["previews", key])));
         match stages.iter().find(|stage| stage.name == settings.like) {
             Some(like) => {
-                let unfit = settings.cluster.as_ref().and_then(|cluster| like.clone().set_cluster(cluster).err());
-                unfit.into_iter().for_each(|problem| report(problem, "cluster"));
+                if let Some(cluster) = &settings.cluster
+                    && let Err(problem) = like.clone().set_cluster(cluster)
+                {
+                    report(problem, "cluster");
+                }
             }
             None => report(stage::unknown(&settings.like, stages), "like"),
         }
-        settings.quota.iter().flat_map(stage::check_quota).for_each(|(_, problem)| report(problem, "quota"));
+        for (_, problem) in settings.quota.iter().flat_map(stage::check_quota) {
+            report(problem, "quota");
+        }
         for name in settings.services.iter().flatten().filter(|name| !services.contains(*name)) {
             let hint = suggest(name, services.iter().map(String::as_str), "services");
             report(Problem::warning(format!("unknown service `{name}`")).hint(hint), "services");
         }
-        let lifetime = settings.lifetime.as_deref().map(parse_duration).transpose();
-        let lifetime = lifetime.map_err(|problem| report(problem, "lifetime")).ok().flatten();
+        let mut lifetime = DEFAULT_LIFETIME;
+        if let Some(text) = &settings.lifetime {
+            match parse_duration(text) {
+                Ok(duration) => lifetime = duration,
+                Err(problem) => report(problem, "lifetime"),
+            }
+        }
         let label = settings.label.clone().unwrap_or_else(|| "preview".to_owned());
-        let (lifetime, maximum) = (lifetime.unwrap_or(DEFAULT_LIFETIME), settings.maximum.unwrap_or(5));
+        let maximum = settings.maximum.unwrap_or(5);
         let previews = Self { label, lifetime, maximum, settings };
         if previews.settings.url.is_some() && previews.url(1).is_none() {
             let problem = Problem::new("`url` is not an http:// or https:// URL");
@@ -88,12 +98,12 @@ impl Previews {
     }
 
     pub fn url(&self, pull_request: u64) -> Option<url::Url> {
-        let url = url::Url::parse(&filled(self.settings.url.as_ref()?, pull_request)).ok()?;
+        let url = url::Url::parse(&with_pull_request_number(self.settings.url.as_ref()?, pull_request)).ok()?;
         matches!(url.scheme(), "http" | "https").then_some(url)
     }
 
-    /// `base` gives the settings and the stage's own objects, and `merged` the services. Those that are `edited` run
-    /// at the commit `head`.
+    /// Makes the project of one pull request's preview. `base` gives the settings and the stage's own objects, and
+    /// `merged` gives the services. The services that are `edited` run at the commit `head`.
     pub fn project(
         &self,
         number: u64,
@@ -103,40 +113,42 @@ impl Previews {
     ) -> Result<Project> {
         let like = base.known_stage(&self.settings.like)?;
         let stage = self.stage(base, like, number)?;
-        let maker = Maker { previews: self, number, base, stage: &stage };
+        let builder = PreviewBuilder { previews: self, number, base, stage: &stage };
         let at_head = Pin {
             version: Some(Version { name: stage.name.clone(), commit: Some(head.to_owned()) }),
             ..Pin::default()
         };
 
-        // It reads the other stage's folders, and puts what has no namespace into its own.
-        let reader = Stage {
+        // Services are read through the folders of the stage that the preview is like. Objects with no namespace go
+        // into the preview's namespace.
+        let like_in_preview = Stage {
             namespace: stage.namespace.clone(),
             quota: stage.quota.clone(),
-            keeps_cap_values: false,
-            commons: Arc::new(self.commons(number, &stage, (&merged.snapshot, edited, &at_head))?),
+            owns_cap_values_config_map: false,
+            stage_definitions: Arc::new(self.stage_definitions(number, &stage, &merged.snapshot, edited, &at_head)?),
             ..like.clone()
         };
         let mut chosen = BTreeMap::new();
         for service in edited {
             let is_meant = merged.stages_of(service, &Version::head()).is_none_or(|stages| stages.contains(&like.name));
-            let placed = if is_meant { merged.under_pin(&reader, service, &at_head)? } else { None };
-            chosen.extend(placed.map(|placement| (service.clone(), placement)));
+            if is_meant && let Some(placement) = merged.under_pin(&like_in_preview, service, &at_head)? {
+                chosen.insert(service.clone(), placement);
+            }
         }
         for (id, placement) in merged.placements.iter().filter(|(id, _)| id.stage == like.name) {
             let is_asked_for = self.settings.services.as_ref().is_none_or(|names| names.contains(&id.service))
                 || base.placements.get(id).is_none_or(|before| !before.is_same_as(placement));
             if is_asked_for && !id.is_stage() && !id.is_claim() && !chosen.contains_key(&id.service) {
-                let placed = placement::pinned(&merged.snapshot, &reader, &id.service);
+                let placed = placement::pinned(&merged.snapshot, &like_in_preview, &id.service);
                 chosen.extend(placed.map(|placement| (id.service.clone(), placement)));
             }
         }
         chosen.retain(|_, placement| placement.is_infrastructure != Some(true));
 
         let services: BTreeSet<String> = chosen.keys().cloned().collect();
-        let own = chosen.into_values().chain([placement::of_stage(&base.snapshot, &reader)]);
+        let own = chosen.into_values().chain([placement::of_stage(&base.snapshot, &like_in_preview)]);
         let claim = stage.claim.clone().map(|selector| infrastructure::of_claim(&stage, selector));
-        let placements = own.map(|placement| maker.adopt(placement, &services)).chain(claim);
+        let placements = own.map(|placement| builder.move_into_preview(placement, &services)).chain(claim);
         let placements = placements.map(|placement| (placement.id.clone(), Arc::new(placement))).collect();
         let borrowed = base.placements.iter().filter(|(_, placement)| placement.terraform().is_some());
         let borrowed = borrowed.map(|(id, placement)| (id.clone(), placement.clone())).collect();
@@ -145,22 +157,26 @@ impl Previews {
     }
 
     fn values(&self, number: u64) -> Value {
-        let values = filled(&Value::from(self.settings.values.clone()).to_string(), number);
+        let values = with_pull_request_number(&Value::from(self.settings.values.clone()).to_string(), number);
         serde_json::from_str(&values).unwrap_or_else(|_| json!({}))
     }
 
-    /// What the preview's definitions share, with the edited services under their pin.
-    fn commons(
+    /// Returns what the preview's service definitions share, with the edited services under `pin`.
+    fn stage_definitions(
         &self,
         number: u64,
         stage: &Stage,
-        (snapshot, edited, pin): (&Snapshot, &BTreeSet<String>, &Pin),
-    ) -> Result<Commons> {
+        snapshot: &Snapshot,
+        edited: &BTreeSet<String>,
+        pin: &Pin,
+    ) -> Result<StageDefinitions> {
         let mut snapshot = snapshot.clone();
         for service in edited {
             snapshot = snapshot.edited(&pin.edits(&snapshot, &ServiceId::new(&self.settings.like, service))?)?;
         }
-        Ok(Commons::for_preview(snapshot, stage.claim.is_none().then(|| stage.namespace.clone()), self.values(number)))
+        // A preview with a cluster of its own keeps each service's namespace.
+        let namespace = if stage.claim.is_none() { Some(stage.namespace.clone()) } else { None };
+        Ok(StageDefinitions::for_preview(snapshot, namespace, self.values(number)))
     }
 
     fn stage(&self, base: &Project, like: &Stage, number: u64) -> Result<Stage> {
@@ -171,7 +187,9 @@ impl Previews {
         let quota = self.settings.quota.clone().unwrap_or_else(|| like.quota.clone());
         let mut stage = Stage { name, quota, has_folder: true, ..like.clone() };
         let own_claim = like.claim.clone().map(|claim| ClusterSettings { claim: Some(claim), kubeconfig_secret: None });
-        self.settings.cluster.clone().or(own_claim).map_or(Ok(()), |cluster| stage.set_cluster(&cluster))?;
+        if let Some(cluster) = self.settings.cluster.clone().or(own_claim) {
+            stage.set_cluster(&cluster)?;
+        }
         if stage.claim.is_none() {
             stage.namespace = format!("{}-{}", base.name, stage.name);
             names::check_label(&stage.namespace, "namespace")?;
@@ -181,7 +199,7 @@ impl Previews {
 }
 
 impl Project {
-    /// What a pull request's preview is once it has ended: a project with no stage.
+    /// Returns what a pull request's preview is once it has ended: a project with no stage.
     pub fn without_preview(&self, pull_request: u64) -> Self {
         let preview_of = Some(PreviewOf { stage: preview_stage(pull_request), ..PreviewOf::default() });
         Self { preview_of, ..self.emptied() }
@@ -206,21 +224,24 @@ impl Project {
     }
 }
 
-struct Maker<'a> {
+struct PreviewBuilder<'a> {
     previews: &'a Previews,
     number: u64,
     base: &'a Project,
     stage: &'a Stage,
 }
 
-impl Maker<'_> {
-    /// Moves a placement that was just made for the other stage into the preview, beside `services`.
-    fn adopt(&self, mut placement: Placement, services: &BTreeSet<String>) -> Placement {
+impl PreviewBuilder<'_> {
+    /// Moves a placement that was just made for the stage that the preview is like into the preview. It keeps only its
+    /// dependencies among `services`.
+    fn move_into_preview(&self, mut placement: Placement, services: &BTreeSet<String>) -> Placement {
         let in_preview = |service: &str| ServiceId::new(&self.stage.name, service);
         let from = std::mem::replace(&mut placement.id, in_preview(""));
         placement.id.service.clone_from(&from.service);
         placement.depends_on.retain(|(id, _)| id.stage == from.stage && services.contains(&id.service));
-        placement.depends_on.iter_mut().for_each(|(id, _)| *id = in_preview(&id.service));
+        for (id, _) in &mut placement.depends_on {
+            *id = in_preview(&id.service);
+        }
         if !from.is_stage() {
             // Nothing runs before the namespace has its quota and its limits on Pods.
             placement.depends_on.push((in_preview(""), towpath_core::problem::Location::file(CONFIG_FOLDER)));
@@ -235,11 +256,11 @@ impl Maker<'_> {
         let Inputs { mut namespace, mut source, mut overrides, mut patches, outputs, encrypted_values, .. } = inputs;
         let settings = &self.previews.settings;
         let on_base = self.base.placements.get(from).and_then(|placement| placement.inputs.as_ref().ok());
-        let is_lent = |id: &ServiceId| {
+        let may_read_outputs_of = |id: &ServiceId| {
             (id.stage == from.stage && self.base.placements.get(id).is_some_and(|own| own.terraform().is_some()))
                 || on_base.is_some_and(|inputs| inputs.output_sources().any(|(_, source)| source == id))
         };
-        if let Some(id) = outputs.sources.values().find(|id| !is_lent(id)) {
+        if let Some(id) = outputs.sources.values().find(|id| !may_read_outputs_of(id)) {
             let problem = Problem::new(format!("it reads the outputs of {id}, which the base branch does not give it"));
             return Err(problem.hint("merge that first"));
         }
@@ -247,18 +268,21 @@ impl Maker<'_> {
             values::merge(&mut chart.values, self.previews.values(self.number));
             chart.keptn_values["stage"] = self.stage.name.as_str().into();
         }
-        let own_patches =
-            settings.patches.iter().map(|patch| filled(&towpath_core::yaml::to_string(patch), self.number));
-        let own_patches =
-            own_patches.map(|text| Patch { file: setting_as_file("previews.patches", &text), is_shared: true });
-        patches.extend(own_patches.filter(|_| !from.is_stage()));
+        if !from.is_stage() {
+            for patch in &settings.patches {
+                let text = with_pull_request_number(&towpath_core::yaml::to_string(patch), self.number);
+                patches.push(Patch { file: setting_as_file("previews.patches", &text), is_shared: true });
+            }
+        }
 
         let fence = self.stage.claim.is_none().then_some(PreviewLimits { pull_request: self.number });
         if fence.is_some() {
             namespace.clone_from(&self.stage.namespace);
             let metadata = json!({"name": namespace, "labels": {"pod-security.kubernetes.io/enforce": "baseline"}});
-            let guarded = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}).to_string();
-            overrides.extend(from.is_stage().then(|| vec![setting_as_file("previews", &guarded)]));
+            let namespace_object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}).to_string();
+            if from.is_stage() {
+                overrides.push(vec![setting_as_file("previews", &namespace_object)]);
+            }
         }
         let inputs = Inputs::new(namespace, source, overrides, patches)
             .with_outputs(outputs)

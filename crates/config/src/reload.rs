@@ -1,4 +1,4 @@
-//! Loads one commit after another, and places anew only the services that read something which changed.
+//! Loads one commit after another, and rebuilds only the placements that read something which changed.
 
 use std::collections::HashMap;
 
@@ -10,52 +10,64 @@ use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_git::{ReadRecorder, ReadSet, Snapshot};
 
-type Placed = HashMap<ServiceId, (Placement, ReadSet)>;
+type PlacementCache = HashMap<ServiceId, (Placement, ReadSet)>;
 
 #[derive(Default)]
 pub struct Reloader {
-    /// The project's name and the snapshot that `placed` is true of.
+    /// These are the project's name and the snapshot for which `cache` is valid.
     last: Option<(String, Snapshot)>,
-    placed: Placed,
+    cache: PlacementCache,
 }
 
 impl Reloader {
-    /// Gives what `load` would.
+    /// Gives the same result as the function `load`.
     pub fn load(&mut self, snapshot: Snapshot) -> Result<Project, Vec<Problem>> {
-        let Self { last, placed: mut earlier } = std::mem::take(self);
-        let (mut placed, mut tracer) = (Placed::with_capacity(earlier.len()), snapshot.tracer());
+        let Self { last, cache: mut earlier } = std::mem::take(self);
+        let mut cache = PlacementCache::with_capacity(earlier.len());
+        let mut recorder = snapshot.tracer();
         let project = load::load_with(snapshot, |snapshot, stage, service| {
             let id = ServiceId::new(&stage.name, service);
             let before = last.as_ref().filter(|(name, _)| *name == stage.project && stage.problems.is_empty());
-            let still_holds = |(placement, trail): &(Placement, ReadSet)| {
-                before.is_some_and(|(_, before)| has_same_tag(placement, before, snapshot)) && trail.holds_in(snapshot)
+            let is_still_valid = |(placement, read_set): &(Placement, ReadSet)| {
+                before.is_some_and(|(_, before)| has_same_tag(placement, before, snapshot))
+                    && read_set.holds_in(snapshot)
             };
-            let (placement, trail) =
-                earlier.remove(&id).filter(still_holds).or_else(|| place(&mut tracer, stage, &id))?;
-            if follows_from_its_trail(&placement) {
-                placed.insert(id, (placement.clone(), trail));
+            let (placement, read_set) =
+                earlier.remove(&id).filter(is_still_valid).or_else(|| place(&mut recorder, stage, &id))?;
+            if is_cacheable(&placement) {
+                cache.insert(id, (placement.clone(), read_set));
             }
             Some(placement)
         })?;
-        *self = Self { last: Some((project.name.clone(), project.snapshot.clone())), placed };
+        *self = Self { last: Some((project.name.clone(), project.snapshot.clone())), cache };
         load::without_errors(project)
     }
 }
 
-fn place(tracer: &mut ReadRecorder, stage: &Stage, id: &ServiceId) -> Option<(Placement, ReadSet)> {
-    let (stage_yml, staged) = (child(&stage_folder(&stage.name), "stage.yml"), staged_folder(id));
-    // The stage was made of its file. Each folder saves noting the many lookups within it.
-    let read_first = [stage_file(&stage.name), stage_yml, base_folder(), staged, service_folder(&id.service)];
-    let (placement, trail) = tracer.trace(|snapshot| {
+fn place(recorder: &mut ReadRecorder, stage: &Stage, id: &ServiceId) -> Option<(Placement, ReadSet)> {
+    // The stage's settings were read before the recording starts, so their files are looked up again here.
+    // Recording a whole folder saves recording the many lookups within it.
+    let read_first = [
+        stage_file(&stage.name),
+        child(&stage_folder(&stage.name), "stage.yml"),
+        base_folder(),
+        staged_folder(id),
+        service_folder(&id.service),
+    ];
+    let (placement, read_set) = recorder.trace(|snapshot| {
         let view = View::new(snapshot, None);
-        read_first.iter().for_each(|path| _ = view.resolve(path));
+        for path in &read_first {
+            // Only the record of the lookup matters here. Making the placement reports any problem.
+            let _ = view.resolve(path);
+        }
         placement::pinned(snapshot, stage, &id.service)
     });
-    Some((placement?, trail))
+    Some((placement?, read_set))
 }
 
-/// Definitions and targets also depend on their neighbours, and a problem's hint on all that is known.
-fn follows_from_its_trail(placement: &Placement) -> bool {
+/// Returns whether the placement depends only on the files that it read. Definitions and targets also depend on other
+/// services, and a problem's hint depends on everything that is known.
+fn is_cacheable(placement: &Placement) -> bool {
     placement.warnings.is_empty()
         && placement.inputs.as_ref().is_ok_and(|inputs| {
             inputs.candidate.is_none() && !matches!(inputs.source, Source::Definitions(_) | Source::Targets(_))
@@ -101,7 +113,9 @@ mod tests {
         let link = folder.path().join(".keptn/services/linked/manifests/it.yaml");
         std::os::unix::fs::symlink("../../../../elsewhere.yaml", link).unwrap();
         let all = ["far", "linked", "own"];
-        all.iter().for_each(|name| write(&format!(".keptn/stages/dev/{name}/metadata.yaml"), "version: HEAD"));
+        for name in all {
+            write(&format!(".keptn/stages/dev/{name}/metadata.yaml"), "version: HEAD");
+        }
 
         let mut reloader = Reloader::default();
         let mut before = reloader.load(snapshot()).unwrap();
@@ -122,7 +136,10 @@ mod tests {
             assert!(now.is_same_as(&load::load(snapshot()).unwrap()), "{path}");
             let is_new = |name: &&str| {
                 let inputs = |project: &Project| project.placements[&ServiceId::new("dev", name)].inputs.clone().ok();
-                !inputs(&before).zip(inputs(&now)).is_some_and(|(before, now)| Arc::ptr_eq(&before, &now))
+                match (inputs(&before), inputs(&now)) {
+                    (Some(before), Some(now)) => !Arc::ptr_eq(&before, &now),
+                    _ => true,
+                }
             };
             assert_eq!(all.into_iter().filter(is_new).collect::<Vec<_>>(), readers, "{path}");
             before = now;

@@ -46,13 +46,13 @@ pub struct RemedyAction {
 }
 
 impl Remediation {
-    /// The strongest layer's.
+    /// Finds the file in the strongest layer that has one.
     pub fn file(snapshot: &Snapshot, id: &ServiceId, commit: Option<&str>) -> Result<Option<SourceFile>> {
         let view = View::of_service(snapshot, &id.service, commit);
         layers(id).iter().rev().find_map(|layer| view.yaml_file(layer, "remediation").transpose()).transpose()
     }
 
-    /// `None` after an error.
+    /// Returns `None` if it has added an error to `problems`.
     pub fn read(source: &SourceFile, problems: &mut Vec<Problem>) -> Option<Self> {
         let file = source.text().map_err(|problem| problems.push(problem)).ok()?;
         match file.lenient_document(problems).map_err(|problem| problems.push(problem)).ok()? {
@@ -61,7 +61,7 @@ impl Remediation {
         }
     }
 
-    /// As in Keptn: by the root cause, else by the title, else the `default`.
+    /// Finds the actions for a problem as Keptn does: by its root cause, else by its title, else those for `default`.
     pub fn remedy(&self, problem: &Value) -> Option<&Remedy> {
         let named =
             |name: &str| self.spec.remediations.iter().find(|remedy| remedy.problem_type == name && !name.is_empty());

@@ -2,13 +2,14 @@
 
 use super::ServiceFile;
 use super::folders::{service_folder, services_folder};
-use super::view::{Settings, View, join};
+use super::settings_file::Settings;
+use super::view::{View, join};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::suggest;
 use towpath_git::Snapshot;
 
 impl<'a> View<'a> {
-    /// The head, with the service's folder as `commit` has it.
+    /// Returns a view of the head, with the service's folder as `commit` has it.
     pub fn of_service(snapshot: &'a Snapshot, service: &str, commit: Option<&'a str>) -> Self {
         let mut view = Self::new(snapshot, commit);
         view.take_from_commit(&service_folder(service));
@@ -21,18 +22,18 @@ impl<'a> View<'a> {
 }
 
 impl ServiceFile {
-    /// As of `commit`, or else of the head.
+    /// Reads a service's settings at `commit`, or else at the head.
     pub fn read(snapshot: &Snapshot, service: &str, commit: Option<&str>) -> Result<Self, Vec<Problem>> {
         Ok(View::of_service(snapshot, service, commit).service_settings(service)?.value)
     }
 
-    /// Its `source.path`, from the repository's root.
+    /// Returns the `source.path` setting as a path from the repository's root.
     pub fn source_folder(&self) -> Result<Option<String>> {
         self.source.as_ref().map(|source| join("", &source.path)).transpose()
     }
 }
 
-/// For a service that has no folder at the head.
+/// Describes a service that has no folder at the head.
 pub fn unknown_service(snapshot: &Snapshot, service: &str) -> Problem {
     let known = View::new(snapshot, None).subfolders(&services_folder()).unwrap_or_default();
     let hint = suggest(service, known.iter().map(String::as_str), "services");

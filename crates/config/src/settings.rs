@@ -301,3 +301,17 @@ pub enum Promotion {
     Commit,
     PullRequest,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// These numbers are hashed into the names of the stored bookmarks that say which events were already sent.
+    #[test]
+    fn notification_formats_and_topics_keep_their_numbers() {
+        let formats = [NotificationFormat::Slack, NotificationFormat::Webhook];
+        assert_eq!(formats.map(|format| format as u8), [0, 1]);
+        let topics = [Topic::Approval, Topic::Hold, Topic::Gate, Topic::Rollback, Topic::Drift];
+        assert_eq!(topics.map(|topic| topic as u8), [0, 1, 2, 3, 4]);
+    }
+}

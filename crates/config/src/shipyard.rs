@@ -1,4 +1,4 @@
-//! Keptn's shipyard, read as leniently as Keptn reads it.
+//! Reads Keptn's shipyard, the file that lists the stages and their sequences. It is as lenient as Keptn is.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use towpath_core::problem::{Problem, Severity};
 use towpath_core::wording::suggest;
 use towpath_core::yaml::{File, Node, UnknownKeys};
 
-/// The sequence that a new tag starts, and the default of an order.
+/// A new tag starts this sequence, and so does a request that names no sequence.
 pub const DELIVERY: &str = "delivery";
 
 /// .keptn/shipyard.yaml: the stages, and the sequences that run in each.
@@ -115,7 +115,7 @@ impl Sequence {
 }
 
 impl Trigger {
-    /// Whether it fires for a sequence that ended with `result` after `last_task`.
+    /// Returns whether the trigger fires for a sequence that ended with `result` after `last_task`.
     pub fn selects(&self, result: &str, last_task: &str) -> bool {
         let Some(selector) = self.selector.as_ref().filter(|selector| !selector.matches.is_empty()) else {
             return result != "fail";
@@ -124,7 +124,8 @@ impl Trigger {
         wanted.into_iter().flatten().any(|wanted| wanted == result || (wanted == "failed" && result == "fail"))
     }
 
-    /// Whether it fires for a sequence that ended with `result`, where a selector may name any of `last_tasks`.
+    /// Returns whether the trigger fires for a sequence that ended with `result`, where a selector may name any of
+    /// `last_tasks`.
     pub fn selects_any(&self, result: &str, last_tasks: &[String]) -> bool {
         self.selects(result, "") || last_tasks.iter().any(|task| self.selects(result, task))
     }
@@ -135,14 +136,15 @@ impl Trigger {
 }
 
 impl Shipyard {
-    /// Every stage has an `evaluation` sequence, written or not. Of two with one name, the first counts.
+    /// Finds a sequence. Every stage has an `evaluation` sequence, even if it is not written. Of two sequences with one
+    /// name, the first counts.
     pub fn sequence(&self, stage: &str, name: &str) -> Option<Sequence> {
         let sequences = &self.spec.stages.iter().find(|found| found.name == stage)?.sequences;
         let written = sequences.iter().find(|sequence| sequence.name == name).cloned();
         written.or_else(|| (name == "evaluation").then(|| Sequence::of_one_task(name)))
     }
 
-    /// Each with its stage.
+    /// Lists all sequences, each after the name of its stage.
     pub fn sequences(&self) -> impl Iterator<Item = (&str, &Sequence)> {
         self.spec.stages.iter().flat_map(|stage| {
             let mut seen = BTreeSet::new();
@@ -154,13 +156,14 @@ impl Shipyard {
         })
     }
 
-    /// The stages where the sequence has no trigger, so that a new version starts there.
+    /// Returns the stages in which the sequence has no trigger, so that a new version starts there.
     pub fn first_stages(&self, name: &str) -> Vec<&str> {
         let first = self.sequences().filter(|(_, sequence)| sequence.name == name && sequence.triggered_on.is_empty());
         first.map(|(stage, _)| stage).collect()
     }
 
-    /// `None` if it cannot be understood at all. Otherwise the caller still looks for errors in `problems`.
+    /// Returns `None` if the file cannot be understood at all. Otherwise the caller must still look for errors in
+    /// `problems`.
     pub(super) fn read(file: &File, root: &Node, problems: &mut Vec<Problem>) -> Option<Self> {
         if root.get("apiVersion").is_none() && root.get("stages").is_some() {
             let problem = Problem::new("this is a shipyard of Keptn's 0.1 format, and Towpath reads 0.2")
@@ -198,14 +201,16 @@ impl Shipyard {
                 check_selector(trigger, &mut report);
             }
             let tasks = node.list("sequences").iter().flat_map(|sequence| sequence.list("tasks"));
-            tasks.clone().for_each(|task| check_task(task, &mut report));
+            for task in tasks.clone() {
+                check_task(task, &mut report);
+            }
             check_release(tasks, &mut report);
         }
         shipyard.spec.stages.retain(|stage| seen.remove(&stage.name));
         Some(shipyard)
     }
 
-    /// Every stage has an `evaluation` sequence, written or not.
+    /// Returns the events that a trigger can name. Every stage has an `evaluation` sequence, even if it is not written.
     fn finished_events(&self) -> BTreeSet<String> {
         let of_stage = |stage: &'_ Stage| {
             let sequences = stage.sequences.iter().map(|sequence| sequence.name.as_str()).chain(["evaluation"]);
@@ -219,7 +224,8 @@ fn check_selector(trigger: &Node, report: &mut impl FnMut(Problem, &Node)) {
     for (key, value) in
         trigger.get("selector").and_then(|selector| selector.get("match")).map_or(&[][..], Node::entries)
     {
-        let (name, wanted) = (key.as_typed().unwrap_or(""), value.as_typed().unwrap_or(""));
+        let name = key.as_typed().unwrap_or("");
+        let wanted = value.as_typed().unwrap_or("");
         if !(name == "result" || name.ends_with(".result")) || !matches!(wanted, "pass" | "warning" | "fail" | "failed")
         {
             let hint = "match `result` or `TASK.result` with pass, warning or fail";
@@ -230,7 +236,7 @@ fn check_selector(trigger: &Node, report: &mut impl FnMut(Problem, &Node)) {
 
 const STRATEGY_KEYS: [&str; 2] = ["deploymentstrategy", "strategy"];
 
-/// Keptn takes all of these, so they stop nothing but the task.
+/// Reports only warnings, because Keptn accepts a shipyard with these mistakes. They fail nothing but the task.
 fn check_task(task: &Node, report: &mut impl FnMut(Problem, &Node)) {
     let property = |key: &str| task.get("properties")?.get(key);
     for node in [task.get("triggeredAfter"), property("timeout"), property("timeframe")].into_iter().flatten() {
@@ -270,14 +276,16 @@ fn check_task(task: &Node, report: &mut impl FnMut(Problem, &Node)) {
     }
 }
 
-/// Of all the tasks of one stage.
+/// Warns if the tasks of one stage deploy a blue/green candidate and never release it.
 fn check_release<'a>(mut tasks: impl Iterator<Item = &'a Node> + Clone, report: &mut impl FnMut(Problem, &Node)) {
     let is_named = |task: &Node, name| task.get("name").and_then(Node::as_typed) == Some(name);
     let is_blue_green = |task: &&Node| {
         let strategy = |key: &&str| task.get("properties")?.get(key)?.as_typed();
         is_named(task, "deployment") && STRATEGY_KEYS.iter().find_map(strategy) == Some("blue_green_service")
     };
-    if let Some(task) = tasks.clone().find(is_blue_green).filter(|_| !tasks.any(|task| is_named(task, "release"))) {
+    if let Some(task) = tasks.clone().find(is_blue_green)
+        && !tasks.any(|task| is_named(task, "release"))
+    {
         let problem = Problem::warning("no task of this stage releases the candidate, so the old version stays live");
         report(problem.hint("add a `release` task, or use the strategy `direct`"), task);
     }
@@ -286,5 +294,7 @@ fn check_release<'a>(mut tasks: impl Iterator<Item = &'a Node> + Clone, report: 
 fn is_supported(api_version: &str) -> bool {
     let version = api_version.strip_prefix("spec.keptn.sh/").unwrap_or(api_version);
     let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
-    numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|version| version >= (0, 2))
+    let Some(major) = numbers.next().flatten() else { return false };
+    let Some(minor) = numbers.next().flatten() else { return false };
+    (major, minor) >= (0, 2)
 }

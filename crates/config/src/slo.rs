@@ -1,4 +1,5 @@
-//! Keptn's `slo.yaml` and `prometheus/sli.yaml`, through the layers.
+//! Reads a service's objectives from Keptn's `slo.yaml`, and their queries from `prometheus/sli.yaml`, through the
+//! layers.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +15,7 @@ use towpath_core::wording::suggest;
 use towpath_core::yaml::{File, Node, UnknownKeys};
 use towpath_git::Snapshot;
 
-/// The indicators that need no query, since Keptn had one for each.
+/// These indicators need no query, since Keptn had one for each.
 const BUILT_IN_INDICATORS: [&str; 5] =
     ["throughput", "error_rate", "response_time_p50", "response_time_p90", "response_time_p95"];
 
@@ -23,10 +24,10 @@ pub struct Slo {
     pub filter: BTreeMap<String, String>,
     pub comparison: Comparison,
     pub objectives: Vec<Objective>,
-    /// The least scores, in percent.
+    /// This and `warning` are the lowest total scores for those results, in percent.
     pub pass: f64,
     pub warning: Option<f64>,
-    /// Queries by name.
+    /// This maps each indicator's name to its query.
     pub indicators: BTreeMap<String, String>,
 }
 
@@ -34,7 +35,7 @@ pub struct Slo {
 pub struct Objective {
     pub sli: String,
     pub display_name: Option<String>,
-    /// Alternatives, each of criteria that must all hold. With none, the objective only informs.
+    /// The objective passes if all criteria of any one alternative hold. With no alternatives, it only informs.
     pub pass: Vec<Vec<Criterion>>,
     pub warning: Vec<Vec<Criterion>>,
     pub weight: f64,
@@ -47,7 +48,7 @@ pub struct Comparison {
     pub count: usize,
     pub takes_warnings: bool,
     pub takes_failures: bool,
-    /// `None` for the average.
+    /// The baseline is this percentile of the earlier values, or their average if it is `None`.
     pub percentile: Option<f64>,
 }
 
@@ -113,7 +114,8 @@ struct SliFile {
 }
 
 impl Slo {
-    /// What judges the service at `commit` in its stage. `None` where nothing does, or where `problems` gain an error.
+    /// Returns the objectives of the service at `commit` in its stage. It returns `None` if there are none, or if
+    /// `problems` has an error.
     pub fn find(
         snapshot: &Snapshot,
         id: &ServiceId,
@@ -121,11 +123,14 @@ impl Slo {
         problems: &mut Vec<Problem>,
     ) -> Option<Self> {
         let view = View::of_service(snapshot, &id.service, commit);
-        let (mut strongest, mut indicators) = (None, BTreeMap::new());
+        let mut strongest = None;
+        let mut indicators = BTreeMap::new();
         for layer in layers(id) {
             strongest = view.yaml_file(&layer, "slo").transpose().or(strongest);
             let queries = view.yaml_file(&child(&layer, "prometheus"), "sli").transpose();
-            indicators.extend(read::<SliFile>(queries, problems).into_iter().flat_map(|(_, _, file)| file.indicators));
+            if let Some((_, _, file)) = read::<SliFile>(queries, problems) {
+                indicators.extend(file.indicators);
+            }
         }
         let (file, root, settings) = read::<SloFile>(strongest, problems)?;
         let mut reader = Reader { file: &file, problems };
@@ -157,17 +162,14 @@ impl Reader<'_> {
     }
 
     fn number(&mut self, text: Option<&str>, node: &Node) -> Option<f64> {
-        let number = text?
-            .trim()
-            .trim_end_matches('%')
-            .trim()
-            .parse()
-            .ok()
-            .filter(|number: &f64| (0.0..=super::criterion::LARGEST_NUMBER).contains(number));
-        if number.is_none() {
-            self.report(Problem::new(format!("`{}` is not a number", text?)).hint("write one of 0 or more"), node);
+        let text = text?;
+        match text.trim().trim_end_matches('%').trim().parse::<f64>() {
+            Ok(number) if (0.0..=super::criterion::MAX_NUMBER).contains(&number) => Some(number),
+            _ => {
+                self.report(Problem::new(format!("`{text}` is not a number")).hint("write one of 0 or more"), node);
+                None
+            }
         }
-        number
     }
 
     fn slo(&mut self, settings: SloFile, root: &Node, indicators: BTreeMap<String, String>) -> Slo {
@@ -264,7 +266,7 @@ impl Reader<'_> {
                 _ => 3,
             },
             takes_warnings: included != "pass",
-            // Keptn counts them unless told otherwise, so that a regression passes at its second try.
+            // Keptn counts failed evaluations by default, which lets a regression pass at its second try.
             takes_failures: included == "all",
             percentile,
         }

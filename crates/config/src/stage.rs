@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 
-use super::definitions::Commons;
+use super::definitions::StageDefinitions;
 use super::folders::stage_folder;
 use super::settings::{ClusterSettings, PrometheusSettings, Promotion};
 use super::units::is_quantity;
@@ -16,7 +16,7 @@ use towpath_core::wording::suggest;
 use towpath_crds::{RunTarget, Selector};
 use towpath_git::Snapshot;
 
-/// What a ResourceQuota counts, besides huge pages and names with a `/`.
+/// A ResourceQuota can count these resources, and also huge pages and names with a `/`.
 const QUOTAS: [&str; 19] = [
     "cpu",
     "memory",
@@ -39,7 +39,7 @@ const QUOTAS: [&str; 19] = [
     "resourcequotas",
 ];
 
-/// The specification's, and two more that its authors' own tools write.
+/// These are the keys of `capValues`: those of the specification, and two more that its authors' own tools write.
 const CAP_KEYS: [&str; 7] =
     ["domain", "services", "public-ip", "ingress-cert", "ingress-key", "platform", "garden-rootfs-driver"];
 
@@ -50,25 +50,25 @@ pub struct Stage {
     pub namespace: String,
     pub cluster: ClusterRef,
     pub has_folder: bool,
-    /// Each with its reason.
+    /// Each freeze is a window and its reason.
     pub freezes: Vec<(Window, Option<String>)>,
     pub(super) claim: Option<Selector>,
     pub prometheus: Option<PrometheusSettings>,
     pub(super) quota: BTreeMap<String, String>,
     pub(super) cap_values: BTreeMap<String, String>,
-    /// A cluster has one ConfigMap of them, which is that of the first stage there to have any.
-    pub(super) keeps_cap_values: bool,
+    /// A cluster has one ConfigMap of `capValues`. It belongs to the first stage on that cluster that sets any.
+    pub(super) owns_cap_values_config_map: bool,
     pub separate_approver: bool,
-    pub(super) commons: Arc<Commons>,
+    pub(super) stage_definitions: Arc<StageDefinitions>,
     pub promotion: Promotion,
     pub rollback: Promotion,
-    /// If there are any, nothing is known about the stage, and all of it stays as it is.
+    /// If there are any problems, nothing is known about the stage, and everything in it stays as it is.
     pub problems: Vec<Problem>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ClusterRef {
-    /// The one that Towpath itself uses.
+    /// This is the cluster that Towpath itself uses.
     #[default]
     Home,
     Secret(String),
@@ -85,7 +85,8 @@ impl ClusterRef {
         Self::Secret(format!("{CLAIM_PREFIX}{project}.{stage}"))
     }
 
-    /// Whether it is a stage's claim. Another cluster under that name means that the last one was destroyed.
+    /// Returns whether a stage claimed this cluster from a pool. Finding another cluster under the same name then means
+    /// that the last one was destroyed.
     pub fn is_claimed(&self) -> bool {
         self.secret().is_some_and(|name| name.starts_with(CLAIM_PREFIX))
     }
@@ -117,9 +118,9 @@ pub fn read(snapshot: &Snapshot, project: &str, name: &str) -> Stage {
         prometheus: None,
         quota: BTreeMap::new(),
         cap_values: BTreeMap::new(),
-        keeps_cap_values: false,
+        owns_cap_values_config_map: false,
         separate_approver: false,
-        commons: Commons::new(snapshot.clone()).into(),
+        stage_definitions: StageDefinitions::new(snapshot.clone()).into(),
         promotion: Promotion::Commit,
         rollback: Promotion::Commit,
         problems: Vec::new(),
@@ -142,20 +143,17 @@ pub fn read(snapshot: &Snapshot, project: &str, name: &str) -> Stage {
     {
         report(problem, &["cluster"]);
     }
-    check_quota(&settings.value.quota).for_each(|(resource, problem)| report(problem, &["quota", resource]));
+    for (resource, problem) in check_quota(&settings.value.quota) {
+        report(problem, &["quota", resource]);
+    }
     for (key, value) in &settings.value.cap_values {
-        let (word, choices, what): (_, &[&str], _) = match key.as_str() {
-            "services" => (value, &["ingress", "lb", "hardcoded"], "choices"),
-            _ => (key, &CAP_KEYS, "keys here"),
-        };
-        if !choices.contains(&word.as_str()) {
-            let problem = Problem::new(format!("`{word:.100}` is not known in `capValues`"));
-            report(problem.hint(suggest(word, choices.iter().copied(), what)), &["capValues", key]);
+        if let Some(problem) = check_cap_value(key, value) {
+            report(problem, &["capValues", key]);
         }
     }
-    check_prometheus(settings.value.prometheus.as_ref())
-        .into_iter()
-        .for_each(|problem| report(problem, &["prometheus"]));
+    if let Some(problem) = check_prometheus(settings.value.prometheus.as_ref()) {
+        report(problem, &["prometheus"]);
+    }
     for (index, freeze) in settings.value.freeze.iter().enumerate() {
         match Window::new(&freeze.from, &freeze.until, &freeze.time_zone) {
             Ok(window) => stage.freezes.push((window, freeze.reason.clone())),
@@ -163,12 +161,13 @@ pub fn read(snapshot: &Snapshot, project: &str, name: &str) -> Stage {
         }
     }
     let StageFile { prometheus, quota, promotion, rollback, cap_values, separate_approver, .. } = settings.value;
-    let (promotion, rollback) = (promotion.unwrap_or_default(), rollback.or(promotion).unwrap_or_default());
+    let rollback = rollback.or(promotion).unwrap_or_default();
+    let promotion = promotion.unwrap_or_default();
     Stage { prometheus, quota, promotion, rollback, cap_values, separate_approver, problems, ..stage }
 }
 
 impl Stage {
-    /// The end and the reason of the freeze in force that ends last.
+    /// Returns the end and the reason of the freeze in force. Of several, it returns the one that ends last.
     pub fn freeze(&self, now: DateTime<Utc>) -> Option<(DateTime<Utc>, Option<&str>)> {
         self.freezes.iter().filter_map(|(window, reason)| Some((window.end(now)?, reason.as_deref()))).max()
     }
@@ -182,15 +181,21 @@ impl Stage {
     }
 
     pub(super) fn set_cluster(&mut self, settings: &ClusterSettings) -> Result<()> {
-        (self.cluster, self.claim) = match (&settings.kubeconfig_secret, &settings.claim) {
-            (Some(secret), None) if names::is_secret_name(secret) => (ClusterRef::Secret(secret.clone()), None),
-            (None, Some(selector)) => (ClusterRef::claimed_by(&self.project, &self.name), Some(selector.clone())),
+        match (&settings.kubeconfig_secret, &settings.claim) {
+            (Some(secret), None) if names::is_secret_name(secret) => {
+                self.cluster = ClusterRef::Secret(secret.clone());
+                self.claim = None;
+            }
+            (None, Some(selector)) => {
+                self.cluster = ClusterRef::claimed_by(&self.project, &self.name);
+                self.claim = Some(selector.clone());
+            }
             (Some(_), Some(_)) => return Err(Problem::new("`cluster` has both a Secret and a claim").hint("keep one")),
             _ => {
                 let problem = Problem::new("`cluster` names no Secret");
                 return Err(problem.hint("set `kubeconfigSecret` or `claim`, or remove `cluster`"));
             }
-        };
+        }
         Ok(())
     }
 }
@@ -204,23 +209,45 @@ pub fn warn_of_unknown(name: &str, stages: &[Stage]) -> Problem {
     Problem { severity: Severity::Warning, ..unknown(name, stages) }
 }
 
-/// Each problem with its key.
-pub fn check_quota(quota: &BTreeMap<String, String>) -> impl Iterator<Item = (&str, Problem)> {
-    quota.iter().flat_map(|(resource, amount)| {
-        let malformed = (!is_quantity(amount))
-            .then(|| Problem::new(format!("`{amount}` is not a quantity")).hint("write it like 8, 500m or 16Gi"));
-        let is_counted =
-            resource.contains('/') || resource.contains("hugepages-") || QUOTAS.contains(&resource.as_str());
-        let unknown = (!is_counted).then(|| {
-            Problem::new(format!("a quota cannot count `{resource}`")).hint(suggest(resource, QUOTAS, "resources"))
-        });
-        malformed.into_iter().chain(unknown).map(|problem| (resource.as_str(), problem))
-    })
+/// Returns each problem of a quota, after the resource that it concerns.
+pub fn check_quota(quota: &BTreeMap<String, String>) -> Vec<(&str, Problem)> {
+    let mut problems = Vec::new();
+    for (resource, amount) in quota {
+        let resource = resource.as_str();
+        if !is_quantity(amount) {
+            let problem = Problem::new(format!("`{amount}` is not a quantity"));
+            problems.push((resource, problem.hint("write it like 8, 500m or 16Gi")));
+        }
+        let is_countable = resource.contains('/') || resource.contains("hugepages-") || QUOTAS.contains(&resource);
+        if !is_countable {
+            let problem = Problem::new(format!("a quota cannot count `{resource}`"));
+            problems.push((resource, problem.hint(suggest(resource, QUOTAS, "resources"))));
+        }
+    }
+    problems
+}
+
+fn check_cap_value(key: &str, value: &str) -> Option<Problem> {
+    let check_choice = |word: &str, choices: &[&str], what: &str| {
+        if choices.contains(&word) {
+            return None;
+        }
+        let problem = Problem::new(format!("`{word:.100}` is not known in `capValues`"));
+        Some(problem.hint(suggest(word, choices.iter().copied(), what)))
+    };
+    if key == "services" {
+        check_choice(value, &["ingress", "lb", "hardcoded"], "choices")
+    } else {
+        check_choice(key, &CAP_KEYS, "keys here")
+    }
 }
 
 pub fn check_prometheus(settings: Option<&PrometheusSettings>) -> Option<Problem> {
     let is_web = url::Url::parse(&settings?.url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
-    (!is_web).then(|| {
-        Problem::new("`url` is not an http:// or https:// URL").hint("write it like http://prometheus.monitoring:9090")
-    })
+    if is_web {
+        return None;
+    }
+    Some(
+        Problem::new("`url` is not an http:// or https:// URL").hint("write it like http://prometheus.monitoring:9090"),
+    )
 }

@@ -1,4 +1,4 @@
-//! Gathers a service that its script targets deploy.
+//! Gathers a service that is deployed by script targets: scripts of its own that install, test and uninstall it.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::folders::{layers, service_folder};
 use super::settings::TargetSettings;
-use super::view::{Settings, child};
+use super::settings_file::Settings;
+use super::view::child;
 use super::workflow::check_size;
 use super::{
     Chart, Placement, ServiceFile, Source, SourceFile, Stage, StagedServiceFile, TargetBundle, View, chart_name,
@@ -18,11 +19,11 @@ use towpath_core::problem::{Location, Problem, Result};
 use towpath_crds::{RunTarget, variable_name};
 
 pub struct TargetService {
-    /// The start of its objects' names, which share one namespace with those of all projects.
+    /// The names of the service's objects start with this. They share one namespace with those of all projects.
     pub name: String,
     pub bundle: TargetBundle,
     pub chart_name: String,
-    /// The chart that the repository supplies, if any, named from its own root.
+    /// These are the files of the chart that the repository supplies, if any, with paths from the chart's root.
     pub chart: Vec<SourceFile>,
     pub examples: Vec<SourceFile>,
     pub values: Value,
@@ -30,7 +31,7 @@ pub struct TargetService {
     pub settings: TargetSettings,
     pub target: RunTarget,
     pub env: BTreeMap<String, String>,
-    /// As the repository names them.
+    /// These are all of the service's files, with their paths in the repository.
     pub files: Vec<SourceFile>,
     pub origin: String,
     pub warnings: Vec<Problem>,
@@ -39,19 +40,24 @@ pub struct TargetService {
 impl TargetService {
     pub(super) fn gather(
         view: &View,
-        (stage, id, namespace): (&Stage, &ServiceId, &str),
-        (settings, pin): (&Settings<ServiceFile>, &Settings<StagedServiceFile>),
+        stage: &Stage,
+        id: &ServiceId,
+        namespace: &str,
+        settings: &Settings<ServiceFile>,
+        pin: &Settings<StagedServiceFile>,
         origin: &str,
     ) -> Result<Self, Vec<Problem>> {
-        let (own, layers, mut bundle) = (service_folder(&id.service), layers(id), TargetBundle::default());
+        let layers = layers(id);
         let [_, _, own_for_stage, _, staged] = &layers;
+        let mut bundle = TargetBundle::default();
         for folder in [origin.to_owned(), child(own_for_stage, "targets"), child(staged, "targets")] {
             bundle.add(&folder, view.files_within(&folder)?);
         }
         let mut files: Vec<SourceFile> = bundle.files.values().cloned().collect();
         let mut chart = bundle.chart_files();
-        if view.folder(&child(&own, "helm"))?.is_some() {
-            let local = Chart::local(view, &child(&own, "helm"))?;
+        let helm_folder = child(&service_folder(&id.service), "helm");
+        if view.folder(&helm_folder)?.is_some() {
+            let local = Chart::local(view, &helm_folder)?;
             chart = local.files;
             files.extend(chart.iter().map(|file| file.clone().below(&local.origin)));
         }
@@ -64,30 +70,26 @@ impl TargetService {
             .map_err(|problem| problem.in_file(origin).hint("have the target `chart` download what is large"))?;
 
         let place = if pin.has("targets") { pin.locate(&["targets"]) } else { settings.locate(&["targets"]) };
-        let (at_setting, settings) =
-            (|problem: Problem| problem.at(place.clone()), settings.value.targets.under(&pin.value.targets));
+        let at_setting = |problem: Problem| problem.at(place.clone());
+        let settings = settings.value.targets.overridden_by(&pin.value.targets);
         let chart_name =
             settings.chart_name.clone().or_else(|| chart_name(&chart)).unwrap_or_else(|| id.service.clone());
         check_chart_name(&chart_name).map_err(at_setting)?;
-        settings.timeout.as_deref().map(parse_duration).transpose().map_err(at_setting)?;
+        if let Some(timeout) = &settings.timeout {
+            parse_duration(timeout).map_err(at_setting)?;
+        }
         let examples =
             bundle.example_values(settings.example_values.as_deref().unwrap_or_default()).map_err(at_setting)?;
         let (values, values_files) = values::layered(view, &layers)?;
 
-        let mut env = facts(&stage.project, id, namespace);
-        env.insert("TOWPATH_CHART_NAME".to_owned(), chart_name.clone());
-        // `ingress-key` is a private key, and would show wherever the run does.
-        let public = stage.cap_values.iter().filter(|(key, _)| *key != "ingress-key");
-        env.extend(public.map(|(key, value)| (format!("CAP_{}", variable_name(key)), value.clone())));
-        let label = names::to_label(&id.service);
-        let unique = if label == id.service { String::new() } else { format!("-{}", Digest::of(&id.service).short(8)) };
-        let target = RunTarget {
-            as_admin: settings.service_account_name.is_none().then_some(true),
-            ..stage.run_target(namespace)
-        };
-        let (name, origin) = (format!("{}.{}.{label}{unique}", stage.project, id.stage), origin.to_owned());
+        let mut target = stage.run_target(namespace);
+        if settings.service_account_name.is_none() {
+            target.as_admin = Some(true);
+        }
         Ok(Self {
-            name,
+            name: object_name_prefix(&stage.project, id),
+            env: script_environment(stage, id, namespace, &chart_name),
+            origin: origin.to_owned(),
             bundle,
             chart_name,
             chart,
@@ -96,29 +98,49 @@ impl TargetService {
             values_files,
             settings,
             target,
-            env,
             files,
-            origin,
             warnings,
         })
     }
 
     pub(super) fn hash_settings<'h>(&self, hasher: &'h mut Hasher) -> &'h mut Hasher {
-        self.files.iter().for_each(|file| _ = hasher.part([u8::from(file.blob.is_executable)]));
+        for file in &self.files {
+            hasher.part([u8::from(file.blob.is_executable)]);
+        }
         hasher.part(&self.name).json(&self.values).json(&json!([self.settings, self.target, self.env]))
     }
 }
 
-/// The variables that tell a step where it is.
+/// A service's name that is not a DNS label gets a hash too, since two such names could give the same label.
+fn object_name_prefix(project: &str, id: &ServiceId) -> String {
+    let label = names::to_label(&id.service);
+    let suffix = if label == id.service { String::new() } else { format!("-{}", Digest::of(&id.service).short(8)) };
+    format!("{project}.{}.{label}{suffix}", id.stage)
+}
+
+fn script_environment(stage: &Stage, id: &ServiceId, namespace: &str, chart_name: &str) -> BTreeMap<String, String> {
+    let mut env = facts(&stage.project, id, namespace);
+    env.insert("TOWPATH_CHART_NAME".to_owned(), chart_name.to_owned());
+    for (key, value) in &stage.cap_values {
+        // `ingress-key` is a private key, and would show wherever the run does.
+        if key != "ingress-key" {
+            env.insert(format!("CAP_{}", variable_name(key)), value.clone());
+        }
+    }
+    env
+}
+
+/// Returns the environment variables that tell a step its project, stage, service and namespace.
 pub fn facts(project: &str, id: &ServiceId, namespace: &str) -> BTreeMap<String, String> {
     let facts = [("PROJECT", project), ("STAGE", &id.stage), ("SERVICE", &id.service), ("NAMESPACE", namespace)];
     facts.into_iter().map(|(name, value)| (format!("TOWPATH_{name}"), value.to_owned())).collect()
 }
 
 impl TargetSettings {
-    /// Each setting of the `stronger` replaces this one's.
-    fn under(&self, stronger: &Self) -> Self {
-        let (weaker, stronger) = (self.clone(), stronger.clone());
+    /// Merges these settings with `stronger`, each of whose settings replaces the one here.
+    fn overridden_by(&self, stronger: &Self) -> Self {
+        let weaker = self.clone();
+        let stronger = stronger.clone();
         Self {
             image: stronger.image.or(weaker.image),
             service_account_name: stronger.service_account_name.or(weaker.service_account_name),

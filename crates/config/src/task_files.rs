@@ -7,7 +7,7 @@ use super::{Project, Remediation, View, Workflow};
 use towpath_core::problem::Problem;
 use towpath_git::CONFIG_FOLDER;
 
-/// Of the workflows and remediations at the head.
+/// Checks the workflows and the `remediation.yaml` files at the head.
 pub fn task_file_problems(project: &Project) -> Vec<Problem> {
     let view = View::new(&project.snapshot, None);
     let tasks: BTreeSet<&str> =
@@ -27,14 +27,17 @@ pub fn task_file_problems(project: &Project) -> Vec<Problem> {
                 problems.extend(Workflow::read(&file).err().into_iter().flatten());
                 problems.extend(why_unused(task, &tasks).map(|problem| problem.in_file(&file.path)));
             }
-            ([_], Some("remediation")) => _ = Remediation::read(&file, &mut problems),
+            ([_], Some("remediation")) => {
+                Remediation::read(&file, &mut problems);
+            }
             _ => {}
         }
     }
     problems
 }
 
-/// One that no task names is still good for `workflow run`, but a near miss would leave a gate open.
+/// Warns of a workflow that was probably meant for a task but will not run for it. A workflow that no task names is
+/// still good for `workflow run`, but a misspelt name would leave a gate open.
 fn why_unused(name: &str, tasks: &BTreeSet<&str>) -> Option<Problem> {
     if OWN_TASKS.contains(&name) {
         return Some(
@@ -42,9 +45,9 @@ fn why_unused(name: &str, tasks: &BTreeSet<&str>) -> Option<Problem> {
                 .hint("give it another name, and add that task to the shipyard"),
         );
     }
-    let near = tasks
-        .iter()
-        .find(|task| strsim::osa_distance(task, &name.to_lowercase()) <= 1)
-        .filter(|_| !tasks.contains(name))?;
+    if tasks.contains(name) {
+        return None;
+    }
+    let near = tasks.iter().find(|task| strsim::osa_distance(task, &name.to_lowercase()) <= 1)?;
     Some(Problem::warning(format!("the shipyard has no task `{name}`")).hint(format!("did you mean `{near}`?")))
 }

@@ -37,14 +37,14 @@ pub struct Prerequisite {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Along {
     AllTriggers,
-    /// Those that do not select a failure.
+    /// The walk follows only the triggers that do not select a failure.
     Passes,
 }
 
 type Edges = BTreeMap<SequenceId, Vec<SequenceId>>;
 
 impl Trigger {
-    /// The sequence whose end it listens for, which the shipyard need not have.
+    /// Returns the sequence whose end the trigger listens for. The shipyard need not have that sequence.
     pub fn source(&self) -> SequenceId {
         let name = self.event.strip_suffix(".finished").unwrap_or(&self.event);
         let (stage, sequence) = name.split_once('.').unwrap_or((name, ""));
@@ -104,7 +104,7 @@ impl Shipyard {
         loops
     }
 
-    /// For each sequence, those that its end triggers.
+    /// Maps each sequence to the sequences that its end triggers.
     fn edges(&self, along: Along) -> Edges {
         let mut edges = Edges::new();
         for (stage, sequence) in self.sequences() {

@@ -1,14 +1,14 @@
-//! Durations and quantities, as Go and Kubernetes write them.
+//! Reads durations and quantities, as Go and Kubernetes write them.
 
 use std::time::Duration;
 
 use towpath_core::problem::{Problem, Result};
 
-const LONGEST_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// Reads Go's durations, such as `1h30m` and `1.5h`.
 pub fn parse_duration(text: &str) -> Result<Duration> {
-    let duration = humantime::parse_duration(text.trim()).ok().filter(|duration| *duration <= LONGEST_DURATION);
+    let duration = humantime::parse_duration(text.trim()).ok().filter(|duration| *duration <= MAX_DURATION);
     duration.ok_or_else(|| {
         Problem::new(format!("`{text}` is not a duration of up to a year")).hint("write it like 30s, 5m or 1h30m")
     })

@@ -11,10 +11,11 @@ use towpath_core::problem::Problem;
 use towpath_core::wording::{nearest, suggest};
 use towpath_git::{CONFIG_FOLDER, is_within};
 
-/// Names that belong to delivery's files, which a repository may carry.
-const RESERVED: [&str; 7] = ["slo", "remediation", "prometheus", "macros", "workflows", "cluster-classes", "schemas"];
+/// Delivery reads files and folders of these names, so a repository may have them.
+const DELIVERY_NAMES: [&str; 7] =
+    ["slo", "remediation", "prometheus", "macros", "workflows", "cluster-classes", "schemas"];
 
-const KNOWN: [&str; 11] = [
+const KNOWN_NAMES: [&str; 11] = [
     "values.yaml",
     "kustomization.yaml",
     "metadata.yaml",
@@ -28,18 +29,21 @@ const KNOWN: [&str; 11] = [
     "base",
 ];
 
-/// `at_head` is every service as it would be in every stage, so that an override that waits for a version counts.
+/// Warns of each file that nothing reads. `at_head` is every service as it would be in every stage, so that an override
+/// for a service that is not pinned yet counts as read.
 pub fn unread_files(project: &Project, at_head: &[Placement]) -> Vec<Problem> {
     let view = View::new(&project.snapshot, None);
-    let (mut read, mut skipped) = (BTreeSet::new(), Vec::new());
+    let mut read = BTreeSet::new();
+    let mut skipped = Vec::new();
     let mut any_failed = false;
     for placement in project.placements.values().map(|placement| &**placement).chain(at_head) {
         let Ok(inputs) = &placement.inputs else {
             // What it would read is unknown, and its error says enough.
             let id = &placement.id;
-            match id.is_stage() {
-                true => skipped.push(format!("{}/manifests", stage_folder(&id.stage))),
-                false => skipped.extend([service_folder(&id.service), staged_folder(id)]),
+            if id.is_stage() {
+                skipped.push(format!("{}/manifests", stage_folder(&id.stage)));
+            } else {
+                skipped.extend([service_folder(&id.service), staged_folder(id)]);
             }
             any_failed = true;
             continue;
@@ -51,10 +55,10 @@ pub fn unread_files(project: &Project, at_head: &[Placement]) -> Vec<Problem> {
     for service in &project.services {
         let Ok(settings) = view.service_settings(service) else { continue };
         skipped.extend(settings.value.source_folder().ok().flatten());
-        for (index, stage) in
-            settings.value.stages.iter().flatten().enumerate().filter(|(_, name)| project.stage(name).is_none())
-        {
-            problems.push(warn_of_unknown(stage, &project.stages).at(settings.locate_item("stages", index)));
+        for (index, stage) in settings.value.stages.iter().flatten().enumerate() {
+            if project.stage(stage).is_none() {
+                problems.push(warn_of_unknown(stage, &project.stages).at(settings.locate_item("stages", index)));
+            }
         }
     }
     let skipped: BTreeSet<String> = skipped.into_iter().collect();
@@ -65,13 +69,16 @@ pub fn unread_files(project: &Project, at_head: &[Placement]) -> Vec<Problem> {
     let linked =
         read.iter().filter(|path| is_within(path, CONFIG_FOLDER)).filter_map(|path| view.resolve(path).ok().flatten());
     let linked: BTreeSet<String> = linked.map(|(real, _)| real).collect();
-    for file in files
-        .iter()
-        .filter(|file| !read.contains(file.path.as_str()) && !linked.contains(&file.path) && !is_skipped(&file.path))
-    {
+    for file in &files {
+        if read.contains(file.path.as_str()) || linked.contains(&file.path) || is_skipped(&file.path) {
+            continue;
+        }
         let names: Vec<&str> = file.path.split('/').skip(1).collect();
-        let hint = why_unread(project, &names, any_failed).filter(|_| looks_like_config(&names));
-        problems.extend(hint.map(|hint| Problem::warning("nothing reads this file").in_file(&file.path).hint(hint)));
+        if looks_like_config(&names)
+            && let Some(hint) = why_unread(project, &names, any_failed)
+        {
+            problems.push(Problem::warning("nothing reads this file").in_file(&file.path).hint(hint));
+        }
     }
     problems.extend(versionless_folders(project, &view));
     problems
@@ -81,7 +88,7 @@ fn looks_like_config(path: &[&str]) -> bool {
     let Some((name, folders)) = path.split_last() else { return false };
     let is_note_or_backup = [".md", ".txt", ".bak", ".orig", "~"].iter().any(|ending| name.ends_with(ending));
     let is_where_objects_go = folders.iter().any(|folder| matches!(*folder, "manifests" | "patches"));
-    let is_near_a_known_name = KNOWN.iter().any(|known| name.split('.').next() == known.strip_suffix(".yaml"));
+    let is_near_a_known_name = KNOWN_NAMES.iter().any(|known| name.split('.').next() == known.strip_suffix(".yaml"));
     is_document(name.strip_suffix(".txt").unwrap_or(name))
         || (!is_note_or_backup && (is_where_objects_go || is_near_a_known_name))
 }
@@ -90,7 +97,7 @@ fn stem(name: &str) -> &str {
     yaml_stem(name).unwrap_or(name)
 }
 
-/// `None` for a file that has its use after all.
+/// Returns a hint for a file that no render reads, or `None` if something else uses the file.
 fn why_unread(project: &Project, path: &[&str], any_failed: bool) -> Option<String> {
     let (settings, name, is_shared): (&[&str], &str, bool) = match path {
         ["services", _, "stages", stage, _, ..] if project.stage(stage).is_none() => {
@@ -118,9 +125,9 @@ fn why_unread(project: &Project, path: &[&str], any_failed: bool) -> Option<Stri
         [] => return None,
     };
     match stem(name) {
-        stem if settings.contains(&stem) || RESERVED.contains(&stem) => None,
+        stem if settings.contains(&stem) || DELIVERY_NAMES.contains(&stem) => None,
         "values" | "patches" if is_shared && any_failed => None,
-        _ if KNOWN.contains(&format!("{name}.yaml").as_str()) => Some("end its name in .yaml".to_owned()),
+        _ if KNOWN_NAMES.contains(&format!("{name}.yaml").as_str()) => Some("end its name in .yaml".to_owned()),
         "values" => Some(
             "only a chart, a Terraform module, definitions or script targets take values, from base/ and the folders of services and stages"
                 .to_owned(),
@@ -128,7 +135,7 @@ fn why_unread(project: &Project, path: &[&str], any_failed: bool) -> Option<Stri
         "kustomization" => {
             Some("only a service with a kustomize/ source takes an overlay; patches/ works for any".to_owned())
         }
-        _ => Some(match nearest(name, KNOWN).filter(|known| *known != name) {
+        _ => Some(match nearest(name, KNOWN_NAMES).filter(|known| *known != name) {
             Some(known) => format!("did you mean `{known}`?"),
             None => "objects go in a manifests/ folder, and changes to them in patches/".to_owned(),
         }),
@@ -159,19 +166,17 @@ fn versionless_folders(project: &Project, view: &View) -> Vec<Problem> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use towpath_git::{Edits, Entry, Origin};
+    use crate::testing::{SHIPYARD, snapshot_of};
 
     #[test]
     fn a_stage_whose_settings_are_broken_gets_no_warning_about_its_manifests() {
-        let shipyard = "apiVersion: spec.keptn.sh/0.2.3\nmetadata: {name: p}\nspec: {stages: [{name: dev}]}";
-        let mut edits = Edits::default();
-        edits.put(".keptn/shipyard.yaml", Entry::file(shipyard));
-        edits.put(".keptn/stages/dev/stage.yaml", Entry::file("clsuter: {}"));
-        edits.put(".keptn/stages/dev/manifests/policy.yaml", Entry::file("kind: NetworkPolicy"));
-        edits.put(".keptn/stages/dev/stray.yaml", Entry::file("kind: NetworkPolicy"));
-        let folder = tempfile::tempdir().unwrap();
-        let empty = Origin::new(folder.path().to_str().unwrap(), None, folder.path()).snapshot().unwrap();
-        let project = crate::load(empty.edited(&edits).unwrap()).unwrap();
+        let project = crate::load(snapshot_of(&[
+            SHIPYARD,
+            (".keptn/stages/dev/stage.yaml", "clsuter: {}"),
+            (".keptn/stages/dev/manifests/policy.yaml", "kind: NetworkPolicy"),
+            (".keptn/stages/dev/stray.yaml", "kind: NetworkPolicy"),
+        ]))
+        .unwrap();
 
         let unread = unread_files(&project, &[]);
         let files: Vec<String> = unread.into_iter().map(|problem| problem.location.unwrap().file).collect();

@@ -7,18 +7,19 @@ use super::{SourceFile, encrypted};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::yaml::{Duplicates, File, Node};
 
-/// The values, and the files that they came from.
+/// Returns the merged values, and the files that they came from.
 pub fn layered(view: &View, layers: &[String]) -> Result<(Value, Vec<String>), Vec<Problem>> {
     layered_with(view, layers, |_, _| {})
 }
 
-/// Also shows `inspect` each file, with its documents as they were typed.
+/// Works as `layered` does, and also passes each file to `inspect`, with its documents as they were typed.
 pub fn layered_with(
     view: &View,
     layers: &[String],
     mut inspect: impl FnMut(&File, &[Node]),
 ) -> Result<(Value, Vec<String>), Vec<Problem>> {
-    let (mut values, mut files) = (json!({}), Vec::new());
+    let mut values = json!({});
+    let mut files = Vec::new();
     let mut add = |folder: &String| -> Result<()> {
         let Some(source) = view.yaml_file(folder, "values")? else { return Ok(()) };
         let file = source.text()?;
@@ -44,12 +45,12 @@ pub fn layered_with(
     if problems.is_empty() { Ok((values, files)) } else { Err(problems) }
 }
 
-/// Those of the files at `paths` that hold ciphertext.
+/// Returns those of the files at `paths` that hold ciphertext.
 pub fn encrypted_among(view: &View, paths: &[String]) -> Vec<SourceFile> {
     paths.iter().filter_map(|path| view.file(path).ok()?).filter(encrypted::holds_ciphertext).collect()
 }
 
-/// As Helm merges its values files. A `null` stays, for Helm to remove the chart's default with.
+/// Merges values as Helm merges its values files. A `null` stays, so that Helm removes the chart's default.
 pub fn merge(weaker: &mut Value, stronger: Value) {
     match (weaker, stronger) {
         (Value::Object(weaker), Value::Object(stronger)) => {

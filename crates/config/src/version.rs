@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::StagedServiceFile;
 use super::folders::service_folder;
-use super::view::{Settings, View};
+use super::settings_file::Settings;
+use super::view::View;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::{list, nearest};
 use towpath_git::{Ancestry, Snapshot};
@@ -31,12 +32,12 @@ impl Version {
         semver::Version::parse(name.strip_prefix('v').unwrap_or(name)).ok()
     }
 
-    /// `None` unless both are SemVer; then only their commits can order them.
+    /// Orders two names by SemVer. If either is not SemVer, it returns `None`, and only their commits can order them.
     pub fn semver_order(one: &str, other: &str) -> Option<Ordering> {
         Some(Self::semver(one)?.cmp_precedence(&Self::semver(other)?))
     }
 
-    /// By SemVer, else by ancestry. `None` for two that neither orders.
+    /// Orders two versions by SemVer, or else by the ancestry of their commits. It returns `None` if neither applies.
     pub fn order(&self, other: &Self, snapshot: &Snapshot) -> Option<Ordering> {
         Self::semver_order(&self.name, &other.name).or_else(|| match (self.commit.as_ref()?, other.commit.as_ref()?) {
             (own, others) if own == others => Some(Ordering::Equal),
@@ -48,20 +49,20 @@ impl Version {
         })
     }
 
-    /// As the tag has it now.
+    /// Returns the version with the commit that its tag points to now.
     pub fn tagged(snapshot: &Snapshot, service: &str, name: &str) -> Result<Self> {
         Ok(Self { name: name.to_owned(), commit: Some(tagged_commit(snapshot, service, name)?) })
     }
 
-    /// The service and the version that a tag is, if it is one.
+    /// Returns the service and the version that a tag names, if it is a version's tag.
     pub fn of_tag(snapshot: &Snapshot, tag: &str) -> Option<(String, Self)> {
         let commit = snapshot.tagged_commit(tag).ok()??;
-        let service = owner(snapshot, tag, &commit).ok()??;
+        let service = service_of_tag(snapshot, tag, &commit).ok()??;
         let name = Some(&tag[service.len() + 1..]).filter(|name| !matches!(*name, "" | Self::HEAD))?;
         Some((service.to_owned(), Self { name: name.to_owned(), commit: Some(commit) }))
     }
 
-    /// Oldest first, as far as their names tell.
+    /// Lists a service's versions, oldest first as far as their names tell.
     pub fn all_of(snapshot: &Snapshot, service: &str) -> Vec<Self> {
         let prefix = format!("{service}-");
         let tagged = snapshot.tags_starting_with(&prefix).filter_map(|tag| Self::of_tag(snapshot, tag));
@@ -79,6 +80,7 @@ pub enum Slot {
     Candidate,
 }
 
+/// Finds the commit of a version in a pin. A commit that the pin records for that version wins over the tag.
 pub fn resolve(
     snapshot: &Snapshot,
     service: &str,
@@ -107,10 +109,11 @@ pub fn resolve(
     Ok(Version { name: name.to_owned(), commit: Some(commit?) })
 }
 
-/// A warning if the tag no longer names the commit that a stage has recorded.
+/// Returns a warning if the tag no longer names the commit that a stage has recorded.
 pub fn lost_tag(snapshot: &Snapshot, service: &str, version: &Version) -> Option<Problem> {
-    let (tag, recorded) = (format!("{service}-{}", version.name), version.commit.as_ref()?);
-    let fate = match snapshot.tagged_commit(&tag).ok()? {
+    let tag = format!("{service}-{}", version.name);
+    let recorded = version.commit.as_ref()?;
+    let change = match snapshot.tagged_commit(&tag).ok()? {
         Some(commit) if commit == *recorded => return None,
         Some(commit) => format!("has moved to {commit:.10}"),
         // A clone may just not have fetched it.
@@ -118,7 +121,7 @@ pub fn lost_tag(snapshot: &Snapshot, service: &str, version: &Version) -> Option
         None => "is deleted".to_owned(),
     };
     let problem =
-        Problem::warning(format!("the tag {tag} {fate}, and the stage keeps its recorded commit {recorded:.10}"));
+        Problem::warning(format!("the tag {tag} {change}, and the stage keeps its recorded commit {recorded:.10}"));
     Some(problem.hint("put the tag back, and publish changes as a new version"))
 }
 
@@ -126,7 +129,7 @@ fn tagged_commit(snapshot: &Snapshot, service: &str, name: &str) -> Result<Strin
     let tag = format!("{service}-{name}");
     let Some(commit) = snapshot.tagged_commit(&tag)? else { return Err(unknown_version(snapshot, service, name)) };
     snapshot.check_tag(&tag)?;
-    match owner(snapshot, &tag, &commit)? {
+    match service_of_tag(snapshot, &tag, &commit)? {
         Some(owner) if owner == service => Ok(commit),
         Some(owner) if owner.len() > service.len() => {
             Err(Problem::new(format!("the tag {tag} is a version of {owner}, not of {service}"))
@@ -137,8 +140,8 @@ fn tagged_commit(snapshot: &Snapshot, service: &str, name: &str) -> Result<Strin
     }
 }
 
-/// The longest service name in the tag's own tree that fits it.
-fn owner<'a>(snapshot: &Snapshot, tag: &'a str, commit: &str) -> Result<Option<&'a str>> {
+/// Returns the longest service name that the tag starts with, among the services in the tag's own commit.
+fn service_of_tag<'a>(snapshot: &Snapshot, tag: &'a str, commit: &str) -> Result<Option<&'a str>> {
     for (end, _) in tag.rmatch_indices('-').filter(|(end, _)| !tag[..*end].contains('/')) {
         let service = &tag[..end];
         if View::of_service(snapshot, service, Some(commit)).folder(&service_folder(service))?.is_some() {

@@ -1,12 +1,10 @@
-//! The composed tree that a service reads: the head, with some folders taken from a tag. No path leaves it.
+//! The tree of files that a service reads: the head of the branch, with some folders taken from the commit of a
+//! version. No path or symbolic link can lead out of it.
 
 use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
-
 use super::SourceFile;
-use towpath_core::problem::{Location, Problem, Result};
-use towpath_core::yaml::{File, Node, UnknownKeys};
+use towpath_core::problem::{Problem, Result};
 use towpath_git::{Entry, Folder, Found, Snapshot, TreeSize, is_within};
 
 const MAX_LINKS: usize = 16;
@@ -15,56 +13,8 @@ const MAX_LINKS: usize = 16;
 pub struct View<'a> {
     snapshot: &'a Snapshot,
     commit: Option<&'a str>,
+    /// These folders are read from `commit`, and everything else from the head.
     from_commit: Vec<String>,
-}
-
-/// One of Towpath's own files, with the means to point into it.
-pub struct Settings<T> {
-    pub value: T,
-    source: Option<(File, Node)>,
-    path: String,
-}
-
-impl<T> Settings<T> {
-    pub fn absent(path: String) -> Self
-    where
-        T: Default,
-    {
-        Self { value: T::default(), source: None, path }
-    }
-
-    /// Whether the key is written, even with no value.
-    pub fn has(&self, key: &str) -> bool {
-        self.source.as_ref().is_some_and(|(_, root)| root.get(key).is_some())
-    }
-
-    /// Refuses a key that is written with no value, as a template leaves it when its variable is not set. Taking that
-    /// for an absent key would remove or move what runs.
-    pub fn refuse_empty(&self, keys: &[&str], hint: &str) -> Result<()> {
-        let Some((file, root)) = &self.source else { return Ok(()) };
-        let mut parent = root;
-        let mut entry = None;
-        for key in keys {
-            entry = parent.entries().iter().find(|(name, _)| name.as_typed() == Some(key));
-            let Some((_, value)) = entry else { return Ok(()) };
-            parent = value;
-        }
-        match entry {
-            Some((name, value)) if value.as_typed().is_none_or(|text| text.trim().is_empty()) => {
-                Err(Problem::new(format!("`{}` has no value", keys.join("."))).at(file.locate(name)).hint(hint))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    pub fn locate(&self, keys: &[&str]) -> Location {
-        self.source.as_ref().map_or_else(|| Location::file(&self.path), |(file, root)| file.locate(root.closest(keys)))
-    }
-
-    pub fn locate_item(&self, key: &str, index: usize) -> Location {
-        let item = self.source.as_ref().and_then(|(file, root)| Some(file.locate(root.list(key).get(index)?)));
-        item.unwrap_or_else(|| self.locate(&[key]))
-    }
 }
 
 impl<'a> View<'a> {
@@ -78,10 +28,11 @@ impl<'a> View<'a> {
 
     /// Returns the commit that `path` is read from, or `None` if it is read from the head.
     pub(crate) fn commit_for(&self, path: &str) -> Option<&str> {
-        self.commit.filter(|_| self.from_commit.iter().any(|folder| is_within(path, folder)))
+        let is_from_commit = self.from_commit.iter().any(|folder| is_within(path, folder));
+        if is_from_commit { self.commit } else { None }
     }
 
-    /// The file or folder at `path`, and where it really is once links are followed.
+    /// Returns the real path and the file or folder at `path`, after following symbolic links.
     pub fn resolve(&self, path: &str) -> Result<Option<(String, Entry)>> {
         let mut real = path.to_owned();
         for _ in 0..MAX_LINKS {
@@ -117,7 +68,7 @@ impl<'a> View<'a> {
         })
     }
 
-    /// The names in a folder that are, or might be, folders. Hidden ones belong to other tools.
+    /// Lists the names in a folder that are, or might be, folders. Hidden names belong to other tools and are left out.
     pub fn subfolders(&self, path: &str) -> Result<Vec<String>> {
         let Some(folder) = self.folder(path)? else { return Ok(Vec::new()) };
         let is_folder = |name: &str, entry: &Entry| match entry {
@@ -136,7 +87,7 @@ impl<'a> View<'a> {
         })
     }
 
-    /// `STEM.yaml` or `STEM.yml` in a folder.
+    /// Finds `STEM.yaml` or `STEM.yml` in a folder, and fails if both exist.
     pub fn yaml_file(&self, folder: &str, stem: &str) -> Result<Option<SourceFile>> {
         let path = child(folder, stem);
         match (self.file(&format!("{path}.yaml"))?, self.file(&format!("{path}.yml"))?) {
@@ -147,45 +98,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// An absent or empty file gives the defaults.
-    pub fn settings<T: DeserializeOwned + Default>(
-        &self,
-        folder: &str,
-        stem: &str,
-    ) -> Result<Settings<T>, Vec<Problem>> {
-        let path = format!("{folder}/{stem}.yaml");
-        let file = self.yaml_file(folder, stem)?.map(|source| source.text()).transpose()?;
-        if file.is_none() {
-            self.refuse_misspelt(folder, &format!("{stem}.yaml"))?;
-        }
-        let root = file.as_ref().map(File::document).transpose()?.flatten();
-        let Some((file, root)) = file.zip(root) else {
-            return Ok(Settings::absent(path));
-        };
-        let mut problems = Vec::new();
-        match file.read(&root, UnknownKeys::Refuse, &mut problems) {
-            Some(value) if problems.is_empty() => Ok(Settings { value, source: Some((file, root)), path }),
-            _ => Err(problems),
-        }
-    }
-
-    /// Without these files a service is removed or goes to another cluster, so a near miss is not an absence.
-    fn refuse_misspelt(&self, folder: &str, wanted: &str) -> Result<()> {
-        let is_near = |name: &str| {
-            let name = name.to_lowercase();
-            let name = name.strip_suffix(".txt").unwrap_or(&name).replace(".yml", ".yaml").replace(".json", ".yaml");
-            name.ends_with(".yaml") && !name.starts_with('.') && strsim::osa_distance(&name, wanted) <= 1
-        };
-        let entries = self.folder(folder)?;
-        match entries.iter().flat_map(|folder| folder.entries.keys()).find(|name| is_near(name)) {
-            Some(name) => Err(Problem::new(format!("nothing reads this file, and there is no {wanted}"))
-                .in_file(&child(folder, name))
-                .hint(format!("rename it to {wanted}"))),
-            None => Ok(()),
-        }
-    }
-
-    /// The files at any depth below a folder, in order. `wanted` is asked about each name, and told if it is a file's.
+    /// Returns the files at any depth below a folder, sorted by path. `wanted` gets each name, and whether it is a
+    /// file's name.
     pub fn files(&self, folder: &str, wanted: &dyn Fn(&str, bool) -> bool) -> Result<Vec<SourceFile>> {
         self.files_skipping_unreadable(folder, wanted, &|_| false)
     }
@@ -197,9 +111,10 @@ impl<'a> View<'a> {
         wanted: &dyn Fn(&str, bool) -> bool,
         may_skip: &dyn Fn(&str) -> bool,
     ) -> Result<Vec<SourceFile>> {
-        let (mut files, mut weight) = (Vec::new(), TreeSize::default());
-        let mut pending: Vec<_> =
-            self.folder(folder)?.map(|entries| (folder.to_owned(), entries)).into_iter().collect();
+        let mut files = Vec::new();
+        let mut weight = TreeSize::default();
+        let Some(root) = self.folder(folder)? else { return Ok(files) };
+        let mut pending = vec![(folder.to_owned(), root)];
         while let Some((path, entries)) = pending.pop() {
             for (name, entry) in &entries.entries {
                 let path = child(&path, name);
@@ -228,24 +143,25 @@ impl<'a> View<'a> {
         Ok(files)
     }
 
-    /// The files below a folder that can be read, less the hidden ones. It is for checks that span many services,
+    /// Returns the files below a folder that are readable and not hidden. It is for checks that span many services,
     /// which one service's unreadable file must not switch off.
     pub fn readable_files(&self, folder: &str) -> Vec<SourceFile> {
         self.files_skipping_unreadable(folder, &|name, _| !name.starts_with('.'), &|_| true).unwrap_or_default()
     }
 
-    /// All of them but what tools leave behind, named from that folder.
+    /// Returns the files below a folder, with paths relative to it. What Git, editors and other tools leave behind is
+    /// left out.
     pub fn files_within(&self, folder: &str) -> Result<Vec<SourceFile>> {
-        let is_litter = |name: &str| {
+        let is_left_by_tool = |name: &str| {
             matches!(name, ".git" | ".DS_Store" | ".terraform") || name.starts_with("._") || name.starts_with(".#")
         };
-        let files = self.files(folder, &|name, _| !is_litter(name))?.into_iter();
+        let files = self.files(folder, &|name, _| !is_left_by_tool(name))?.into_iter();
         Ok(files
             .map(|file| SourceFile { path: file.path[folder.len()..].trim_start_matches('/').to_owned(), ..file })
             .collect())
     }
 
-    /// The YAML and JSON files below a folder, less the hidden ones that editors and macOS leave.
+    /// Returns the YAML and JSON files below a folder, without the hidden ones that editors and macOS leave.
     pub fn documents(&self, folder: &str) -> Result<Vec<SourceFile>> {
         let files = self.files(folder, &|name, is_file| !name.starts_with('.') && (!is_file || is_document(name)))?;
         Ok(files.into_iter().map(SourceFile::normalised).collect())
@@ -277,7 +193,9 @@ pub fn join(folder: &str, relative: &str) -> Result<String> {
     for name in relative.split('/') {
         match name {
             "" | "." => {}
-            ".." => _ = names.pop().ok_or_else(outside)?,
+            ".." => {
+                names.pop().ok_or_else(outside)?;
+            }
             name => names.push(name),
         }
     }

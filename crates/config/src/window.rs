@@ -9,18 +9,19 @@ use towpath_core::wording::nearest;
 #[derive(Clone, Debug)]
 pub struct Window {
     zone: Tz,
-    from: Moment,
-    until: Moment,
+    from: Boundary,
+    until: Boundary,
 }
 
+/// The start or the end of a window.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Moment {
+enum Boundary {
     Once(NaiveDateTime),
-    /// With no weekday, every day.
+    /// Without a weekday, the time recurs every day.
     Recurring(Option<Weekday>, NaiveTime),
 }
 
-impl Moment {
+impl Boundary {
     fn parse(text: &str) -> Result<Self> {
         let time = |text: &str| {
             ["%H:%M", "%H:%M:%S"].iter().find_map(|form| NaiveTime::parse_from_str(text.trim(), form).ok())
@@ -43,7 +44,7 @@ impl Moment {
         })
     }
 
-    /// Its occurrences in the eight days on each side of `around`, in order.
+    /// Lists the boundary's occurrences in the eight days on each side of `around`, in order.
     fn near(self, around: NaiveDate) -> Vec<NaiveDateTime> {
         match self {
             Self::Once(moment) => vec![moment],
@@ -64,20 +65,23 @@ impl Window {
             Problem::new(format!("`{time_zone}` is not a time zone"))
                 .hint(format!("write an IANA name, such as {}", near.unwrap_or("Europe/Berlin or UTC")))
         })?;
-        let (from, until) = (Moment::parse(from)?, Moment::parse(until)?);
-        let is_sound = match (from, until) {
-            (Moment::Once(from), Moment::Once(until)) => from < until,
-            (Moment::Recurring(first, _), Moment::Recurring(last, _)) => {
-                first.is_some() == last.is_some() && from != until
+        let from = Boundary::parse(from)?;
+        let until = Boundary::parse(until)?;
+        let ends_after_start = match (from, until) {
+            (Boundary::Once(from), Boundary::Once(until)) => from < until,
+            (Boundary::Recurring(first_day, _), Boundary::Recurring(last_day, _)) => {
+                first_day.is_some() == last_day.is_some() && from != until
             }
             _ => false,
         };
-        let unsound = Problem::new("this window does not end after it starts")
-            .hint("give `from` and `until` the same form: both with a date, with a weekday, or with a time alone");
-        is_sound.then_some(Self { zone, from, until }).ok_or(unsound)
+        if !ends_after_start {
+            let hint = "give `from` and `until` the same form: both with a date, with a weekday, or with a time alone";
+            return Err(Problem::new("this window does not end after it starts").hint(hint));
+        }
+        Ok(Self { zone, from, until })
     }
 
-    /// When it ends, if it holds at `now`.
+    /// Returns when the window ends, if `now` is within it.
     pub fn end(&self, now: DateTime<Utc>) -> Option<DateTime<Utc>> {
         let today = now.with_timezone(&self.zone).date_naive();
         // A time that the clocks skip counts as the hour after.

@@ -23,11 +23,11 @@ use towpath_git::{CONFIG_FOLDER, Snapshot};
 pub use unrunnable::unrunnable_tasks;
 
 const MAX_STEPS: usize = 50;
-const LONGEST_STEP_NAME: usize = 24;
+const MAX_STEP_NAME_LENGTH: usize = 24;
 const MAX_RETRIES: u32 = 10;
-/// A WorkflowRun holds it whole, beside its status.
-const LARGEST_FILE: usize = 256 << 10;
-/// Towpath carries these out itself, or a person does.
+/// A WorkflowRun holds the whole workflow, beside its status.
+const MAX_WORKFLOW_BYTES: usize = 256 << 10;
+/// Towpath or a person carries out these tasks, so no workflow runs them.
 pub const OWN_TASKS: [&str; 6] = ["deployment", "evaluation", "release", "rollback", "approval", "get-action"];
 
 /// .keptn/workflows/TASK.yaml: the steps that run a task.
@@ -54,22 +54,26 @@ pub struct Workflow {
     pub wants_files: bool,
 }
 
-/// Where in a workflow something is wrong: the step, if it is in one, and the key.
-pub type Mistake = (Option<usize>, &'static str, Problem);
+/// A problem in a workflow, after the index of its step, if it is in one, and its key.
+pub type WorkflowProblem = (Option<usize>, &'static str, Problem);
 
 fn folders(id: &ServiceId) -> impl DoubleEndedIterator<Item = String> {
     std::iter::once(CONFIG_FOLDER.to_owned()).chain(layers(id)).map(|layer| child(&layer, "workflows"))
 }
 
 impl Workflow {
-    /// The strongest layer's.
+    /// Finds the workflow file for a task in the strongest layer that has one.
     pub fn file(snapshot: &Snapshot, id: &ServiceId, commit: Option<&str>, task: &str) -> Result<Option<SourceFile>> {
+        if task.contains('/') {
+            return Ok(None);
+        }
         let view = View::of_service(snapshot, &id.service, commit);
-        folders(id)
-            .rev()
-            .filter(|_| !task.contains('/'))
-            .find_map(|folder| view.yaml_file(&folder, task).transpose())
-            .transpose()
+        for folder in folders(id).rev() {
+            if let Some(file) = view.yaml_file(&folder, task)? {
+                return Ok(Some(file));
+            }
+        }
+        Ok(None)
     }
 
     pub fn names(snapshot: &Snapshot, id: &ServiceId, commit: Option<&str>) -> BTreeSet<String> {
@@ -83,11 +87,12 @@ impl Workflow {
     }
 
     pub fn read(source: &SourceFile) -> Result<Self, Vec<Problem>> {
-        if source.blob.bytes.len() > LARGEST_FILE {
-            let problem = Problem::new(format!("the workflow is over the limit of {} KiB", LARGEST_FILE >> 10));
+        if source.blob.bytes.len() > MAX_WORKFLOW_BYTES {
+            let problem = Problem::new(format!("the workflow is over the limit of {} KiB", MAX_WORKFLOW_BYTES >> 10));
             return Err(problem.in_file(&source.path).hint("keep long scripts among the service's files").into());
         }
-        let (file, mut problems) = (source.text()?, Vec::new());
+        let file = source.text()?;
+        let mut problems = Vec::new();
         let root = file.document()?.ok_or_else(|| no_steps().in_file(&source.path))?;
         let Some(read) = file.read::<WorkflowFile>(&root, UnknownKeys::Refuse, &mut problems) else {
             return Err(problems);
@@ -103,22 +108,26 @@ impl Workflow {
         if problems.is_empty() { Ok(Self { spec, wants_files: files != Some(false) }) } else { Err(problems) }
     }
 
-    /// As far as can be told of a service whose config does not read.
+    /// Guesses whether a service whose config cannot be read has script targets.
     pub fn may_have_targets(snapshot: &Snapshot, id: &ServiceId, commit: Option<&str>) -> bool {
-        let (view, own) = (View::of_service(snapshot, &id.service, commit), service_folder(&id.service));
+        let view = View::of_service(snapshot, &id.service, commit);
+        let own = service_folder(&id.service);
         !matches!(view.folder(&child(&own, "targets")), Ok(None))
             || !view.service_settings(&id.service).is_ok_and(|settings| settings.value.source.is_none())
     }
 
-    /// The service's folder at a version, with its `source.path` as `source/`.
+    /// Returns the files in the service's folder at a version, with those of its `source.path` under `source/`.
     pub fn service_files(
         snapshot: &Snapshot,
         id: &ServiceId,
         commit: Option<&str>,
     ) -> Result<Vec<SourceFile>, Vec<Problem>> {
-        let (mut view, own) = (View::of_service(snapshot, &id.service, commit), service_folder(&id.service));
+        let mut view = View::of_service(snapshot, &id.service, commit);
+        let own = service_folder(&id.service);
         let elsewhere = view.service_settings(&id.service)?.value.source_folder()?;
-        elsewhere.iter().for_each(|path| view.take_from_commit(path));
+        if let Some(path) = &elsewhere {
+            view.take_from_commit(path);
+        }
         let mut files = view.files_within(&own)?;
         if let Some(path) = elsewhere {
             files.extend(view.files_within(&path)?.into_iter().map(|file| file.below("source")));
@@ -153,7 +162,7 @@ fn no_steps() -> Problem {
     Problem::new("the workflow has no steps").hint("list some under `steps`, each with a `name` and a `script`")
 }
 
-pub fn check(spec: &WorkflowRunSpec) -> Vec<Mistake> {
+pub fn check(spec: &WorkflowRunSpec) -> Vec<WorkflowProblem> {
     if spec.steps.is_empty() {
         return vec![(None, "steps", no_steps())];
     } else if spec.steps.len() > MAX_STEPS {
@@ -163,12 +172,13 @@ pub fn check(spec: &WorkflowRunSpec) -> Vec<Mistake> {
             Problem::new(format!("it has more than the limit of {MAX_STEPS} steps")).hint("join some"),
         )];
     }
-    let mut mistakes: Vec<Mistake> = check_variables(spec.env.keys()).map(|problem| (None, "env", problem)).collect();
-    mistakes.extend(check_timeout(spec.timeout.as_deref()).map(|problem| (None, "timeout", problem)));
+    let mut problems: Vec<WorkflowProblem> =
+        check_variables(spec.env.keys()).map(|problem| (None, "env", problem)).collect();
+    problems.extend(check_timeout(spec.timeout.as_deref()).map(|problem| (None, "timeout", problem)));
     for index in 0..spec.steps.len() {
-        mistakes.extend(check_step(spec, index).into_iter().map(|(key, problem)| (Some(index), key, problem)));
+        problems.extend(check_step(spec, index).into_iter().map(|(key, problem)| (Some(index), key, problem)));
     }
-    mistakes
+    problems
 }
 
 fn check_timeout(text: Option<&str>) -> Option<Problem> {
@@ -181,36 +191,34 @@ fn check_timeout(text: Option<&str>) -> Option<Problem> {
 }
 
 fn check_variables<'a>(names: impl Iterator<Item = &'a String>) -> impl Iterator<Item = Problem> {
-    let is_fit = |name: &str| {
+    let is_valid = |name: &str| {
         name.starts_with(|c: char| !c.is_ascii_digit())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
     };
     names
-        .filter(move |name| !is_fit(name))
+        .filter(move |name| !is_valid(name))
         .map(|name| Problem::new(format!("`{name:.100}` is not a variable's name")).hint("use letters, digits and `_`"))
 }
 
 fn check_step(spec: &WorkflowRunSpec, index: usize) -> Vec<(&'static str, Problem)> {
-    let (step, names) = (&spec.steps[index], || spec.steps.iter().map(|step| step.name.as_str()));
+    let step = &spec.steps[index];
+    let names = || spec.steps.iter().map(|step| step.name.as_str());
     let mut found = Vec::new();
     let mut report = |key, message: String, hint: &str| found.push((key, Problem::new(message).hint(hint)));
-    if !names::is_label(&step.name) || step.name.len() > LONGEST_STEP_NAME {
+    if !names::is_label(&step.name) || step.name.len() > MAX_STEP_NAME_LENGTH {
         let hint =
-            format!("give it a `name` of up to {LONGEST_STEP_NAME} lower-case letters, digits and inner hyphens");
+            format!("give it a `name` of up to {MAX_STEP_NAME_LENGTH} lower-case letters, digits and inner hyphens");
         report("name", format!("`{:.100}` is not a step's name", step.name), &hint);
     } else if names().take(index).any(|name| name == step.name) {
         report("name", format!("two steps are named `{}`", step.name), "rename one");
     }
-    match (&step.script, step.command.is_empty(), &step.image) {
-        (Some(_), false, _) => {
-            report("command", format!("step `{}` has both a script and a command", step.name), "keep one")
-        }
-        (None, true, None) => report(
-            "name",
-            format!("step `{}` has nothing to run", step.name),
-            "give it a `script`, a `command` or an `image`",
-        ),
-        _ => {}
+    let has_command = !step.command.is_empty();
+    if step.script.is_some() && has_command {
+        report("command", format!("step `{}` has both a script and a command", step.name), "keep one");
+    }
+    if step.script.is_none() && !has_command && step.image.is_none() {
+        let hint = "give it a `script`, a `command` or an `image`";
+        report("name", format!("step `{}` has nothing to run", step.name), hint);
     }
     for name in step.depends_on.iter().flatten().filter(|name| !names().any(|known| known == *name)).take(10) {
         report("dependsOn", format!("there is no step `{name:.100}`"), &suggest(name, names(), "steps"));

@@ -1,4 +1,4 @@
-//! Whether a bundle meets its specification.
+//! Checks that a bundle of script targets meets its specification.
 
 use super::images::{full_image_name, is_qualified};
 use super::scripts::{starts_like_a_script, why_it_cannot_run};
@@ -10,11 +10,11 @@ use towpath_core::wording::suggest;
 
 const SPECIFICATION: &str = "0.1";
 const SET_FLAGS: [&str; 5] = ["--set", "--set-string", "--set-json", "--set-file", "--set-literal"];
-/// Of one kind, or in one file.
+/// No more problems than this are reported of one kind, or in one file.
 const MAX_PROBLEMS: usize = 20;
 
 impl TargetBundle {
-    /// `chart` is the one that is supplied, if any.
+    /// Checks the whole bundle. `chart` holds the files of the chart that the repository supplies, if there is one.
     pub fn problems(&self, chart: &[SourceFile]) -> Vec<Problem> {
         let mut problems = self.strays();
         problems.extend(self.check_version());
@@ -39,7 +39,7 @@ impl TargetBundle {
         problems
     }
 
-    /// The scripts in folders that are no target's, such as a misspelt one.
+    /// Warns of scripts in a folder that belongs to no target, such as a misspelt one.
     pub fn strays(&self) -> Vec<Problem> {
         let is_stray = |name: &str| {
             name.split_once('/').is_some_and(|(folder, script)| {
@@ -68,11 +68,11 @@ impl TargetBundle {
             return Some(self.lacks("spec_ver").hint(format!("add that file, with {SPECIFICATION} in it")));
         };
         let (_, version) = lines(file).into_iter().next().unwrap_or_default();
-        (version.trim_matches(['"', '\'']).trim_start_matches('v') != SPECIFICATION).then(|| {
-            Problem::new(format!("`{version:.20}` is not a version of the specification that Towpath knows"))
-                .at(place(file, 1))
-                .hint(format!("write {SPECIFICATION}"))
-        })
+        if version.trim_matches(['"', '\'']).trim_start_matches('v') == SPECIFICATION {
+            return None;
+        }
+        let problem = Problem::new(format!("`{version:.20}` is not a version of the specification that Towpath knows"));
+        Some(problem.at(place(file, 1)).hint(format!("write {SPECIFICATION}")))
     }
 
     fn lacks(&self, what: &str) -> Problem {

@@ -1,4 +1,4 @@
-//! The example values that a bundle offers, and a service's choice among them.
+//! Lists the example values that a bundle offers, and picks those that a service chooses.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use towpath_core::wording::{list, suggest};
 const EXAMPLE_KINDS: [&str; 2] = ["overlapped", "subset"];
 
 impl TargetBundle {
-    /// Each with its kind and its name.
+    /// Lists the files of example values, each after its kind and its name.
     pub fn examples(&self) -> Vec<(&'static str, &str, &SourceFile)> {
         let of_kind = |kind: &'static str| {
             let files = self.below(&child(&self.root, &format!("example-values/{kind}")));
@@ -22,9 +22,11 @@ impl TargetBundle {
         EXAMPLE_KINDS.into_iter().flat_map(of_kind).collect()
     }
 
-    /// As `NAME.yaml`, for the values folder.
+    /// Returns the chosen examples as files called `NAME.yaml`, for the scripts' values folder.
     pub fn example_values(&self, names: &[String]) -> Result<Vec<SourceFile>> {
-        let (examples, mut exclusive, mut chosen) = (self.examples(), BTreeSet::new(), Vec::new());
+        let examples = self.examples();
+        let mut exclusive = BTreeSet::new();
+        let mut chosen = Vec::new();
         for name in names {
             let bare = yaml_stem(name).unwrap_or(name);
             let unknown = || {
@@ -38,16 +40,16 @@ impl TargetBundle {
                 .iter()
                 .find(|(kind, name, _)| *name == bare || format!("{kind}/{name}") == bare)
                 .ok_or_else(unknown)?;
-            exclusive.extend((*kind == "overlapped").then_some(*name));
+            if *kind == "overlapped" {
+                exclusive.insert(*name);
+            }
             chosen.push(SourceFile { path: format!("{name}.yaml"), blob: file.blob.clone() });
         }
-        match exclusive.len() {
-            0 | 1 => Ok(chosen),
-            _ => Err(Problem::new(format!(
-                "{} are all in overlapped/, and exclude each other",
-                list(&Vec::from_iter(exclusive), 5)
-            ))
-            .hint("choose one of them")),
+        if exclusive.len() > 1 {
+            let names = list(&Vec::from_iter(exclusive), 5);
+            let problem = Problem::new(format!("{names} are all in overlapped/, and exclude each other"));
+            return Err(problem.hint("choose one of them"));
         }
+        Ok(chosen)
     }
 }

@@ -1,11 +1,11 @@
-//! A bundle's `imagelist.txt`, and the full names that it asks for.
+//! Reads a bundle's `imagelist.txt`, in which each image must have its registry and its tag.
 
 use super::{TargetBundle, lines};
 use crate::SourceFile;
 use crate::view::child;
 
 impl TargetBundle {
-    /// The specification's own example keeps it in the chart.
+    /// Finds `imagelist.txt` in the bundle or else in the chart, where the specification's own example keeps it.
     pub(super) fn image_list<'a>(&'a self, chart: &'a [SourceFile]) -> Option<&'a SourceFile> {
         let of_chart = || self.files.get(&child(self.chart.as_ref()?, "imagelist.txt"));
         self.own("imagelist.txt").or_else(of_chart).or_else(|| chart.iter().find(|file| file.path == "imagelist.txt"))
@@ -28,9 +28,10 @@ pub(super) fn is_qualified(image: &str) -> bool {
     has_registry(image) && has_tag(image)
 }
 
-/// With the registry, organisation and tag that a container runtime would assume.
+/// Adds the registry, organisation and tag that a container runtime would assume.
 pub fn full_image_name(image: &str) -> String {
-    let name = match image.strip_prefix("docker.io/").or((!has_registry(image)).then_some(image)) {
+    let on_docker_hub = if has_registry(image) { image.strip_prefix("docker.io/") } else { Some(image) };
+    let name = match on_docker_hub {
         Some(name) if name.contains('/') => format!("docker.io/{name}"),
         Some(name) => format!("docker.io/library/{name}"),
         None => image.to_owned(),

@@ -1,4 +1,4 @@
-//! Which targets a bundle has, and which scripts each runs.
+//! Finds the targets of a bundle, and the scripts that each target runs.
 
 use std::collections::BTreeSet;
 
@@ -9,9 +9,10 @@ use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::suggest;
 
 impl TargetBundle {
-    /// In byte order, each by its name in `files`. An empty file is how a downstream folder turns a script off.
+    /// Lists a folder's scripts in byte order, each after its key in `files`. That includes empty files, with which a
+    /// downstream folder turns a script off.
     fn candidates(&self, folder: &str) -> Vec<(String, &SourceFile)> {
-        let is_litter = |name: &str| ["~", ".bak", ".orig"].iter().any(|ending| name.ends_with(ending));
+        let is_backup = |name: &str| ["~", ".bak", ".orig"].iter().any(|ending| name.ends_with(ending));
         let is_script = |name: &str, file: &SourceFile| {
             file.blob.is_executable || starts_like_a_script(&file.blob.bytes) || name.ends_with(".sh")
         };
@@ -19,13 +20,14 @@ impl TargetBundle {
         let found = self.below(&folder).filter(|(name, file)| {
             name.starts_with(|c: char| c.is_ascii_digit())
                 && !name.contains('/')
-                && !is_litter(name)
+                && !is_backup(name)
                 && is_script(name, file)
         });
         found.map(|(name, file)| (child(&folder, name), file)).collect()
     }
 
-    /// The usual ones first, in the order of a service's life, and then `one-offs/NAME`.
+    /// Lists the targets that have scripts: first the standard ones, in the order of a service's life, and then each
+    /// `one-offs/NAME`.
     pub fn targets(&self) -> Vec<String> {
         let folders: BTreeSet<&str> = self.below(&self.root).map(|(name, _)| parent(name)).collect();
         let one_offs = folders.into_iter().filter(|folder| parent(folder) == "one-offs");
@@ -37,28 +39,31 @@ impl TargetBundle {
             .collect()
     }
 
-    /// A one-off is known with and without `one-offs/`.
+    /// Returns the folder of a target. A one-off target can be named with or without `one-offs/`.
     pub fn target(&self, name: &str) -> Result<String> {
-        let (known, name) = (self.targets(), name.trim_end_matches('/'));
-        [name.to_owned(), format!("one-offs/{name}")].into_iter().find(|folder| known.contains(folder)).ok_or_else(
-            || {
-                let names = known.iter().map(|folder| folder.trim_start_matches("one-offs/"));
-                let hint = if known.is_empty() {
-                    "a target is a folder of executables whose names start with a digit".to_owned()
-                } else {
-                    suggest(name, names, "targets")
-                };
-                Problem::new(format!("there is no target `{name:.100}`")).in_file(&self.origin).hint(hint)
-            },
-        )
+        let known = self.targets();
+        let name = name.trim_end_matches('/');
+        for folder in [name.to_owned(), format!("one-offs/{name}")] {
+            if known.contains(&folder) {
+                return Ok(folder);
+            }
+        }
+        let hint = if known.is_empty() {
+            "a target is a folder of executables whose names start with a digit".to_owned()
+        } else {
+            suggest(name, known.iter().map(|folder| folder.trim_start_matches("one-offs/")), "targets")
+        };
+        Err(Problem::new(format!("there is no target `{name:.100}`")).in_file(&self.origin).hint(hint))
     }
 
-    /// By their names in `files`, whether they can run or not.
+    /// Lists the scripts of a folder that are not turned off, each after its key in `files`, whether or not they can
+    /// run.
     pub fn listed_scripts(&self, folder: &str) -> Vec<(String, &SourceFile)> {
         self.candidates(folder).into_iter().filter(|(_, file)| !file.blob.bytes.is_empty()).collect()
     }
 
-    /// If any cannot run, none does, since half a target would pass for a success.
+    /// Returns the scripts to run for a target. If any cannot run, it fails, since half a target would pass for a
+    /// success.
     pub fn scripts(&self, target: &str) -> Result<Vec<String>, Vec<Problem>> {
         let scripts = self.listed_scripts(&self.target(target)?);
         let problems: Vec<Problem> = scripts.iter().filter_map(|(_, file)| why_it_cannot_run(file)).collect();

@@ -17,9 +17,10 @@ use towpath_start::workflow::{CommandLine, placeholders, with_secrets};
 
 const NEWEST_FORMAT: semver::Version = semver::Version::new(0, 9, 0);
 /// A StatefulSet's Pods add to its name, and still have to fit a label.
-const LONGEST_NAME: usize = 52;
+const MAX_NAME_LENGTH: usize = 52;
 const MAX_ROLES: usize = 100;
 const MAX_DEPENDENCIES: usize = 100;
+const MAX_PROBLEMS: usize = 50;
 
 pub struct Checker<'a> {
     file: &'a File,
@@ -34,16 +35,19 @@ impl<'a> Checker<'a> {
     }
 
     fn report(&mut self, node: &Node, message: impl Into<String>, hint: impl Into<String>) {
-        self.note(node, Err(Problem::new(message).hint(hint)));
+        self.report_if_failed(node, Err(Problem::new(message).hint(hint)));
     }
 
-    fn note(&mut self, node: &Node, checked: Result<()>) {
-        let problem = checked.err().filter(|_| self.problems.len() < 50);
-        self.problems.extend(problem.map(|problem| problem.at(self.file.locate(node))));
+    fn report_if_failed(&mut self, node: &Node, checked: Result<()>) {
+        if let Err(problem) = checked
+            && self.problems.len() < MAX_PROBLEMS
+        {
+            self.problems.push(problem.at(self.file.locate(node)));
+        }
     }
 
     pub fn read(mut self, root: &Node) -> Result<Definition, Vec<Problem>> {
-        self.misplaced_secrets(root, false);
+        self.check_secret_placement(root, false);
         let Some(document) = self.file.read::<Document>(root, UnknownKeys::Refuse, &mut self.problems) else {
             return Err(self.problems);
         };
@@ -52,7 +56,8 @@ impl<'a> Checker<'a> {
             let message = format!("`{version}` is not a version of the format that Towpath reads");
             self.report(root.closest(&["dsl_version"]), message, format!("write {NEWEST_FORMAT}, or leave it out"));
         }
-        let (node, own) = (root.closest(&["service"]), self.templates.own);
+        let node = root.closest(&["service"]);
+        let own = self.templates.own;
         let mut definition = Definition {
             files: document.files,
             secrets: document.secrets,
@@ -64,19 +69,23 @@ impl<'a> Checker<'a> {
         };
         for (key, file) in &definition.files {
             let mut commands = definition.containers.iter().flat_map(Container::commands);
-            self.config_file(file, commands.any(|command| command.files.contains(key)), root.closest(&["files", key]));
+            self.check_config_file(
+                file,
+                commands.any(|command| command.files.contains(key)),
+                root.closest(&["files", key]),
+            );
         }
-        self.secret_mounts(&mut definition, root);
-        self.workload(&mut definition, node);
-        self.ports(&mut definition, node);
+        self.check_secret_mounts(&mut definition, root);
+        self.check_workload(&mut definition, node);
+        self.check_ports(&mut definition, node);
         let mut containers = std::mem::take(&mut definition.containers);
         let mut names = BTreeSet::new();
         for (container, node) in containers.iter_mut().zip(node.list("containers")) {
-            self.container(container, &definition, node, &mut names);
+            self.check_container(container, &definition, node, &mut names);
         }
         let files = clashes::files(&containers, &definition, root);
         for (node, problem) in clashes::volumes(&containers, node).into_iter().chain(files) {
-            self.note(node, Err(problem));
+            self.report_if_failed(node, Err(problem));
         }
         if containers.is_empty() || names.len() > MAX_ROLES {
             let hint = format!("give it from 1 to {MAX_ROLES}");
@@ -86,32 +95,39 @@ impl<'a> Checker<'a> {
     }
 
     /// A secret's placeholder is allowed only in the fields where it gets filled in.
-    fn misplaced_secrets(&mut self, node: &Node, is_filled_in: bool) {
-        for key in placeholders(node.as_typed().unwrap_or("")).into_iter().filter(|_| !is_filled_in) {
-            let name = self.secrets.get(&key).map_or(key, |secret| secret.path.join("."));
-            let hint = "use it in a command, in `env` or in one of the files";
-            self.report(node, format!("`{name}` is secret, and here anyone could read it"), hint);
+    fn check_secret_placement(&mut self, node: &Node, is_filled_in: bool) {
+        if !is_filled_in {
+            for key in placeholders(node.as_typed().unwrap_or("")) {
+                let name = self.secrets.get(&key).map_or(key, |secret| secret.path.join("."));
+                let hint = "use it in a command, in `env` or in one of the files";
+                self.report(node, format!("`{name}` is secret, and here anyone could read it"), hint);
+            }
         }
-        node.items().iter().for_each(|item| self.misplaced_secrets(item, is_filled_in));
+        for item in node.items() {
+            self.check_secret_placement(item, is_filled_in);
+        }
         for (key, value) in node.entries() {
             match key.as_typed() {
                 Some("files") if value.is_map() => {
                     let fields = value.entries().iter().flat_map(|(_, file)| file.entries());
-                    fields.for_each(|(key, field)| self.misplaced_secrets(field, key.as_typed() == Some("path")));
+                    for (key, field) in fields {
+                        self.check_secret_placement(field, key.as_typed() == Some("path"));
+                    }
                 }
-                Some("lifecycle" | "tolerations" | "annotations" | "nodeSelector") => self.no_secrets(value),
-                key => self.misplaced_secrets(value, is_filled_in || matches!(key, Some("command" | "value" | "data"))),
+                Some("lifecycle" | "tolerations" | "annotations" | "nodeSelector") => self.check_has_no_secrets(value),
+                key => self
+                    .check_secret_placement(value, is_filled_in || matches!(key, Some("command" | "value" | "data"))),
             }
         }
     }
 
-    fn no_secrets(&mut self, node: &Node) {
+    fn check_has_no_secrets(&mut self, node: &Node) {
         let text = towpath_core::yaml::Content::Text(node.to_json().to_string());
-        self.misplaced_secrets(&Node { line: node.line, column: node.column, content: text }, false);
+        self.check_secret_placement(&Node { line: node.line, column: node.column, content: text }, false);
     }
 
-    fn config_file(&mut self, file: &ConfigFile, is_used: bool, node: &Node) {
-        self.absolute(&file.path, node.closest(&["path"]));
+    fn check_config_file(&mut self, file: &ConfigFile, is_used: bool, node: &Node) {
+        self.check_absolute(&file.path, node.closest(&["path"]));
         let known = &self.templates.own.templates;
         if is_used && !known.contains_key(&file.content) {
             let hint = suggest(&file.content, known.keys().map(String::as_str), "files there");
@@ -125,16 +141,16 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn absolute(&mut self, path: &str, node: &Node) {
+    fn check_absolute(&mut self, path: &str, node: &Node) {
         if !path.starts_with('/') {
             self.report(node, format!("`{path}` is not an absolute path"), "start it with a slash");
         }
     }
 
-    fn secret_mounts(&mut self, definition: &mut Definition, root: &Node) {
+    fn check_secret_mounts(&mut self, definition: &mut Definition, root: &Node) {
         for (key, mount) in &mut definition.secrets {
             let node = root.closest(&["secrets", key]);
-            self.absolute(&mount.path, node.closest(&["path"]));
+            self.check_absolute(&mount.path, node.closest(&["path"]));
             if !is_secret_name(&mount.secret.secret_name) {
                 let hint = "use lower-case letters, digits, hyphens and dots";
                 self.report(node.closest(&["secret", "secretName"]), "this is not the name of a Secret", hint);
@@ -154,12 +170,12 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn workload(&mut self, definition: &mut Definition, node: &Node) {
+    fn check_workload(&mut self, definition: &mut Definition, node: &Node) {
         let name = &definition.name;
-        let is_fit = name.len() <= LONGEST_NAME && name.starts_with(|first: char| first.is_ascii_lowercase());
-        if !is_fit || !is_label(name) {
+        let is_valid = name.len() <= MAX_NAME_LENGTH && name.starts_with(|first: char| first.is_ascii_lowercase());
+        if !is_valid || !is_label(name) {
             let hint =
-                format!("set `name` to up to {LONGEST_NAME} lower-case letters, digits and hyphens, a letter first");
+                format!("set `name` to up to {MAX_NAME_LENGTH} lower-case letters, digits and hyphens, a letter first");
             self.report(node.closest(&["name"]), format!("`{name}` is not a valid name for a definition"), hint);
         }
         if definition.daemonset {
@@ -176,11 +192,11 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn ports(&mut self, definition: &mut Definition, service: &Node) {
+    fn check_ports(&mut self, definition: &mut Definition, service: &Node) {
         for (written, node) in std::mem::take(&mut definition.written_ports).iter().zip(service.list("ports")) {
             match self.port(written) {
                 Ok(port) => definition.ports.push(port),
-                Err(problem) => self.note(node, Err(problem)),
+                Err(problem) => self.report_if_failed(node, Err(problem)),
             }
         }
         if definition.ports.iter().any(|port| port.ingress.is_some()) {
@@ -188,7 +204,7 @@ impl<'a> Checker<'a> {
         }
     }
 
-    /// A number, a map, or the name of a parameter that is one of those.
+    /// Reads a port, which is a number, a map, or the name of a parameter that is one of those.
     fn port(&self, written: &Value) -> Result<Port> {
         let parameters = &self.templates.parameters;
         let value = match written.as_str().filter(|text| text.parse::<u64>().is_err()) {
@@ -227,7 +243,7 @@ impl<'a> Checker<'a> {
         })
     }
 
-    fn container(
+    fn check_container(
         &mut self,
         container: &mut Container,
         definition: &Definition,
@@ -235,15 +251,17 @@ impl<'a> Checker<'a> {
         names: &mut BTreeSet<String>,
     ) {
         if container.name != definition.name {
-            self.note(node.closest(&["name"]), check_label(&container.name, "name for a container"));
+            self.report_if_failed(node.closest(&["name"]), check_label(&container.name, "name for a container"));
         }
-        self.claim(&container.name, node.closest(&["name"]), names);
+        self.reserve_name(&container.name, node.closest(&["name"]), names);
         container.image = self.image(if container.image.is_empty() { &container.name } else { &container.image });
         for (name, probe) in [("readiness", &container.probes.readiness), ("liveness", &container.probes.liveness)] {
-            probe.iter().for_each(|probe| self.probe(probe, node.closest(&["probes", name])));
+            if let Some(probe) = probe {
+                self.check_probe(probe, node.closest(&["probes", name]));
+            }
         }
         for (volume, node) in container.volumes.iter().zip(node.list("volumes")) {
-            self.volume(volume, definition.kind, node);
+            self.check_volume(volume, definition.kind, node);
         }
         if container.daemon.is_single() {
             self.report(node.closest(&["daemon", "type"]), "a daemon cannot be `single`", "leave `type` out");
@@ -251,17 +269,20 @@ impl<'a> Checker<'a> {
         container.daemon.name.clone_from(&container.name);
         let nodes = node.list("pre").iter().chain(node.get("daemon")).chain(node.list("post"));
         for (number, (command, node)) in container.commands_mut().zip(nodes).enumerate() {
-            self.command(command, definition, node);
-            match command.name.is_empty() {
-                true if command.is_single() => self.report(node, "a `single` command needs a name", "add `name:`"),
-                true => command.name = format!("command {}", number + 1),
-                false if command.is_single() => self.claim(&command.name, node.closest(&["name"]), names),
-                false => {}
+            self.check_command(command, definition, node);
+            if command.is_single() {
+                if command.name.is_empty() {
+                    self.report(node, "a `single` command needs a name", "add `name:`");
+                } else {
+                    self.reserve_name(&command.name, node.closest(&["name"]), names);
+                }
+            } else if command.name.is_empty() {
+                command.name = format!("command {}", number + 1);
             }
         }
     }
 
-    fn claim(&mut self, name: &str, node: &Node, names: &mut BTreeSet<String>) {
+    fn reserve_name(&mut self, name: &str, node: &Node, names: &mut BTreeSet<String>) {
         if !names.insert(name.to_owned()) {
             self.report(node, format!("another container or `single` command here is called `{name}`"), "rename one");
         } else if name.len() > 100
@@ -271,17 +292,20 @@ impl<'a> Checker<'a> {
         }
     }
 
-    /// What has a tag or a digest stays as it is. A bare name gets the registry too.
+    /// Completes an image's name. One with a tag or a digest stays as it is. Any other gets the version's tag, and a
+    /// name with no `/` also gets the registry.
     fn image(&self, image: &str) -> String {
+        if image.rsplit('/').next().is_some_and(|last| last.contains([':', '@'])) {
+            return image.to_owned();
+        }
         let own = self.templates.own;
-        match own.parameters.setting("registry").filter(|_| !image.contains('/')) {
-            _ if image.rsplit('/').next().is_some_and(|last| last.contains([':', '@'])) => image.to_owned(),
-            Some(registry) => format!("{}/{image}:{}", registry.trim_end_matches('/'), own.tag),
-            None => format!("{image}:{}", own.tag),
+        match own.parameters.setting("registry") {
+            Some(registry) if !image.contains('/') => format!("{}/{image}:{}", registry.trim_end_matches('/'), own.tag),
+            _ => format!("{image}:{}", own.tag),
         }
     }
 
-    fn probe(&mut self, probe: &Probe, node: &Node) {
+    fn check_probe(&mut self, probe: &Probe, node: &Node) {
         let is_scheme = |scheme: &str| ["http", "https"].contains(&&*scheme.to_lowercase());
         match probe.r#type {
             ProbeType::Exec if probe.command.is_none() => {
@@ -297,17 +321,19 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn volume(&mut self, volume: &Volume, kind: Kind, node: &Node) {
-        self.note(node.closest(&["name"]), check_label(&volume.name, "name for a volume"));
-        self.absolute(&volume.path, node.closest(&["path"]));
-        volume.mount_path.iter().for_each(|path| self.absolute(path, node.closest(&["mount-path"])));
+    fn check_volume(&mut self, volume: &Volume, kind: Kind, node: &Node) {
+        self.report_if_failed(node.closest(&["name"]), check_label(&volume.name, "name for a volume"));
+        self.check_absolute(&volume.path, node.closest(&["path"]));
+        if let Some(path) = &volume.mount_path {
+            self.check_absolute(path, node.closest(&["mount-path"]));
+        }
         if volume.r#type == VolumeType::Persistent && (kind != Kind::StatefulSet || volume.size.is_none()) {
             let hint = "set `kind: StatefulSet`, and give the volume a `size` such as 1Gi";
             self.report(node, "a `persistent` volume needs a StatefulSet and a size", hint);
         }
     }
 
-    fn command(&mut self, command: &mut Command, definition: &Definition, node: &Node) {
+    fn check_command(&mut self, command: &mut Command, definition: &Definition, node: &Node) {
         command.line = node.line;
         command.dependency_lines = node.list("dependencies").iter().map(|item| item.line).collect();
         command.image = command.image.as_deref().map(|image| self.image(image));

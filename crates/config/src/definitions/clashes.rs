@@ -8,7 +8,8 @@ use towpath_core::yaml::Node;
 
 /// A Pod has one volume of each name, whichever of its containers names it.
 pub fn volumes<'n>(containers: &[Container], service: &'n Node) -> Vec<(&'n Node, Problem)> {
-    let (mut sources, mut found) = (BTreeMap::new(), Vec::new());
+    let mut sources = BTreeMap::new();
+    let mut found = Vec::new();
     for (container, node) in containers.iter().zip(service.list("containers")) {
         for (volume, node) in container.volumes.iter().zip(node.list("volumes")) {
             let name = volume.name.as_str();
@@ -36,7 +37,9 @@ pub fn files<'n>(containers: &[Container], definition: &Definition, root: &'n No
             let named = commands.into_iter().flat_map(|command| &command.files);
             for (key, file) in named.filter_map(|key| definition.files.get_key_value(key)) {
                 let first = *keys.entry(&file.path).or_insert(key);
-                clashing.extend((first != key).then_some((first, key)));
+                if first != key {
+                    clashing.insert((first, key));
+                }
             }
         }
     }

@@ -2,26 +2,27 @@
 
 use std::collections::BTreeMap;
 
-use super::parameters::OwnParameters;
+use super::own_parameters::OwnParameters;
 use crate::folders::layers;
 use crate::view::{child, parent};
 use crate::{SourceFile, Version, View};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 
+/// The files and parameters of one service that is made of service definitions.
 pub struct Component {
     pub service: String,
     pub namespace: String,
-    /// Of the images that name none.
+    /// An image that names no tag gets this one.
     pub tag: String,
     pub is_at_head: bool,
     pub origin: String,
     pub definitions: Vec<SourceFile>,
-    /// By their names within `files/`.
+    /// The templates are keyed by their paths within `files/`.
     pub templates: BTreeMap<String, SourceFile>,
-    /// The macro files that it gives to its stage.
+    /// The service offers these macro files to the other services of its stage.
     pub exports: BTreeMap<String, SourceFile>,
-    /// Those of its layers, which come before any exported one.
+    /// These macro files come from the service's layers, and win over exported ones.
     pub macros: BTreeMap<String, SourceFile>,
     pub parameters: OwnParameters,
     pub files: Vec<SourceFile>,
@@ -30,17 +31,23 @@ pub struct Component {
 impl Component {
     pub fn gather(
         view: &View,
-        (id, version): (&ServiceId, &Version),
+        id: &ServiceId,
+        version: &Version,
         namespace: &str,
         path: &str,
     ) -> Result<Self, Vec<Problem>> {
         let inner = child(path, "service");
         let origin = if view.folder(&inner)?.is_some() { inner } else { path.to_owned() };
-        let (folder, layers) = (child(&origin, "files"), layers(id));
+        let folder = child(&origin, "files");
+        let layers = layers(id);
         let templates = view.files_within(&folder)?.into_iter();
         let templates: BTreeMap<_, _> = templates.map(|file| (file.path.clone(), file.below(&folder))).collect();
-        let beside = Some(child(parent(&origin), "exports")).filter(|_| origin.rsplit('/').next() == Some("service"));
-        let exports = macro_files(view, beside.into_iter().chain([child(&origin, "exports")]))?;
+        let mut export_folders = Vec::new();
+        if origin.rsplit('/').next() == Some("service") {
+            export_folders.push(child(parent(&origin), "exports"));
+        }
+        export_folders.push(child(&origin, "exports"));
+        let exports = macro_files(view, export_folders.into_iter())?;
         let macros = macro_files(view, layers.iter().map(|layer| child(layer, "macros")))?;
         let definitions = yaml_files(view, &origin)?;
         let named = templates.values().chain(exports.values()).chain(macros.values());
@@ -59,7 +66,7 @@ impl Component {
         })
     }
 
-    /// What its definitions are likely called, for `address()`, as long as they cannot be read.
+    /// Guesses the names of the definitions from their files' names, for `address()` to use while they cannot be read.
     pub fn likely_names(&self) -> impl Iterator<Item = &str> {
         self.definitions.iter().map(|file| stem(&file.path))
     }
@@ -74,7 +81,7 @@ fn yaml_files(view: &View, folder: &str) -> Result<Vec<SourceFile>> {
     view.files(folder, &|name, is_file| is_file && !name.starts_with('.') && is_yaml(name))
 }
 
-/// Each by the name that templates use. A later folder's wins.
+/// Returns the macro files in these folders by the names that templates use. A file in a later folder wins.
 fn macro_files(view: &View, folders: impl Iterator<Item = String>) -> Result<BTreeMap<String, SourceFile>> {
     let mut found = BTreeMap::new();
     for folder in folders {
@@ -84,7 +91,7 @@ fn macro_files(view: &View, folders: impl Iterator<Item = String>) -> Result<BTr
     Ok(found)
 }
 
-/// For `source.path`: whether the folder, or its `service/`, has a definition.
+/// Returns whether the folder of a `source.path`, or its `service/`, has a service definition.
 pub fn holds_definitions(view: &View, path: &str) -> Result<bool> {
     let files = [yaml_files(view, path)?, yaml_files(view, &child(path, "service"))?].concat();
     Ok(files.into_iter().map(SourceFile::normalised).any(|file| {

@@ -1,11 +1,12 @@
-//! A definition is a template first and YAML second. Each place in the YAML keeps its line in the template.
+//! Renders a service's definitions and parses the result. A definition is a template first and YAML second, so each
+//! place in the YAML is traced back to its line in the template.
 
 use minijinja::value::ValueKind;
 use minijinja::{OutputSpan, OutputSpanKind, UndefinedBehavior};
 
 use super::check::Checker;
-use super::stand_ins::{computes_with_secret, decoy, first_difference, refuse_filtered_secrets};
-use super::templates::{DEFINITIONS, Templates, within_limit};
+use super::secret_placeholders::{computes_with_secret, decoy, first_difference, refuse_filtered_secrets};
+use super::templates::{DEFINITIONS, Templates, check_output_size};
 use super::{Definition, forms};
 use crate::SourceFile;
 use towpath_core::problem::{Problem, Result, Severity};
@@ -16,7 +17,8 @@ use towpath_start::workflow::{insert, placeholder};
 const MAX_DEFINITIONS: usize = 100;
 
 pub fn all(templates: &Templates, warnings: &mut Vec<Problem>) -> Result<Vec<Definition>, Vec<Problem>> {
-    let (mut definitions, mut problems) = (Vec::new(), Vec::new());
+    let mut definitions = Vec::new();
+    let mut problems = Vec::new();
     for source in &templates.own.definitions {
         match of_file(source, templates, warnings) {
             Ok(found) => definitions.extend(found),
@@ -37,17 +39,18 @@ fn of_file(
     templates: &Templates,
     warnings: &mut Vec<Problem>,
 ) -> Result<Vec<Definition>, Vec<Problem>> {
-    let (file, name) = (source.text()?, format!("{DEFINITIONS}{}", source.path));
-    let reading = templates.reading(vec![name.clone()])?;
-    refuse_filtered_secrets(&file, &reading.secrets)?;
-    let render = |stand_in: fn(&str) -> String| {
-        let mut values = reading.values.clone();
-        for (key, secret) in &reading.secrets {
-            insert(&mut values, &secret.path, stand_in(key).into());
+    let file = source.text()?;
+    let name = format!("{DEFINITIONS}{}", source.path);
+    let inputs = templates.inputs_of(vec![name.clone()])?;
+    refuse_filtered_secrets(&file, &inputs.secrets)?;
+    let render = |substitute: fn(&str) -> String| {
+        let mut values = inputs.values.clone();
+        for (key, secret) in &inputs.secrets {
+            insert(&mut values, &secret.path, substitute(key).into());
         }
-        let mut jinja = environment(reading.library.clone(), &values, reading.addresses.clone().unwrap_or_default())?;
+        let mut jinja = environment(inputs.library.clone(), &values, inputs.addresses.clone().unwrap_or_default())?;
         jinja.set_undefined_behavior(UndefinedBehavior::Strict);
-        // As JSON, which YAML reads back as the same value.
+        // A map or a list is printed as JSON, which YAML reads back as the same value.
         jinja.set_formatter(|output, state, value| match value.kind() {
             ValueKind::Map | ValueKind::Seq => {
                 let json = serde_json::to_string(value).map_err(|error| refusal(error.to_string()))?;
@@ -58,16 +61,16 @@ fn of_file(
         jinja.get_template(&name)?.render_with_spans(())
     };
     let (output, spans) = render(placeholder).map_err(|error| templates.problem(&error, &name, true))?;
-    within_limit(&output)?;
+    check_output_size(&output)?;
 
     let lines = source_lines(&output, &spans, &name);
     let line_of = |line: u32| lines.get(line.saturating_sub(1) as usize).or(lines.last()).copied().unwrap_or(1);
-    if !reading.secrets.is_empty() {
+    if !inputs.secrets.is_empty() {
         let (decoyed, _) = render(decoy).map_err(|error| Problem {
             location: templates.problem(&error, &name, false).location,
             ..computes_with_secret()
         })?;
-        if let Some(line) = first_difference(&output, decoyed, &reading.secrets) {
+        if let Some(line) = first_difference(&output, decoyed, &inputs.secrets) {
             return Err(computes_with_secret().at(file.line(line_of(line))).into());
         }
     }
@@ -84,26 +87,34 @@ fn of_file(
     })?;
     let read = |mut root: Node| {
         renumber(&mut root, &line_of);
-        Checker::new(&file, templates, &reading.secrets).read(&forms::unified(root))
+        Checker::new(&file, templates, &inputs.secrets).read(&forms::unified(root))
     };
     documents.into_iter().map(read).collect()
 }
 
-/// For each line of the output, the template's line that wrote its first word.
+/// Returns, for each line of the output, the line of the template that wrote its first word.
 fn source_lines(output: &str, spans: &[OutputSpan], name: &str) -> Vec<u32> {
     let mut lines: Vec<Option<u32>> = vec![None];
     let mut line = 1;
     for span in spans {
         let is_own = span.name() == name;
-        line = if is_own { span.line() as u32 } else { line };
+        if is_own {
+            line = span.line() as u32;
+        }
         for piece in output.get(span.output_range()).unwrap_or("").split_inclusive('\n') {
-            if let Some(last) = lines.last_mut().filter(|_| !piece.trim().is_empty()) {
+            let ends_line = piece.ends_with('\n');
+            let has_word = !piece.trim().is_empty();
+            if (has_word || ends_line)
+                && let Some(last) = lines.last_mut()
+            {
                 last.get_or_insert(line);
             }
-            if piece.ends_with('\n') {
-                lines.last_mut().into_iter().for_each(|last| _ = last.get_or_insert(line));
+            if ends_line {
                 lines.push(None);
-                line += u32::from(is_own && span.kind() != OutputSpanKind::Expression);
+                // A line break in an expression's value is not a line break of the template.
+                if is_own && span.kind() != OutputSpanKind::Expression {
+                    line += 1;
+                }
             }
         }
     }
@@ -113,9 +124,16 @@ fn source_lines(output: &str, spans: &[OutputSpan], name: &str) -> Vec<u32> {
 fn renumber(node: &mut Node, line_of: &impl Fn(u32) -> u32) {
     node.line = line_of(node.line);
     match &mut node.content {
-        Content::List(items) => items.iter_mut().for_each(|item| renumber(item, line_of)),
+        Content::List(items) => {
+            for item in items {
+                renumber(item, line_of);
+            }
+        }
         Content::Map(entries) => {
-            entries.iter_mut().flat_map(|(key, value)| [key, value]).for_each(|node| renumber(node, line_of))
+            for (key, value) in entries {
+                renumber(key, line_of);
+                renumber(value, line_of);
+            }
         }
         _ => {}
     }

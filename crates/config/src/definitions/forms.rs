@@ -5,7 +5,7 @@ use towpath_core::yaml::{Content, Node};
 
 type Entries = Vec<(Node, Node)>;
 
-const OF_SERVICE: [&str; 17] = [
+const SERVICE_KEYS: [&str; 17] = [
     "name",
     "kind",
     "daemonset",
@@ -24,7 +24,7 @@ const OF_SERVICE: [&str; 17] = [
     "container",
     "containers",
 ];
-const OF_CONTAINER: [&str; 12] = [
+const CONTAINER_KEYS: [&str; 12] = [
     "image",
     "imagePullPolicy",
     "privileged",
@@ -40,19 +40,25 @@ const OF_CONTAINER: [&str; 12] = [
 ];
 
 pub fn unified(mut root: Node) -> Node {
-    let Some(service) = under(&mut root, "service") else { return root };
+    let Some(service) = child_mut(&mut root, "service") else { return root };
     if service.get("containers").is_none() {
         gather_container(service);
     }
-    for container in under(service, "containers").into_iter().flat_map(items) {
+    for container in child_mut(service, "containers").into_iter().flat_map(items) {
         for name in ["readiness", "liveness"] {
-            under(container, "probes").and_then(|probes| under(probes, name)).into_iter().for_each(spell_out);
+            if let Some(probe) = child_mut(container, "probes").and_then(|probes| child_mut(probes, name)) {
+                expand_command(probe);
+            }
         }
-        under(container, "daemon").into_iter().for_each(spell_out);
+        if let Some(daemon) = child_mut(container, "daemon") {
+            expand_command(daemon);
+        }
         for phase in ["pre", "post"] {
-            under(container, phase).into_iter().flat_map(items).for_each(spell_out);
+            for command in child_mut(container, phase).into_iter().flat_map(items) {
+                expand_command(command);
+            }
         }
-        if let Some(env) = under(container, "env").filter(|env| env.is_map()) {
+        if let Some(env) = child_mut(container, "env").filter(|env| env.is_map()) {
             let item = |(name, value): &(Node, Node)| map(name, vec![entry("name", name), entry("value", value)]);
             env.content = Content::List(env.entries().iter().map(item).collect());
         }
@@ -60,7 +66,8 @@ pub fn unified(mut root: Node) -> Node {
     root
 }
 
-/// Sorts the keys of `service` and of its `container` to where they belong. A misspelt key goes with the nearest.
+/// Moves the container's keys out of `service` and its `container`, into a list `containers` with one item. A misspelt
+/// key goes where the nearest known key would.
 fn gather_container(service: &mut Node) {
     let mut own: Entries = service.get("name").map(|name| entry("name", name)).into_iter().collect();
     let inner = service.get("container").map(|container| container.entries().to_vec()).unwrap_or_default();
@@ -70,8 +77,8 @@ fn gather_container(service: &mut Node) {
     entries.retain(|(key, value)| key.as_typed() != Some("container") || !is_merged(value));
     entries.extend(inner);
     own.extend(entries.extract_if(.., |(key, _)| {
-        let known = nearest(key.as_typed().unwrap_or(""), OF_SERVICE.into_iter().chain(OF_CONTAINER));
-        known.is_some_and(|known| OF_CONTAINER.contains(&known))
+        let known = nearest(key.as_typed().unwrap_or(""), SERVICE_KEYS.into_iter().chain(CONTAINER_KEYS));
+        known.is_some_and(|known| CONTAINER_KEYS.contains(&known))
     }));
     let place = own.first().map_or(Node { line: 1, column: 1, content: Content::Null }, |(key, _)| key.clone());
     let containers = Node { content: Content::List(vec![map(&place, own)]), ..place };
@@ -79,7 +86,7 @@ fn gather_container(service: &mut Node) {
 }
 
 /// A bare command becomes `command: …`, and its words stay as they are typed.
-fn spell_out(node: &mut Node) {
+fn expand_command(node: &mut Node) {
     if !node.is_map() && !matches!(node.content, Content::Null) {
         *node = map(node, vec![entry("command", node)]);
     }
@@ -88,13 +95,15 @@ fn spell_out(node: &mut Node) {
             word.content = Content::Text(text.to_owned());
         }
     };
-    if let Some(command) = under(node, "command") {
+    if let Some(command) = child_mut(node, "command") {
         as_text(command);
-        items(command).for_each(as_text);
+        for word in items(command) {
+            as_text(word);
+        }
     }
 }
 
-fn under<'a>(node: &'a mut Node, key: &str) -> Option<&'a mut Node> {
+fn child_mut<'a>(node: &'a mut Node, key: &str) -> Option<&'a mut Node> {
     let Content::Map(entries) = &mut node.content else { return None };
     entries.iter_mut().find(|(name, _)| name.as_typed() == Some(key)).map(|(_, value)| value)
 }

@@ -1,29 +1,34 @@
-//! Service definitions: from a `service/` folder, and what its stage shares, to one checked model.
+//! Turns service definitions into one checked model. A service definition is a Jinja template in a service's `service/`
+//! folder that describes containers, their commands and their config files.
+//!
+//! A [`Component`] holds one service's files. `expand` renders its definitions with the parameters that the whole stage
+//! shares, `dependencies` finds what they wait for, and `roles` renders their config files.
 
+mod altered_values;
 mod check;
 mod clashes;
-mod commons;
 mod component;
-mod directory;
+mod dependencies;
 mod expand;
 mod forms;
-mod misread;
 mod model;
+mod own_parameters;
 mod parameters;
 mod roles;
-mod stand_ins;
+mod secret_placeholders;
+mod stage_definitions;
 mod templates;
-mod unread_head;
+mod unreadable_head;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use commons::Commons;
-use commons::{Circle, Table};
 pub use component::{Component, holds_definitions};
 pub use model::{Affinity, Command, Container, Definition, Kind, Probe, ProbeType, Strategy, VolumeType};
 pub use parameters::Secret;
 pub use roles::Role;
 use serde_json::{Value, json};
+pub use stage_definitions::StageDefinitions;
+use stage_definitions::{DefinitionIndex, ServiceSet};
 
 use super::{SourceFile, Stage};
 use towpath_core::digest::Hasher;
@@ -32,11 +37,11 @@ use towpath_core::wording::list;
 
 pub struct DefinitionService {
     pub definitions: Vec<Linked>,
-    /// The keys of the secrets that this service generates, for itself and for others.
+    /// These are the keys of the secrets that this service generates, for itself and for other services.
     pub generated: BTreeSet<String>,
     pub name: String,
     pub start_image: Option<String>,
-    /// The secrets that it reads, which is where references to outputs are.
+    /// These are the values of the secrets that the service reads. References to Terraform outputs are among them.
     pub values: Value,
     pub values_files: Vec<String>,
     pub encrypted: Vec<SourceFile>,
@@ -48,53 +53,66 @@ pub struct DefinitionService {
 /// A definition with its dependencies found and its files rendered.
 pub struct Linked {
     pub definition: Definition,
-    /// One for each container and each `single` command, by its name.
+    /// There is one role for each container and each `single` command, by its name.
     pub roles: BTreeMap<String, Role>,
 }
 
 impl DefinitionService {
-    /// One that `is_unpinned` is being checked before its delivery, and may also rely on the others as they are at
-    /// the head.
+    /// Renders a service's definitions among those of its stage. A service that `is_unpinned` is being checked before
+    /// its delivery, and may also rely on the other services as they are at the head.
     pub(super) fn link(
         own: Component,
         stage: &Stage,
         is_unpinned: bool,
         warnings: &mut Vec<Problem>,
     ) -> Result<Self, Vec<Problem>> {
-        let linked = templates::on_a_deep_stack(|| Self::widening(&own, stage, is_unpinned, warnings));
+        let linked = templates::run_with_large_stack(|| Self::link_with_fallbacks(&own, stage, is_unpinned, warnings));
         linked.map_err(|problem| problem.in_file(&own.origin))?
     }
 
-    /// Services reach a stage one by one, so one that needs another which is not there yet only gets a warning.
-    fn widening(
+    /// Tries the pinned services first, and then wider sets. Services reach a stage one by one, so a service that needs
+    /// another which is not there yet only gets a warning.
+    fn link_with_fallbacks(
         own: &Component,
         stage: &Stage,
         is_unpinned: bool,
         warnings: &mut Vec<Problem>,
     ) -> Result<Self, Vec<Problem>> {
-        let within = |circle| Self::within(own, stage.commons.table(stage, circle));
-        let problems = match within(Circle::Staged) {
+        let index_of = |services| stage.stage_definitions.index(stage, services);
+        let mut problems = match Self::link_among(own, index_of(ServiceSet::Pinned)) {
+            Ok(linked) => return Ok(linked),
             Err(problems) => problems,
-            linked => return linked,
         };
-        let absent = stage.commons.table(stage, Circle::WithAbsent).absent_but(&own.service);
-        let wider = if absent.is_empty() { Err(problems.clone()) } else { within(Circle::WithAbsent) };
-        if wider.is_ok() {
-            let warning = Problem::warning(format!("this needs a service that is not in stage {} yet", stage.name));
-            let location = problems.into_iter().find_map(|problem| problem.location);
-            let hint = format!("give it a version there; the stage lacks {}", list(&absent, 6));
-            warnings.push(Problem { location, ..warning.hint(hint) });
+
+        let with_absent = index_of(ServiceSet::PinnedAndAbsent);
+        let absent = with_absent.absent_except(&own.service);
+        if !absent.is_empty() {
+            match Self::link_among(own, with_absent) {
+                Ok(linked) => {
+                    let message = format!("this needs a service that is not in stage {} yet", stage.name);
+                    let location = problems.into_iter().find_map(|problem| problem.location);
+                    let hint = format!("give it a version there; the stage lacks {}", list(&absent, 6));
+                    warnings.push(Problem { location, ..Problem::warning(message).hint(hint) });
+                    return Ok(linked);
+                }
+                Err(remaining) => problems = remaining,
+            }
         }
-        wider.or_else(|problems| if is_unpinned { within(Circle::AtHead).map_err(|_| problems) } else { Err(problems) })
+
+        if is_unpinned && let Ok(linked) = Self::link_among(own, index_of(ServiceSet::AtHead)) {
+            return Ok(linked);
+        }
+        Err(problems)
     }
 
-    fn within(own: &Component, table: &Table) -> Result<Self, Vec<Problem>> {
-        let shared = table.shared_with(own)?;
+    fn link_among(own: &Component, index: &DefinitionIndex) -> Result<Self, Vec<Problem>> {
+        let shared = index.shared_with(own)?;
         let templates = templates::Templates::new(own, &shared);
         let mut warnings = Vec::new();
         let mut definitions = expand::all(&templates, &mut warnings)?;
-        directory::resolve(&mut definitions, table, &templates.parameters.aliases())?;
-        let (mut linked, mut problems) = (Vec::new(), Vec::new());
+        dependencies::resolve(&mut definitions, index, &templates.parameters.aliases())?;
+        let mut linked = Vec::new();
+        let mut problems = Vec::new();
         for definition in definitions {
             match roles::of(&definition, &templates) {
                 Ok(roles) => linked.push(Linked { definition, roles }),
@@ -130,7 +148,7 @@ impl DefinitionService {
         containers.flat_map(Container::commands).flat_map(|command| &command.waits_for).map(|one| &one.namespace)
     }
 
-    /// Of other services' files, only what these definitions take from them counts.
+    /// Hashes the rendered definitions. A change to another service's files counts only if it changes these.
     pub(super) fn hash_settings<'h>(&self, hasher: &'h mut Hasher) -> &'h mut Hasher {
         for Linked { definition, roles } in &self.definitions {
             hasher.json(&json!([definition, roles]));

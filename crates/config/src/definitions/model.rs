@@ -1,4 +1,5 @@
-//! The one model that every form of a definition becomes. What is not read from the file, the checker fills in.
+//! The one model that every form of a definition becomes. `check.rs` fills in the fields that are not read from the
+//! file.
 
 use std::collections::BTreeMap;
 
@@ -56,12 +57,12 @@ pub struct Definition {
     pub files: BTreeMap<String, ConfigFile>,
     #[serde(skip_deserializing)]
     pub secrets: BTreeMap<String, SecretMount>,
-    /// The secret parameters that it has placeholders for, by their keys.
+    /// The definition has placeholders for these secret parameters, which are listed by their keys.
     #[serde(skip)]
     pub secret_parameters: BTreeMap<String, Secret>,
     #[serde(skip_deserializing)]
     pub namespace: String,
-    /// The service whose folder it is in.
+    /// This is the service in whose folder the definition is.
     #[serde(skip)]
     pub service: String,
     #[serde(skip)]
@@ -255,7 +256,7 @@ pub struct SecretSource {
     pub items: Option<Vec<Value>>,
 }
 
-/// The June 2016 form writes these in quotes.
+/// The June 2016 form of definitions writes such values in quotes.
 fn switch<'de, D: Deserializer<'de>>(reader: D) -> Result<bool, D::Error> {
     match &*String::deserialize(reader)?.to_lowercase() {
         "true" | "yes" | "on" => Ok(true),
@@ -274,7 +275,7 @@ impl Definition {
         self.source.as_ref().map_or_else(|| Location::file(&self.name), |(file, _)| file.line(line))
     }
 
-    /// The names of its containers and `single` commands, each with whether it is a command's.
+    /// Lists the names of the containers and `single` commands, each with `true` if it is a command's name.
     pub fn members(&self) -> impl Iterator<Item = (&str, bool)> {
         self.containers.iter().flat_map(|container| {
             container.singles().map(|single| (single.name.as_str(), true)).chain([(container.name.as_str(), false)])
@@ -295,7 +296,7 @@ impl Container {
         self.commands().filter(|command| command.is_single())
     }
 
-    /// Those that run in the container itself, the daemon among them.
+    /// Lists the commands that run in the container itself, the daemon among them.
     pub fn own_commands(&self) -> impl Iterator<Item = &Command> {
         self.commands().filter(|command| !command.is_single())
     }

@@ -8,19 +8,19 @@ use minijinja::{Error, ErrorKind};
 use serde_json::{Map, Value};
 
 use super::Component;
-use super::parameters::{Parameters, Secret, Shared};
+use super::parameters::{Parameters, Secret, SharedParameters};
 use crate::SourceFile;
 use towpath_core::problem::{Location, Problem, Result};
 use towpath_start::address::Addresses;
 use towpath_start::mentions::Mentions;
 use towpath_start::templates::{Library, MACROS, MAX_STEPS, innermost};
 
-/// What a ConfigMap can hold.
+/// A ConfigMap can hold no more than this.
 pub const MAX_BYTES: usize = 1 << 20;
-const LONGEST_TAG: usize = 32 << 10;
-/// For all the config files of one service.
-const MAX_STEPS_IN_ALL: u64 = 20 * MAX_STEPS;
-/// Sets a definition's path apart from the names of templates.
+const MAX_TAG_BYTES: usize = 32 << 10;
+/// This limits all the config files of one service together.
+const MAX_STEPS_PER_SERVICE: u64 = 20 * MAX_STEPS;
+/// This prefix sets a definition's path apart from the names of templates.
 pub const DEFINITIONS: &str = "/definitions/";
 
 pub struct Templates<'a> {
@@ -31,7 +31,7 @@ pub struct Templates<'a> {
 
 /// All that some templates need in order to be rendered, and nothing else.
 #[derive(Default)]
-pub struct Reading {
+pub struct TemplateInputs {
     pub library: Arc<Library>,
     pub values: Map<String, Value>,
     pub secrets: BTreeMap<String, Secret>,
@@ -40,7 +40,7 @@ pub struct Reading {
 }
 
 impl<'a> Templates<'a> {
-    pub fn new(own: &'a Component, shared: &'a Shared) -> Self {
+    pub fn new(own: &'a Component, shared: &'a SharedParameters) -> Self {
         Self { parameters: Parameters { own, shared }, own, steps: Cell::new(0) }
     }
 
@@ -48,12 +48,12 @@ impl<'a> Templates<'a> {
         self.steps.set(self.steps.get() + steps);
     }
 
-    pub fn within_budget(&self) -> Result<()> {
-        (self.steps.get() <= MAX_STEPS_IN_ALL).then_some(()).ok_or_else(|| {
-            Problem::new(format!("the service's files together take more than the limit of {MAX_STEPS_IN_ALL} steps"))
-                .in_file(&self.own.origin)
-                .hint("make their loops shorter, or split the service")
-        })
+    pub fn check_step_budget(&self) -> Result<()> {
+        if self.steps.get() <= MAX_STEPS_PER_SERVICE {
+            return Ok(());
+        }
+        let message = format!("the service's files together take more than the limit of {MAX_STEPS_PER_SERVICE} steps");
+        Err(Problem::new(message).in_file(&self.own.origin).hint("make their loops shorter, or split the service"))
     }
 
     fn file(&self, name: &str) -> Option<&SourceFile> {
@@ -67,22 +67,27 @@ impl<'a> Templates<'a> {
         }
     }
 
-    /// For these templates, with the macros that they use and the templates that they include.
-    pub fn reading(&self, mut pending: Vec<String>) -> Result<Reading> {
-        let (mut library, mut paths, mut names) = (Library::default(), BTreeSet::new(), BTreeSet::new());
+    /// Collects what these templates read, together with the macros that they use and the templates that they include.
+    pub fn inputs_of(&self, mut pending: Vec<String>) -> Result<TemplateInputs> {
+        let mut library = Library::default();
+        let mut paths = BTreeSet::new();
+        let mut names = BTreeSet::new();
         while let Some(name) = pending.pop() {
-            let Some(source) = self.file(&name).filter(|_| library.text(&name).is_none()) else { continue };
+            if library.text(&name).is_some() {
+                continue;
+            }
+            let Some(source) = self.file(&name) else { continue };
             if source.blob.bytes.len() > MAX_BYTES {
                 let problem = Problem::new("this template is over the limit of 1 MiB");
                 return Err(problem.in_file(&source.path).hint("put what is large into the image"));
             }
             self.spend(source.blob.bytes.len() as u64 / 8);
-            self.within_budget()?;
+            self.check_step_budget()?;
             let file = source.text()?;
             let mentions = Mentions::of(file.text());
-            if mentions.longest_tag.0 > LONGEST_TAG {
-                let problem =
-                    Problem::new("this tag is over the limit of 32 KiB").at(file.line(mentions.longest_tag.1));
+            let (tag_bytes, tag_line) = mentions.longest_tag;
+            if tag_bytes > MAX_TAG_BYTES {
+                let problem = Problem::new("this tag is over the limit of 32 KiB").at(file.line(tag_line));
                 return Err(problem.hint("close it, or move its data into a parameter"));
             }
             if ["include", "import", "extends"].iter().any(|tag| mentions.names.contains(*tag)) {
@@ -98,13 +103,17 @@ impl<'a> Templates<'a> {
         }
         let (values, secrets) = self.parameters.select(&paths)?;
         let addresses = names.contains("address").then(|| self.parameters.addresses());
-        Ok(Reading { library: Arc::new(library), values, secrets, addresses, names })
+        Ok(TemplateInputs { library: Arc::new(library), values, secrets, addresses, names })
     }
 
-    /// `outermost` is the template that was being rendered. A detail may quote a value, so a secret one rules it out.
+    /// Describes an error of the template engine. `outermost` is the template that was being rendered. The error's
+    /// detail may quote a value, so `may_quote` must be false if real secrets were used.
     pub fn problem(&self, error: &Error, outermost: &str, may_quote: bool) -> Problem {
         let error = innermost(error);
-        let detail = error.detail().filter(|_| may_quote).map(|detail| format!(": {detail:.300}")).unwrap_or_default();
+        let detail = match error.detail() {
+            Some(detail) if may_quote => format!(": {detail:.300}"),
+            _ => String::new(),
+        };
         let problem = match error.kind() {
             ErrorKind::UndefinedError => {
                 let written = error.template_source().zip(error.range()).and_then(|(source, range)| source.get(range));
@@ -123,16 +132,17 @@ impl<'a> Templates<'a> {
 
     pub fn place(&self, name: &str, line: Option<usize>) -> Location {
         let Some(source) = self.file(name) else { return Location::file(&self.own.origin) };
-        match source.text().ok().zip(line) {
-            Some((file, line)) => file.line(line as u32),
-            None => Location::file(&source.path),
+        match (source.text(), line) {
+            (Ok(file), Some(line)) => file.line(line as u32),
+            _ => Location::file(&source.path),
         }
     }
 }
 
-/// A template can nest a value once in each of its steps, and the engine prints and frees it by recursion. An overflow
-/// would end the process. Only the part of the stack that is used takes memory.
-pub fn on_a_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+/// Runs `work` on a thread with a very large stack. A template can nest a value once in each of its steps, and the
+/// engine prints and frees that value by recursion. An overflow would end the process. Only the part of the stack that
+/// is used takes memory.
+pub fn run_with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(1 << 30).spawn_scoped(scope, work);
         let thread = thread.map_err(|error| {
@@ -143,8 +153,10 @@ pub fn on_a_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     })
 }
 
-pub fn within_limit(output: &str) -> Result<()> {
-    (output.len() <= MAX_BYTES).then_some(()).ok_or_else(|| {
-        Problem::new("this template's output is over the limit of 1 MiB").hint("put what is large into the image")
-    })
+pub fn check_output_size(output: &str) -> Result<()> {
+    if output.len() > MAX_BYTES {
+        let problem = Problem::new("this template's output is over the limit of 1 MiB");
+        return Err(problem.hint("put what is large into the image"));
+    }
+    Ok(())
 }

@@ -18,11 +18,11 @@ const SENSITIVE_DATA_SOURCES: [&str; 5] =
 /// What one folder's files define. Every set holds references, as `Body::references` writes them.
 #[derive(Default)]
 struct Folder {
-    /// What decides directly what is executed.
-    decisive: BTreeSet<String>,
-    /// What each local, resource, data source and module call refers to.
+    /// These references directly decide what a plan executes or reads.
+    sensitive: BTreeSet<String>,
+    /// This holds what each local, resource, data source and module call refers to.
     definitions: BTreeMap<String, BTreeSet<String>>,
-    /// For a folder that it calls and a variable there, what the argument refers to.
+    /// This holds what each argument of a module call refers to, by the called folder and its variable.
     arguments: BTreeMap<(String, String), BTreeSet<String>>,
 }
 
@@ -32,11 +32,11 @@ impl Folder {
     }
 
     fn add_block(&mut self, path: &str, Item { head, body }: &Item) {
-        self.decisive.extend(references_in_paths(body));
+        self.sensitive.extend(references_in_paths(body));
         match head.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-            ["terraform"] | ["provider", _] => self.decisive.extend(body.references()),
+            ["terraform"] | ["provider", _] => self.sensitive.extend(body.references()),
             ["data" | "ephemeral", kind, _] if SENSITIVE_DATA_SOURCES.contains(&kind) => {
-                self.decisive.extend(body.references());
+                self.sensitive.extend(body.references());
             }
             ["data" | "ephemeral", _, _] => self.define(head.join("."), body),
             ["resource", kind, name] => self.define(format!("{kind}.{name}"), body),
@@ -68,7 +68,7 @@ impl Folder {
         let called = if is_relative { join(path, source).ok() } else { None };
         let Some(called) = called else {
             // Nothing here shows what a module from elsewhere does with its arguments.
-            self.decisive.extend(call.references());
+            self.sensitive.extend(call.references());
             return;
         };
         let repeats: Vec<String> =
@@ -83,7 +83,7 @@ impl Folder {
 }
 
 impl Module {
-    /// The root module's variables whose values count as code.
+    /// Returns the root module's variables whose values count as code.
     pub fn code_variables(&self) -> BTreeSet<String> {
         let mut folders: BTreeMap<&str, Folder> = BTreeMap::new();
         for file in self.files.iter().filter(|file| is_code(&file.path)) {
@@ -95,7 +95,7 @@ impl Module {
 
         let mut pending: Vec<(&str, &String)> = Vec::new();
         for path in self.called_folders(&folders) {
-            pending.extend(folders.get(path).into_iter().flat_map(|folder| &folder.decisive).map(|name| (path, name)));
+            pending.extend(folders.get(path).into_iter().flat_map(|folder| &folder.sensitive).map(|name| (path, name)));
         }
         let mut reached = BTreeSet::new();
         while let Some((path, name)) = pending.pop() {
@@ -115,7 +115,8 @@ impl Module {
         in_root.filter_map(|(_, name)| name.strip_prefix("var.")).map(str::to_owned).collect()
     }
 
-    /// The root and the modules that it leads to. Its files also include folders that nothing calls, such as examples.
+    /// Returns the root module and the modules that it leads to. The files also include folders that nothing calls,
+    /// such as examples.
     fn called_folders<'a>(&'a self, folders: &'a BTreeMap<&str, Folder>) -> BTreeSet<&'a str> {
         let mut called = BTreeSet::new();
         let mut pending = vec![self.path.as_str()];

@@ -10,7 +10,7 @@ use towpath_core::object::Object;
 /// An attribute or a block.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Item {
-    /// An attribute's name, or a block's type and labels.
+    /// This is an attribute's name, or a block's type and labels.
     pub head: Vec<String>,
     pub body: Body,
 }
@@ -31,7 +31,7 @@ impl Body {
         Self::Text(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// The attributes and blocks directly in it.
+    /// Returns the attributes and blocks that are directly in this body.
     pub fn items(&self) -> Vec<Item> {
         match self {
             Self::Text(text) => statements(text).iter().filter_map(|statement| item(statement)).collect(),
@@ -44,7 +44,7 @@ impl Body {
         }
     }
 
-    /// The blocks of a whole file. In JSON, each label is a level of nesting.
+    /// Returns the blocks of a whole file. In JSON, each label is a level of nesting.
     pub fn blocks(&self) -> Vec<Item> {
         let mut blocks = Vec::new();
         let mut pending = self.items();
@@ -72,7 +72,8 @@ impl Body {
         }
     }
 
-    /// What it may refer to, as `var.size`, `local.name`, `module.network`, `TYPE.NAME` or `data.TYPE.NAME`.
+    /// Returns what the body may refer to, as `var.size`, `local.name`, `module.network`, `TYPE.NAME` or
+    /// `data.TYPE.NAME`.
     pub fn references(&self) -> BTreeSet<String> {
         let text = self.text().replace("[\\\"", ".").replace("[\"", ".");
         let paths = text.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c));
@@ -131,7 +132,9 @@ fn statements(text: &str) -> Vec<String> {
             match next {
                 '"' => open.push(Within::Quotes),
                 '{' | '[' | '(' => open.push(Within::Brackets),
-                '}' | ']' | ')' => _ = open.pop(),
+                '}' | ']' | ')' => {
+                    open.pop();
+                }
                 '\n' if open.is_empty() => statements.push(std::mem::take(&mut current)),
                 _ => {}
             }
@@ -151,7 +154,7 @@ fn comment_length(text: &str) -> Option<usize> {
     Some(inside.find("*/").map_or(text.len(), |end| end + 4))
 }
 
-/// Up to the end of the word that closes it.
+/// If `text` starts with a heredoc, returns its length up to the end of the word that closes it.
 fn heredoc_length(text: &str) -> Option<usize> {
     let opening = text.strip_prefix("<<")?;
     let opening = opening.strip_prefix('-').unwrap_or(opening);

@@ -8,7 +8,7 @@ use crate::{SourceFile, encrypted};
 use towpath_core::digest::Digest;
 
 impl Module {
-    /// Whether the files of variables in both are known to give this variable the same value.
+    /// Returns whether the `.tfvars` files of both modules are known to give this variable the same value.
     pub fn sets_alike(&self, other: &Self, variable: &str) -> bool {
         self.settings_of(variable) == other.settings_of(variable)
     }

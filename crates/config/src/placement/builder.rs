@@ -9,8 +9,9 @@ use super::source::{self, Kind};
 use crate::definitions::{Component, DefinitionService};
 use crate::folders::{layers, service_folder, staged_folder};
 use crate::settings::Serving;
+use crate::settings_file::Settings;
 use crate::version::{self, Slot};
-use crate::view::{Settings, View, child};
+use crate::view::{View, child};
 use crate::{
     Candidate, Chart, Inputs, OutputUses, Patch, ServiceFile, Source, Stage, StagedServiceFile, TargetService,
     TerraformService, Version, kustomization, names, unknown_service, values,
@@ -21,9 +22,9 @@ use towpath_git::Snapshot;
 
 type PinFile = Settings<StagedServiceFile>;
 
-/// `None` if the stage names no version of the service.
+/// Returns the service as the stage pins it, or `None` if the stage names no version of it.
 pub fn pinned(snapshot: &Snapshot, stage: &Stage, service: &str) -> Option<Placement> {
-    let mut builder = Builder::new(snapshot, stage, service);
+    let mut builder = PlacementBuilder::new(snapshot, stage, service);
     let inputs = match builder.pin() {
         Ok(pin) => builder.inputs_with_candidate(pin.value.version.as_deref()?.trim(), &pin),
         Err(problems) => Err(problems),
@@ -31,52 +32,57 @@ pub fn pinned(snapshot: &Snapshot, stage: &Stage, service: &str) -> Option<Place
     Some(builder.finish(inputs))
 }
 
-/// As if the stage followed the head. `None` if the service's `stages` keep it out of there.
+/// Returns the service as if the stage followed the head, or `None` if its `stages` setting keeps it out of the stage.
 pub fn at_head(snapshot: &Snapshot, stage: &Stage, service: &str) -> Option<Placement> {
     let stages = ServiceFile::read(snapshot, service, None).ok().and_then(|settings| settings.stages);
     if stages.is_some_and(|stages| !stages.contains(&stage.name)) {
         return None;
     }
-    let mut builder = Builder { is_unpinned: true, ..Builder::new(snapshot, stage, service) };
+    let mut builder =
+        PlacementBuilder { ignores_pinned_version: true, ..PlacementBuilder::new(snapshot, stage, service) };
     let inputs = builder.pin().and_then(|pin| builder.inputs(Version::HEAD, Slot::Version, &pin));
     Some(builder.finish(inputs))
 }
 
-/// A service's definitions, as the stage pins them or as they are at the head. `None` if it has none there.
+/// Returns a service's definitions, as the stage pins them or as they are at the head. The result is `None` if the
+/// service has no definitions there.
 pub fn component(
     snapshot: &Snapshot,
     stage: &Stage,
     service: &str,
     is_at_head: bool,
 ) -> Option<Result<Component, Vec<Problem>>> {
-    let mut builder = Builder::new(snapshot, stage, service);
+    let mut builder = PlacementBuilder::new(snapshot, stage, service);
     let head = View::new(snapshot, None);
-    // Where the version cannot be read, the head tells whether that concerns the stage's definitions.
+    // If the version cannot be read, the head tells whether that concerns the stage's definitions.
     let mut has_definitions = matches!(head.folder(&child(&service_folder(service), "service")), Ok(Some(_)));
     let mut gather = || {
         let pin = builder.pin()?;
-        let Some(name) = (if is_at_head { Some(Version::HEAD) } else { pin.value.version.as_deref() }) else {
-            return Ok(None);
-        };
+        let name = if is_at_head { Some(Version::HEAD) } else { pin.value.version.as_deref() };
+        let Some(name) = name else { return Ok(None) };
         let version = builder.resolve(name.trim(), Slot::Version, &pin)?;
-        let opened = builder.open(&version, &pin)?;
-        has_definitions = opened.kind == Kind::Definitions;
-        has_definitions.then(|| builder.component(&opened)).transpose()
+        let service_version = builder.read_version(&version, &pin)?;
+        has_definitions = service_version.kind == Kind::Definitions;
+        if !has_definitions {
+            return Ok(None);
+        }
+        builder.component(&service_version).map(Some)
     };
-    gather().transpose().filter(|_| has_definitions)
+    let gathered = gather();
+    if has_definitions { gathered.transpose() } else { None }
 }
 
-struct Builder<'a> {
+struct PlacementBuilder<'a> {
     snapshot: &'a Snapshot,
     stage: &'a Stage,
     service: &'a str,
     placement: Placement,
-    /// The head is wanted, whatever the stage pins.
-    is_unpinned: bool,
+    /// The service is read at the head, whichever version the stage pins.
+    ignores_pinned_version: bool,
 }
 
-/// The service at one version.
-struct Opened<'v> {
+/// A service's settings and source at one version.
+struct ServiceVersion<'v> {
     version: &'v Version,
     view: View<'v>,
     settings: Settings<ServiceFile>,
@@ -85,10 +91,10 @@ struct Opened<'v> {
     source_folder: String,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> PlacementBuilder<'a> {
     fn new(snapshot: &'a Snapshot, stage: &'a Stage, service: &'a str) -> Self {
         let placement = Placement::new(ServiceId::new(&stage.name, service), Err(Vec::new()));
-        Self { snapshot, stage, service, placement, is_unpinned: false }
+        Self { snapshot, stage, service, placement, ignores_pinned_version: false }
     }
 
     fn pin(&self) -> Result<PinFile, Vec<Problem>> {
@@ -102,22 +108,24 @@ impl<'a> Builder<'a> {
         if inputs.is_err() {
             let view = View::new(self.snapshot, None);
             let folders = [service_folder(self.service), staged_folder(&self.placement.id)];
-            self.placement.unusable =
+            self.placement.files_of_failed_inputs =
                 folders.iter().flat_map(|folder| view.documents(folder).unwrap_or_default()).collect();
         }
         self.placement.is_infrastructure = inputs.as_ref().ok().map(|inputs| inputs.source.is_infrastructure());
         self.placement.inputs = inputs.map(Arc::new);
-        self.stage.problems.iter().for_each(|problem| self.placement.fail(problem.clone()));
+        for problem in &self.stage.problems {
+            self.placement.fail(problem.clone());
+        }
         self.placement
     }
 
     fn inputs_with_candidate(&mut self, version: &str, pin: &PinFile) -> Result<Inputs, Vec<Problem>> {
         let mut inputs = self.inputs(version, Slot::Version, pin)?;
         if let Some(name) = &pin.value.candidate {
-            let mut beside = Self::new(self.snapshot, self.stage, self.service);
+            let mut candidate_builder = Self::new(self.snapshot, self.stage, self.service);
             inputs.candidate = Some(Candidate {
-                inputs: Arc::new(beside.inputs(name.trim(), Slot::Candidate, pin)?),
-                version: beside.placement.version,
+                inputs: Arc::new(candidate_builder.inputs(name.trim(), Slot::Candidate, pin)?),
+                version: candidate_builder.placement.version,
                 is_serving: matches!(pin.value.serving, Some(Serving::Candidate)),
                 named_at: pin.locate(&["candidate"]),
             });
@@ -129,14 +137,15 @@ impl<'a> Builder<'a> {
         self.placement.version.name = version.to_owned();
         names::check_service(self.service).map_err(|problem| problem.in_file(&staged_folder(&self.placement.id)))?;
         let version = self.resolve(version, slot, pin)?;
-        let lost = version::lost_tag(self.snapshot, self.service, &version);
-        self.placement.tag_warning = lost.as_ref().map(ToString::to_string);
-        self.placement.warnings.extend(lost.map(|problem| problem.at(pin.locate(&["resolved"]))));
+        if let Some(warning) = version::lost_tag(self.snapshot, self.service, &version) {
+            self.placement.tag_warning = Some(warning.to_string());
+            self.placement.warnings.push(warning.at(pin.locate(&["resolved"])));
+        }
         self.placement.version = version.clone();
 
-        let opened = self.open(&version, pin)?;
-        let source = self.source(&opened, pin)?;
-        let Opened { view, settings, namespace, .. } = opened;
+        let service_version = self.read_version(&version, pin)?;
+        let source = self.source(&service_version, pin)?;
+        let ServiceVersion { view, settings, namespace, .. } = service_version;
         let (values, values_files) = source.values().unwrap_or((&Value::Null, &[]));
         let dependencies = self.placement.depends_on.iter().map(|(id, _)| id);
         let outputs = OutputUses::new(values, settings.value.output_secrets.clone(), dependencies)
@@ -158,7 +167,7 @@ impl<'a> Builder<'a> {
         Ok(Inputs::new(namespace, source, overrides, patches).with_outputs(outputs).with_encrypted_values(encrypted))
     }
 
-    /// A service that has left the head can still run from its tag.
+    /// Finds the commit of a version. A service that was removed from the head can still run from its tag.
     fn resolve(&self, version: &str, slot: Slot, pin: &PinFile) -> Result<Version> {
         let head = View::new(self.snapshot, None);
         match version::resolve(self.snapshot, self.service, version, slot, pin) {
@@ -168,8 +177,9 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Notes the dependencies as soon as they are known, so that a placement that fails later still has them.
-    fn open<'v>(&mut self, version: &'v Version, pin: &PinFile) -> Result<Opened<'v>, Vec<Problem>>
+    /// Reads the service's settings at a version, and finds its source. It records the dependencies as soon as they are
+    /// known, so that a placement that fails later still has them.
+    fn read_version<'v>(&mut self, version: &'v Version, pin: &PinFile) -> Result<ServiceVersion<'v>, Vec<Problem>>
     where
         'a: 'v,
     {
@@ -186,7 +196,7 @@ impl<'a> Builder<'a> {
             _ => self.stage.namespace.clone(),
         };
         let (kind, source_folder) = source::find(&mut view, self.service, &settings)?;
-        Ok(Opened { version, view, settings, namespace, kind, source_folder })
+        Ok(ServiceVersion { version, view, settings, namespace, kind, source_folder })
     }
 
     fn dependencies(&self, settings: &Settings<ServiceFile>, pin: &PinFile) -> Vec<(ServiceId, Location)> {
@@ -202,45 +212,54 @@ impl<'a> Builder<'a> {
         names.iter().enumerate().map(dependency).collect()
     }
 
-    fn source(&mut self, opened: &Opened, pin: &PinFile) -> Result<Source, Vec<Problem>> {
-        let (Opened { view, settings, namespace, source_folder: folder, .. }, id) = (opened, &self.placement.id);
-        Ok(match opened.kind {
+    fn source(&mut self, service_version: &ServiceVersion, pin: &PinFile) -> Result<Source, Vec<Problem>> {
+        let ServiceVersion { view, settings, namespace, source_folder: folder, .. } = service_version;
+        let id = &self.placement.id;
+        Ok(match service_version.kind {
             Kind::Manifests => Source::Manifests(view.documents(folder)?),
             Kind::Kustomize => {
                 // An overlay names its base, so only a layer of this one service can hold one.
                 let [_, own, own_for_stage, _, staged] = layers(id);
                 Source::Kustomize(kustomization::gather(view, folder, &[own, own_for_stage, staged])?)
             }
-            Kind::Helm => self.release(Chart::local(view, folder)?, opened, pin)?,
-            Kind::RemoteChart => self.release(Chart::named_by(settings)?, opened, pin)?,
-            Kind::Terraform => Source::Terraform(TerraformService::gather(view, id, (settings, pin), folder)?.into()),
+            Kind::Helm => self.helm_source(Chart::local(view, folder)?, service_version, pin)?,
+            Kind::RemoteChart => self.helm_source(Chart::named_by(settings)?, service_version, pin)?,
+            Kind::Terraform => Source::Terraform(TerraformService::gather(view, id, settings, pin, folder)?.into()),
             Kind::Targets => {
-                let place = (self.stage, id, namespace.as_str());
-                Source::Targets(TargetService::gather(view, place, (settings, pin), folder)?.into())
+                Source::Targets(TargetService::gather(view, self.stage, id, namespace, settings, pin, folder)?.into())
             }
             Kind::Definitions => {
-                let own = self.component(opened)?;
-                let linked = DefinitionService::link(own, self.stage, self.is_unpinned, &mut self.placement.warnings);
+                let own = self.component(service_version)?;
+                let linked =
+                    DefinitionService::link(own, self.stage, self.ignores_pinned_version, &mut self.placement.warnings);
                 Source::Definitions(linked?.into())
             }
         })
     }
 
     /// Gives a chart its release's name and its values.
-    fn release(&self, mut chart: Chart, opened: &Opened, pin: &PinFile) -> Result<Source, Vec<Problem>> {
-        let named = pin.value.helm.release_name.as_ref().or(opened.settings.value.helm.release_name.as_ref());
+    fn helm_source(
+        &self,
+        mut chart: Chart,
+        service_version: &ServiceVersion,
+        pin: &PinFile,
+    ) -> Result<Source, Vec<Problem>> {
+        let named = pin.value.helm.release_name.as_ref().or(service_version.settings.value.helm.release_name.as_ref());
         chart.release = named.cloned().unwrap_or_else(|| names::to_label(self.service));
-        (chart.values, chart.values_files) = values::layered(&opened.view, &layers(&self.placement.id))?;
-        let (project, stage) = (&self.stage.project, &self.stage.name);
-        chart.keptn_values =
-            json!({"project": project, "stage": stage, "service": self.service, "deployment": "direct"});
+        (chart.values, chart.values_files) = values::layered(&service_version.view, &layers(&self.placement.id))?;
+        chart.keptn_values = json!({
+            "project": self.stage.project,
+            "stage": self.stage.name,
+            "service": self.service,
+            "deployment": "direct",
+        });
         Ok(Source::Helm(chart.into()))
     }
 
-    fn component(&self, opened: &Opened) -> Result<Component, Vec<Problem>> {
-        let Opened { view, version, namespace, source_folder, .. } = opened;
-        let component = Component::gather(view, (&self.placement.id, *version), namespace, source_folder)?;
-        Ok(self.stage.commons.adjusted(component))
+    fn component(&self, service_version: &ServiceVersion) -> Result<Component, Vec<Problem>> {
+        let ServiceVersion { view, version, namespace, source_folder, .. } = service_version;
+        let component = Component::gather(view, &self.placement.id, version, namespace, source_folder)?;
+        Ok(self.stage.stage_definitions.with_preview_overrides(component))
     }
 }
 

@@ -22,12 +22,12 @@ pub struct Placement {
     pub depends_on: Vec<(ServiceId, Location)>,
     pub inputs: Result<Arc<Inputs>, Vec<Problem>>,
     pub warnings: Vec<Problem>,
-    /// Says that the version's tag has moved or gone, and that the stage keeps its commit.
+    /// This says that the version's tag has moved or is deleted, and that the stage keeps its recorded commit.
     pub tag_warning: Option<String>,
-    /// Whether it belongs on Towpath's own cluster. `None` where its source is unknown.
+    /// This says whether the service belongs on Towpath's own cluster. It is `None` if the source is unknown.
     pub is_infrastructure: Option<bool>,
-    /// The service's files if `inputs` failed, to guess from what it would declare.
-    unusable: Vec<SourceFile>,
+    /// If `inputs` is an error, these files of the service are used to guess what it would declare.
+    files_of_failed_inputs: Vec<SourceFile>,
 }
 
 impl Placement {
@@ -40,7 +40,7 @@ impl Placement {
             inputs,
             warnings: Vec::new(),
             tag_warning: None,
-            unusable: Vec::new(),
+            files_of_failed_inputs: Vec::new(),
         }
     }
 
@@ -48,23 +48,23 @@ impl Placement {
         match &mut self.inputs {
             Err(problems) => problems.push(problem),
             Ok(inputs) => {
-                self.unusable = inputs.files().cloned().collect();
+                self.files_of_failed_inputs = inputs.files().cloned().collect();
                 self.inputs = Err(vec![problem]);
             }
         }
     }
 
-    /// A guess, for a service that does not render: whether it would declare an object of this name. A name that SOPS
-    /// has encrypted could be any.
+    /// Guesses whether a service that does not render would declare an object of this name. A name that SOPS has
+    /// encrypted could be any name.
     pub fn may_declare(&self, name: &str) -> bool {
         let is_from_release =
             |inputs: &Inputs| matches!(&inputs.source, Source::Helm(chart) if name.starts_with(&chart.release));
         self.inputs.as_deref().is_ok_and(is_from_release) || self.sets("name", name) || self.sets("name", "ENC")
     }
 
-    /// Whether any of its files, valid or not, has `key: value`.
+    /// Returns whether any of the service's files, valid or not, contains `key: value`.
     pub fn sets(&self, key: &str, value: &str) -> bool {
-        let mut files = self.inputs.iter().flat_map(|inputs| inputs.files()).chain(&self.unusable);
+        let mut files = self.inputs.iter().flat_map(|inputs| inputs.files()).chain(&self.files_of_failed_inputs);
         files.any(|file| {
             let text = String::from_utf8_lossy(&file.blob.bytes);
             text.match_indices(value).any(|(at, _)| {
@@ -74,11 +74,12 @@ impl Placement {
         })
     }
 
-    /// Whether the two would be reconciled alike.
+    /// Returns whether the two placements would be reconciled alike.
     pub fn is_same_as(&self, other: &Self) -> bool {
         self.version == other.version
             && self.tag_warning == other.tag_warning
-            && (self.digest(), self.inputs.as_ref().err()) == (other.digest(), other.inputs.as_ref().err())
+            && self.digest() == other.digest()
+            && self.inputs.as_ref().err() == other.inputs.as_ref().err()
             && self.candidate_digest() == other.candidate_digest()
             && self.dependencies().eq(other.dependencies())
     }
@@ -96,23 +97,17 @@ impl Placement {
     }
 }
 
-/// The stage's own objects.
+/// Makes the placement of the objects that belong to the stage itself, such as its quota.
 pub fn of_stage(snapshot: &Snapshot, stage: &Stage) -> Placement {
-    let inputs = || {
-        if !stage.problems.is_empty() {
-            return Err(stage.problems.clone());
-        }
-        let manifests = View::new(snapshot, None).documents(&child(&stage_folder(&stage.name), "manifests"))?;
-        Ok(Arc::new(Inputs::new(
-            stage.namespace.clone(),
-            Source::Stage {
-                quota: stage.quota.clone(),
-                cap_values: if stage.keeps_cap_values { stage.cap_values.clone() } else { Default::default() },
-                settings_file: stage_file(&stage.name),
-            },
-            vec![manifests],
-            Vec::new(),
-        )))
-    };
-    Placement::new(ServiceId::new(&stage.name, ""), inputs())
+    Placement::new(ServiceId::new(&stage.name, ""), stage_inputs(snapshot, stage))
+}
+
+fn stage_inputs(snapshot: &Snapshot, stage: &Stage) -> Result<Arc<Inputs>, Vec<Problem>> {
+    if !stage.problems.is_empty() {
+        return Err(stage.problems.clone());
+    }
+    let manifests = View::new(snapshot, None).documents(&child(&stage_folder(&stage.name), "manifests"))?;
+    let cap_values = if stage.owns_cap_values_config_map { stage.cap_values.clone() } else { Default::default() };
+    let source = Source::Stage { quota: stage.quota.clone(), cap_values, settings_file: stage_file(&stage.name) };
+    Ok(Arc::new(Inputs::new(stage.namespace.clone(), source, vec![manifests], Vec::new())))
 }

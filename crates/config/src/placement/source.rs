@@ -3,12 +3,13 @@
 use crate::definitions::holds_definitions;
 use crate::folders::{SOURCE_FOLDERS, service_folder};
 use crate::settings::HelmSettings;
-use crate::view::{Settings, View, child, join};
+use crate::settings_file::Settings;
+use crate::view::{View, child, join};
 use crate::{ServiceFile, chart, kustomization};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
 
-/// How an error names the two sources that are settings.
+/// Two kinds of source are settings and not folders. Errors call them by these names.
 const SOURCE_PATH: &str = "source.path";
 const REMOTE_CHART: &str = "helm.repository";
 
@@ -23,7 +24,8 @@ pub enum Kind {
     Targets,
 }
 
-/// Its kind and its folder. From then on, `view` takes a `source.path` from the version's commit too.
+/// Returns the kind and the folder of the service's source. If that is a `source.path`, `view` takes that folder from
+/// the version's commit from then on.
 pub fn find(view: &mut View, service: &str, settings: &Settings<ServiceFile>) -> Result<(Kind, String)> {
     let folder = service_folder(service);
     let mut sources: Vec<String> = view.subfolders(&folder)?;
@@ -33,9 +35,12 @@ pub fn find(view: &mut View, service: &str, settings: &Settings<ServiceFile>) ->
         sources.remove(0);
     }
     let HelmSettings { repository, chart, version, .. } = &settings.value.helm;
-    let is_remote = repository.is_some() || chart.is_some() || version.is_some();
-    sources.extend(settings.value.source.is_some().then(|| SOURCE_PATH.to_owned()));
-    sources.extend(is_remote.then(|| REMOTE_CHART.to_owned()));
+    if settings.value.source.is_some() {
+        sources.push(SOURCE_PATH.to_owned());
+    }
+    if repository.is_some() || chart.is_some() || version.is_some() {
+        sources.push(REMOTE_CHART.to_owned());
+    }
 
     match (sources.as_slice(), &settings.value.source) {
         ([_], Some(source)) => {

@@ -36,7 +36,8 @@ pub fn unrunnable_tasks(project: &Project, at_head: &[&Placement]) -> Vec<Proble
     problems
 }
 
-/// A file that does not read counts as declared, since it has a problem of its own.
+/// Returns whether the repository says how to run the task. A file that cannot be read counts, since it has a problem
+/// of its own.
 fn is_declared(project: &Project, placement: &Placement, task: &Task) -> bool {
     if task.name == "get-action" {
         return !matches!(Remediation::file(&project.snapshot, &placement.id, None), Ok(None));

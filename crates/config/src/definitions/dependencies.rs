@@ -1,8 +1,8 @@
-//! Finds what each dependency names among a stage's definitions, and that nothing waits for itself.
+//! Finds what each dependency of a command names among a stage's definitions, and checks that nothing waits for itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::commons::Table;
+use super::stage_definitions::DefinitionIndex;
 use super::{Command, Container, Definition};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::{list, suggest};
@@ -11,47 +11,57 @@ use towpath_start::workflow::Dependency;
 /// A definition's name, and that of one of its containers or `single` commands.
 type Member<'a> = (&'a str, &'a str);
 
-struct Directory<'a> {
-    /// One service's definitions, which take the place of whichever version of them the table has.
+struct Resolver<'a> {
+    /// These are one service's definitions. They take the place of whichever version of them the index has.
     own: &'a [Definition],
-    table: &'a Table,
+    index: &'a DefinitionIndex,
     aliases: &'a BTreeMap<String, String>,
 }
 
-pub fn resolve(own: &mut [Definition], table: &Table, aliases: &BTreeMap<String, String>) -> Result<(), Vec<Problem>> {
-    let directory = Directory { own, table, aliases };
-    let (mut found, mut problems) = (Vec::new(), Vec::new());
-    for definition in directory.own {
+pub fn resolve(
+    own: &mut [Definition],
+    index: &DefinitionIndex,
+    aliases: &BTreeMap<String, String>,
+) -> Result<(), Vec<Problem>> {
+    let resolver = Resolver { own, index, aliases };
+    let mut found = Vec::new();
+    let mut problems = Vec::new();
+    for definition in resolver.own {
         for command in definition.containers.iter().flat_map(Container::commands) {
-            let named = command.dependencies.iter().zip(&command.dependency_lines);
-            let dependencies = named.filter_map(|(name, line)| {
-                let dependency = directory.find(definition, name);
-                dependency.map_err(|problem| problems.push(problem.at(definition.place(*line)))).ok()
-            });
-            found.push(dependencies.collect());
+            let mut dependencies = Vec::new();
+            for (name, line) in command.dependencies.iter().zip(&command.dependency_lines) {
+                match resolver.find(definition, name) {
+                    Ok(dependency) => dependencies.push(dependency),
+                    Err(problem) => problems.push(problem.at(definition.place(*line))),
+                }
+            }
+            found.push(dependencies);
             if problems.len() >= 50 {
                 return Err(problems);
             }
         }
     }
-    problems.extend(directory.cycle());
+    problems.extend(resolver.cycle());
     if !problems.is_empty() {
         return Err(problems);
     }
     let commands = own.iter_mut().flat_map(|definition| &mut definition.containers).flat_map(|one| one.commands_mut());
-    commands.zip(found).for_each(|(command, dependencies)| command.waits_for = dependencies);
+    for (command, dependencies) in commands.zip(found) {
+        command.waits_for = dependencies;
+    }
     Ok(())
 }
 
-impl<'a> Directory<'a> {
+impl<'a> Resolver<'a> {
     fn definition(&self, name: &str) -> Option<&'a Definition> {
         let name = self.aliases.get(name).map_or(name, String::as_str);
         let is_replaced = |known: &Definition| self.own.iter().any(|own| own.service == known.service);
-        let others = || self.table.definitions.get(name).filter(|known| !is_replaced(known));
+        let others = || self.index.definitions.get(name).filter(|known| !is_replaced(known));
         self.own.iter().find(|own| own.name == name).or_else(others)
     }
 
-    /// The nearest counts: a member of its own definition, then a definition, then anyone's member.
+    /// Resolves a dependency as it is written. It tries a member of the same definition, then a whole definition, and
+    /// then a member of any definition.
     fn find(&self, from: &'a Definition, written: &str) -> Result<Dependency> {
         let (name, is_local) = written.strip_suffix(":local").map_or((written, false), |name| (name, true));
         let whole = |definition: &Definition| Dependency {
@@ -62,9 +72,12 @@ impl<'a> Directory<'a> {
         };
         let member = |definition: &Definition, name: &str| {
             let (_, is_job) = definition.members().find(|(member, _)| *member == name)?;
-            let named = |is_it: bool| is_it.then(|| name.to_owned());
-            let is_local = is_local && !is_job;
-            Some(Dependency { job: named(is_job), container: named(!is_job), is_local, ..whole(definition) })
+            let name = Some(name.to_owned());
+            if is_job {
+                Some(Dependency { job: name, is_local: false, ..whole(definition) })
+            } else {
+                Some(Dependency { container: name, ..whole(definition) })
+            }
         };
         let nearest = match name.split_once('/') {
             Some((service, name)) => self.definition(service).and_then(|definition| member(definition, name)),
@@ -73,7 +86,7 @@ impl<'a> Directory<'a> {
         if let Some(dependency) = nearest {
             return Ok(dependency);
         }
-        let holders = self.table.members.get(name).into_iter().flatten().filter_map(|holder| self.definition(holder));
+        let holders = self.index.members.get(name).into_iter().flatten().filter_map(|holder| self.definition(holder));
         let mut found: Vec<Dependency> = self.own.iter().chain(holders).filter_map(|one| member(one, name)).collect();
         found.sort();
         found.dedup();
@@ -89,28 +102,30 @@ impl<'a> Directory<'a> {
     }
 
     fn hint(&self, from: &Definition, name: &str) -> String {
-        if self.table.without_definitions.contains(name) {
+        if self.index.without_definitions.contains(name) {
             return format!(
                 "service {name} has no definitions: remove it here, and add it to `dependsOn` in {}'s metadata.yaml",
                 from.service
             );
         }
-        let broken: Vec<_> = self.table.broken.iter().filter(|service| **service != from.service).collect();
+        let broken: Vec<_> = self.index.broken.iter().filter(|service| **service != from.service).collect();
         let mut known: Vec<&str> =
-            self.table.definitions.keys().chain(self.table.members.keys()).map(String::as_str).collect();
+            self.index.definitions.keys().chain(self.index.members.keys()).map(String::as_str).collect();
         known.extend(self.own.iter().flat_map(Definition::members).map(|(name, _)| name));
         known.sort_unstable();
         known.dedup();
-        match broken.is_empty() {
-            true => suggest(name, known, "definitions, containers and `single` commands"),
-            false => format!("check its spelling, or first mend the definitions of {}", list(&broken, 4)),
+        if broken.is_empty() {
+            suggest(name, known, "definitions, containers and `single` commands")
+        } else {
+            format!("check its spelling, or first mend the definitions of {}", list(&broken, 4))
         }
     }
 
-    /// What must be ready or done before this member can be, each with the line that says so.
+    /// Returns what must be ready or done before this member can be, each with the line that says so.
     fn awaited(&self, (service, name): Member) -> Vec<(Member<'a>, u32)> {
         let Some(definition) = self.definition(service) else { return Vec::new() };
-        let (mut awaited, mut commands) = (Vec::new(), Vec::<&Command>::new());
+        let mut awaited = Vec::new();
+        let mut commands: Vec<&Command> = Vec::new();
         let own = |member: &'a String, line| ((definition.name.as_str(), member.as_str()), line);
         for container in &definition.containers {
             if container.name == name {
@@ -132,22 +147,25 @@ impl<'a> Directory<'a> {
         awaited
     }
 
-    /// A cycle through this service's definitions. The search keeps a stack of its own, since chains may be long.
+    /// Looks for a cycle through this service's definitions. The search keeps its own stack, since chains may be long.
     fn cycle(&self) -> Option<Problem> {
         let mut seen = BTreeSet::new();
         for start in self.own.iter().flat_map(|own| own.members().map(|(name, _)| (own.name.as_str(), name))) {
-            // Each member on the way, with what it still has to try, and the line of the step that it took.
-            let mut way = Vec::from_iter(seen.insert(start).then(|| (start, self.awaited(start), 0)));
-            while let Some((_, awaited, taken)) = way.last_mut() {
+            if !seen.insert(start) {
+                continue;
+            }
+            // Each entry is a member, the dependencies that are still to try, and the line of the one being followed.
+            let mut path = vec![(start, self.awaited(start), 0)];
+            while let Some((_, awaited, taken)) = path.last_mut() {
                 let Some((next, line)) = awaited.pop() else {
-                    way.pop();
+                    path.pop();
                     continue;
                 };
                 *taken = line;
                 if seen.insert(next) {
-                    way.push((next, self.awaited(next), 0));
-                } else if let Some(depth) = way.iter().position(|(member, ..)| *member == next)
-                    && let Some(problem) = self.describe(way[depth..].iter().map(|step| (step.0, step.2)).collect())
+                    path.push((next, self.awaited(next), 0));
+                } else if let Some(depth) = path.iter().position(|(member, ..)| *member == next)
+                    && let Some(problem) = self.describe(path[depth..].iter().map(|step| (step.0, step.2)).collect())
                 {
                     return Some(problem);
                 }
@@ -160,9 +178,8 @@ impl<'a> Directory<'a> {
         let own =
             |((service, _), line): &(Member, u32)| Some((self.own.iter().find(|own| own.name == *service)?, *line));
         let (definition, line) = cycle.iter().find_map(own)?;
-        let show = |((service, name), _): &(Member, u32)| match service == name {
-            true => (*name).to_owned(),
-            false => format!("{service}/{name}"),
+        let show = |((service, name), _): &(Member, u32)| {
+            if service == name { (*name).to_owned() } else { format!("{service}/{name}") }
         };
         let names: Vec<String> = cycle.iter().chain(cycle.first()).take(12).map(show).collect();
         let problem = Problem::new(format!("these wait for each other: {}", names.join(" -> ")));

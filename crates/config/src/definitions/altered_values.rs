@@ -1,4 +1,5 @@
-//! The parameters that YAML does not read as they are typed. In a secret, which is always masked, nobody would see it.
+//! Finds the parameters whose value YAML changes while reading it, such as `0123` or `!word`. A secret is always
+//! masked, so nobody would notice such a change in one.
 
 use serde_json::Value;
 
@@ -7,18 +8,20 @@ use towpath_core::problem::Problem;
 use towpath_core::yaml::{Content, File, Node};
 
 #[derive(Clone, PartialEq)]
-pub struct Misread {
+pub struct AlteredValue {
     pub path: Path,
-    /// What it became.
+    /// This is the value as YAML read it.
     pub value: Value,
     file: File,
     line: u32,
 }
 
-impl Misread {
-    /// The parameters under one of `sections` count as if they were at the top.
+impl AlteredValue {
+    /// Finds the altered values of a file. The parameters under one of `sections` count as if they were at the top
+    /// level.
     pub fn all_in(file: &File, documents: &[Node], sections: &[&str]) -> Vec<Self> {
-        let (lines, mut found) = (file.text().lines().collect::<Vec<_>>(), Vec::new());
+        let lines: Vec<&str> = file.text().lines().collect();
+        let mut found = Vec::new();
         let mut pending: Vec<(Path, &Node)> = documents.iter().map(|root| (Path::new(), root)).collect();
         while let Some((above, map)) = pending.pop() {
             for (key, value) in map.entries() {
@@ -52,7 +55,8 @@ fn has_changed_number(node: &Node) -> bool {
     }
 }
 
-/// The parser drops a tag that it does not know, so only the text shows it. YAML's own, such as `!!str`, are meant.
+/// Returns whether the key's value starts with a tag. The parser drops a tag that it does not know, so only the text
+/// shows it. YAML's own tags, such as `!!str`, are taken to be intended.
 fn has_tag(key: &Node, lines: &[&str]) -> bool {
     let line = lines.get((key.line as usize).saturating_sub(1)).copied().unwrap_or("");
     let start = line.char_indices().nth((key.column as usize).saturating_sub(1)).map_or(line.len(), |(at, _)| at);

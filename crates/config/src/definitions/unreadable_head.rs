@@ -1,4 +1,4 @@
-//! Guesses which parameters a service would mark as secret, while its head cannot be read.
+//! Guesses which parameters a service would mark as secret, while its files at the head of the branch cannot be read.
 
 use std::collections::BTreeSet;
 
@@ -11,39 +11,43 @@ use towpath_core::problem::{Location, Problem, Result};
 use towpath_git::Snapshot;
 
 #[derive(Clone)]
-pub struct UnreadHead {
+pub struct UnreadableHead {
     service: String,
     location: Option<Box<Location>>,
-    /// Its files that may hold marks. `None` if even their text is unknown.
+    /// These are the service's files that may mark a parameter as secret. It is `None` if even their text is unknown.
     texts: Option<Vec<String>>,
-    /// What the pinned version defines goes by that version's marks, so that a typo at the head stops no rollback.
-    settled: BTreeSet<Path>,
+    /// The pinned version decides whether its own parameters are secret, so that a typo at the head stops no rollback.
+    defined_by_pinned_version: BTreeSet<Path>,
 }
 
-impl UnreadHead {
+impl UnreadableHead {
     pub fn new(snapshot: &Snapshot, id: &ServiceId, pinned: Option<&Component>, problems: &[Problem]) -> Self {
         Self {
             service: id.service.clone(),
             location: problems.iter().find_map(|problem| problem.location.clone()),
-            texts: marking_texts(snapshot, id).ok(),
-            settled: pinned.map(|pinned| pinned.parameters.defined()).unwrap_or_default(),
+            texts: texts_that_may_mark_secrets(snapshot, id).ok(),
+            defined_by_pinned_version: pinned.map(|pinned| pinned.parameters.defined()).unwrap_or_default(),
         }
     }
 
-    /// For a parameter that would otherwise be written out as plain.
-    pub fn refuse_doubtful(&self, path: &Path) -> Result<()> {
-        let names_it = |text: &String| path.first().is_some_and(|name| text.contains(name.as_str()));
-        if self.settled.contains(path) || self.texts.as_ref().is_some_and(|texts| !texts.iter().any(names_it)) {
+    /// Fails if the service may mark as secret a parameter that would otherwise be written out in plain text.
+    pub fn refuse_if_possibly_secret(&self, path: &Path) -> Result<()> {
+        let mentions_parameter = |text: &String| path.first().is_some_and(|name| text.contains(name.as_str()));
+        if self.defined_by_pinned_version.contains(path)
+            || self.texts.as_ref().is_some_and(|texts| !texts.iter().any(mentions_parameter))
+        {
             return Ok(());
         }
-        let (name, service) = (path.join("."), &self.service);
+        let name = path.join(".");
+        let service = &self.service;
         let problem = Problem::new(format!("{service} may mark `{name}` as secret, and its head cannot be read"));
         Err(Problem { location: self.location.clone(), ..problem.hint(format!("mend {service} first")) })
     }
 }
 
-fn marking_texts(snapshot: &Snapshot, id: &ServiceId) -> Result<Vec<String>> {
-    let (view, mut texts) = (View::new(snapshot, None), Vec::<String>::new());
+fn texts_that_may_mark_secrets(snapshot: &Snapshot, id: &ServiceId) -> Result<Vec<String>> {
+    let view = View::new(snapshot, None);
+    let mut texts: Vec<String> = Vec::new();
     let elsewhere = match ServiceFile::read(snapshot, &id.service, None) {
         Ok(settings) => settings.source_folder()?,
         Err(_) => None,
