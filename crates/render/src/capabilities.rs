@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 const LIST: &str = "APIVersions";
 
 #[derive(Default)]
-pub struct ApiQuestions {
+pub struct ApiChecks {
     /// The groups in calls such as `APIVersions.Has "policy/v1"`.
     literal: BTreeSet<String>,
     /// Some call's argument is computed, so any group that the chart or its values mention may be meant.
@@ -16,7 +16,7 @@ pub struct ApiQuestions {
     mentioned: BTreeSet<String>,
 }
 
-impl ApiQuestions {
+impl ApiChecks {
     /// Takes in the text between one `{{` and its `}}`.
     pub fn read_action(&mut self, action: &str) {
         for (at, _) in action.match_indices(LIST) {
@@ -85,10 +85,10 @@ mod tests {
             ("$providedAPIVersions := .Values.list", [false, false, false]),
         ];
         for (action, expected) in cases {
-            let mut questions = ApiQuestions::default();
-            questions.read_words("group: mentioned.io");
-            questions.read_action(action);
-            assert_eq!(apis.map(|api| questions.depend_on(api)), expected, "{action}");
+            let mut checks = ApiChecks::default();
+            checks.read_words("group: mentioned.io");
+            checks.read_action(action);
+            assert_eq!(apis.map(|api| checks.depend_on(api)), expected, "{action}");
         }
     }
 }

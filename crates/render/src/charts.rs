@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::Renderer;
-use super::scratch::Scratch;
+use super::scratch::ScratchDir;
 use towpath_config::RemoteChart;
 use towpath_core::digest::Hasher;
 use towpath_core::object::Object;
@@ -18,7 +18,7 @@ use towpath_git::Blob;
 use towpath_io::process::Program;
 use towpath_io::threads::blocking;
 
-const PULL_DEADLINE: Duration = Duration::from_secs(120);
+const PULL_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Renderer {
     pub(super) async fn packed_chart(&self, chart: &RemoteChart) -> Result<Blob> {
@@ -26,17 +26,18 @@ impl Renderer {
             Hasher::default().part(redact::url(&chart.repository)).part(&chart.name).part(&chart.version).finish();
         let path = self.cache.join(format!("{}.tgz", name.short(32)));
         // One download at a time for each chart, since every stage asks for it at once.
-        let turn = self.downloads.lock().await.entry(name).or_default().clone();
-        let _turn = turn.lock().await;
+        let download_lock = self.downloads.lock().await.entry(name).or_default().clone();
+        let _guard = download_lock.lock().await;
         if let Ok(bytes) = tokio::fs::read(&path).await {
             return Ok(Blob::new(&bytes));
         }
-        let scratch = Scratch::with(Vec::new()).await?;
+        let scratch = ScratchDir::with(Vec::new()).await?;
         let pulled =
             pull(chart, scratch.path()).await.map_err(|problem| explain(chart, &scratch.tidy(&problem.message)));
-        let (from, cache) = (scratch.path().to_owned(), self.cache.clone());
+        let from = scratch.path().to_owned();
+        let cache = self.cache.clone();
         let kept = match pulled {
-            Ok(()) => blocking(move || keep(&from, &path)).await?.map_err(|error| {
+            Ok(()) => blocking(move || store_in_cache(&from, &path)).await?.map_err(|error| {
                 Problem::new(format!("cannot keep a chart in {}: {error}", cache.display()))
                     .hint("set TOWPATH_CACHE_DIR to a folder that you may write to")
             }),
@@ -48,8 +49,7 @@ impl Renderer {
 }
 
 async fn pull(chart: &RemoteChart, into: &Path) -> Result<()> {
-    let helm =
-        || Program::new("helm", PULL_DEADLINE).in_folder(into).env("HELM_REPOSITORY_CACHE", into.join("indexes"));
+    let helm = || Program::new("helm", PULL_TIMEOUT).in_folder(into).env("HELM_REPOSITORY_CACHE", into.join("indexes"));
     let source = if chart.repository.starts_with("oci://") {
         vec![format!("{}/{}", chart.repository, chart.name)]
     } else if let Some(name) = configured_name(&chart.repository).await {
@@ -67,7 +67,7 @@ async fn configured_name(repository: &str) -> Option<String> {
     if let Some(name) = repository.strip_prefix('@').or(repository.strip_prefix("alias:")) {
         return Some(name.to_owned());
     }
-    let listed = Program::new("helm", PULL_DEADLINE).args(["repo", "list", "--output=json"]).run().await.ok()?;
+    let listed = Program::new("helm", PULL_TIMEOUT).args(["repo", "list", "--output=json"]).run().await.ok()?;
     let listed: Value = serde_json::from_slice(&listed).ok()?;
     listed
         .items("")
@@ -76,7 +76,8 @@ async fn configured_name(repository: &str) -> Option<String> {
         .map(|entry| entry.text("/name").to_owned())
 }
 
-fn keep(from: &Path, to: &Path) -> io::Result<Blob> {
+/// Copies the archive that Helm downloaded into the folder `from` to its path in the cache.
+fn store_in_cache(from: &Path, to: &Path) -> io::Result<Blob> {
     let mut downloads = fs::read_dir(from)?.filter_map(|entry| Some(entry.ok()?.path()));
     let archive = downloads.find(|path| path.extension().is_some_and(|ending| ending == "tgz"));
     let bytes = fs::read(archive.ok_or_else(|| io::Error::other("Helm wrote no archive"))?)?;
@@ -93,7 +94,11 @@ fn explain(chart: &RemoteChart, message: &str) -> Problem {
     let shown = redact::url(&chart.repository);
     let mut redactor = Redactor::default();
     let credentials = chart.repository.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@'));
-    credentials.into_iter().flat_map(|(both, _)| both.split(':')).for_each(|part| redactor.learn(part));
+    if let Some((user_and_password, _)) = credentials {
+        for part in user_and_password.split(':') {
+            redactor.learn(part);
+        }
+    }
     let login = if chart.repository.starts_with("oci://") { "helm registry login" } else { "helm repo add" };
     Problem::new(format!("cannot download {} {} from {shown}: {}", chart.name, chart.version, redactor.text(message)))
         .at(chart.named_at.clone())

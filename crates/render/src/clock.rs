@@ -18,6 +18,7 @@ pub fn at_another_time(files: Vec<SourceFile>, now: DateTime<Utc>) -> Result<Vec
     files.into_iter().map(|file| with_call(file, &call)).collect()
 }
 
+/// Replaces each call of `now` in a template, or in the templates of a packed chart, with `call`.
 /// `inspect` has already refused archives that are too large or nest too deep.
 fn with_call(file: SourceFile, call: &str) -> Result<SourceFile> {
     if is_packed_chart(&file.path) {
@@ -39,7 +40,7 @@ fn with_call(file: SourceFile, call: &str) -> Result<SourceFile> {
     Ok(SourceFile::new(file.path, changed))
 }
 
-/// Any other file may hold the same syntax for some other program, such as an alert's text.
+/// Returns whether Helm renders this file. Other files may hold Go templates for another program, such as alert texts.
 pub fn is_template(path: &str) -> bool {
     path.contains("/templates/")
 }

@@ -2,24 +2,28 @@
 
 use serde_json::Value;
 
-use super::{off_runtime, vet};
+use super::{on_blocking_thread, validate};
 use towpath_config::SourceFile;
 use towpath_core::object::Object;
 use towpath_core::problem::{Location, Problem, Result};
 use towpath_core::yaml::{Content, Duplicates, File, Node};
 
+const MAX_PROBLEMS: usize = 50;
+
+/// A Kubernetes object as Git declares it, with the place that it came from.
 #[derive(Clone)]
 pub struct Declared {
     pub value: Value,
     pub origin: Provenance,
     /// Pointers to the values that a chart makes anew in each render.
     pub generated: Vec<String>,
-    /// Those of them that depend on the time, and on nothing random.
+    /// Pointers to the generated values that depend on the time, and on nothing random.
     pub from_clock: Vec<String>,
 }
 
 #[derive(Clone)]
 pub enum Provenance {
+    /// The object is written at this line of a manifest.
     Line(File, u32),
     /// A program made it from this file or folder.
     Path(String),
@@ -52,6 +56,7 @@ impl Declared {
         wave_of(&self.value)
     }
 
+    /// Returns the JSON pointers that the object's `towpath.dev/ignore` annotation lists.
     pub fn ignored(&self) -> impl Iterator<Item = &str> {
         pointers(self.value.annotation("towpath.dev/ignore").unwrap_or(""))
     }
@@ -72,14 +77,15 @@ pub fn wave_of(object: &Value) -> i64 {
     WAVES.iter().find_map(|key| object.annotation(key)?.trim().parse().ok()).unwrap_or(0)
 }
 
-/// Separated by commas or white space, or written as a JSON list.
+/// Splits a list of JSON pointers that is separated by commas or white space, or is written as a JSON list.
 pub fn pointers(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c.is_whitespace() || ",[]\"'".contains(c)).filter(|pointer| !pointer.is_empty())
 }
 
 pub async fn read_files(files: Vec<SourceFile>) -> Result<Vec<Declared>, Vec<Problem>> {
-    off_runtime(move || {
-        let (mut objects, mut problems) = (Vec::new(), Vec::new());
+    on_blocking_thread(move || {
+        let mut objects = Vec::new();
+        let mut problems = Vec::new();
         for source in files {
             let read = source.text().map_err(Vec::from).and_then(|file| {
                 let documents = file.documents(Duplicates::Refuse)?;
@@ -105,7 +111,9 @@ pub fn from_output(output: &[u8], origin: impl Fn(u32) -> String) -> Result<Vec<
 }
 
 fn from_documents(documents: &[Node], origin: impl Fn(&Node) -> Provenance) -> Result<Vec<Declared>, Vec<Problem>> {
-    let (mut objects, mut problems) = (Vec::new(), Vec::new());
+    let mut objects = Vec::new();
+    let mut problems = Vec::new();
+    // Each pending node comes with the `List` that holds it, if there is one.
     let mut pending: Vec<(&Node, Option<&Node>)> = documents.iter().rev().map(|node| (node, None)).collect();
     while let Some((node, list)) = pending.pop() {
         let kind = node.get("kind").and_then(Node::as_typed).unwrap_or("");
@@ -115,15 +123,18 @@ fn from_documents(documents: &[Node], origin: impl Fn(&Node) -> Provenance) -> R
             continue;
         }
         let mut value = node.to_json();
-        if let Some(list) = list.filter(|_| node.is_map() && node.get("kind").is_none()) {
+        if let Some(list) = list
+            && node.is_map()
+            && node.get("kind").is_none()
+        {
             // The items of a typed list, as the API server prints them, leave these to the list.
             let field = |key| list.get(key).and_then(Node::as_typed).unwrap_or("");
             value.set("/apiVersion", field("apiVersion").into());
             value.set("/kind", field("kind").trim_end_matches("List").into());
         }
-        match vet::accept(&mut value) {
+        match validate::accept(&mut value) {
             Ok(()) => objects.push(Declared::new(value, origin(node))),
-            Err((path, problem)) if problems.len() < 50 => {
+            Err((path, problem)) if problems.len() < MAX_PROBLEMS => {
                 problems.push(problem.at(origin(node.closest(&path)).location()))
             }
             Err(_) => {}

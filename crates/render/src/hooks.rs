@@ -1,4 +1,4 @@
-//! Tells actions from objects: Helm's hooks, Argo CD's, and `towpath.dev/hook`.
+//! Separates hooks from ordinary objects. Helm's and Argo CD's hook annotations count, as does `towpath.dev/hook`.
 
 use std::fmt;
 
@@ -20,17 +20,28 @@ pub enum Phase {
 
 impl fmt::Display for Phase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Pre { "pre-hook" } else { "post-hook" })
+        f.write_str(match self {
+            Self::Pre => "pre-hook",
+            Self::Post => "post-hook",
+        })
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Operation {
+    Install,
+    Upgrade,
+}
+
+/// A hook: an object that runs before or after the service's other objects are applied.
 #[derive(Clone)]
 pub struct Action {
     pub object: Declared,
-    /// Each phase that it runs in, and whether on an upgrade or on an install.
-    occasions: Vec<(Phase, bool)>,
+    /// The hook runs at each of these.
+    triggers: Vec<(Phase, Operation)>,
     weight: i64,
-    /// Helm's post-hooks do not wait, and a chart's Pods may need their work to become healthy.
+    /// The hook waits until the service is healthy. Helm's post-hooks do not, because a chart's Pods may need their
+    /// work in order to become healthy.
     pub awaits_health: bool,
     pub delete_on_success: bool,
     pub delete_on_failure: bool,
@@ -38,7 +49,8 @@ pub struct Action {
 
 impl Action {
     pub fn runs_in(&self, phase: Phase, is_upgrade: bool) -> bool {
-        self.occasions.contains(&(phase, is_upgrade))
+        let operation = if is_upgrade { Operation::Upgrade } else { Operation::Install };
+        self.triggers.contains(&(phase, operation))
     }
 }
 
@@ -46,59 +58,63 @@ pub fn is_hook(object: &Value) -> bool {
     HOOK_ANNOTATIONS.iter().any(|key| object.annotation(key).is_some())
 }
 
+/// Returns the comma-separated words of the first of these annotations that the object has.
 fn words<'a>(object: &'a Value, keys: &[&str]) -> impl Iterator<Item = &'a str> + use<'a> {
     keys.iter().find_map(|key| object.annotation(key)).unwrap_or("").split(',').map(str::trim)
 }
 
-pub fn sort_out(objects: Vec<Declared>, rendered: &mut Rendered) {
+/// Returns when the hook runs, and warns of each hook type that Towpath does not support.
+fn triggers_of(hook: &Declared, warnings: &mut Vec<Problem>) -> Vec<(Phase, Operation)> {
+    use Operation::{Install, Upgrade};
+
+    let mut triggers = Vec::new();
+    for word in words(&hook.value, &HOOK_ANNOTATIONS) {
+        match word {
+            "pre" | "PreSync" => triggers.extend([(Phase::Pre, Install), (Phase::Pre, Upgrade)]),
+            "post" | "Sync" | "PostSync" => triggers.extend([(Phase::Post, Install), (Phase::Post, Upgrade)]),
+            "pre-install" => triggers.push((Phase::Pre, Install)),
+            "pre-upgrade" => triggers.push((Phase::Pre, Upgrade)),
+            "post-install" => triggers.push((Phase::Post, Install)),
+            "post-upgrade" => triggers.push((Phase::Post, Upgrade)),
+            "test" | "test-success" | "test-failure" | "pre-rollback" | "post-rollback" | "Skip" => {}
+            other => {
+                let message = format!("{} is a `{other}` hook, which Towpath does not run", hook.value.id());
+                let warning = Problem::warning(message).at(hook.location());
+                warnings.push(warning.hint("do its work by hand when the time comes"));
+            }
+        }
+    }
+    triggers
+}
+
+fn to_action(object: Declared, triggers: Vec<(Phase, Operation)>) -> Action {
+    let policies: Vec<&str> =
+        words(&object.value, &["argocd.argoproj.io/hook-delete-policy", "helm.sh/hook-delete-policy"]).collect();
+    let delete_on_success = policies.contains(&"hook-succeeded") || policies.contains(&"HookSucceeded");
+    let delete_on_failure = policies.contains(&"hook-failed") || policies.contains(&"HookFailed");
+    let helm_weight = object.value.annotation("helm.sh/hook-weight").and_then(|weight| weight.trim().parse().ok());
+    let weight = helm_weight.unwrap_or_else(|| object.wave());
+    let awaits_health = words(&object.value, &HOOK_ANNOTATIONS).any(|word| matches!(word, "post" | "PostSync"));
+    Action { object, triggers, weight, awaits_health, delete_on_success, delete_on_failure }
+}
+
+/// Puts each object into `rendered.objects` or `rendered.actions`. Hooks that never run, such as tests, are dropped.
+pub fn separate_hooks(objects: Vec<Declared>, rendered: &mut Rendered) {
     for mut object in objects {
-        let only_word = words(&object.value, &HOOK_ANNOTATIONS).collect::<Vec<_>>().join(",");
-        // Argo CD runs this kind in its wave, among the objects, which may need it.
-        if only_word == "Sync" {
+        let hook_types = words(&object.value, &HOOK_ANNOTATIONS).collect::<Vec<_>>().join(",");
+        // Argo CD runs a `Sync` hook in its wave, among the objects, which may need it.
+        if hook_types == "Sync" {
             object.value.set_metadata("annotations", "towpath.dev/recreate", "true");
         }
-        // Helm 2 installed CustomResourceDefinitions by `crd-install`.
-        if !is_hook(&object.value) || matches!(only_word.as_str(), "crd-install" | "Sync") {
+        // Older charts mark CustomResourceDefinitions with `crd-install`. Treating those as hooks would prune them.
+        if !is_hook(&object.value) || matches!(hook_types.as_str(), "crd-install" | "Sync") {
             rendered.objects.push(object);
             continue;
         }
-        let mut occasions = Vec::new();
-        for word in words(&object.value, &HOOK_ANNOTATIONS) {
-            match word {
-                "pre" | "PreSync" => occasions.extend([(Phase::Pre, false), (Phase::Pre, true)]),
-                "post" | "Sync" | "PostSync" => occasions.extend([(Phase::Post, false), (Phase::Post, true)]),
-                "pre-install" | "pre-upgrade" => occasions.push((Phase::Pre, word == "pre-upgrade")),
-                "post-install" | "post-upgrade" => occasions.push((Phase::Post, word == "post-upgrade")),
-                "test" | "test-success" | "test-failure" | "pre-rollback" | "post-rollback" | "Skip" => {}
-                other => {
-                    let problem = Problem::warning(format!(
-                        "{} is a `{other}` hook, which Towpath does not run",
-                        object.value.id()
-                    ));
-                    rendered
-                        .warnings
-                        .push(problem.at(object.location()).hint("do its work by hand when the time comes"));
-                }
-            }
-        }
-        let policies: Vec<&str> =
-            words(&object.value, &["argocd.argoproj.io/hook-delete-policy", "helm.sh/hook-delete-policy"]).collect();
-        let has_policy = |names: [&str; 2]| names.iter().any(|name| policies.contains(name));
-        let (delete_on_success, delete_on_failure) =
-            (has_policy(["hook-succeeded", "HookSucceeded"]), has_policy(["hook-failed", "HookFailed"]));
-        let weight = object.value.annotation("helm.sh/hook-weight").and_then(|weight| weight.trim().parse().ok());
+        let triggers = triggers_of(&object, &mut rendered.warnings);
         // What Argo CD skips stays declared, so that it is neither applied nor pruned.
-        if !occasions.is_empty() || only_word == "Skip" {
-            let weight = weight.unwrap_or_else(|| object.wave());
-            let awaits_health = words(&object.value, &HOOK_ANNOTATIONS).any(|word| matches!(word, "post" | "PostSync"));
-            rendered.actions.push(Action {
-                object,
-                occasions,
-                weight,
-                awaits_health,
-                delete_on_success,
-                delete_on_failure,
-            });
+        if !triggers.is_empty() || hook_types == "Skip" {
+            rendered.actions.push(to_action(object, triggers));
         }
     }
     // Within a weight, what a Job needs comes before the Job.

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::Environment;
 use super::declared::{self, Declared, Provenance};
-use super::sops::Reading;
+use super::sops::Replacements;
 use towpath_config::packing;
 use towpath_config::{Module, Pools, TerraformService};
 use towpath_core::object::Object;
@@ -19,11 +19,12 @@ pub fn custom(kind: &str, name: &str, spec: Value) -> Value {
     json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec})
 }
 
+/// Packs a Terraform module and its variable files into Secrets.
 async fn pack(
     name: &str,
     module: &Module,
     mut variables: BTreeMap<String, String>,
-    reading: &Reading,
+    reading: &Replacements,
 ) -> Result<(PackedModule, Vec<Declared>)> {
     // As variables, and not as files of the module, they are masked in what Terraform prints.
     let decrypted: Vec<_> = module.variables_files().filter(|file| reading.replaces(file)).collect();
@@ -32,7 +33,9 @@ async fn pack(
             format!("{DECRYPTED_FILES}{number:03}.tfvars{}", if file.path.ends_with(".json") { ".json" } else { "" });
         variables.insert(name, String::from_utf8_lossy(&reading.file(file).normalised().blob.bytes).into_owned());
     }
-    let (name, mut module, origin) = (name.to_owned(), module.clone(), Provenance::Path(module.path.clone()));
+    let name = name.to_owned();
+    let mut module = module.clone();
+    let origin = Provenance::Path(module.path.clone());
     module.files.retain(|file| decrypted.iter().all(|other| other.path != file.path));
     let (packed, secrets) =
         blocking(move || packing::to_secrets(&format!("{name}-module"), &module.files, &variables)).await??;
@@ -60,8 +63,9 @@ pub async fn of_service(service: &TerraformService, environment: &Environment) -
     Ok(objects)
 }
 
-pub async fn of_pools(pools: &Pools, reading: &Reading) -> Result<Vec<Declared>, Vec<Problem>> {
-    let (mut objects, mut parts) = (declared::read_files(reading.files(&pools.files)).await?, Vec::new());
+pub async fn of_pools(pools: &Pools, reading: &Replacements) -> Result<Vec<Declared>, Vec<Problem>> {
+    let mut objects = declared::read_files(reading.files(&pools.files)).await?;
+    let mut parts = Vec::new();
     let is_local = |class: &&mut Declared| {
         class.value["kind"] == "ClusterClass" && class.value["spec"]["terraformModuleGitRepository"].is_null()
     };
@@ -69,14 +73,16 @@ pub async fn of_pools(pools: &Pools, reading: &Reading) -> Result<Vec<Declared>,
         let Some(module) = pools.modules.get(class.value.text("/spec/terraformModulePath")) else { continue };
         let (packed, mut secrets) =
             pack(&format!("{}-class", class.value.name()), module, BTreeMap::new(), reading).await?;
-        secrets.iter_mut().for_each(|secret| secret.value.set("/metadata/namespace", class.value.namespace().into()));
+        for secret in &mut secrets {
+            secret.value.set("/metadata/namespace", class.value.namespace().into());
+        }
         class.value.set("/spec/packedModule", json!(packed));
         parts.extend(secrets);
     }
     Ok(objects.into_iter().chain(parts).collect())
 }
 
-/// Its selector cannot change, so another one makes another claim.
+/// Builds a stage's ClusterClaim. A claim's selector cannot change, so a new selector recreates the claim.
 pub fn of_claim(secret: &str, selector: &Selector, settings_file: &str) -> Vec<Declared> {
     let mut claim = custom(
         "ClusterClaim",

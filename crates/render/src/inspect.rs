@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::io::Read;
 
-use super::capabilities::ApiQuestions;
+use super::capabilities::ApiChecks;
 use super::clock;
 use towpath_config::{Chart, SourceFile};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::yaml::{Duplicates, File, Node};
 
 /// Helm's own limit on an unpacked chart.
-const MAX_UNPACKED: u64 = 100 << 20;
-const DEEPEST_ARCHIVE: usize = 8;
+const MAX_UNPACKED_BYTES: u64 = 100 << 20;
+const MAX_ARCHIVE_DEPTH: usize = 8;
 
 const GENERATORS: [&str; 12] = [
     "randAlpha",
@@ -28,22 +28,25 @@ const GENERATORS: [&str; 12] = [
     "genPrivateKey",
 ];
 
+/// What a chart's text uses that affects how it must be rendered.
 #[derive(Default)]
 pub struct ChartFeatures {
+    /// A template calls `lookup`.
     pub looks_up: bool,
     pub looked_up_kinds: BTreeSet<String>,
-    pub api_questions: ApiQuestions,
+    pub api_checks: ApiChecks,
     pub reads_keptn_values: bool,
-    /// It calls a function that gives something random.
+    /// A template calls a function that returns something random.
     pub generates: bool,
     /// One of its templates calls `now`.
     pub reads_clock: bool,
     /// Its values or other files call `now`, which counts if a template passes them to `tpl`.
     pub may_read_clock_through_tpl: bool,
+    /// The number of bytes unpacked so far, over all nested archives.
     unpacked: u64,
 }
 
-/// Whether it might read `.Capabilities.APIVersions`, as far as that shows without downloading or unpacking.
+/// Returns whether the chart might read `.Capabilities.APIVersions`, judged without downloading or unpacking anything.
 pub fn may_test_apis(chart: &Chart) -> bool {
     chart.remotes().next().is_some()
         || chart.values.to_string().contains("APIVersions")
@@ -60,10 +63,12 @@ impl ChartFeatures {
     }
 
     pub fn of(files: &[SourceFile], values: &str) -> Result<Self> {
-        let mut traits = Self::default();
-        traits.read_template("values.yaml", values);
-        files.iter().try_for_each(|file| traits.read(&file.path, &file.blob.bytes, 0))?;
-        Ok(traits)
+        let mut features = Self::default();
+        features.read_template("values.yaml", values);
+        for file in files {
+            features.read(&file.path, &file.blob.bytes, 0)?;
+        }
+        Ok(features)
     }
 
     fn read(&mut self, path: &str, bytes: &[u8], depth: usize) -> Result<()> {
@@ -83,11 +88,11 @@ impl ChartFeatures {
             Problem::new(format!("{path} unpacks to more than the limit of 100 MiB, or nests too deep"))
                 .hint("trim the chart")
         };
-        let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes).take(MAX_UNPACKED));
+        let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes).take(MAX_UNPACKED_BYTES));
         for entry in archive.entries().map_err(broken)? {
             let mut entry = entry.map_err(broken)?;
             self.unpacked = self.unpacked.saturating_add(entry.size()).saturating_add(512);
-            if self.unpacked > MAX_UNPACKED || depth > DEEPEST_ARCHIVE {
+            if self.unpacked > MAX_UNPACKED_BYTES || depth > MAX_ARCHIVE_DEPTH {
                 return Err(too_large());
             }
             let name = format!("{path}/{}", String::from_utf8_lossy(&entry.path_bytes()).replace('\\', "/"));
@@ -100,14 +105,17 @@ impl ChartFeatures {
 
     fn read_template(&mut self, path: &str, text: &str) {
         if !clock::calls_of_now(text).is_empty() {
-            self.reads_clock |= clock::is_template(path);
-            self.may_read_clock_through_tpl |= !clock::is_template(path);
+            if clock::is_template(path) {
+                self.reads_clock = true;
+            } else {
+                self.may_read_clock_through_tpl = true;
+            }
         }
-        self.api_questions.read_words(text);
+        self.api_checks.read_words(text);
         self.reads_keptn_values |= text.contains(".Values.keptn");
         let actions = text.split("{{").skip(1).map(|rest| rest.split("}}").next().unwrap_or(rest));
         for action in actions {
-            self.api_questions.read_action(action);
+            self.api_checks.read_action(action);
             // A call reads `lookup "VERSION" "KIND" NAMESPACE NAME`.
             let kinds = action.split("lookup ").skip(1).filter_map(|call| call.split_whitespace().nth(1));
             self.looked_up_kinds.extend(kinds.map(|kind| kind.trim_matches('"').to_owned()));
@@ -120,7 +128,7 @@ impl ChartFeatures {
     }
 }
 
-/// Helm resolves a schema's references against the root of the file system.
+/// Refuses a values schema that refers to a file, because Helm resolves references against the file system's root.
 fn check_schema(file: &File) -> Result<()> {
     let documents = file.documents(Duplicates::LastWins)?;
     let is_web = |target: &str| ["https://", "http://"].iter().any(|start| target.starts_with(start));
@@ -130,7 +138,8 @@ fn check_schema(file: &File) -> Result<()> {
         pending.extend(node.items());
         for (key, value) in node.entries() {
             pending.push(value);
-            let (Some(key), Some(target)) = (key.as_typed(), value.as_typed()) else { continue };
+            let Some(key) = key.as_typed() else { continue };
+            let Some(target) = value.as_typed() else { continue };
             let is_reference = matches!(key, "$ref" | "$dynamicRef" | "$recursiveRef" | "$schema");
             let stays_off_disk = target.starts_with('#') || is_web(target) || (has_web_base && !target.contains(':'));
             if (is_reference && !stays_off_disk)

@@ -1,25 +1,29 @@
-//! The hash of all that a render depends on, by which an unchanged service is not rendered again.
+//! Computes the render key: a hash of everything that a render depends on.
+//!
+//! A service whose key equals the stored one is not rendered again. A change to what is hashed here therefore makes an
+//! upgraded server render every service.
 
-use super::{RENDER_DEADLINE, Renderer, inspect};
+use super::{RENDER_TIMEOUT, Renderer, inspect};
 use towpath_config::{Inputs, Source};
 use towpath_core::digest::{Digest, Hasher};
 use towpath_core::problem::Result;
 use towpath_io::process::Program;
 use towpath_kube::Discovery;
 
-/// Raised when the same inputs start to render differently, so that no stored key still matches.
+/// Raise this when the same inputs start to render differently, so that no stored key still matches.
 const FORMAT: &str = "1";
 
 /// Which of the cluster's APIs count for a key.
 #[derive(Clone, Copy)]
 enum Apis {
-    /// All of them, for any chart that might ask. That takes no download of a remote chart.
+    /// Every API counts if the chart might check for any. Deciding that needs no download of a remote chart.
     All,
+    /// Only the APIs that the chart checks for count.
     AskedAbout,
 }
 
 impl Renderer {
-    /// Equal keys mean equal renders, but for what a chart generates or looks up.
+    /// Returns the render key. Equal keys mean equal renders, except for what a chart generates or looks up.
     pub async fn key(&self, inputs: &Inputs, discovery: &Discovery) -> Result<Digest> {
         self.key_with(Apis::All, inputs, discovery).await
     }
@@ -52,7 +56,7 @@ impl Renderer {
         Ok(hasher.finish())
     }
 
-    /// Only the programs that this version needs, and what they are told of the cluster.
+    /// Hashes the versions of only the programs that these inputs need, and what they are told about the cluster.
     async fn hash_tools(&self, hasher: &mut Hasher, apis: Apis, inputs: &Inputs, discovery: &Discovery) -> Result<()> {
         if matches!(inputs.source, Source::Kustomize(_)) || !inputs.patches.is_empty() {
             hasher.part(self.kustomize_version().await?);
@@ -65,10 +69,10 @@ impl Renderer {
             if inspect::may_test_apis(chart) {
                 let mut served = discovery.api_versions();
                 if let Apis::AskedAbout = apis {
-                    let questions = self.traits(chart).await?.api_questions;
+                    let checks = self.chart_features(chart).await?.api_checks;
                     // An encrypted value may name any group.
-                    if questions.are_all_literal() || inputs.encrypted_files().next().is_none() {
-                        served.retain(|api| questions.depend_on(api));
+                    if checks.are_all_literal() || inputs.encrypted_files().next().is_none() {
+                        served.retain(|api| checks.depend_on(api));
                     }
                 }
                 for api in served {
@@ -89,6 +93,6 @@ impl Renderer {
 }
 
 async fn version_of(program: &'static str, arguments: &[&str]) -> Result<String> {
-    let output = Program::new(program, RENDER_DEADLINE).args(arguments).run().await?;
+    let output = Program::new(program, RENDER_TIMEOUT).args(arguments).run().await?;
     Ok(String::from_utf8_lossy(&output).trim().to_owned())
 }

@@ -1,7 +1,7 @@
 //! Runs Kustomize on a copy of the files that a kustomization refers to.
 
-use super::scratch::Scratch;
-use super::{Declared, MAX_RENDER_MEMORY, RENDER_DEADLINE, Renderer, declared, off_runtime};
+use super::scratch::ScratchDir;
+use super::{Declared, MAX_RENDER_MEMORY_BYTES, RENDER_TIMEOUT, Renderer, declared, on_blocking_thread};
 use towpath_config::{SourceFile, yaml_stem};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact::Redactor;
@@ -17,17 +17,17 @@ impl Renderer {
         let origin = origin.map_or(root, String::as_str).to_owned();
         self.kustomize_version().await?;
         match self.build(root, files.clone()).await {
-            Ok(output) => off_runtime(move || declared::from_output(&output, |_| origin.clone())).await,
-            Err(problem) => off_runtime(move || Err(explain(problem.in_file(&origin), &files))).await,
+            Ok(output) => on_blocking_thread(move || declared::from_output(&output, |_| origin.clone())).await,
+            Err(problem) => on_blocking_thread(move || Err(explain(problem.in_file(&origin), &files))).await,
         }
     }
 
-    /// The error is not yet redacted.
+    /// Runs `kustomize build` in the folder `root` of the files. The caller must mask secrets in the error.
     pub(super) async fn build(&self, root: &str, files: Vec<SourceFile>) -> Result<Vec<u8>> {
         let _permit = self.programs.acquire().await;
-        let scratch = Scratch::with(files).await?;
-        let mut program = Program::new("kustomize", RENDER_DEADLINE)
-            .with_memory(MAX_RENDER_MEMORY)
+        let scratch = ScratchDir::with(files).await?;
+        let mut program = Program::new("kustomize", RENDER_TIMEOUT)
+            .with_memory(MAX_RENDER_MEMORY_BYTES)
             .args(["build", "."])
             .in_folder(&scratch.path().join(root));
         for (name, value) in &self.git_environment {
@@ -45,7 +45,8 @@ impl Renderer {
     }
 }
 
-/// Kustomize buries a syntax error and quotes whole objects, so the files get a look of their own.
+/// Improves Kustomize's error, which hides syntax errors and quotes whole objects. This parses the files itself, to
+/// report a syntax error at its position or else to mask their secrets.
 fn explain(problem: Problem, files: &[SourceFile]) -> Vec<Problem> {
     let mut redactor = Redactor::default();
     for source in files {
@@ -56,7 +57,9 @@ fn explain(problem: Problem, files: &[SourceFile]) -> Vec<Problem> {
                 return vec![syntax];
             }
             Ok(documents) if is_yaml => {
-                documents.iter().for_each(|document| learn_secrets(document, false, &mut redactor))
+                for document in &documents {
+                    learn_secrets(document, false, &mut redactor);
+                }
             }
             _ => {
                 // An env file or a generator's data, any line of which may be a secret.
@@ -77,18 +80,22 @@ pub(super) fn learn_secrets(node: &Node, is_secret: bool, redactor: &mut Redacto
     {
         return;
     }
-    if let Some(text) = node.as_typed().filter(|_| is_secret) {
+    if is_secret && let Some(text) = node.as_typed() {
         redactor.learn(text);
         for line in text.lines().filter(|line| !line.contains("op: ") && !line.contains("path: ")) {
-            line.split_once(['=', ':'])
-                .into_iter()
-                .for_each(|(_, value)| redactor.learn(value.trim_matches([' ', '"', '\''])));
+            if let Some((_, value)) = line.split_once(['=', ':']) {
+                redactor.learn(value.trim_matches([' ', '"', '\'']));
+            }
         }
     }
-    node.items().iter().for_each(|item| learn_secrets(item, is_secret, redactor));
-    for (key, value) in
-        node.entries().iter().filter(|(key, _)| node.get("op").is_none() || key.as_typed() == Some("value"))
-    {
+    for item in node.items() {
+        learn_secrets(item, is_secret, redactor);
+    }
+    for (key, value) in node.entries() {
+        // In a JSON Patch operation, only `value` can be secret.
+        if node.get("op").is_some() && key.as_typed() != Some("value") {
+            continue;
+        }
         let holds_secrets = matches!(key.as_typed(), Some("data" | "stringData" | "literals" | "patch" | "value"));
         learn_secrets(value, is_secret || holds_secrets, redactor);
     }

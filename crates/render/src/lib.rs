@@ -1,8 +1,10 @@
 //! Turns one service's inputs into objects and actions.
 //!
-//! Start with `version.rs`.
+//! The inputs are plain manifests, a Helm chart, a kustomization, service definitions, Terraform code or scripts.
+//! An action is an object that runs as a hook, before or after the other objects are applied.
+//!
+//! Start with [`Renderer::render`] in this file, and then read `version.rs`, which holds the steps of one render.
 
-mod bounds;
 mod candidate;
 mod capabilities;
 mod charts;
@@ -10,7 +12,6 @@ mod clock;
 mod declared;
 mod definitions;
 mod environment;
-mod fence;
 mod generated;
 mod helm;
 mod hooks;
@@ -20,14 +21,16 @@ mod key;
 mod kustomize;
 mod outputs;
 mod patches;
+mod preview_limits;
 mod rendered;
 mod scope;
 mod scratch;
 mod sops;
 mod stage;
 pub mod targets;
+mod tenant_limits;
+mod validate;
 mod version;
-mod vet;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -43,6 +46,8 @@ use towpath_core::problem::{Problem, Result};
 use towpath_io::threads::blocking;
 use towpath_kube::tenant::Tenant;
 
+use version::VersionRole;
+
 pub use candidate::is_candidate;
 pub use declared::{Declared, wave_of};
 pub use definitions::ConfigFile;
@@ -54,21 +59,25 @@ pub use scope::Scopes;
 pub use sops::Keys;
 pub use {declared::Provenance, inspect::ChartFeatures, sops::EncryptedFile};
 
-const RENDER_DEADLINE: Duration = Duration::from_secs(60);
-const MAX_RENDER_MEMORY: u64 = 2 << 30;
+const RENDER_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_RENDER_MEMORY_BYTES: u64 = 2 << 30;
 
+/// Renders the services of one project, and holds the caches and concurrency limits that its renders share.
 pub struct Renderer {
     tenant: Option<Arc<Tenant>>,
+    /// The folder in which downloaded charts are kept.
     cache: PathBuf,
     /// Where `towpath-start` comes from, unless a service names another image.
     runner_image: String,
     keys: Keys,
     /// Variables for the `git` that Kustomize runs.
     git_environment: Vec<(&'static str, String)>,
-    remembered: sops::Remembered,
+    decrypted_files: sops::DecryptionCache,
+    /// Limits how many of Helm, Kustomize and SOPS run at once.
     programs: Semaphore,
-    /// Thousands of services are declared at once, and each would take a thread.
+    /// Limits concurrent YAML parsing. Thousands of services are rendered at once, and each would take a thread.
     parsers: Semaphore,
+    /// One lock for each remote chart, which is held while that chart is downloaded.
     downloads: Mutex<HashMap<Digest, Arc<Mutex<()>>>>,
     helm_version: OnceCell<String>,
     kustomize_version: OnceCell<String>,
@@ -84,7 +93,7 @@ impl Renderer {
             runner_image: runner_image.to_owned(),
             keys: Keys::default(),
             git_environment: Vec::new(),
-            remembered: sops::Remembered::default(),
+            decrypted_files: sops::DecryptionCache::default(),
             programs,
             parsers: Semaphore::new(cores),
             downloads: Mutex::default(),
@@ -105,35 +114,43 @@ impl Renderer {
         Self { git_environment, ..self }
     }
 
+    /// Renders one service for one stage, and decrypts its SOPS files if it has any.
     pub async fn render(&self, inputs: &Inputs, environment: &Environment) -> Result<Rendered, Vec<Problem>> {
         if inputs.encrypted_files().next().is_some() {
             return self.render_encrypted(inputs, environment).boxed().await;
         }
-        self.render_read(inputs, environment).await
+        self.render_with_replacements(inputs, environment).await
     }
 
-    /// With `environment.reading` in the place of whatever is encrypted.
-    async fn render_read(&self, inputs: &Inputs, environment: &Environment) -> Result<Rendered, Vec<Problem>> {
-        let mut rendered = self.render_version(inputs, environment, false).await?;
+    /// Renders the service with `environment.reading` in place of its encrypted files and values.
+    async fn render_with_replacements(
+        &self,
+        inputs: &Inputs,
+        environment: &Environment,
+    ) -> Result<Rendered, Vec<Problem>> {
+        let mut rendered = self.render_version(inputs, environment, VersionRole::Live).await?;
         if let Some(candidate) = &inputs.candidate {
-            let beside = self.render_version(&candidate.inputs, environment, true).await?;
-            candidate::add(&mut rendered, beside, candidate)?;
+            let candidate_render = self.render_version(&candidate.inputs, environment, VersionRole::Candidate).await?;
+            candidate::add(&mut rendered, candidate_render, candidate)?;
         }
-        if let Some(fence) = inputs.fence {
-            fence::enforce(fence, inputs, &environment.discovery().unwrap_or_default(), &mut rendered)?;
+        if let Some(limits) = inputs.fence {
+            preview_limits::enforce(limits, inputs, &environment.discovery().unwrap_or_default(), &mut rendered)?;
         }
-        if let Some((tenant, (discovery, _))) =
-            self.tenant.as_ref().zip(environment.cluster.as_ref()).filter(|_| environment.tenancy.is_some())
+        if environment.tenancy.is_some()
+            && let Some(tenant) = &self.tenant
+            && let Some((discovery, _)) = &environment.cluster
         {
-            bounds::enforce(tenant, inputs, discovery, &mut rendered)?;
+            tenant_limits::enforce(tenant, inputs, discovery, &mut rendered)?;
         }
-        environment.outputs.values().for_each(|outputs| outputs.teach(&mut rendered.redactor));
+        for outputs in environment.outputs.values() {
+            outputs.teach(&mut rendered.redactor);
+        }
         Ok(rendered)
     }
 }
 
-/// Parsing is work for a thread of its own: one file may hold megabytes.
-async fn off_runtime<T: Send + 'static>(
+/// Runs parsing on a blocking thread, because one file may hold megabytes.
+async fn on_blocking_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Vec<Problem>> + Send + 'static,
 ) -> Result<T, Vec<Problem>> {
     blocking(work).await?

@@ -13,14 +13,15 @@ use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::suggest;
 use towpath_terraform::Outputs;
 
-/// By the name that the service uses for the dependency.
+/// The outputs of a service's dependencies, by the name that the service uses for each dependency.
 pub type KnownOutputs = BTreeMap<String, Outputs>;
 
 impl Environment {
-    /// The value with its references filled in, and whether anything sensitive went into it. What a dependency has not
-    /// output yet, as at `validate`, gets a note that says so.
+    /// Returns the value with its references filled in, and whether anything sensitive went into it. An output that is
+    /// not known yet, as in `validate`, is replaced by a placeholder that names it.
     pub(super) fn fill(&self, value: &Value) -> Result<(Value, bool)> {
-        let (mut filled, mut is_sensitive) = (value.clone(), false);
+        let mut filled = value.clone();
+        let mut is_sensitive = false;
         self.fill_in(&mut filled, &mut is_sensitive)?;
         Ok((filled, is_sensitive))
     }
@@ -33,12 +34,15 @@ impl Environment {
             _ => return Ok(()),
         };
         if let Some(plain) = self.reading.value(&text) {
-            (*value, *is_sensitive) = (plain.clone(), true);
+            *value = plain.clone();
+            *is_sensitive = true;
             return Ok(());
         }
-        let (mut filled, mut copied) = (String::new(), 0);
+        let mut filled = String::new();
+        let mut copied = 0;
         for reference in references(&text) {
-            let (service, name) = (reference.service, reference.output);
+            let service = reference.service;
+            let name = reference.output;
             filled.push_str(&text[copied..reference.place.start]);
             copied = reference.place.end;
             let Some(outputs) = self.outputs.get(service) else {
@@ -53,7 +57,7 @@ impl Environment {
                 ))
             })?;
             *is_sensitive |= output.sensitive;
-            // Standing alone, it keeps its type.
+            // A reference that is the whole string keeps the output's type.
             if reference.place == (0..text.len()) {
                 *value = output.value.clone();
                 return Ok(());

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
-use super::{Declared, Rendered, Renderer, declared, kustomize, off_runtime};
+use super::{Declared, Rendered, Renderer, declared, kustomize, on_blocking_thread};
 use towpath_config::{Patch, SourceFile};
 use towpath_core::object::{Object, ObjectId};
 use towpath_core::problem::{Location, Problem, Result};
@@ -26,13 +26,20 @@ impl Renderer {
         patches: &[Patch],
         rendered: &mut Rendered,
     ) -> Result<Vec<Declared>, Vec<Problem>> {
-        let (mut redactor, mut targets) = (Redactor::default(), HashSet::new());
-        let (mut entries, mut problems) = (Vec::new(), Vec::new());
+        let mut redactor = Redactor::default();
+        let mut targets = HashSet::new();
+        let mut entries = Vec::new();
+        let mut problems = Vec::new();
         for Patch { file, is_shared } in patches {
             let file = file.text()?;
-            for document in
-                file.documents(Duplicates::Refuse).map_err(|problem| problems.push(problem)).unwrap_or_default()
-            {
+            let documents = match file.documents(Duplicates::Refuse) {
+                Ok(documents) => documents,
+                Err(problem) => {
+                    problems.push(problem);
+                    continue;
+                }
+            };
+            for document in documents {
                 kustomize::learn_secrets(&document, false, &mut redactor);
                 let place = file.locate(&document);
                 match entry(document.to_json(), &objects, *is_shared, &mut targets) {
@@ -46,23 +53,22 @@ impl Renderer {
             return Err(problems);
         }
         let Some(origin) = entries.first().map(|entry| entry.place.file.clone()) else { return Ok(objects) };
-        objects.iter().for_each(|object| redactor.learn_object(&object.value));
-        // The others stay out of it, and so exactly as they are.
+        for object in &objects {
+            redactor.learn_object(&object.value);
+        }
+        // Objects that no patch targets do not pass through Kustomize, so they stay exactly as they are.
         let affected = objects.iter().filter(|object| targets.contains(&object.value.id()));
         let stream: String = affected.map(|object| format!("---\n{}", yaml::to_string(&object.value))).collect();
         let values: Vec<&Value> = entries.iter().map(|entry| &entry.value).collect();
         let output = match self.run_patches(&stream, &values).await {
             Ok(output) => output,
             Err(problem) => {
-                return Err(redactor
-                    .problem(problem)
-                    .at(entries[self.first_to_fail(&stream, &values).await].place.clone())
-                    .into());
+                let failed = self.first_to_fail(&stream, &values).await;
+                return Err(redactor.problem(problem).at(entries[failed].place.clone()).into());
             }
         };
-        for (entry, matches) in
-            entries.iter().zip(self.which_match(&stream, &values).await.map_err(|problem| redactor.problem(problem))?)
-        {
+        let matched = self.which_match(&stream, &values).await.map_err(|problem| redactor.problem(problem))?;
+        for (entry, matches) in entries.iter().zip(matched) {
             if entry.is_shared {
                 rendered.shared_patches.push((entry.place.clone(), matches));
             } else if !matches {
@@ -76,7 +82,8 @@ impl Renderer {
         if !problems.is_empty() {
             return Err(problems);
         }
-        off_runtime(move || Ok(put_back(declared::from_output(&output, |_| origin.clone())?, objects, &targets))).await
+        on_blocking_thread(move || Ok(put_back(declared::from_output(&output, |_| origin.clone())?, objects, &targets)))
+            .await
     }
 
     async fn run_patches(&self, stream: &str, entries: &[&Value]) -> Result<Vec<u8>> {
@@ -85,9 +92,10 @@ impl Renderer {
         self.build("", files.map(|(path, text)| SourceFile::new(path, text)).into()).await
     }
 
-    /// Kustomize does not say which patch failed, so this finds the shortest run of them that does.
+    /// Returns the index of the first patch that fails. Kustomize does not say which one did, so this bisects the list.
     async fn first_to_fail(&self, stream: &str, entries: &[&Value]) -> usize {
-        let (mut good, mut bad) = (0, entries.len());
+        let mut good = 0;
+        let mut bad = entries.len();
         while bad - good > 1 {
             let middle = (good + bad) / 2;
             if self.run_patches(stream, &entries[..middle]).await.is_ok() { good = middle } else { bad = middle }
@@ -95,7 +103,8 @@ impl Renderer {
         good
     }
 
-    /// Kustomize passes over a selector or a pattern that matches nothing, so it is asked to mark what each matches.
+    /// Returns for each patch whether its target matches an object. Kustomize silently skips a selector or a pattern
+    /// that matches nothing, so a second run adds a marker annotation to whatever each target matches.
     async fn which_match(&self, stream: &str, entries: &[&Value]) -> Result<Vec<bool>> {
         let is_loose = |entry: &Value| {
             entry
@@ -120,7 +129,8 @@ fn is_pattern(text: &str) -> bool {
     text.contains(['*', '+', '?', '|', '[', '(', '\\', '^', '$'])
 }
 
-/// An entry for a kustomization's `patches`; `None` for a shared patch that is for other services' objects.
+/// Converts a patch document to an entry for a kustomization's `patches`, and adds what it may match to `targets`.
+/// Returns `None` for a shared patch that matches none of this service's objects.
 fn entry(
     mut document: Value,
     objects: &[Declared],
@@ -132,10 +142,8 @@ fn entry(
         return Err(Problem::new("this patch does not say what it changes")
             .hint("give it the object's `kind` and `metadata.name`, or write it as `target:` and `patch:`"));
     }
-    let (kind, name) = match is_targeted {
-        true => (document.text("/target/kind"), document.text("/target/name")),
-        false => (document.text("/kind"), document.name()),
-    };
+    let kind = document.text(if is_targeted { "/target/kind" } else { "/kind" });
+    let name = if is_targeted { document.text("/target/name") } else { document.name() };
     let namespace = document.text(if is_targeted { "/target/namespace" } else { "/metadata/namespace" });
     // A target's fields are regular expressions, which only Kustomize evaluates.
     let fits = |wanted: &str, found: &str| wanted.is_empty() || wanted == found || (is_targeted && is_pattern(wanted));
@@ -169,7 +177,8 @@ fn entry(
         ));
     }
     let literal = |text: &str| text.replace('.', "\\.");
-    let selector = json!({"group": literal(&target.group_kind().group), "kind": kind, "name": literal(name), "namespace": namespace});
+    let group = literal(&target.group_kind().group);
+    let selector = json!({"group": group, "kind": kind, "name": literal(name), "namespace": namespace});
     document["apiVersion"] = target.api_version().into();
     Ok(Some(json!({"target": selector, "patch": yaml::to_string(&document)})))
 }

@@ -1,4 +1,4 @@
-//! What a render gives.
+//! The result of rendering one service: its objects and hooks, and what was learnt on the way.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -11,12 +11,12 @@ use towpath_core::redact::Redactor;
 pub struct Rendered {
     pub objects: Vec<Declared>,
     pub actions: Vec<Action>,
-    /// The namespaces of the definitions that its own wait for.
+    /// The namespaces of the service definitions that this service's definitions wait for.
     pub awaited_namespaces: HashSet<String>,
     /// The config files of its service definitions.
     pub files: Vec<ConfigFile>,
     pub warnings: Vec<Problem>,
-    /// Those of the warnings that are about a file which stayed encrypted.
+    /// The warnings about files that could not be decrypted. They are in `warnings` too.
     pub unread: Vec<Problem>,
     pub redactor: Redactor,
     /// Each patch from a layer that all services share, and whether it matched here.
@@ -24,20 +24,20 @@ pub struct Rendered {
     /// A chart that uses `lookup` had to do without, since the cluster lacks one of its kinds. Only its
     /// CustomResourceDefinitions may be applied.
     pub is_provisional: bool,
-    /// Whether it is of a chart that uses `lookup`, and so of the moment at which it was made.
+    /// The chart uses `lookup`, so the result depends on what the cluster held at the time of the render.
     pub looks_up: bool,
     /// The kinds that the chart's calls of `lookup` name.
     pub looked_up_kinds: BTreeSet<String>,
     /// The API groups that the chart asks about by name.
     pub asked_groups: BTreeSet<String>,
-    /// Those of them whose server did not answer. Helm has rendered the chart as if they did not exist.
+    /// The groups in `asked_groups` whose API server did not answer. Helm rendered the chart as if they did not exist.
     pub unavailable_groups: Vec<String>,
     /// Objects that the chart made earlier and does not render again, since they exist. They are still the service's.
     pub made_once: BTreeSet<ObjectId>,
 }
 
 impl Rendered {
-    /// Objects, then the objects of actions.
+    /// Returns the ordinary objects, and then the objects of hooks.
     pub fn all(&self) -> impl Iterator<Item = &Declared> {
         self.objects.iter().chain(self.actions.iter().map(|action| &action.object))
     }
@@ -51,8 +51,10 @@ impl Rendered {
         self.objects.iter_mut().chain(self.actions.iter_mut().map(|action| &mut action.object))
     }
 
-    /// For kinds whose scope has become known since, from another service's CustomResourceDefinitions.
+    /// Sets the objects' namespaces again, after another service's CustomResourceDefinitions revealed a kind's scope.
     pub fn rescope(&mut self, scopes: &Scopes, namespace: &str) {
-        self.all_mut().for_each(|object| scopes.place(&mut object.value, namespace));
+        for object in self.all_mut() {
+            scopes.place(&mut object.value, namespace);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Which kinds live in a namespace.
+//! Decides whether a kind is namespaced or cluster-scoped, and sets or removes an object's namespace to match.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -39,6 +39,7 @@ const CLUSTER_SCOPED: [(&str, &[&str]); 13] = [
 #[derive(Default)]
 pub struct Scopes {
     discovery: Option<Arc<Discovery>>,
+    /// Whether each kind that a rendered CustomResourceDefinition defines is namespaced.
     defined: HashMap<GroupKind, bool>,
 }
 
@@ -63,11 +64,12 @@ impl Scopes {
         served.or_else(|| self.defined.get(kind).copied()).unwrap_or_else(|| !is_listed())
     }
 
+    /// Returns whether a namespaced object lacks a namespace, or a cluster-scoped object has one.
     pub fn is_misplaced(&self, object: &Value) -> bool {
         self.is_namespaced(&object.group_kind()) == object.text("/metadata/namespace").is_empty()
     }
 
-    /// Gives a namespaced object `namespace` if it has none, and takes it from any other.
+    /// Sets `namespace` on a namespaced object that has none, and removes the namespace of a cluster-scoped object.
     pub fn place(&self, object: &mut Value, namespace: &str) {
         if !self.is_namespaced(&object.group_kind()) {
             object.remove("/metadata/namespace");

@@ -15,10 +15,10 @@ use towpath_io::threads::blocking;
 
 const PREFIX: &str = "towpath-render-";
 
-pub struct Scratch(Option<TempDir>);
+pub struct ScratchDir(Option<TempDir>);
 
-impl Scratch {
-    /// The paths come from `config`, which has resolved every link and `..`.
+impl ScratchDir {
+    /// Writes the files to a new folder. Their paths come from `config`, which has resolved every link and `..`.
     pub async fn with(files: Vec<SourceFile>) -> Result<Self> {
         let written = blocking(move || {
             // In memory where the system offers that, since the input may hold secrets.
@@ -34,7 +34,7 @@ impl Scratch {
         self.0.as_ref().map_or(Path::new(""), TempDir::path)
     }
 
-    /// A program's message with this folder's name taken out of its paths.
+    /// Returns a program's error as one line, without its warnings and without this folder's name in its paths.
     pub fn tidy(&self, message: &str) -> String {
         let message = message.replace(&format!("{}/", self.path().display()), "");
         let lines = message.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("Use --debug"));
@@ -58,12 +58,10 @@ fn sweep(parent: &Path) {
         entry.file_name().to_string_lossy().starts_with(PREFIX)
             && age.is_some_and(|age| age > Duration::from_secs(3600))
     };
-    fs::read_dir(parent)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(is_abandoned)
-        .for_each(|entry| _ = fs::remove_dir_all(entry.path()));
+    let Ok(entries) = fs::read_dir(parent) else { return };
+    for entry in entries.flatten().filter(is_abandoned) {
+        let _ = fs::remove_dir_all(entry.path());
+    }
 }
 
 fn write(parent: &Path, files: &[SourceFile]) -> io::Result<TempDir> {
@@ -73,7 +71,9 @@ fn write(parent: &Path, files: &[SourceFile]) -> io::Result<TempDir> {
     SWEPT.call_once(|| sweep(parent));
     for file in files {
         let path = folder.path().join(&file.path);
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        if let Some(parent) = path.parent() {
+            fs::create_dir_all(parent)?;
+        }
         fs::write(path, &file.blob.bytes)?;
     }
     Ok(folder)

@@ -1,4 +1,4 @@
-//! The objects that a stage has of its own.
+//! Builds the objects that belong to a stage itself: its Namespace, its quota and the `cap-values` ConfigMap.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::declared::{Declared, Provenance};
 
-/// A resource, with the request and the limit of a container that states none.
+/// Each entry is a resource, with the default request and the default limit for a container that states none.
 const DEFAULTS: [(&str, &str, &str); 3] =
     [("cpu", "100m", "1"), ("memory", "128Mi", "1Gi"), ("ephemeral-storage", "64Mi", "1Gi")];
 
@@ -21,7 +21,8 @@ pub fn objects(
         let metadata = json!({"name": "stage", "namespace": namespace});
         objects
             .push(json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": quota}}));
-        objects.push(json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": metadata, "spec": {"limits": [defaults(quota)]}}));
+        let spec = json!({"limits": [defaults(quota)]});
+        objects.push(json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": metadata, "spec": spec}));
     }
     if !cap_values.is_empty() {
         let metadata = json!({"name": "cap-values", "namespace": "kube-system"});

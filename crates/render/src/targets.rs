@@ -1,4 +1,8 @@
-//! The runs of a service's script targets: one as its action, and those that wait for its removal.
+//! Renders a service that is deployed by scripts (its "targets") into WorkflowRuns.
+//!
+//! One run installs or upgrades the service, as a post-hook. The others start only when the service is removed.
+
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
@@ -21,7 +25,7 @@ const RUNNER: &str = include_str!("targets.sh");
 const VALUES_FILE: &str = "zz-towpath.yaml";
 /// Hashes of what a run reads, by which a plan tells what has changed.
 pub const PARTS_ANNOTATION: &str = "towpath.dev/parts";
-/// A key of the first Secret, beside the archive: what the logs must not show.
+/// The key, in the first Secret of a run's files, that lists the values to mask in its logs.
 pub const MASKS_KEY: &str = "masks.json";
 
 /// What a run's steps read, and the values among that which are secret.
@@ -32,10 +36,14 @@ pub struct StepFiles {
 
 impl StepFiles {
     pub fn to_secrets(&self, name: &str) -> Result<(PackedModule, Vec<Value>)> {
-        let masks = (!self.masks.is_empty()).then(|| (MASKS_KEY.to_owned(), json!(self.masks).to_string()));
-        let (packed, mut secrets) =
-            packing::to_secrets(&format!("{name}.files"), &self.files, &masks.into_iter().collect())?;
-        secrets.iter_mut().for_each(|secret| secret.set("/metadata/namespace", SYSTEM_NAMESPACE.into()));
+        let mut extra_keys = BTreeMap::new();
+        if !self.masks.is_empty() {
+            extra_keys.insert(MASKS_KEY.to_owned(), json!(self.masks).to_string());
+        }
+        let (packed, mut secrets) = packing::to_secrets(&format!("{name}.files"), &self.files, &extra_keys)?;
+        for secret in &mut secrets {
+            secret.set("/metadata/namespace", SYSTEM_NAMESPACE.into());
+        }
         Ok((packed, secrets))
     }
 }
@@ -63,10 +71,16 @@ pub fn files(service: &TargetService, environment: &Environment) -> Result<StepF
 
 /// The targets that prepare the build folder, and then `last`.
 pub fn prepared<'a>(service: &TargetService, last: &[&'a str]) -> Vec<&'a str> {
-    service.chart.is_empty().then_some("chart").into_iter().chain(["configure"]).chain(last.iter().copied()).collect()
+    let mut targets = Vec::new();
+    if service.chart.is_empty() {
+        targets.push("chart");
+    }
+    targets.push("configure");
+    targets.extend(last);
+    targets
 }
 
-/// One step runs them all, since they hand each other files.
+/// Builds a run of the targets. One step runs all of them, since they pass files to each other.
 pub fn spec(service: &TargetService, targets: &[&str]) -> Result<WorkflowRunSpec, Vec<Problem>> {
     let scripts = targets.iter().map(|target| service.bundle.scripts(target)).collect::<Result<Vec<_>, _>>()?;
     let secrets =
@@ -91,7 +105,8 @@ pub fn spec(service: &TargetService, targets: &[&str]) -> Result<WorkflowRunSpec
 }
 
 pub async fn objects(service: &TargetService, environment: &Environment) -> Result<Vec<Declared>, Vec<Problem>> {
-    let (files, name) = (files(service, environment)?, service.name.clone());
+    let files = files(service, environment)?;
+    let name = service.name.clone();
     let parts = parts(&files, &service.chart_name);
     let (packed, mut objects) = blocking(move || files.to_secrets(&name)).await??;
     let run = |name: &str, targets: &[&str], wave: u8, on_request: Option<bool>| {
@@ -101,15 +116,15 @@ pub async fn objects(service: &TargetService, environment: &Environment) -> Resu
         run.set_metadata("annotations", TARGETS_ANNOTATION, &targets.join(", "));
         // Removal goes from the last wave to the first.
         run.set_metadata("annotations", "towpath.dev/wave", &wave.to_string());
-        match on_request {
-            Some(_) => run.set_metadata("annotations", START_ANNOTATION, ""),
-            None => [("towpath.dev/hook", "post"), (PARTS_ANNOTATION, &parts)]
-                .iter()
-                .for_each(|(key, value)| run.set_metadata("annotations", key, value)),
+        if on_request.is_some() {
+            run.set_metadata("annotations", START_ANNOTATION, "");
+        } else {
+            run.set_metadata("annotations", "towpath.dev/hook", "post");
+            run.set_metadata("annotations", PARTS_ANNOTATION, &parts);
         }
         Ok::<_, Vec<Problem>>(run)
     };
-    // The place is in the name, so that a move shows as one.
+    // The name holds a hash of the namespace and cluster, so that a plan shows when the service moves.
     let place = Digest::of(json!([service.target.namespace, service.target.kubeconfig_secret]).to_string()).short(8);
     objects.push(run(&format!("{}.uninstall-{place}", service.name), &["uninstall"], 1, Some(true))?);
     if service.settings.clobber != Some(false) {
@@ -120,6 +135,7 @@ pub async fn objects(service: &TargetService, environment: &Environment) -> Resu
     Ok(objects.into_iter().map(|object| Declared::new(object, Provenance::Path(service.origin.clone()))).collect())
 }
 
+/// Returns the value of [`PARTS_ANNOTATION`]: one hash each for the scripts, the chart and the values.
 fn parts(StepFiles { files, .. }: &StepFiles, chart_name: &str) -> String {
     let folders = [
         ("scripts", "bundle/".to_owned()),

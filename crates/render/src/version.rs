@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    Declared, Environment, Rendered, Renderer, Scopes, bounds, declared, definitions, hooks, infrastructure, sops,
-    stage, targets,
+    Declared, Environment, Rendered, Renderer, Scopes, declared, definitions, hooks, infrastructure, sops, stage,
+    targets, tenant_limits,
 };
 use towpath_config::{Chart, Inputs, Patch, Source, SourceFile};
 use towpath_core::object::{Object, ObjectId};
@@ -14,16 +14,28 @@ use towpath_core::redact::Redactor;
 /// A service's record lists its objects, and is written whole at each change.
 const MAX_OBJECTS: usize = 5_000;
 
+const MAX_DUPLICATES_REPORTED: usize = 50;
+
+/// Which side of a blue/green deployment a version is rendered for. Any other service has only a live version.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum VersionRole {
+    Live,
+    Candidate,
+}
+
 impl Renderer {
     pub(super) async fn render_version(
         &self,
         inputs: &Inputs,
         environment: &Environment,
-        is_candidate: bool,
+        role: VersionRole,
     ) -> Result<Rendered, Vec<Problem>> {
-        self.tenant.iter().try_for_each(|tenant| bounds::check_inputs(tenant, inputs))?;
-        let (mut rendered, reading) = (Rendered::default(), &environment.reading);
-        let mut source = self.render_source(inputs, environment, is_candidate, &mut rendered).await?;
+        if let Some(tenant) = &self.tenant {
+            tenant_limits::check_inputs(tenant, inputs)?;
+        }
+        let mut rendered = Rendered::default();
+        let reading = &environment.reading;
+        let mut source = self.render_source(inputs, environment, role, &mut rendered).await?;
         if source.is_empty() {
             return Err(renders_nothing(inputs).into());
         }
@@ -35,7 +47,9 @@ impl Renderer {
         }
         let mut scopes = Scopes::new(environment.discovery());
         scopes.learn(layers.iter().flatten());
-        layers.iter_mut().flatten().for_each(|object| scopes.place(&mut object.value, &inputs.namespace));
+        for object in layers.iter_mut().flatten() {
+            scopes.place(&mut object.value, &inputs.namespace);
+        }
 
         // A tenant may not patch what Towpath's controllers act on, even from a layer that all services share.
         let patches =
@@ -52,7 +66,7 @@ impl Renderer {
         }
 
         rendered.redactor = Redactor::of(objects.iter().map(|object| &object.value));
-        hooks::sort_out(objects, &mut rendered);
+        hooks::separate_hooks(objects, &mut rendered);
         if rendered.objects.is_empty() && rendered.actions.is_empty() {
             return Err(renders_nothing(inputs).into());
         }
@@ -64,7 +78,7 @@ impl Renderer {
         &self,
         inputs: &Inputs,
         environment: &Environment,
-        is_candidate: bool,
+        role: VersionRole,
         rendered: &mut Rendered,
     ) -> Result<Vec<Declared>, Vec<Problem>> {
         let reading = &environment.reading;
@@ -74,7 +88,8 @@ impl Renderer {
                 self.kustomize(&kustomization.root, reading.files(&kustomization.files)).await?
             }
             Source::Helm(chart) => {
-                let (values, files) = (environment.fill(&chart.values)?.0, reading.files(&chart.files));
+                let (values, _) = environment.fill(&chart.values)?;
+                let files = reading.files(&chart.files);
                 self.helm(&Chart { values, files, ..Chart::clone(chart) }, inputs, environment, rendered).await?
             }
             Source::Terraform(service) => infrastructure::of_service(service, environment).await?,
@@ -84,9 +99,15 @@ impl Renderer {
             }
             Source::Definitions(service) => {
                 rendered.warnings.extend(service.warnings.iter().cloned());
-                let maker = definitions::Maker { service, environment, runner_image: &self.runner_image, is_candidate };
+                let is_candidate = role == VersionRole::Candidate;
+                let renderer = definitions::DefinitionRenderer {
+                    service,
+                    environment,
+                    runner_image: &self.runner_image,
+                    is_candidate,
+                };
                 rendered.awaited_namespaces = service.awaited_namespaces().cloned().collect();
-                maker.objects(&mut rendered.files)?
+                renderer.objects(&mut rendered.files)?
             }
             Source::Pools(pools) => infrastructure::of_pools(pools, reading).await?,
             Source::Claim { secret, selector, settings_file } => {
@@ -99,7 +120,7 @@ impl Renderer {
     }
 
     async fn parse(&self, files: Vec<SourceFile>) -> Result<Vec<Declared>, Vec<Problem>> {
-        let _turn = self.parsers.acquire().await;
+        let _permit = self.parsers.acquire().await;
         declared::read_files(files).await
     }
 }
@@ -115,9 +136,11 @@ fn renders_nothing(inputs: &Inputs) -> Problem {
     }
 }
 
-/// A stronger layer's object replaces the weaker one's. Within a layer, two of one identity are an error.
+/// Merges the layers. An object replaces one of the same identity from an earlier layer, and keeps its position.
+/// Two objects of one identity within a layer are an error.
 fn overlay(layers: Vec<Vec<Declared>>) -> Result<Vec<Declared>, Vec<Problem>> {
-    let (mut objects, mut problems) = (Vec::<Declared>::new(), Vec::new());
+    let mut objects: Vec<Declared> = Vec::new();
+    let mut problems = Vec::new();
     let mut places: HashMap<ObjectId, usize> = HashMap::new();
     for layer in layers {
         let mut in_layer = HashSet::new();
@@ -125,7 +148,7 @@ fn overlay(layers: Vec<Vec<Declared>>) -> Result<Vec<Declared>, Vec<Problem>> {
             let id = object.value.id();
             let place = *places.entry(id.clone()).or_insert(objects.len());
             match objects.get_mut(place) {
-                Some(first) if in_layer.contains(&id) && problems.len() < 50 => {
+                Some(first) if in_layer.contains(&id) && problems.len() < MAX_DUPLICATES_REPORTED => {
                     let problem = Problem::new(format!("{id} is declared twice, first in {}", first.location()));
                     problems.push(problem.at(object.location()).hint("remove one"));
                 }

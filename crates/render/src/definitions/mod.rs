@@ -1,4 +1,6 @@
-//! The objects of service definitions.
+//! Builds Kubernetes objects from service definitions, which describe containers, commands and config files.
+//!
+//! `roles.rs` works out what each container runs. The other files build one group of objects each from that.
 
 mod access;
 mod network;
@@ -8,7 +10,7 @@ mod workloads;
 
 use std::collections::BTreeMap;
 
-use roles::Prepared;
+use roles::PreparedDefinition;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -21,7 +23,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_start::workflow::{File, PARAMETERS_KEY, Parameters, WANTED_PODS_KEY, key, state_name, wanted_key};
 
 /// What the API server lets a ConfigMap or a Secret hold.
-const MAX_DATA: usize = 1 << 20;
+const MAX_DATA_BYTES: usize = 1 << 20;
 
 /// A config file as its container will get it, but for its secrets.
 #[derive(Clone, Serialize)]
@@ -35,7 +37,7 @@ pub struct ConfigFile {
     pub content: String,
 }
 
-pub struct Maker<'a> {
+pub struct DefinitionRenderer<'a> {
     pub service: &'a DefinitionService,
     pub environment: &'a Environment,
     pub runner_image: &'a str,
@@ -43,7 +45,7 @@ pub struct Maker<'a> {
     pub is_candidate: bool,
 }
 
-impl Maker<'_> {
+impl DefinitionRenderer<'_> {
     pub fn objects(&self, files: &mut Vec<ConfigFile>) -> Result<Vec<Declared>> {
         let mut objects = Vec::new();
         for linked in &self.service.definitions {
@@ -57,7 +59,9 @@ impl Maker<'_> {
         let mut secrets = Vec::new();
         objects.retain(|object| {
             let is_repeated = secrets.contains(&object.value);
-            secrets.extend(object.value.group_kind().is_secret().then(|| object.value.clone()));
+            if object.value.group_kind().is_secret() {
+                secrets.push(object.value.clone());
+            }
             !is_repeated
         });
         objects.extend(self.generated_secrets()?);
@@ -65,13 +69,16 @@ impl Maker<'_> {
     }
 
     fn of_definition(&self, linked: &Linked, files: &mut Vec<ConfigFile>) -> Result<Vec<Value>> {
-        let (definition, prepared) = (&linked.definition, Prepared::new(linked, self)?);
+        let definition = &linked.definition;
+        let prepared = PreparedDefinition::new(linked, self)?;
         let start_image = self.service.start_image.as_deref().unwrap_or(self.runner_image);
         let own_files = config_files(&prepared);
         let mut objects = config_maps(&prepared, &own_files);
         objects.extend(self.secrets(&prepared)?);
         for object in &objects {
-            if object.entries("/data").map(|(key, value)| key.len() + value.text("").len()).sum::<usize>() > MAX_DATA {
+            if object.entries("/data").map(|(key, value)| key.len() + value.text("").len()).sum::<usize>()
+                > MAX_DATA_BYTES
+            {
                 let problem = Problem::new(format!("{} would be over the limit of 1 MiB", object.id()));
                 return Err(problem.hint("put what is large into the image"));
             }
@@ -83,7 +90,7 @@ impl Maker<'_> {
         Ok(objects)
     }
 
-    fn secrets(&self, prepared: &Prepared) -> Result<Vec<Value>> {
+    fn secrets(&self, prepared: &PreparedDefinition) -> Result<Vec<Value>> {
         let mut secrets = Vec::new();
         if !prepared.secrets.is_empty() {
             let name = secrets_name(prepared.definition);
@@ -99,9 +106,12 @@ impl Maker<'_> {
         Ok(secrets)
     }
 
-    /// Each render makes new ones, and a plan keeps those that are live.
+    /// Builds the Secret of generated passwords. Each render makes new values, and a plan keeps those that are live.
     fn generated_secrets(&self) -> Result<Option<Declared>> {
         let keys = &self.service.generated;
+        if keys.is_empty() {
+            return Ok(None);
+        }
         let data = keys.iter().map(|key| Ok((key, random_hex(16)?))).collect::<Result<Vec<_>>>()?;
         let mut secret = object("v1", "Secret", &generated_name(&self.service.name), json!({"data": encoded(data)}));
         // Claims and folders on nodes outlast the service, and their data is of no use without its password.
@@ -109,16 +119,16 @@ impl Maker<'_> {
         if containers.flat_map(|container| &container.volumes).any(|volume| volume.r#type != VolumeType::EmptyDir) {
             secret.set_metadata("annotations", "towpath.dev/prune", "never");
         }
-        Ok((!keys.is_empty()).then(|| Declared {
+        Ok(Some(Declared {
             generated: keys.iter().map(|key| format!("/data/{}", escape_segment(key))).collect(),
             ..Declared::new(secret, Provenance::Path(self.service.origin.clone()))
         }))
     }
 }
 
-fn config_files(prepared: &Prepared) -> Vec<ConfigFile> {
+fn config_files(prepared: &PreparedDefinition) -> Vec<ConfigFile> {
     let files = prepared.all().flat_map(|unit| unit.role.files.iter().map(move |file| (unit, file)));
-    let file = |(unit, (file, content)): (&roles::Unit, &(File, String))| ConfigFile {
+    let file = |(unit, (file, content)): (&roles::ContainerSpec, &(File, String))| ConfigFile {
         definition: prepared.definition.name.clone(),
         role: unit.workflow.name.clone(),
         path: file.path.clone(),
@@ -132,12 +142,13 @@ fn config_files(prepared: &Prepared) -> Vec<ConfigFile> {
 /// The endings of the names of the ConfigMaps that Pods mount.
 const MOUNTED: [&str; 3] = ["workflow", "templates", "parameters"];
 
-fn config_maps(prepared: &Prepared, files: &[ConfigFile]) -> Vec<Value> {
+fn config_maps(prepared: &PreparedDefinition, files: &[ConfigFile]) -> Vec<Value> {
     let [mut workflows, mut templates, mut shared, mut shown, mut state] = <[BTreeMap<String, String>; 5]>::default();
     let mut parameters = Parameters::default();
     let pretty = |value: Value| format!("{value:#}\n");
     for unit in prepared.all() {
-        let (workflow, role) = (&unit.workflow, unit.role);
+        let workflow = &unit.workflow;
+        let role = unit.role;
         workflows.insert(key("workflow", &workflow.name), pretty(json!(workflow)));
         templates.extend(role.library.templates.iter().map(|(name, text)| (key("template", name), text.to_string())));
         shared.extend(role.library.macros.iter().map(|(name, text)| (key("macro", name), text.to_string())));
@@ -179,7 +190,7 @@ fn object(api_version: &str, kind: &str, name: &str, mut body: Value) -> Value {
     body
 }
 
-/// So that the builders can write every field, and leave the unset ones to this.
+/// Removes nulls and empty lists and maps, so that the builders can write every field. `emptyDir: {}` is kept.
 fn without_blanks(value: Value) -> Value {
     match value {
         Value::Array(items) => items.into_iter().map(without_blanks).collect(),

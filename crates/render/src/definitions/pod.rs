@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::roles::Unit;
+use super::roles::ContainerSpec;
 use super::{MOUNTED, generated_name, secrets_name};
 use towpath_config::definitions::{Container, Definition, Probe, ProbeType, Secret, VolumeType};
 use towpath_config::to_label;
@@ -12,10 +12,10 @@ use towpath_core::digest::Digest;
 use towpath_start::workflow::{CONFIG_FOLDER, CommandLine, PROGRAM_FOLDER, variable, with_secrets};
 
 const PROGRAM_IN_IMAGE: &str = "/usr/local/bin/towpath-start";
-/// The failures of a startup probe that are allowed.
-const WITHOUT_END: i32 = i32::MAX;
+/// The startup probe's failure threshold, which is so high that it is never reached.
+const UNLIMITED_FAILURES: i32 = i32::MAX;
 
-pub fn spec(definition: &Definition, units: &[&Unit], start_image: &str) -> Value {
+pub fn spec(definition: &Definition, units: &[&ContainerSpec], start_image: &str) -> Value {
     let program = json!({"name": "towpath-program", "mountPath": PROGRAM_FOLDER});
     let installer = json!({
         "name": "towpath-start",
@@ -35,7 +35,9 @@ pub fn spec(definition: &Definition, units: &[&Unit], start_image: &str) -> Valu
         ("towpath-config".to_owned(), config_volume(definition, units)),
     ]);
     let containers: Vec<Value> = units.iter().map(|unit| container(definition, unit, &mut volumes)).collect();
-    volumes.iter_mut().for_each(|(name, volume)| volume["name"] = name.as_str().into());
+    for (name, volume) in &mut volumes {
+        volume["name"] = name.as_str().into();
+    }
     json!({
         "initContainers": [installer],
         "containers": containers,
@@ -49,15 +51,15 @@ fn program() -> String {
     format!("{PROGRAM_FOLDER}/towpath-start")
 }
 
-fn holder(definition: &Definition, secret: &Secret) -> String {
+fn secret_name(definition: &Definition, secret: &Secret) -> String {
     secret.keeper.as_deref().map_or_else(|| secrets_name(definition), generated_name)
 }
 
-/// Of the secrets, a Pod gets only those that it reads.
-fn config_volume(definition: &Definition, units: &[&Unit]) -> Value {
+/// Builds the volume with the Pod's configuration. It holds only the secrets that the Pod reads.
+fn config_volume(definition: &Definition, units: &[&ContainerSpec]) -> Value {
     let mut held: BTreeMap<String, BTreeMap<&String, Value>> = BTreeMap::new();
     for (key, secret) in units.iter().flat_map(|unit| &unit.role.secrets) {
-        held.entry(holder(definition, secret)).or_default().insert(key, json!({"key": key, "path": key}));
+        held.entry(secret_name(definition, secret)).or_default().insert(key, json!({"key": key, "path": key}));
     }
     let config_maps = MOUNTED.map(|ending| json!({"configMap": {"name": format!("{}-{ending}", definition.name)}}));
     let secrets =
@@ -65,8 +67,9 @@ fn config_volume(definition: &Definition, units: &[&Unit]) -> Value {
     json!({"projected": {"sources": config_maps.into_iter().chain(secrets).collect::<Vec<_>>()}})
 }
 
-fn container(definition: &Definition, unit: &Unit, volumes: &mut BTreeMap<String, Value>) -> Value {
-    let (own, name) = (unit.container, &unit.workflow.name);
+fn container(definition: &Definition, unit: &ContainerSpec, volumes: &mut BTreeMap<String, Value>) -> Value {
+    let own = unit.container;
+    let name = &unit.workflow.name;
     let mut container = json!({
         "name": own.name,
         "image": unit.image(),
@@ -80,7 +83,7 @@ fn container(definition: &Definition, unit: &Unit, volumes: &mut BTreeMap<String
         // It may wait for any length of time, and the other probes start only after this one has passed.
         let started = json!({"command": [program(), "started", name]});
         container["startupProbe"] =
-            json!({"exec": started, "periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": WITHOUT_END});
+            json!({"exec": started, "periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": UNLIMITED_FAILURES});
         container["readinessProbe"] = json!(own.probes.readiness.as_ref().and_then(|one| probe(one, None, 3)));
         container["livenessProbe"] = json!(own.probes.liveness.as_ref().and_then(|one| probe(one, Some(10), 10)));
         container["lifecycle"] = json!(own.lifecycle);
@@ -97,11 +100,12 @@ fn resources(container: &Container) -> Value {
     json!({"requests": amounts, "limits": amounts})
 }
 
-/// `None` for the command `true`, which asks for nothing.
+/// Builds a Kubernetes probe. Returns `None` if there is no command, or if it is `true`, which checks nothing.
 fn probe(probe: &Probe, delay: Option<u32>, period: u32) -> Option<Value> {
     let mut made = match (probe.r#type, &probe.command) {
         (ProbeType::HttpGet, _) => {
-            let (path, scheme) = (probe.path.as_deref().unwrap_or("/"), probe.scheme.as_deref().map(str::to_uppercase));
+            let path = probe.path.as_deref().unwrap_or("/");
+            let scheme = probe.scheme.as_deref().map(str::to_uppercase);
             json!({"httpGet": {"port": probe.port, "path": path, "scheme": scheme}})
         }
         (_, Some(CommandLine::Script(script))) if script.trim().eq_ignore_ascii_case("true") => return None,
@@ -110,7 +114,8 @@ fn probe(probe: &Probe, delay: Option<u32>, period: u32) -> Option<Value> {
         (_, None) => return None,
     };
     made["initialDelaySeconds"] = probe.initial_delay.or(delay).filter(|delay| *delay > 0).into();
-    (made["timeoutSeconds"], made["periodSeconds"]) = (probe.timeout.unwrap_or(5).into(), period.into());
+    made["timeoutSeconds"] = probe.timeout.unwrap_or(5).into();
+    made["periodSeconds"] = period.into();
     Some(made)
 }
 
@@ -121,7 +126,7 @@ fn exec(form: &str, words: &[String]) -> Value {
     json!({"exec": {"command": command}})
 }
 
-fn variables(definition: &Definition, unit: &Unit) -> Vec<Value> {
+fn variables(definition: &Definition, unit: &ContainerSpec) -> Vec<Value> {
     let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
     let limit =
         |name: &str, resource: &str| json!({"name": name, "valueFrom": {"resourceFieldRef": {"resource": resource}}});
@@ -134,10 +139,10 @@ fn variables(definition: &Definition, unit: &Unit) -> Vec<Value> {
         json!({"name": variable::REVISION, "value": unit.workflow.revision}),
     ];
     for own in &unit.container.env {
-        // The kubelet puts in the variables that come before.
+        // A secret becomes a variable of its own. The kubelet expands `$(NAME)` for variables that are listed earlier.
         let mut refer = |key: &str| {
             let name = format!("TOWPATH_SECRET_{}", Digest::of(key).short(8).to_uppercase());
-            let source = json!({"name": holder(definition, unit.role.secrets.get(key).ok_or(())?), "key": key});
+            let source = json!({"name": secret_name(definition, unit.role.secrets.get(key).ok_or(())?), "key": key});
             let variable = json!({"name": name, "valueFrom": {"secretKeyRef": source}});
             if !variables.contains(&variable) {
                 variables.push(variable);
@@ -152,15 +157,19 @@ fn variables(definition: &Definition, unit: &Unit) -> Vec<Value> {
     variables
 }
 
-fn mounts(definition: &Definition, unit: &Unit, volumes: &mut BTreeMap<String, Value>) -> Vec<Value> {
+fn mounts(definition: &Definition, unit: &ContainerSpec, volumes: &mut BTreeMap<String, Value>) -> Vec<Value> {
     let mut mounts = vec![
         json!({"name": "towpath-program", "mountPath": PROGRAM_FOLDER}),
         json!({"name": "towpath-config", "mountPath": CONFIG_FOLDER, "readOnly": true}),
     ];
     for volume in &unit.container.volumes {
         match volume.r#type {
-            VolumeType::Host => _ = volumes.insert(volume.name.clone(), json!({"hostPath": {"path": volume.path}})),
-            VolumeType::EmptyDir => _ = volumes.insert(volume.name.clone(), json!({"emptyDir": {}})),
+            VolumeType::Host => {
+                volumes.insert(volume.name.clone(), json!({"hostPath": {"path": volume.path}}));
+            }
+            VolumeType::EmptyDir => {
+                volumes.insert(volume.name.clone(), json!({"emptyDir": {}}));
+            }
             // Each replica has a claim of its own, and a Job is none of them.
             VolumeType::Persistent if unit.workflow.job.is_some() => continue,
             VolumeType::Persistent => {}

@@ -4,48 +4,51 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::Maker;
+use super::DefinitionRenderer;
 use towpath_config::definitions::{Command, Container, Definition, Linked, Role};
 use towpath_core::digest::Hasher;
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_start::workflow::{self, Dependency, SecretParameter, Workflow};
 
-pub struct Prepared<'a> {
+/// A service definition with the workflow and revision of each of its containers and Jobs worked out.
+pub struct PreparedDefinition<'a> {
     pub definition: &'a Definition,
-    pub containers: Vec<Unit<'a>>,
-    pub singles: Vec<Unit<'a>>,
+    pub containers: Vec<ContainerSpec<'a>>,
+    pub singles: Vec<ContainerSpec<'a>>,
     pub pod_revision: String,
     /// The values of the secrets that are not generated, by their keys.
     pub secrets: BTreeMap<String, String>,
 }
 
-pub struct Unit<'a> {
+/// One container to run: either a container of the workload, or that of a `single` command's Job.
+pub struct ContainerSpec<'a> {
     pub container: &'a Container,
     pub commands: Vec<&'a Command>,
     pub role: &'a Role,
     pub workflow: Workflow,
 }
 
-impl<'a> Prepared<'a> {
-    pub fn new(linked: &'a Linked, maker: &Maker) -> Result<Self> {
+impl<'a> PreparedDefinition<'a> {
+    pub fn new(linked: &'a Linked, renderer: &DefinitionRenderer) -> Result<Self> {
         let definition = &linked.definition;
         let mut secrets = BTreeMap::new();
         for (key, secret) in
             linked.roles.values().flat_map(|role| &role.secrets).filter(|(_, one)| one.keeper.is_none())
         {
-            secrets.insert(key.clone(), maker.environment.fill(&secret.value)?.0);
+            secrets.insert(key.clone(), renderer.environment.fill(&secret.value)?.0);
         }
         let unit = |container: &'a Container, commands: Vec<&'a Command>, name: &String, start: Workflow| {
             let role = linked.roles.get(name)?;
-            let workflow = Workflow { name: name.clone(), ..reading(start, definition, role, &secrets) };
-            let mut unit = Unit { container, commands, role, workflow };
-            unit.workflow.revision = revision(&unit, definition, &secrets, maker);
+            let workflow = Workflow { name: name.clone(), ..with_inputs(start, definition, role, &secrets) };
+            let mut unit = ContainerSpec { container, commands, role, workflow };
+            unit.workflow.revision = revision(&unit, definition, &secrets, renderer);
             Some(unit)
         };
-        let (mut containers, mut singles) = (Vec::new(), Vec::new());
+        let mut containers = Vec::new();
+        let mut singles = Vec::new();
         for container in &definition.containers {
-            let start = of_container(definition, container, maker.is_candidate);
+            let start = of_container(definition, container, renderer.is_candidate);
             containers.extend(unit(container, container.own_commands().collect(), &container.name, start));
             for single in container.singles() {
                 singles.extend(unit(container, vec![single], &single.name, of_single(definition, container, single)));
@@ -57,12 +60,12 @@ impl<'a> Prepared<'a> {
         Ok(Self { definition, containers, singles, pod_revision, secrets })
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Unit<'a>> {
+    pub fn all(&self) -> impl Iterator<Item = &ContainerSpec<'a>> {
         self.containers.iter().chain(&self.singles)
     }
 }
 
-impl Unit<'_> {
+impl ContainerSpec<'_> {
     pub fn image(&self) -> &str {
         self.commands.iter().find_map(|command| command.image.as_deref()).unwrap_or(&self.container.image)
     }
@@ -79,11 +82,12 @@ impl Unit<'_> {
 }
 
 fn step(command: &Command, dependencies: &[Dependency]) -> workflow::Command {
-    let (name, user) = (command.name.clone(), command.user.clone());
+    let name = command.name.clone();
+    let user = command.user.clone();
     workflow::Command { name, command: command.command.clone(), user, dependencies: dependencies.to_vec() }
 }
 
-fn own(definition: &Definition) -> Dependency {
+fn dependency_on(definition: &Definition) -> Dependency {
     Dependency { namespace: definition.namespace.clone(), service: definition.name.clone(), ..Dependency::default() }
 }
 
@@ -92,14 +96,18 @@ fn of_container(definition: &Definition, container: &Container, is_candidate: bo
         commands.iter().filter(|one| !one.is_single()).map(|one| step(one, &one.waits_for)).collect::<Vec<_>>()
     };
     let singles = container.pre.iter().filter(|pre| pre.is_single());
-    let singles = singles.map(|single| Dependency { job: Some(single.name.clone()), ..own(definition) });
+    let singles = singles.map(|single| Dependency { job: Some(single.name.clone()), ..dependency_on(definition) });
     let mut dependencies: Vec<Dependency> = container.daemon.waits_for.iter().cloned().chain(singles).collect();
     dependencies.retain(|one| !(is_candidate && one.job.is_some() && one.service == definition.name));
-    // With several containers, nothing says whose a port is.
     let post = steps(&container.post);
-    let port = definition.ports.iter().find(|port| port.protocol == "TCP" && definition.containers.len() == 1);
+    // The `post` commands wait for a port. With several containers, nothing says which one a port belongs to.
+    let port = if !post.is_empty() && definition.containers.len() == 1 {
+        definition.ports.iter().find(|port| port.protocol == "TCP").map(|port| port.container)
+    } else {
+        None
+    };
     Workflow {
-        port: port.filter(|_| !post.is_empty()).map(|port| port.container),
+        port,
         dependencies,
         pre: steps(&container.pre),
         daemon: Some(step(&container.daemon, &[])),
@@ -110,13 +118,19 @@ fn of_container(definition: &Definition, container: &Container, is_candidate: bo
 
 fn of_single(definition: &Definition, container: &Container, single: &Command) -> Workflow {
     let is_post = container.post.iter().any(|post| std::ptr::eq(post, single));
-    let after =
-        is_post.then(|| Dependency { container: Some(container.name.clone()), is_current: true, ..own(definition) });
-    let dependencies = single.waits_for.iter().cloned().chain(after).collect();
+    let mut dependencies = single.waits_for.to_vec();
+    if is_post {
+        dependencies.push(Dependency {
+            container: Some(container.name.clone()),
+            is_current: true,
+            ..dependency_on(definition)
+        });
+    }
     Workflow { dependencies, job: Some(step(single, &[])), ..Workflow::default() }
 }
 
-fn reading(start: Workflow, definition: &Definition, role: &Role, values: &BTreeMap<String, Value>) -> Workflow {
+/// Adds to a workflow the files, templates, macros and secrets that it reads.
+fn with_inputs(start: Workflow, definition: &Definition, role: &Role, values: &BTreeMap<String, Value>) -> Workflow {
     let secrets = role.secrets.iter().map(|(key, secret)| SecretParameter {
         path: secret.path.clone(),
         key: key.clone(),
@@ -134,8 +148,13 @@ fn reading(start: Workflow, definition: &Definition, role: &Role, values: &BTree
 }
 
 /// Hashes what its commands read. What it waits for, and its limits, are no reason to run a `single` command again.
-fn revision(unit: &Unit, definition: &Definition, values: &BTreeMap<String, Value>, maker: &Maker) -> String {
-    let Unit { workflow, role, container, .. } = unit;
+fn revision(
+    unit: &ContainerSpec,
+    definition: &Definition,
+    values: &BTreeMap<String, Value>,
+    renderer: &DefinitionRenderer,
+) -> String {
+    let ContainerSpec { workflow, role, container, .. } = unit;
     let mounts: Vec<_> = unit.mounted_secrets().into_iter().filter_map(|key| definition.secrets.get(key)).collect();
     let secrets: Vec<_> = role.secrets.iter().map(|(key, secret)| (key, values.get(key), &secret.keeper)).collect();
     let mut hasher = Hasher::default();
@@ -149,9 +168,10 @@ fn revision(unit: &Unit, definition: &Definition, values: &BTreeMap<String, Valu
         mounts
     ]));
     let digest = hasher.json(&workflow.job.as_ref().map_or_else(|| json!(workflow), |job| json!(job))).finish();
-    // Anyone may read a revision, and could try passwords against one that has no key.
-    match maker.environment.key.as_ref().filter(|_| !secrets.is_empty() || !mounts.is_empty()) {
-        Some(key) => key.seal(digest),
-        None => digest.short(16),
+    // Anyone may read a revision, and could try passwords against a hash that has no key.
+    let covers_secrets = !secrets.is_empty() || !mounts.is_empty();
+    match &renderer.environment.key {
+        Some(key) if covers_secrets => key.seal(digest),
+        _ => digest.short(16),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::roles::{Prepared, Unit};
+use super::roles::{ContainerSpec, PreparedDefinition};
 use super::{access, object, pod};
 use towpath_config::definitions::{Affinity, Definition, Kind, Strategy, VolumeType};
 use towpath_config::to_label;
@@ -13,15 +13,16 @@ use towpath_start::workflow::{COMMAND_LABEL, REVISION, SERVICE_LABEL};
 
 const DEFAULT_RETRIES: u32 = 2;
 /// How long a Job that has succeeded keeps its log.
-const KEPT_SECONDS: u32 = 24 * 3600;
+const FINISHED_JOB_TTL_SECONDS: u32 = 24 * 3600;
 
-pub fn objects(prepared: &Prepared, start_image: &str) -> Vec<Value> {
+pub fn objects(prepared: &PreparedDefinition, start_image: &str) -> Vec<Value> {
     let jobs = prepared.singles.iter().map(|single| job(prepared.definition, single, start_image));
     std::iter::once(workload(prepared, start_image)).chain(jobs).collect()
 }
 
-fn workload(prepared: &Prepared, start_image: &str) -> Value {
-    let (definition, units) = (prepared.definition, Vec::from_iter(&prepared.containers));
+fn workload(prepared: &PreparedDefinition, start_image: &str) -> Value {
+    let definition = prepared.definition;
+    let units = Vec::from_iter(&prepared.containers);
     let name = &definition.name;
     let mut pod = pod::spec(definition, &units, start_image);
     pod["serviceAccountName"] = access::account_of_workload(prepared).into();
@@ -34,15 +35,21 @@ fn workload(prepared: &Prepared, start_image: &str) -> Value {
     let metadata = json!({"labels": {SERVICE_LABEL: name, "app": name}, "annotations": annotations});
     let mut spec =
         json!({"selector": {"matchLabels": {SERVICE_LABEL: name}}, "template": {"metadata": metadata, "spec": pod}});
-    match definition.kind {
-        Kind::Deployment => (spec["replicas"], spec["strategy"]) = (definition.replicas.into(), strategy(definition)),
-        Kind::DaemonSet => {}
-        Kind::StatefulSet => {
-            (spec["replicas"], spec["serviceName"]) = (definition.replicas.into(), name.as_str().into());
-            spec["volumeClaimTemplates"] = claims(definition);
+    let kind = match definition.kind {
+        Kind::Deployment => {
+            spec["replicas"] = definition.replicas.into();
+            spec["strategy"] = strategy(definition);
+            "Deployment"
         }
-    }
-    object("apps/v1", &format!("{:?}", definition.kind), name, json!({"spec": spec}))
+        Kind::DaemonSet => "DaemonSet",
+        Kind::StatefulSet => {
+            spec["replicas"] = definition.replicas.into();
+            spec["serviceName"] = name.as_str().into();
+            spec["volumeClaimTemplates"] = claims(definition);
+            "StatefulSet"
+        }
+    };
+    object("apps/v1", kind, name, json!({"spec": spec}))
 }
 
 /// Where a node takes only one of its Pods, an old one has to go before a new one can come.
@@ -80,13 +87,14 @@ fn claims(definition: &Definition) -> Value {
     claims.collect::<BTreeMap<_, _>>().into_values().collect()
 }
 
-fn job(definition: &Definition, single: &Unit, start_image: &str) -> Value {
+fn job(definition: &Definition, single: &ContainerSpec, start_image: &str) -> Value {
     let name = job_name(&definition.name, &single.workflow.name);
     let mut pod = pod::spec(definition, &[single], start_image);
-    (pod["restartPolicy"], pod["serviceAccountName"]) = ("Never".into(), access::account_of_jobs(definition).into());
+    pod["restartPolicy"] = "Never".into();
+    pod["serviceAccountName"] = access::account_of_jobs(definition).into();
     let spec = json!({
         "backoffLimit": single.commands.iter().find_map(|command| command.retries).unwrap_or(DEFAULT_RETRIES),
-        "ttlSecondsAfterFinished": KEPT_SECONDS,
+        "ttlSecondsAfterFinished": FINISHED_JOB_TTL_SECONDS,
         // Otherwise a second Pod would start while an evicted one is still at work.
         "podReplacementPolicy": "Failed",
         "template": {"metadata": {"labels": {COMMAND_LABEL: name}}, "spec": pod},
@@ -99,7 +107,7 @@ fn job(definition: &Definition, single: &Unit, start_image: &str) -> Value {
     )
 }
 
-/// It has to fit a label.
+/// Returns the Job's name, which is also used as a label value and so must fit in 63 characters.
 fn job_name(definition: &str, command: &str) -> String {
     let whole = format!("{definition}-{command}");
     match to_label(&whole) {

@@ -3,16 +3,17 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use super::sealed::{EncryptedFile, Format};
-use crate::{MAX_RENDER_MEMORY, RENDER_DEADLINE};
+use super::encrypted_file::{EncryptedFile, Format};
+use crate::{MAX_RENDER_MEMORY_BYTES, RENDER_TIMEOUT};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact::MASK;
 use towpath_core::yaml::normalise;
 use towpath_io::process::Program;
 use towpath_io::threads::blocking;
 
-const NO_KEY: i32 = 128;
-const VAULTS: &str = "SOPS_HC_VAULT_ALLOWLIST";
+/// The exit code with which `sops` says that none of its keys decrypts the file.
+const NO_KEY_EXIT_CODE: i32 = 128;
+const VAULT_ALLOWLIST_VARIABLE: &str = "SOPS_HC_VAULT_ALLOWLIST";
 
 /// What may decrypt a project's SOPS files.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,9 +27,10 @@ pub enum Keys {
 }
 
 /// Why a file stays encrypted.
-pub enum Refusal {
+pub enum DecryptError {
     /// Someone who has the key, and `sops`, could read it.
     Locked(Problem),
+    /// The file is invalid, so no key would help.
     Damaged(Problem),
 }
 
@@ -58,31 +60,31 @@ fn read_identities(path: &Path) -> Result<String> {
     if keys.is_empty() { Err(unusable("it holds no age key".to_owned())) } else { Ok(keys.join("\n")) }
 }
 
-/// The plain text passes through pipes alone.
-pub async fn decrypt(file: &EncryptedFile, identities: Option<&str>) -> Result<Vec<u8>, Refusal> {
+/// Runs `sops` on the file. The plain text passes only through pipes, and is not written to disk.
+pub async fn decrypt(file: &EncryptedFile, identities: Option<&str>) -> Result<Vec<u8>, DecryptError> {
     let program = match identities {
         Some(keys) => {
-            let input = file.for_age_alone().map_err(Refusal::Damaged)?;
-            Program::isolated("sops", RENDER_DEADLINE).await.env("SOPS_AGE_KEY", keys).input(input)
+            let input = file.for_age_alone().map_err(DecryptError::Damaged)?;
+            Program::isolated("sops", RENDER_TIMEOUT).await.env("SOPS_AGE_KEY", keys).input(input)
         }
         None => {
             // A file names its Vault, and would be sent this process's token.
-            let vaults = env::var_os(VAULTS).or(env::var_os("VAULT_ADDR")).unwrap_or("none".into());
-            Program::new("sops", RENDER_DEADLINE).env(VAULTS, vaults).input(file.text.as_str())
+            let vaults = env::var_os(VAULT_ALLOWLIST_VARIABLE).or(env::var_os("VAULT_ADDR")).unwrap_or("none".into());
+            Program::new("sops", RENDER_TIMEOUT).env(VAULT_ALLOWLIST_VARIABLE, vaults).input(file.text.as_str())
         }
     };
     let format = file.format.name();
-    let program = program.with_memory(MAX_RENDER_MEMORY).args(["--config", "/dev/null", "--decrypt"]);
+    let program = program.with_memory(MAX_RENDER_MEMORY_BYTES).args(["--config", "/dev/null", "--decrypt"]);
     let program = program.args(["--input-type", format, "--output-type", format, "/dev/stdin"]);
-    let ended = program.run_to_any_end().await.map_err(Refusal::Locked)?;
+    let ended = program.run_to_any_end().await.map_err(DecryptError::Locked)?;
     match ended.status.code() {
         Some(0) if identities.is_some() && file.format == Format::Yaml => {
             Ok(ended.output.strip_prefix(b"{}\n---\n").unwrap_or(&ended.output).to_vec())
         }
         Some(0) => Ok(ended.output),
-        Some(NO_KEY) => Err(Refusal::Locked(no_key(&ended.errors, identities.is_some()))),
-        // Its own words would quote values, or hashes of them.
-        _ => Err(Refusal::Damaged(
+        Some(NO_KEY_EXIT_CODE) => Err(DecryptError::Locked(no_key(&ended.errors, identities.is_some()))),
+        // The error that `sops` prints would quote values, or hashes of them.
+        _ => Err(DecryptError::Damaged(
             Problem::new("it was changed after it was encrypted, or names no key that Towpath may use")
                 .hint("`sops decrypt` on it says more; restore it, and change it only with `sops edit`"),
         )),

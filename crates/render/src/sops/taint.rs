@@ -4,17 +4,17 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde_json::{Value, json};
 
-use super::reading::{STAND_IN, UNKNOWN_KIND};
+use super::replacements::{STAND_IN, UNKNOWN_KIND};
 use crate::{Declared, Rendered, generated};
 use towpath_core::object::{Object, ObjectId, each_string};
 use towpath_core::problem::Problem;
 use towpath_core::redact::{MASKED_FIELDS, masked_fields};
 
-/// More would crowd the annotation, so whole sections are masked instead.
+/// More fields than this would make the annotation too large, so whole sections are masked instead.
 const MAX_FIELDS: usize = 200;
 
-/// Names the fields that differ from `shadow` on each object, where a plan finds them even after the value has
-/// left Git.
+/// Annotates each object with the fields that differ in `shadow`, the render with stand-ins. The annotation lets a
+/// plan mask those fields even after the value has left Git.
 pub fn mark(real: &mut Rendered, shadow: Option<&Rendered>) {
     let in_order: Vec<&Declared> = shadow.into_iter().flat_map(Rendered::all).collect();
     let by_id: HashMap<ObjectId, &Declared> = in_order.iter().map(|object| (object.value.id(), *object)).collect();
@@ -24,9 +24,9 @@ pub fn mark(real: &mut Rendered, shadow: Option<&Rendered>) {
         let neighbour = in_order.get(index).filter(|other| is_aligned && other.value["kind"] == object.value["kind"]);
         let mut fields = object.generated.clone();
         let counterpart = by_id.get(&object.value.id()).or(neighbour);
-        counterpart
-            .iter()
-            .for_each(|other| generated::differences(&object.value, &other.value, String::new(), &mut fields));
+        if let Some(other) = counterpart {
+            generated::differences(&object.value, &other.value, String::new(), &mut fields);
+        }
         let is_vague = |field: &String| matches!(field.as_str(), "" | "/metadata");
         if counterpart.is_none() || fields.len() > MAX_FIELDS || fields.iter().any(is_vague) {
             fields = sections(&object.value);
@@ -51,11 +51,15 @@ fn sections(object: &Value) -> Vec<String> {
     own.chain(metadata.map(str::to_owned)).collect()
 }
 
-/// A message that the stand-ins also cause holds no secret. Any other could hold one in a form that no mask foresees.
+/// Hides each message that might quote a secret. A message that the render with stand-ins also gave holds none. Any
+/// other could hold one in a form that cannot be masked.
 pub fn safe_problems(real: Vec<Problem>, shadow: &[Problem]) -> Vec<Problem> {
     let safe = |mut problem: Problem| {
-        problem.location.iter_mut().for_each(|place| (place.source, place.column) = (None, None));
-        if shadow.iter().any(|other| (&other.message, &other.hint) == (&problem.message, &problem.hint)) {
+        if let Some(location) = &mut problem.location {
+            location.source = None;
+            location.column = None;
+        }
+        if shadow.iter().any(|other| other.message == problem.message && other.hint == problem.hint) {
             return problem;
         }
         let message = "it does not render with its decrypted values, and the reason is not shown, as it may quote them";
@@ -72,7 +76,7 @@ pub fn safe_problems(real: Vec<Problem>, shadow: &[Problem]) -> Vec<Problem> {
 
 /// Adds a label that no cluster takes, so that nobody who pipes `render` to kubectl replaces a password by its
 /// stand-in.
-pub fn spoil(rendered: &mut Rendered) {
+pub fn prevent_apply(rendered: &mut Rendered) {
     let holds_one = |text: &str| {
         text.split(STAND_IN)
             .skip(1)

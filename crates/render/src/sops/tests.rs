@@ -1,4 +1,4 @@
-//! The keys of one project, which no command line sets.
+//! Tests decryption with a project's own key, which only a server's configuration can set.
 
 use std::fs;
 use std::net::TcpListener;
@@ -21,12 +21,14 @@ fn run(folder: &Path, line: &str) -> String {
 #[tokio::test]
 async fn a_project_has_its_own_age_key_and_reaches_no_service_that_a_file_names() {
     let folder = tempfile::tempdir().unwrap();
-    let (root, source) = (folder.path(), ".keptn/services/web/kustomize");
+    let root = folder.path();
+    let source = ".keptn/services/web/kustomize";
     let write = |path: &str, text: &str| {
         fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
         fs::write(root.join(path), text).unwrap();
     };
-    ["ours", "theirs"].iter().for_each(|key| _ = run(root, &format!("age-keygen -o {key}")));
+    run(root, "age-keygen -o ours");
+    run(root, "age-keygen -o theirs");
     let recipient = run(root, "age-keygen -y ours");
     write("ours", &format!("\u{feff}{}", fs::read_to_string(root.join("ours")).unwrap().replace('\n', "\r\n")));
     write(

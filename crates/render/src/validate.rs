@@ -10,16 +10,17 @@ use towpath_core::wording::suggest;
 use towpath_git::is_lfs_pointer;
 
 /// A longer value is no Git LFS pointer, even in base64, and is not worth decoding.
-const MAX_ENCODED_POINTER: usize = 2048;
+const MAX_LFS_POINTER_BYTES: usize = 2048;
 
-/// With the keys that lead to it.
-type Mistake = (Vec<&'static str>, Problem);
+/// A problem in a document, with the keys that lead to the offending value.
+type FieldProblem = (Vec<&'static str>, Problem);
 
-fn fail(path: &[&'static str], message: impl Into<String>, hint: &str) -> Result<(), Mistake> {
+fn fail(path: &[&'static str], message: impl Into<String>, hint: &str) -> Result<(), FieldProblem> {
     Err((path.to_vec(), Problem::new(message).hint(hint)))
 }
 
-pub fn accept(value: &mut Value) -> Result<(), Mistake> {
+/// Checks the object, and removes the fields that the API server owns.
+pub fn accept(value: &mut Value) -> Result<(), FieldProblem> {
     check_identity(value)?;
     let id = value.id();
     for section in ["labels", "annotations"] {
@@ -45,7 +46,7 @@ pub fn accept(value: &mut Value) -> Result<(), Mistake> {
 }
 
 /// A hook with a `generateName` gets a fixed name here, by which it is recognised while it runs.
-fn check_identity(value: &mut Value) -> Result<(), Mistake> {
+fn check_identity(value: &mut Value) -> Result<(), FieldProblem> {
     if value.api_version().starts_with("kustomize.config.k8s.io/") {
         let hint = "name the service's folder kustomize/ to have it built";
         return fail(&["kind"], "a kustomization is not an object", hint);
@@ -70,8 +71,9 @@ fn check_identity(value: &mut Value) -> Result<(), Mistake> {
     Ok(())
 }
 
-fn check_metadata(value: &mut Value, id: &ObjectId, section: &'static str) -> Result<(), Mistake> {
-    let (pointer, path) = (format!("/metadata/{section}"), ["metadata", section]);
+fn check_metadata(value: &mut Value, id: &ObjectId, section: &'static str) -> Result<(), FieldProblem> {
+    let pointer = format!("/metadata/{section}");
+    let path = ["metadata", section];
     if !matches!(value.at(&pointer), Value::Null | Value::Object(_)) {
         return fail(&path, format!("the {section} of {id} are not a map"), "write `key: value` lines");
     }
@@ -87,8 +89,8 @@ fn check_metadata(value: &mut Value, id: &ObjectId, section: &'static str) -> Re
     }
 }
 
-/// The server would quote what is wrong with a Secret, in a form that no mask foresees.
-fn check_secret(value: &Value, id: &ObjectId) -> Result<(), Mistake> {
+/// Checks a Secret's data here, because the API server would quote a bad value in a form that cannot be masked.
+fn check_secret(value: &Value, id: &ObjectId) -> Result<(), FieldProblem> {
     for section in ["data", "stringData"] {
         if !matches!(value[section], Value::Null | Value::Object(_)) {
             let hint = "write `key: value` lines, with a space after the colon";
@@ -102,10 +104,10 @@ fn check_secret(value: &Value, id: &ObjectId) -> Result<(), Mistake> {
 }
 
 /// The repository's own files are checked as they are read. These come from a packed chart or a remote base.
-fn refuse_lfs_pointers(value: &Value, id: &ObjectId) -> Result<(), Mistake> {
+fn refuse_lfs_pointers(value: &Value, id: &ObjectId) -> Result<(), FieldProblem> {
     for section in ["data", "binaryData", "stringData"] {
         for (key, text) in value[section].entries("") {
-            let Some(text) = text.as_str().filter(|text| text.len() < MAX_ENCODED_POINTER) else { continue };
+            let Some(text) = text.as_str().filter(|text| text.len() < MAX_LFS_POINTER_BYTES) else { continue };
             let decoded = decoded_text(text).unwrap_or_default();
             if is_lfs_pointer(text.as_bytes()) || is_lfs_pointer(decoded.as_bytes()) {
                 let hint = "use a chart or a base that holds the file itself";
@@ -120,7 +122,7 @@ fn first_not_text(map: &Value) -> Option<&String> {
     map.entries("").find(|(_, found)| !found.is_string() && !found.is_null()).map(|(key, _)| key)
 }
 
-/// A misspelt `prune: never` would cost the object, so nothing unknown passes.
+/// Refuses unknown `towpath.dev/` annotations and values. A misspelt `prune: never` would get the object deleted.
 fn check_annotations(value: &Value) -> Result<()> {
     let known = ["wave", "hook", "prune", "ignore", "recreate", "revision", "masked"];
     for (key, text) in value.entries("/metadata/annotations") {

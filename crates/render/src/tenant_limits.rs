@@ -12,14 +12,13 @@ use towpath_kube::tenant::{POD_SECURITY_LABEL, STATE_STORE_ANNOTATION, Tenant};
 
 const MAX_PROBLEMS: usize = 20;
 
-/// Before anything is fetched.
+/// Refuses inputs that the tenant may not use. This runs before any chart or remote base is fetched.
 pub fn check_inputs(tenant: &Tenant, inputs: &Inputs) -> Result<()> {
-    let own_layers = inputs
-        .overrides
-        .iter()
-        .flatten()
-        .chain(inputs.patches.iter().filter(|patch| !patch.is_shared).map(|patch| &patch.file));
-    if let Some(file) = own_layers.into_iter().next().filter(|_| inputs.source.is_infrastructure()) {
+    let own_patches = inputs.patches.iter().filter(|patch| !patch.is_shared).map(|patch| &patch.file);
+    let mut own_files = inputs.overrides.iter().flatten().chain(own_patches);
+    if inputs.source.is_infrastructure()
+        && let Some(file) = own_files.next()
+    {
         let problem = Problem::new(
             "only a trusted project may add to or patch what Towpath makes of Terraform or of script targets",
         );
@@ -37,7 +36,7 @@ pub fn check_inputs(tenant: &Tenant, inputs: &Inputs) -> Result<()> {
         Source::Claim { selector, settings_file, .. } => {
             tenant.check_claim(selector).map_err(|problem| problem.in_file(settings_file))
         }
-        // Its class could serve another project's claim.
+        // A tenant's cluster class could serve another project's claim.
         Source::Pools(_) => Err(Problem::new("only a trusted project may declare pools")
             .in_file(&format!("{CONFIG_FOLDER}/cluster-classes"))
             .hint("ask the server's operator for one")),
@@ -45,7 +44,7 @@ pub fn check_inputs(tenant: &Tenant, inputs: &Inputs) -> Result<()> {
     }
 }
 
-/// For a cluster that the tenant shares.
+/// Refuses the objects that the tenant may not write to a shared cluster, and sets the metadata that it must have.
 pub fn enforce(
     tenant: &Tenant,
     inputs: &Inputs,
@@ -64,24 +63,11 @@ pub fn enforce(
         if discovery.is_namespaced(&id.kind) == Some(false) {
             id.namespace.clear();
         }
-        let sets_security =
-            |key: &String| key.starts_with("pod-security.kubernetes.io/") || key.starts_with("scheduler.alpha.");
+
         if id.kind.is_terraform_state() {
             object.set_metadata("annotations", STATE_STORE_ANNOTATION, &tenant.project);
         } else if id.kind.is_namespace() {
-            let is_stricter = object.label(POD_SECURITY_LABEL) == Some("restricted");
-            for section in ["labels", "annotations"] {
-                object["metadata"]
-                    .get_mut(section)
-                    .and_then(Value::as_object_mut)
-                    .into_iter()
-                    .for_each(|keys| keys.retain(|key, _| !sets_security(key)));
-            }
-            object.set_metadata(
-                "labels",
-                POD_SECURITY_LABEL,
-                if is_stricter { "restricted" } else { &tenant.pod_security },
-            );
+            set_pod_security(object, tenant);
         }
         match id.kind.group.as_str() {
             _ if is_generated && tenant.owns_in_system(&id) && !matches!(inputs.source, Source::Terraform(_)) => Ok(()),
@@ -93,4 +79,18 @@ pub fn enforce(
     let problems = rendered.all_mut().filter_map(|object| Some(check(&mut object.value).err()?.at(object.location())));
     let problems: Vec<Problem> = problems.take(MAX_PROBLEMS).collect();
     if problems.is_empty() { Ok(()) } else { Err(problems) }
+}
+
+/// Replaces a Namespace's own security and scheduling settings with the operator's. A tenant may choose `restricted`.
+fn set_pod_security(namespace: &mut Value, tenant: &Tenant) {
+    let is_restricted = namespace.label(POD_SECURITY_LABEL) == Some("restricted");
+    for section in ["labels", "annotations"] {
+        if let Some(Value::Object(entries)) = namespace["metadata"].get_mut(section) {
+            entries.retain(|key, _| {
+                !key.starts_with("pod-security.kubernetes.io/") && !key.starts_with("scheduler.alpha.")
+            });
+        }
+    }
+    let level = if is_restricted { "restricted" } else { &tenant.pod_security };
+    namespace.set_metadata("labels", POD_SECURITY_LABEL, level);
 }

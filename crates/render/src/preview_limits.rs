@@ -10,6 +10,7 @@ use towpath_kube::Discovery;
 
 const MAX_PROBLEMS: usize = 20;
 
+/// Refuses objects that reach outside the preview's namespace, and drops routes for another stage's hosts.
 /// A kind that the cluster does not serve is refused too, since its scope is unknown.
 pub fn enforce(
     fence: PreviewLimits,
@@ -17,7 +18,7 @@ pub fn enforce(
     discovery: &Discovery,
     rendered: &mut Rendered,
 ) -> Result<(), Vec<Problem>> {
-    let trespass = |object: &Declared| {
+    let violation = |object: &Declared| {
         let id = object.value.id();
         let why = match discovery.is_namespaced(&id.kind) {
             _ if id.kind.group == "towpath.dev" => "is one of Towpath's own kinds",
@@ -34,7 +35,7 @@ pub fn enforce(
                 .hint("leave the service out of `previews.services`, or give previews a claim"),
         )
     };
-    for route in rendered.objects.extract_if(.., |object| takes_others_requests(object, fence)) {
+    for route in rendered.objects.extract_if(.., |object| competes_for_host(object, fence)) {
         let problem =
             Problem::warning(format!("{} is left out, since it would take another stage's requests", route.value.id()));
         rendered
@@ -44,16 +45,17 @@ pub fn enforce(
     if matches!(inputs.source, Source::Stage { .. }) {
         // These come from the base branch, and are written for the stage that the preview is like.
         let own = ObjectId::namespace(&inputs.namespace);
-        rendered.objects.retain(|object| object.value.id() == own || trespass(object).is_none());
-        rendered.actions.retain(|action| trespass(&action.object).is_none());
+        rendered.objects.retain(|object| object.value.id() == own || violation(object).is_none());
+        rendered.actions.retain(|action| violation(&action.object).is_none());
         return Ok(());
     }
-    let problems: Vec<Problem> = rendered.all().filter_map(trespass).take(MAX_PROBLEMS).collect();
+    let problems: Vec<Problem> = rendered.all().filter_map(violation).take(MAX_PROBLEMS).collect();
 
     if problems.is_empty() { Ok(()) } else { Err(problems) }
 }
 
-/// Towpath may grant what the author of a pull request may not, such as the right to lift the namespace's limits.
+/// Returns whether a Role or RoleBinding grants too much for a preview. Towpath can grant rights that the author of a
+/// pull request does not have, such as the right to lift the namespace's limits.
 fn grants_too_much(object: &Value) -> bool {
     let names =
         |rule: &Value, key: &str, words: &[&str]| rule.items(key).iter().any(|word| words.contains(&word.text("")));
@@ -73,8 +75,9 @@ fn grants_too_much(object: &Value) -> bool {
 }
 
 /// A copy of another stage's Ingress or route would compete with it for its host.
-fn takes_others_requests(object: &Declared, fence: PreviewLimits) -> bool {
-    let (object, number) = (&object.value, fence.pull_request.to_string());
+fn competes_for_host(object: &Declared, fence: PreviewLimits) -> bool {
+    let object = &object.value;
+    let number = fence.pull_request.to_string();
     let hosts: Vec<&str> = match object.group_kind().pair() {
         ("networking.k8s.io", "Ingress") => object.items("/spec/rules").iter().map(|rule| rule.text("/host")).collect(),
         ("gateway.networking.k8s.io", "HTTPRoute" | "GRPCRoute" | "TLSRoute") => {

@@ -4,34 +4,34 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde_json::{Value, json};
 
-use super::sealed::EncryptedFile;
+use super::encrypted_file::EncryptedFile;
 use towpath_config::{SourceFile, encrypted, to_label};
 use towpath_core::digest::Digest;
 use towpath_core::object::{Object, each_string};
 use towpath_crds::API_VERSION;
 use towpath_git::Blob;
 
-/// A stand-in is this and seven digits of a hash, which makes a valid name and valid Base64.
+/// A stand-in is this prefix and seven digits of a hash, which makes both a valid name and valid Base64.
 pub const STAND_IN: &str = "encrypted";
 /// The kind that stands in for an object whose own kind or name cannot be read.
 pub const UNKNOWN_KIND: &str = "Undecrypted";
 
-pub struct Plain {
+pub struct Plaintext {
     pub bytes: Vec<u8>,
-    /// Each beside the sealed one of the same index.
+    /// Each document corresponds to the encrypted document at the same index.
     pub documents: Vec<Value>,
 }
 
 #[derive(Clone, Default)]
-pub struct Reading {
-    /// By the digest of the encrypted file.
+pub struct Replacements {
+    /// The replacement for each encrypted file, by that file's digest.
     files: HashMap<Digest, Blob>,
-    /// By ciphertext, which is what the layered values hold.
+    /// The replacement for each encrypted value, by its ciphertext, which is what merged values hold.
     values: HashMap<String, Value>,
     texts: BTreeSet<String>,
 }
 
-impl Reading {
+impl Replacements {
     pub fn file(&self, file: &SourceFile) -> SourceFile {
         let blob = self.files.get(&file.blob.digest).unwrap_or(&file.blob).clone();
         SourceFile { path: file.path.clone(), blob }
@@ -50,7 +50,7 @@ impl Reading {
     }
 
     /// Whether a value got into the object without being replaced.
-    pub(super) fn has_missed(&self, object: &Value) -> bool {
+    pub(super) fn has_ciphertext_in(&self, object: &Value) -> bool {
         let text = object.to_string();
         let mut ciphertexts =
             text.match_indices(encrypted::OPENING).filter_map(|(at, _)| text[at..].split_inclusive(']').next());
@@ -62,13 +62,15 @@ impl Reading {
         self.texts.iter().cloned().collect()
     }
 
-    pub(super) fn add_plain(&mut self, digest: Digest, sealed: &EncryptedFile, plain: &Plain) {
+    pub(super) fn add_plain(&mut self, digest: Digest, sealed: &EncryptedFile, plain: &Plaintext) {
         self.files.insert(digest, Blob::new(&plain.bytes));
         for (sealed, plain) in sealed.documents.iter().zip(&plain.documents) {
             self.add_values(sealed, plain);
             replace(&mut with_identity(sealed, plain), plain, &mut |_, value| {
                 let text = value.to_text();
-                self.texts.extend(text.lines().chain([&*text]).filter(|_| !value.is_boolean()).map(str::to_owned));
+                if !value.is_boolean() {
+                    self.texts.extend(text.lines().chain([&*text]).map(str::to_owned));
+                }
                 Value::Null
             });
         }
@@ -81,12 +83,13 @@ impl Reading {
         });
     }
 
-    /// With the plain text at hand, the stand-ins keep what makes the same objects come out.
+    /// Replaces the file's encrypted values with stand-ins. If the plain text is known, kinds, names and booleans keep
+    /// their real values, so that the same objects are rendered.
     pub(super) fn add_stand_ins(
         &mut self,
         digest: Digest,
         sealed: &EncryptedFile,
-        plain: Option<&Plain>,
+        plain: Option<&Plaintext>,
         is_patch: bool,
     ) {
         let mut documents = Vec::new();
@@ -95,9 +98,10 @@ impl Reading {
             self.add_values(original, plain);
             let mut document = with_identity(original, plain);
             let mut is_unknown = false;
-            for pointer in ["/apiVersion", "/kind", "/metadata/name", "/target"].iter().filter(|_| is_object(original))
-            {
-                each_string(document.at(pointer), &mut |text| is_unknown |= encrypted::is_ciphertext(text));
+            if is_object(original) {
+                for pointer in ["/apiVersion", "/kind", "/metadata/name", "/target"] {
+                    each_string(document.at(pointer), &mut |text| is_unknown |= encrypted::is_ciphertext(text));
+                }
             }
             replace(&mut document, plain, &mut |ciphertext, value| {
                 let stand_in = stand_in(ciphertext, value);
@@ -107,9 +111,14 @@ impl Reading {
             if is_unknown {
                 let file = to_label(sealed.path.rsplit('/').next().unwrap_or(""));
                 let name = format!("{file}-{}", Digest::of(format!("{} {index}", sealed.path)).short(6));
-                document = json!({"apiVersion": API_VERSION, "kind": UNKNOWN_KIND, "metadata": {"name": name}, "of": document});
+                let metadata = json!({"name": name});
+                document =
+                    json!({"apiVersion": API_VERSION, "kind": UNKNOWN_KIND, "metadata": metadata, "of": document});
             }
-            documents.extend((!is_unknown || !is_patch).then_some(document));
+            // A patch whose target is still encrypted cannot be applied.
+            if !(is_unknown && is_patch) {
+                documents.push(document);
+            }
         }
         self.files.insert(digest, Blob::new(sealed.format.text(&documents).as_bytes()));
     }
@@ -121,7 +130,8 @@ fn is_object(document: &Value) -> bool {
     has(["kind", "metadata"]) || has(["apiVersion", "kind"]) || has(["target", "patch"])
 }
 
-/// SOPS encrypts even a manifest's kind and name unless told otherwise, and no plan could do without those.
+/// Returns the encrypted document with the fields that identify it taken from `plain`. SOPS encrypts even a manifest's
+/// kind and name unless told otherwise, and a plan needs those.
 fn with_identity(sealed: &Value, plain: &Value) -> Value {
     let mut document = sealed.clone();
     if !is_object(sealed) {
@@ -135,27 +145,39 @@ fn with_identity(sealed: &Value, plain: &Value) -> Value {
     let own = ["/apiVersion", "/kind", "/type", "/target"].map(str::to_owned);
     let metadata = ["name", "generateName", "namespace", "labels"].map(|key| format!("/metadata/{key}"));
     for pointer in own.into_iter().chain(metadata).chain(directives) {
-        if let Some((place, value)) = document.pointer_mut(&pointer).zip(plain.pointer(&pointer)) {
+        if let Some(place) = document.pointer_mut(&pointer)
+            && let Some(value) = plain.pointer(&pointer)
+        {
             *place = value.clone();
         }
     }
     if let Some(Value::Array(items)) = document.get_mut("items") {
-        items.iter_mut().zip(plain.items("/items")).for_each(|(item, plain)| *item = with_identity(item, plain));
+        for (item, plain) in items.iter_mut().zip(plain.items("/items")) {
+            *item = with_identity(item, plain);
+        }
     }
     document
 }
 
-/// `by` gets each ciphertext, and what `plain` has in its place.
+/// Replaces each ciphertext with the result of `by`, which gets the ciphertext and what `plain` has in its place.
 fn replace(sealed: &mut Value, plain: &Value, by: &mut impl FnMut(&str, &Value) -> Value) {
     match sealed {
         Value::String(text) if encrypted::is_ciphertext(text) => *sealed = by(text, plain),
-        Value::Array(items) => items.iter_mut().enumerate().for_each(|(index, item)| replace(item, &plain[index], by)),
-        Value::Object(map) => map.iter_mut().for_each(|(key, item)| replace(item, &plain[key], by)),
+        Value::Array(items) => {
+            for (index, item) in items.iter_mut().enumerate() {
+                replace(item, &plain[index], by);
+            }
+        }
+        Value::Object(map) => {
+            for (key, item) in map {
+                replace(item, &plain[key], by);
+            }
+        }
         _ => {}
     }
 }
 
-/// Of the same type, and unlike the value. A boolean stays, since another would render other objects altogether.
+/// Returns a different value of the same type. A boolean is kept, since the opposite would render other objects.
 fn stand_in(ciphertext: &str, plain: &Value) -> Value {
     match ciphertext.rsplit_once(",type:").map_or("", |(_, kind)| kind) {
         "bool]" => plain.as_bool().unwrap_or(false).into(),

@@ -84,15 +84,22 @@ pub struct EncryptedFile {
 }
 
 impl EncryptedFile {
-    /// `None` for a file that only mentions or embeds ciphertext.
+    /// Parses a SOPS file. Returns `None` for a file that only mentions or embeds ciphertext.
     pub fn read(source: &SourceFile) -> Result<Option<Self>> {
-        let (path, file) = (source.path.clone(), source.text()?);
+        let path = source.path.clone();
+        let file = source.text()?;
         let text = String::from_utf8_lossy(&source.clone().normalised().blob.bytes).into_owned();
         let is_document = towpath_config::is_document(&path);
         if !is_document && text.lines().any(|line| line.starts_with("sops_mac=")) {
             let own: Value = variables(&text).filter(|(key, _)| !key.starts_with("sops_")).collect();
-            let (documents, metadata, order) = (vec![own], Value::Null, Vec::new());
-            return Ok(Some(Self { path, format: Format::Dotenv, text, documents, metadata, order }));
+            return Ok(Some(Self {
+                path,
+                format: Format::Dotenv,
+                text,
+                documents: vec![own],
+                metadata: Value::Null,
+                order: Vec::new(),
+            }));
         }
         if text.lines().any(|line| line == "[sops]") {
             return Err(Problem::new("Towpath does not decrypt SOPS's INI format")
@@ -117,17 +124,22 @@ impl EncryptedFile {
         let metadata = metadata["sops"].clone();
         let keys = nodes.first().into_iter().flat_map(Node::entries).filter_map(|(key, _)| key.as_typed());
         let order: Vec<String> = keys.map(str::to_owned).collect();
-        let format = match text.trim_start().starts_with('{') {
-            true if !is_document && order == ["data", "sops"] => Format::Binary,
-            true => Format::Json,
-            false => Format::Yaml,
+        let format = if !text.trim_start().starts_with('{') {
+            Format::Yaml
+        } else if !is_document && order == ["data", "sops"] {
+            Format::Binary
+        } else {
+            Format::Json
         };
-        documents.iter_mut().for_each(encrypted::strip_metadata);
+        for document in &mut documents {
+            encrypted::strip_metadata(document);
+        }
         Ok(Some(Self { path, format, text, documents, metadata, order }))
     }
 
-    /// With metadata that names its age keys and no others. It is written anew, not filtered, so that nothing which
-    /// SOPS parses otherwise than Towpath can bring a key service back. YAML gets it as an extra first document.
+    /// Returns the file with metadata that names its age keys and no other keys. The metadata is written anew, and not
+    /// filtered, so that text which SOPS parses differently from Towpath cannot bring a key service back. A YAML file
+    /// gets the metadata as an extra first document.
     pub fn for_age_alone(&self) -> Result<String> {
         let age = |holder: &Value| -> Value {
             let key = |key: &Value| json!({"recipient": key.text("/recipient"), "enc": key.text("/enc")});
