@@ -1,4 +1,4 @@
-//! `approve`, `reject` and `sequence`.
+//! The `approve`, `reject` and `sequence` commands, which control delivery runs through a server.
 
 use clap::{ArgGroup, Args, Subcommand};
 
@@ -65,11 +65,12 @@ pub struct Choice {
 
 impl Decision {
     pub async fn run(self, approved: bool, global: &Global) -> Outcome {
-        let (client, Self { service, version, stage, reason, .. }) = (self.server.connect().await?, self);
+        let client = self.server.connect().await?;
+        let Self { service, version, stage, reason, .. } = self;
         let affected =
             client.call(&Decide { project: client.project.clone(), service, version, stage, approved, reason }).await?;
         report(if approved { "Approved" } else { "Rejected" }, &affected, global);
-        Ok(Exit::unless(affected.runs.iter().any(|run| run.state == RunState::Aborted)))
+        Ok(Exit::failure_if(affected.runs.iter().any(|run| run.state == RunState::Aborted)))
     }
 }
 
@@ -80,19 +81,23 @@ impl Sequence {
             Self::Resume(choice) => (Control::Resume, "Resumed", choice),
             Self::Abort(choice) => (Control::Abort, "Aborted", choice),
         };
-        let (client, Choice { id, service, version, stage, reason, .. }) = (choice.server.connect().await?, choice);
+        let client = choice.server.connect().await?;
+        let Choice { id, service, version, stage, reason, .. } = choice;
         let request = ControlRuns { project: client.project.clone(), action, id, service, version, stage, reason };
         Ok(report(done, &client.call(&request).await?, global))
     }
 }
 
 fn report(done: &str, affected: &Affected, global: &Global) -> Exit {
-    match global.is_json() {
-        true => output::json(affected),
-        false => affected.runs.iter().for_each(|run| output::line(format!("{done} {}", runs::one_line(run)))),
+    if global.is_json() {
+        output::json(affected);
+        return Exit::Success;
     }
-    if !global.is_json() {
-        affected.notes.iter().for_each(|note| output::line(output::paint(output::YELLOW, note)));
+    for run in &affected.runs {
+        output::line(format!("{done} {}", runs::one_line(run)));
+    }
+    for note in &affected.notes {
+        output::line(output::paint(output::YELLOW, note));
     }
     Exit::Success
 }

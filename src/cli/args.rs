@@ -64,18 +64,18 @@ impl Global {
     pub async fn prepare(
         &self,
         repository: &Repository,
-        narrow: &Narrow,
+        filter: &ScopeFlags,
         runner: &Runner,
         listener: Listener,
     ) -> Result<(Context, Arc<Project>), Vec<Problem>> {
-        let (project, home) = tokio::join!(repository.load(narrow), self.home());
+        let (project, home) = tokio::join!(repository.load(filter), self.home());
         let project = project?;
         Ok((self.context(home?, runner, listener), project))
     }
 
     pub fn context(&self, home: Arc<Cluster>, runner: &Runner, listener: Listener) -> Context {
-        let (renderer, terraform) =
-            (Arc::new(runner.renderer(&cache_folder())), runner.terraform(self.home_options(), &cache_folder()));
+        let renderer = Arc::new(runner.renderer(&cache_folder()));
+        let terraform = runner.terraform(self.home_options(), &cache_folder());
         let workflows = runner.workflows(&state_folder(), self.allow_exec_plugins);
         Context { home, renderer, listener, allow_exec_plugins: self.allow_exec_plugins, terraform, workflows }
     }
@@ -102,7 +102,10 @@ pub struct Signers {
 
 impl Signers {
     pub fn bind(&self, origin: Origin) -> Origin {
-        self.allowed_signers.iter().fold(origin, |origin, file| origin.requiring(file))
+        match &self.allowed_signers {
+            Some(file) => origin.requiring(file),
+            None => origin,
+        }
     }
 }
 
@@ -115,7 +118,10 @@ pub struct SigningKey {
 
 impl SigningKey {
     pub fn bind(&self, origin: Origin) -> Origin {
-        self.signing_key.iter().fold(origin, |origin, file| origin.signing_with(file))
+        match &self.signing_key {
+            Some(file) => origin.signing_with(file),
+            None => origin,
+        }
     }
 }
 
@@ -124,13 +130,13 @@ impl Repository {
         self.signers.bind(Origin::new(&self.repo, self.rev.as_deref(), &cache_folder()))
     }
 
-    pub async fn load(&self, narrow: &Narrow) -> Result<Arc<Project>, Vec<Problem>> {
-        narrow.accept(engine::load(&self.origin()).await?)
+    pub async fn load(&self, filter: &ScopeFlags) -> Result<Arc<Project>, Vec<Problem>> {
+        filter.accept(engine::load(&self.origin()).await?)
     }
 }
 
 #[derive(Args, Default)]
-pub struct Narrow {
+pub struct ScopeFlags {
     /// Only this project
     #[arg(long, value_name = "NAME")]
     pub project: Option<String>,
@@ -142,11 +148,12 @@ pub struct Narrow {
     pub service: Option<String>,
 }
 
-impl Narrow {
+impl ScopeFlags {
     pub fn to_project(project: Option<String>) -> Self {
         Self { project, ..Self::default() }
     }
 
+    /// Returns the project, unless `--project` names another one.
     pub fn accept(&self, project: Arc<Project>) -> Result<Arc<Project>, Vec<Problem>> {
         match self.project.as_ref().filter(|name| **name != project.name) {
             Some(name) => Err(Problem::new(format!("the repository's project is {}, not {name}", project.name))
@@ -183,13 +190,13 @@ pub struct Server {
 
 /// For a command that goes to the cluster unless it is told otherwise.
 #[derive(Args)]
-pub struct Through {
+pub struct OptionalServer {
     /// Ask this server, with your token and role, in place of the cluster; its history then names you
     #[arg(long, value_name = "URL")]
     server: Option<String>,
 }
 
-impl Through {
+impl OptionalServer {
     pub async fn connect(&self, project: &Option<String>) -> Result<Option<Client>, Vec<Problem>> {
         match &self.server {
             Some(url) => Server { server: Some(url.clone()), project: project.clone() }.connect().await.map(Some),
@@ -212,7 +219,7 @@ impl Server {
         Ok(state_folder().join("logins").join(Digest::of(self.url()?.as_str()).short(16)))
     }
 
-    /// With no project chosen.
+    /// Returns a client for requests that concern no particular project.
     pub async fn client(&self) -> Result<Client> {
         let token = variable("TOWPATH_TOKEN").or(tokio::fs::read_to_string(self.login_file()?).await.ok());
         Client::new(self.url()?, token, blocking(Author::of_user).await?.name).await
@@ -226,8 +233,9 @@ impl Server {
         self.server.is_some() || variable("TOWPATH_SERVER").is_some()
     }
 
-    /// For a command that works either way. In the config repository itself, only the flag asks for a server.
-    pub fn is_meant(&self, repository: &Repository) -> bool {
+    /// Decides whether a command that also works on a repository should use the server. Inside the config repository,
+    /// `TOWPATH_SERVER` is ignored, and only `--server` counts.
+    pub fn should_use_server(&self, repository: &Repository) -> bool {
         let has_shipyard =
             ["yaml", "yml"].iter().any(|ending| PathBuf::from(format!("{CONFIG_FOLDER}/shipyard.{ending}")).exists());
         self.server.is_some() || (variable("TOWPATH_SERVER").is_some() && repository.repo == "." && !has_shipyard)
@@ -236,7 +244,7 @@ impl Server {
     /// The repository, which must be the project's if one is named.
     pub async fn origin(&self, repository: &Repository) -> Result<Origin, Vec<Problem>> {
         if self.project.is_some() {
-            repository.load(&Narrow::to_project(self.project.clone())).await?;
+            repository.load(&ScopeFlags::to_project(self.project.clone())).await?;
         }
         Ok(repository.origin())
     }

@@ -1,4 +1,4 @@
-//! `backup` and `restore`.
+//! The `backup` and `restore` commands, which save and restore the history and Towpath's objects in the cluster.
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
@@ -66,7 +66,7 @@ enum Part {
     Cluster,
 }
 
-enum Place<'a> {
+enum HistoryLocation<'a> {
     Postgres(&'a str),
     Folder(&'a Path),
 }
@@ -76,9 +76,9 @@ impl Parts {
         self.only.is_none_or(|only| only == part)
     }
 
-    fn place(&self) -> Result<Place<'_>> {
+    fn history_location(&self) -> Result<HistoryLocation<'_>> {
         let url = self.database_url.as_deref().filter(|url| !url.is_empty());
-        url.map(Place::Postgres).or(self.data_dir.as_deref().map(Place::Folder)).ok_or_else(|| {
+        url.map(HistoryLocation::Postgres).or(self.data_dir.as_deref().map(HistoryLocation::Folder)).ok_or_else(|| {
             Problem::new("nothing says where the history is")
                 .hint("name the server's --data-dir or --database-url, or leave the history out with `--only cluster`")
         })
@@ -101,16 +101,21 @@ fn save(file: &Path, bytes: &[u8]) -> io::Result<()> {
 
 impl Backup {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (name, to_stdout) = (self.file.display().to_string(), is_stream(&self.file));
+        let name = self.file.display().to_string();
+        let to_stdout = is_stream(&self.file);
         if to_stdout && io::stdout().is_terminal() {
             return Err(Problem::new("a backup is not for a terminal").hint("name a file, or redirect stdout").into());
         }
-        let (mut writer, mut rows, mut counts) = (Writer::start(), None, None);
+        let mut writer = Writer::start();
+        let mut rows = None;
+        let mut counts = None;
         if self.parts.has(Part::History) {
-            let database = match self.parts.place()? {
-                Place::Postgres(url) => Database::as_it_is_at(url)?,
-                Place::Folder(folder) if folder.join(Database::FILE).is_file() => Database::as_it_is_in(folder)?,
-                Place::Folder(folder) => {
+            let database = match self.parts.history_location()? {
+                HistoryLocation::Postgres(url) => Database::as_it_is_at(url)?,
+                HistoryLocation::Folder(folder) if folder.join(Database::FILE).is_file() => {
+                    Database::as_it_is_in(folder)?
+                }
+                HistoryLocation::Folder(folder) => {
                     return Err(Problem::new(format!("there is no history.db in {}", folder.display()))
                         .hint("name the server's --data-dir, or its --database-url")
                         .into());
@@ -119,10 +124,12 @@ impl Backup {
             rows = Some(database.export(|piece| writer.history(piece)).await?);
         }
         if self.parts.has(Part::Cluster) {
-            let holdings = BackupObjects::read(&*global.home().await?).await?;
-            holdings.warnings().iter().for_each(output::problem);
-            counts = Some(holdings.counts());
-            writer.cluster(holdings);
+            let objects = BackupObjects::read(&*global.home().await?).await?;
+            for warning in objects.warnings() {
+                output::problem(&warning);
+            }
+            counts = Some(objects.counts());
+            writer.cluster(objects);
         }
         blocking(move || save(&self.file, &writer.finish()?)).await?.map_err(|error| {
             Problem::new(format!("cannot write {name}: {error}")).hint("name a file in a folder that has room")
@@ -133,23 +140,24 @@ impl Backup {
             counts.map(|(all, states)| format!("{} with {}", count(all, "object"), count(states, "Terraform state")));
         let saved = history.into_iter().chain(cluster).collect::<Vec<_>>().join(" and ");
         let (objects, states) = counts.unzip();
-        match (to_stdout, global.is_json()) {
-            (true, _) => output::aside(format!("Saved {saved}. Keep it secret.")),
-            (_, true) => {
-                output::json(&json!({"file": name, "rows": rows, "objects": objects, "terraformStates": states}))
-            }
-            _ => output::line(format!("Saved {saved} to {name}. Keep it secret.")),
+        if to_stdout {
+            output::stderr_line(format!("Saved {saved}. Keep it secret."));
+        } else if global.is_json() {
+            output::json(&json!({"file": name, "rows": rows, "objects": objects, "terraformStates": states}));
+        } else {
+            output::line(format!("Saved {saved} to {name}. Keep it secret."));
         }
         Ok(Exit::Success)
     }
 }
 
 fn load(file: &Path) -> Result<Contents> {
-    let read = match is_stream(file) {
-        true => Contents::read(io::stdin().lock()),
-        false => File::open(file)
+    let read = if is_stream(file) {
+        Contents::read(io::stdin().lock())
+    } else {
+        File::open(file)
             .map_err(|error| Problem::new(error.to_string()).hint("name a file that `towpath backup` wrote"))
-            .and_then(Contents::read),
+            .and_then(Contents::read)
     };
     read.map_err(|problem| problem.about(format_args!("cannot restore {}", file.display())))
 }
@@ -161,8 +169,8 @@ impl Restore {
             return Ok(Exit::Failure);
         };
         let Contents { header: Header { taken, release, .. }, history, cluster } = contents??;
-        let (history, cluster) =
-            (history.filter(|_| self.parts.has(Part::History)), cluster.filter(|_| self.parts.has(Part::Cluster)));
+        let history = if self.parts.has(Part::History) { history } else { None };
+        let cluster = if self.parts.has(Part::Cluster) { cluster } else { None };
         if history.is_none() && cluster.is_none() {
             return Err(Problem::new("the backup lacks that part").hint("drop --only, or use another backup").into());
         }
@@ -171,9 +179,12 @@ impl Restore {
         let projects =
             history.iter().flat_map(|dump| dump.projects()).chain(cluster.iter().flat_map(BackupObjects::projects));
         backup::refuse_if_served(&home, &projects.collect()).await?;
-        let (database, _folder) = match history.as_ref().map(|_| self.parts.place()).transpose()? {
-            Some(Place::Postgres(url)) => (Some(Database::as_it_is_at(url)?), None),
-            Some(Place::Folder(folder)) => (Some(Database::as_it_is_in(folder)?), Some(DataFolder::open(folder)?)),
+        let location = if history.is_some() { Some(self.parts.history_location()?) } else { None };
+        let (database, _folder) = match location {
+            Some(HistoryLocation::Postgres(url)) => (Some(Database::as_it_is_at(url)?), None),
+            Some(HistoryLocation::Folder(folder)) => {
+                (Some(Database::as_it_is_in(folder)?), Some(DataFolder::open(folder)?))
+            }
             None => (None, None),
         };
         let target = database.zip(history);
@@ -187,7 +198,9 @@ impl Restore {
             Some(saved) => backup::restore(&home, saved, &stop).await?,
             None => Restored::default(),
         };
-        warnings.iter().for_each(output::problem);
+        for warning in &warnings {
+            output::problem(warning);
+        }
         let mut disabled_tokens = 0;
         if let Some((database, dump)) = &target {
             let interrupted = || Problem::new("the history was not restored").hint("restore again");
@@ -195,17 +208,28 @@ impl Restore {
             database.close().await;
         }
 
-        let (rows, taken) = (target.map(|(_, dump)| dump.rows()), format_time(taken));
+        let rows = target.map(|(_, dump)| dump.rows());
+        let taken = format_time(taken);
         if global.is_json() {
             let added: Vec<String> = added.iter().map(ToString::to_string).collect();
-            output::json(
-                &json!({"taken": taken, "release": release, "rows": rows, "added": added, "disabledTokens": disabled_tokens, "warnings": warnings}),
-            );
+            output::json(&json!({
+                "taken": taken,
+                "release": release,
+                "rows": rows,
+                "added": added,
+                "disabledTokens": disabled_tokens,
+                "warnings": warnings,
+            }));
             return Ok(Exit::Success);
         }
-        let history = rows.map(|rows| format!("{} of history", count(rows, "row")));
-        let restored = history.into_iter().chain(cluster.map(|_| count(added.len(), "missing object")));
-        output::line(format!("Restored {} from the backup of {taken}.", restored.collect::<Vec<_>>().join(" and ")));
+        let mut restored = Vec::new();
+        if let Some(rows) = rows {
+            restored.push(format!("{} of history", count(rows, "row")));
+        }
+        if cluster.is_some() {
+            restored.push(count(added.len(), "missing object"));
+        }
+        output::line(format!("Restored {} from the backup of {taken}.", restored.join(" and ")));
         if rows.is_some() && !self.resume {
             output::line("The server will abort the runs that were open, and deliver no tag from before its start.");
         }

@@ -1,3 +1,5 @@
+//! The `claim` command, which borrows an environment from a pool while another program runs.
+
 use std::io::Write;
 use std::time::Duration;
 
@@ -17,10 +19,10 @@ use towpath_io::threads::blocking;
 use towpath_kube::{Cluster, Resource};
 use towpath_terraform::Outputs;
 
-const ASK_EVERY: Duration = Duration::from_millis(50);
-const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const UNSEEN: &str = "no `towpath serve` has seen the claim";
-const TIME_TO_END: Duration = Duration::from_secs(10);
+const TERMINATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Take an environment from a pool, run a command against it, and release it
 #[derive(Args)]
@@ -48,7 +50,8 @@ pub struct Claim {
 impl Claim {
     pub async fn run(self, global: &Global, stop: CancellationToken) -> Outcome {
         let Some(home) = stop.run_until_cancelled(global.home()).await.transpose()? else { return Ok(Exit::Failure) };
-        let (claims, name) = (home.objects(Resource::cluster_claims()), format!("claim-{}", random_hex(5)?));
+        let claims = home.objects(Resource::cluster_claims());
+        let name = format!("claim-{}", random_hex(5)?);
         let lifetime = format!("{}s", self.lifetime.as_secs_f64().ceil());
         let spec = json!({"secret": name, "clusterLabels": self.selector, "lifetime": lifetime});
         let metadata =
@@ -85,7 +88,8 @@ impl Claim {
     }
 
     async fn await_outputs(&self, home: &Cluster, claim: &Value) -> Result<Outputs> {
-        let (started, mut said) = (tokio::time::Instant::now(), String::new());
+        let started = tokio::time::Instant::now();
+        let mut last_message = String::new();
         while started.elapsed() < self.timeout {
             let look = async {
                 let gone = || Problem::new(format!("{} is gone", claim.id())).hint("allow it a longer --lifetime");
@@ -96,7 +100,7 @@ impl Claim {
                     .ok_or_else(gone)?;
                 let ready = now.at("/status/conditions/0");
                 if ready["status"] == "True" {
-                    output::aside(paint(DIM, format!("Claimed {}.", now.text("/status/terraformState/name"))));
+                    output::stderr_line(paint(DIM, format!("Claimed {}.", now.text("/status/terraformState/name"))));
                     return Ok(home
                         .objects(Resource::secrets())
                         .get(claim.namespace(), claim.name())
@@ -106,20 +110,21 @@ impl Claim {
                 }
                 let unseen = if started.elapsed() > Duration::from_secs(3) { UNSEEN } else { "" };
                 let why = ready["message"].as_str().unwrap_or(unseen);
-                if !why.is_empty() && why != std::mem::replace(&mut said, why.to_owned()) {
-                    output::aside(paint(DIM, format!("Waiting: {why}.")));
+                if !why.is_empty() && why != last_message {
+                    last_message = why.to_owned();
+                    output::stderr_line(paint(DIM, format!("Waiting: {why}.")));
                 }
                 Ok::<_, Problem>(None)
             };
             match look.await {
                 Ok(Some(outputs)) => return Ok(outputs),
                 Err(problem) if !problem.is_transient => return Err(problem),
-                _ => tokio::time::sleep((started.elapsed() / 10).clamp(ASK_EVERY, ASK_AT_LEAST_EVERY)).await,
+                _ => tokio::time::sleep((started.elapsed() / 10).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await,
             }
         }
         let timeout = humantime::format_duration(self.timeout);
-        let said = if said.is_empty() { UNSEEN } else { &said };
-        Err(Problem::new(format!("got no environment in {timeout}: {said}"))
+        let last_message = if last_message.is_empty() { UNSEEN } else { &last_message };
+        Err(Problem::new(format!("got no environment in {timeout}: {last_message}"))
             .hint("see `towpath status`, or allow more time with --timeout"))
     }
 
@@ -145,8 +150,10 @@ impl Claim {
         let status = match stop.run_until_cancelled(child.wait()).await {
             Some(status) => status,
             None => {
-                child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).map(|id| kill_process(id, Signal::TERM));
-                let Ok(status) = tokio::time::timeout(TIME_TO_END, child.wait()).await else {
+                if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+                    let _ = kill_process(pid, Signal::TERM);
+                }
+                let Ok(status) = tokio::time::timeout(TERMINATION_TIMEOUT, child.wait()).await else {
                     return Ok(Exit::KILLED);
                 };
                 status

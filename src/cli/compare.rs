@@ -1,7 +1,9 @@
+//! The `compare` command, which renders two stages and shows how they differ.
+
 use clap::Args;
 use serde_json::json;
 
-use super::args::{Global, Narrow, Repository};
+use super::args::{Global, Repository, ScopeFlags};
 use super::output::{self, BOLD, CYAN, paint};
 use super::{Outcome, environment, render};
 use towpath_core::wording::count;
@@ -29,12 +31,13 @@ pub struct Compare {
 
 impl Compare {
     pub async fn run(self, global: &Global) -> Outcome {
-        let project = self.repository.load(&Narrow::to_project(self.project.clone())).await?;
+        let project = self.repository.load(&ScopeFlags::to_project(self.project.clone())).await?;
         let (differences, renders) =
             compare::stages(&environment::renderer(), &project, [&self.from, &self.to], self.service.clone()).await?;
-        match global.is_json() {
-            true => output::json(&json!({"from": self.from, "to": self.to, "services": differences})),
-            false => self.print(&differences),
+        if global.is_json() {
+            output::json(&json!({"from": self.from, "to": self.to, "services": differences}));
+        } else {
+            self.print(&differences);
         }
         Ok(render::report_failures(&renders))
     }
@@ -50,21 +53,22 @@ impl Compare {
                     paint(CYAN, format!("{from} in {}, {to} in {}", self.from, self.to))
                 ),
             });
-            objects.iter().for_each(|found| {
-                output::line(format!("  {}\n{}", paint(BOLD, &found.object), output::diff(&found.diff, "    ")))
-            });
+            for found in objects {
+                output::line(format!("  {}\n{}", paint(BOLD, &found.object), output::diff(&found.diff, "    ")));
+            }
         }
         let versions = differences.iter().filter(|difference| difference.from != difference.to).count();
         let objects: usize = differences.iter().map(|difference| difference.objects.len()).sum();
-        output::line(match differences.is_empty() {
-            true => format!("{} and {} are the same.", self.from, self.to),
-            false => format!(
+        output::line(if differences.is_empty() {
+            format!("{} and {} are the same.", self.from, self.to)
+        } else {
+            format!(
                 "{} and {} differ in {} and {}.",
                 self.from,
                 self.to,
                 count(versions, "version"),
                 count(objects, "object")
-            ),
+            )
         });
     }
 }

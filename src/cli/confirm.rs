@@ -1,9 +1,11 @@
+//! The `confirm` command, which releases a hold on a destructive step.
+
 use std::sync::Arc;
 
 use clap::Args;
 use serde_json::json;
 
-use super::args::{Global, Narrow, Repository, Through};
+use super::args::{Global, OptionalServer, Repository, ScopeFlags};
 use super::output::{self, PLAIN, paint};
 use super::runner::Runner;
 use super::{Exit, Outcome};
@@ -29,7 +31,7 @@ pub struct Confirm {
     #[arg(long, value_name = "NAME")]
     project: Option<String>,
     #[command(flatten)]
-    through: Through,
+    through: OptionalServer,
     #[command(flatten)]
     runner: Runner,
 }
@@ -38,38 +40,42 @@ impl Confirm {
     pub async fn run(self, global: &Global) -> Outcome {
         if let Some(client) = self.through.connect(&self.project).await? {
             let hold = client.call(&ConfirmHold { project: client.project.clone(), id: self.id.clone() }).await?;
-            return Ok(self.say(global, Some(&client.project), &hold.reason, true));
+            return Ok(self.report(global, Some(&client.project), &hold.reason, true));
         }
         let home = global.home().await?;
-        if let Some((project, reason)) = self.among_records(&home).await? {
-            return Ok(self.say(global, Some(&project), &reason, Lease::is_served(&home, &project).await?));
+        if let Some((project, reason)) = self.confirm_recorded(&home).await? {
+            return Ok(self.report(global, Some(&project), &reason, Lease::is_served(&home, &project).await?));
         }
         // Someone who may not see TerraformStates can still confirm other holds.
         let saved_plan = controllers::confirm(&home, &self.id).await;
         if let Ok(Some(state)) = &saved_plan {
-            let (project, reason) = (state.label(PROJECT_LABEL), saved_plan_of(state));
+            let project = state.label(PROJECT_LABEL);
+            let reason = saved_plan_of(state);
             let is_served = Lease::of_controllers(&home, Holder::Command(String::new())).is_held_by_a_server().await?;
-            return Ok(self.say(global, project, &reason, is_served));
+            return Ok(self.report(global, project, &reason, is_served));
         }
         let unknown = || {
             Problem::new(format!("there is no hold {}", self.id)).hint(
                 "an id changes with what it would destroy; `towpath status` and `towpath plan` show the current ones",
             )
         };
-        let (project, reason) = self.in_plan(global).await?.ok_or_else(|| saved_plan.err().unwrap_or_else(unknown))?;
-        Ok(self.say(global, Some(&project), &reason, Lease::is_served(&home, &project).await?))
+        let (project, reason) =
+            self.confirm_planned(global).await?.ok_or_else(|| saved_plan.err().unwrap_or_else(unknown))?;
+        Ok(self.report(global, Some(&project), &reason, Lease::is_served(&home, &project).await?))
     }
 
-    fn say(&self, global: &Global, project: Option<&str>, reason: &str, is_served: bool) -> Exit {
+    fn report(&self, global: &Global, project: Option<&str>, reason: &str, is_served: bool) -> Exit {
         let next = if is_served { "The server goes ahead now." } else { "Run `towpath sync` to carry it out." };
-        match global.is_json() {
-            true => output::json(&json!({"project": project, "id": self.id, "reason": reason})),
-            false => output::line(format!("Confirmed: {}.\n{next}", paint(PLAIN, reason))),
+        if global.is_json() {
+            output::json(&json!({"project": project, "id": self.id, "reason": reason}));
+        } else {
+            output::line(format!("Confirmed: {}.\n{next}", paint(PLAIN, reason)));
         }
         Exit::Success
     }
 
-    async fn among_records(&self, home: &Cluster) -> Result<Option<(String, String)>> {
+    /// Confirms a hold that a sync has recorded. Returns its project and its reason, or `None` if no record has it.
+    async fn confirm_recorded(&self, home: &Cluster) -> Result<Option<(String, String)>> {
         for (project, records) in records_by_project(home, self.project.as_deref()).await? {
             let holds =
                 records.iter().flat_map(|record| record.status.holds.iter().map(|hold| (record.spec.id(), hold)));
@@ -80,9 +86,10 @@ impl Confirm {
         Ok(None)
     }
 
-    async fn in_plan(&self, global: &Global) -> Result<Option<(String, String)>, Vec<Problem>> {
-        let narrow = Narrow::to_project(self.project.clone());
-        let (context, project) = match global.prepare(&self.repository, &narrow, &self.runner, Arc::new(|_| ())).await {
+    /// Confirms a hold that only a fresh plan shows. Returns its project and its reason, or `None` if the plan lacks it.
+    async fn confirm_planned(&self, global: &Global) -> Result<Option<(String, String)>, Vec<Problem>> {
+        let filter = ScopeFlags::to_project(self.project.clone());
+        let (context, project) = match global.prepare(&self.repository, &filter, &self.runner, Arc::new(|_| ())).await {
             Err(_) if self.repository.repo == "." => return Ok(None),
             prepared => prepared?,
         };

@@ -1,4 +1,4 @@
-//! `deploy` and `rollback`.
+//! The `deploy` and `rollback` commands, which start delivery runs on a server.
 
 use clap::Args;
 
@@ -57,8 +57,8 @@ pub struct Rollback {
 
 impl Deploy {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (client, Self { service, version, stage, only, sequence, reason, wait, .. }) =
-            (self.server.connect().await?, self);
+        let client = self.server.connect().await?;
+        let Self { service, version, stage, only, sequence, reason, wait, .. } = self;
         let project = client.project.clone();
         let mut started =
             client.call(&deliveries::Deploy { project, service, version, stage, sequence, only, reason }).await?;
@@ -71,11 +71,14 @@ impl Deploy {
 
 impl Rollback {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (client, Self { service, stage, reason, wait, .. }) = (self.server.connect().await?, self);
+        let client = self.server.connect().await?;
+        let Self { service, stage, reason, wait, .. } = self;
         let mut started = client
             .call(&deliveries::RollBack { project: client.project.clone(), service, stage, from: None, reason })
             .await?;
-        started.aborted.iter().map(runs::one_line).for_each(output::aside);
+        for run in &started.aborted {
+            output::stderr_line(runs::one_line(run));
+        }
         let own: Vec<String> = started.runs.iter().map(|run| run.id.clone()).collect();
         let is_under_way = |run: &Run| run.has_gone_back() || run.state == RunState::WaitingForMerge;
         let is_enough = |run: &Run| !own.contains(&run.id) || !run.is_open() || (!wait && is_under_way(run));
@@ -86,11 +89,14 @@ impl Rollback {
 }
 
 fn report(started: &Started, global: &Global) -> Exit {
-    match global.is_json() {
-        true => output::json(started),
-        false => started.runs.iter().map(runs::one_line).for_each(output::line),
+    if global.is_json() {
+        output::json(started);
+    } else {
+        for run in &started.runs {
+            output::line(runs::one_line(run));
+        }
     }
-    Exit::unless(
+    Exit::failure_if(
         started.runs.iter().any(|run| !run.is_open() && run.result.is_none_or(|result| result == Verdict::Fail)),
     )
 }

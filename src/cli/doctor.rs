@@ -1,3 +1,5 @@
+//! The `doctor` command, which checks that Towpath has the programs and access that it needs.
+
 use clap::Args;
 use serde_json::json;
 
@@ -27,11 +29,14 @@ impl Doctor {
         )
         .await;
         let has_failed = checks.iter().flat_map(|check| &check.problem).any(Problem::is_error);
-        match global.is_json() {
-            true => output::json(&json!({"healthy": !has_failed, "checks": checks})),
-            false => checks.iter().for_each(print),
+        if global.is_json() {
+            output::json(&json!({"healthy": !has_failed, "checks": checks}));
+        } else {
+            for check in &checks {
+                print(check);
+            }
         }
-        Ok(Exit::unless(has_failed))
+        Ok(Exit::failure_if(has_failed))
     }
 }
 
@@ -44,8 +49,9 @@ fn print(Check { name, detail, problem }: &Check) {
         }
     };
     output::line(format!("{mark}  {}", paint(PLAIN, format!("{name}: {text}"))));
-    problem
-        .iter()
-        .flat_map(|problem| &problem.hint)
-        .for_each(|hint| output::line(format!("      {}: {}", paint(CYAN, "hint"), paint(PLAIN, hint))));
+    if let Some(problem) = problem
+        && let Some(hint) = &problem.hint
+    {
+        output::line(format!("      {}: {}", paint(CYAN, "hint"), paint(PLAIN, hint)));
+    }
 }

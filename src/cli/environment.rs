@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use super::runner::RUNNER_IMAGE;
 use towpath_render::Renderer;
 
-/// Trimmed. An empty one counts as unset.
+/// Returns an environment variable's trimmed value. An empty one counts as unset.
 pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// For a command that has no `--runner-image`.
+/// Returns the renderer for a command that has no `--runner-image` flag.
 pub fn renderer() -> Renderer {
     Renderer::new(&cache_folder(), variable("TOWPATH_RUNNER_IMAGE").as_deref().unwrap_or(RUNNER_IMAGE))
 }

@@ -1,4 +1,4 @@
-//! Holds every `--help` to an example that parses.
+//! Tests that every command's `--help` has an example, and that the example parses.
 
 use clap::{Command, CommandFactory, FromArgMatches};
 

@@ -1,4 +1,4 @@
-//! The flags that name a forge, and what a CI job says in their place.
+//! The flags that name a forge, and the CI variables that supply their defaults.
 
 use clap::Args;
 use serde_json::Value;
@@ -26,7 +26,7 @@ pub struct ForgeFlags {
 
 impl ForgeFlags {
     /// Fills in what is not given from the variables of GitHub's, Gitea's, Forgejo's or GitLab's CI.
-    pub fn or_of_job(self) -> Self {
+    pub fn with_ci_defaults(self) -> Self {
         let github = variable("GITHUB_API_URL").map(|api| {
             let kind = if api.trim_end_matches('/').ends_with("/api/v1") { Kind::Gitea } else { Kind::Github };
             (kind, api, variable("GITHUB_REPOSITORY"))
@@ -58,20 +58,20 @@ impl ForgeFlags {
 }
 
 fn credentials(kind: Kind) -> Result<Credentials> {
-    match (variable("TOWPATH_GITHUB_APP_ID").filter(|_| kind == Kind::Github), variable("TOWPATH_GITHUB_APP_KEY")) {
-        (Some(id), key) => Ok(Credentials::GitHubApp { id, key_file: key.unwrap_or_default().into() }),
-        _ => variable("TOWPATH_FORGE_TOKEN")
-            .or_else(|| variable("TOWPATH_GIT_TOKEN"))
-            .map(Credentials::Token)
-            .ok_or_else(|| {
-                Problem::new("there is no token for the forge").hint(
-                    "set TOWPATH_FORGE_TOKEN, or for a GitHub App, TOWPATH_GITHUB_APP_ID and TOWPATH_GITHUB_APP_KEY",
-                )
-            }),
+    if kind == Kind::Github
+        && let Some(id) = variable("TOWPATH_GITHUB_APP_ID")
+    {
+        let key_file = variable("TOWPATH_GITHUB_APP_KEY").unwrap_or_default().into();
+        return Ok(Credentials::GitHubApp { id, key_file });
+    }
+    match variable("TOWPATH_FORGE_TOKEN").or_else(|| variable("TOWPATH_GIT_TOKEN")) {
+        Some(token) => Ok(Credentials::Token(token)),
+        None => Err(Problem::new("there is no token for the forge")
+            .hint("set TOWPATH_FORGE_TOKEN, or for a GitHub App, TOWPATH_GITHUB_APP_ID and TOWPATH_GITHUB_APP_KEY")),
     }
 }
 
-/// The pull request that this CI job runs for.
+/// Returns the number of the pull request that this CI job runs for.
 pub async fn pull_request_of_job() -> Option<u64> {
     if let Some(number) = variable("CI_MERGE_REQUEST_IID") {
         return number.parse().ok();

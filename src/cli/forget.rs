@@ -1,3 +1,5 @@
+//! The `forget` command, which drops Towpath's records without deleting the objects that they list.
+
 use clap::Args;
 use serde_json::json;
 
@@ -26,7 +28,8 @@ pub struct Forget {
 
 impl Forget {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (home, scope) = (global.home().await?, Scope { stage: Some(self.stage), service: self.service });
+        let home = global.home().await?;
+        let scope = Scope { stage: Some(self.stage), service: self.service };
         let (project, records) = control::choose_project(&home, self.project.as_deref(), &scope).await?;
         let forgotten = control::forget(&home, records, &scope).await?;
         if control::is_any_reachable(&home, &forgotten, global.allow_exec_plugins).await {
@@ -56,7 +59,9 @@ impl Forget {
         for record in &forgotten {
             let place = if record.spec.departed { " on its old cluster" } else { "" };
             output::line(paint(BOLD, format!("Forgot {}{place}, and abandoned:", record.spec.id())));
-            abandoned(record).iter().for_each(|object| output::line(format!("  {}", paint(PLAIN, object))));
+            for object in abandoned(record) {
+                output::line(format!("  {}", paint(PLAIN, object)));
+            }
         }
         output::line("Nothing was deleted. What Git still declares is taken up again by the next sync.");
         Ok(Exit::Success)

@@ -1,3 +1,5 @@
+//! The `history` command, which lists a server's runs and events.
+
 use clap::Args;
 
 use super::args::{Global, Paging, Server};
@@ -38,9 +40,10 @@ pub struct History {
 
 impl History {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (client, Self { id, stage, service, version, open, events, paging: Paging { limit, before }, .. }) =
-            (self.server.connect().await?, self);
-        let (project, limit) = (client.project.clone(), Some(limit));
+        let client = self.server.connect().await?;
+        let Self { id, stage, service, version, open, events, paging: Paging { limit, before }, .. } = self;
+        let project = client.project.clone();
+        let limit = Some(limit);
         if let Some(id) = id {
             let run = client.call(&GetRun { project, id }).await?;
             if global.is_json() { output::json(&run) } else { print_run(&run) }
@@ -110,16 +113,20 @@ fn print_run(run: &Run) {
     if let Some(bypass) = run.bypass_note() {
         output::line(paint(PLAIN, format!("It {bypass}")));
     }
-    run.commit.iter().for_each(|commit| output::line(format!("The version is commit {commit:.10}")));
+    if let Some(commit) = &run.commit {
+        output::line(format!("The version is commit {commit:.10}"));
+    }
     output::line("");
     let row = |task: &Task| {
-        let took =
-            task.started.zip(task.finished).map(|(start, end)| format!("{:.1}s", (end - start).as_seconds_f64()));
+        let took = match (task.started, task.finished) {
+            (Some(start), Some(end)) => format!("{:.1}s", (end - start).as_seconds_f64()),
+            _ => String::new(),
+        };
         let commit = task.commit.as_ref().map(|commit| format!(" (commit {commit:.10})")).unwrap_or_default();
         vec![
             (BOLD, task.name.clone()),
             runs::task_state(task),
-            (DIM, took.unwrap_or_default()),
+            (DIM, took),
             (PLAIN, format!("{}{commit}", task.message)),
         ]
     };
@@ -130,7 +137,9 @@ fn print_run(run: &Run) {
                 DIM,
                 format!("    from {} to {}", format_time(evaluation.start), format_time(evaluation.end)),
             ));
-            runs::evaluation_lines(evaluation).iter().for_each(output::line);
+            for line in runs::evaluation_lines(evaluation) {
+                output::line(line);
+            }
         }
     }
 }

@@ -1,7 +1,9 @@
+//! The `images` command, which lists the container images that the stages need.
+
 use clap::Args;
 use serde_json::json;
 
-use super::args::{Global, Narrow, Repository};
+use super::args::{Global, Repository, ScopeFlags};
 use super::output::{PLAIN, paint};
 use super::runner::RUNNER_IMAGE;
 use super::{Outcome, environment, output};
@@ -17,7 +19,7 @@ pub struct Images {
     #[command(flatten)]
     repository: Repository,
     #[command(flatten)]
-    narrow: Narrow,
+    filter: ScopeFlags,
     /// The image that runs Terraform, script targets and steps that name none, and that has towpath-start
     #[arg(long, env = "TOWPATH_RUNNER_IMAGE", default_value = RUNNER_IMAGE, value_name = "IMAGE")]
     runner_image: String,
@@ -25,19 +27,22 @@ pub struct Images {
 
 impl Images {
     pub async fn run(self, global: &Global) -> Outcome {
-        let project = self.repository.load(&self.narrow).await?;
-        engine::check_scope(&project, &[], &self.narrow.scope())?;
+        let project = self.repository.load(&self.filter).await?;
+        engine::check_scope(&project, &[], &self.filter.scope())?;
         let renders = offline::render(
             &Renderer::new(&environment::cache_folder(), &self.runner_image),
             &project,
-            &self.narrow.scope(),
+            &self.filter.scope(),
         )
         .await;
         let exit = super::render::report_failures(&renders);
         let images = blocking(move || engine::images::needed(&project, &renders, &self.runner_image)).await??;
-        match global.is_json() {
-            true => output::json(&json!({"images": images})),
-            false => images.iter().for_each(|image| output::line(paint(PLAIN, image))),
+        if global.is_json() {
+            output::json(&json!({"images": images}));
+        } else {
+            for image in &images {
+                output::line(paint(PLAIN, image));
+            }
         }
         Ok(exit)
     }

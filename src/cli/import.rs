@@ -1,3 +1,5 @@
+//! The `import` command and its report. The conversion itself is in `crate::import`.
+
 use std::collections::BTreeMap;
 
 use clap::{Args, Subcommand};
@@ -74,7 +76,9 @@ fn print_findings(report: &Report) {
     }
     if report.dry_run && !report.files.is_empty() {
         output::line(paint(BOLD, "Files:"));
-        report.files.iter().for_each(|path| output::line(format!("  {}", paint(PLAIN, path))));
+        for path in &report.files {
+            output::line(format!("  {}", paint(PLAIN, path)));
+        }
         output::line("");
     }
     if !report.not_carried.is_empty() {
@@ -84,11 +88,15 @@ fn print_findings(report: &Report) {
         }
         output::line(paint(BOLD, "Not carried:"));
         for (reason, places) in by_reason {
-            places.iter().for_each(|place| output::line(format!("  {}", paint(CYAN, place))));
+            for place in &places {
+                output::line(format!("  {}", paint(CYAN, place)));
+            }
             output::line(format!("    {reason}\n"));
         }
     }
-    report.warnings.iter().for_each(|problem| output::aside(output::format_problem(problem) + "\n"));
+    for problem in &report.warnings {
+        output::stderr_line(output::format_problem(problem) + "\n");
+    }
 }
 
 fn print_summary(report: &Report, is_local: bool) {
@@ -96,15 +104,19 @@ fn print_summary(report: &Report, is_local: bool) {
     let commit = report.commit.as_deref().unwrap_or("");
     let size = format!("{} in {CONFIG_FOLDER} on {branch}", count(files.len(), "file"));
     let say = |text: String| output::line(paint(PLAIN, text));
-    say(match (report.resumed, report.dry_run) {
-        (true, true) => format!("Would finish the import of {project}, at {commit:.10}. Nothing is written."),
-        (true, false) => format!("Finished the import of {project}, at {commit:.10}."),
-        (false, true) => format!("Would import {project}: {size}. Nothing is written."),
-        (false, false) => format!("Imported {project}: {size}, as {commit:.10}."),
-    });
+    if report.resumed && report.dry_run {
+        say(format!("Would finish the import of {project}, at {commit:.10}. Nothing is written."));
+    } else if report.resumed {
+        say(format!("Finished the import of {project}, at {commit:.10}."));
+    } else if report.dry_run {
+        say(format!("Would import {project}: {size}. Nothing is written."));
+    } else {
+        say(format!("Imported {project}: {size}, as {commit:.10}."));
+    }
     if report.unfinished.is_some() {
         return;
-    } else if !tags.is_empty() {
+    }
+    if !tags.is_empty() {
         say(format!("Tags: {}.", list(tags, 8)));
     }
     if !report.dry_run {

@@ -1,3 +1,5 @@
+//! The `login` and `whoami` commands.
+
 use std::io;
 use std::process::Stdio;
 use std::time::Duration;
@@ -24,9 +26,9 @@ use towpath_server::api::oidc::challenge_of;
 use towpath_server::api::tokens::WhoAmI;
 use towpath_server::client::{self, Client};
 
-const TIME_TO_SIGN_IN: Duration = Duration::from_secs(600);
-const DEADLINE: Duration = Duration::from_secs(30);
-const LARGEST_REFUSAL: usize = 2000;
+const SIGN_IN_TIMEOUT: Duration = Duration::from_secs(600);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_ERROR_BODY_BYTES: usize = 2000;
 
 /// Sign in at the server's OIDC provider, in a browser on this machine
 #[derive(Args)]
@@ -43,8 +45,9 @@ impl Login {
     pub async fn run(self, global: &Global) -> Outcome {
         let failed =
             |error: io::Error| Problem::new(format!("cannot sign in: {error}")).hint("try again, or set TOWPATH_TOKEN");
-        let (server, verifier, listener) =
-            (self.server.url()?, random_hex(32)?, TcpListener::bind("127.0.0.1:0").await.map_err(failed)?);
+        let server = self.server.url()?;
+        let verifier = random_hex(32)?;
+        let listener = TcpListener::bind("127.0.0.1:0").await.map_err(failed)?;
         let root = server.as_str().trim_end_matches('/');
         let address = format!(
             "{root}/oidc/start?port={}&challenge={}",
@@ -53,11 +56,12 @@ impl Login {
         );
         let http = blocking(outbound::client).await??;
         let unanswered = |error: reqwest::Error| {
-            let (shown, cause) = (redact::url(root), root_cause(&error.without_url()));
+            let shown = redact::url(root);
+            let cause = root_cause(&error.without_url());
             Problem::new(format!("cannot reach the server at {shown}: {cause}")).hint(client::CHECK_THE_SERVER)
         };
         // A refusal would show only in the browser, and leave this command waiting.
-        let probe = http.get(format!("{address}&direct")).timeout(DEADLINE).send().await.map_err(unanswered)?;
+        let probe = http.get(format!("{address}&direct")).timeout(REQUEST_TIMEOUT).send().await.map_err(unanswered)?;
         if probe.status() == StatusCode::NOT_FOUND {
             let problem = Problem::new(format!("{root} has no OIDC provider"));
             return Err(problem.hint("set TOWPATH_TOKEN to a token, or have its operator set `oidc`").into());
@@ -65,27 +69,31 @@ impl Login {
             let status = probe.status();
             let is_text =
                 probe.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain"));
-            let body = outbound::body(probe, LARGEST_REFUSAL).await.map_err(unanswered)?.filter(|_| is_text);
+            let body = outbound::body(probe, MAX_ERROR_BODY_BYTES).await.map_err(unanswered)?;
+            let body = if is_text { body } else { None };
             let cause = String::from_utf8_lossy(body.as_deref().unwrap_or_default());
             let problem = failed(io::Error::other(format!("the server answered {status}. {cause}").trim()));
             return Err(if cause.is_empty() { problem.hint(client::CHECK_THE_SERVER) } else { problem }.into());
         }
-        output::aside(format!("Sign in at {}", paint(BOLD, &address)));
+        output::stderr_line(format!("Sign in at {}", paint(BOLD, &address)));
         if !self.no_browser {
             let mut opener = tokio::process::Command::new(if cfg!(target_os = "macos") { "open" } else { "xdg-open" });
             let _ = opener.arg(&address).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         }
         let late = |_| Problem::new("nobody has signed in within ten minutes").hint("run it again");
-        let code = tokio::time::timeout(TIME_TO_SIGN_IN, await_code(listener)).await.map_err(late)?.map_err(failed)?;
-        let request = http.post(format!("{root}/oidc/token")).timeout(DEADLINE);
+        let code = tokio::time::timeout(SIGN_IN_TIMEOUT, await_code(listener)).await.map_err(late)?.map_err(failed)?;
+        let request = http.post(format!("{root}/oidc/token")).timeout(REQUEST_TIMEOUT);
         let answer =
             async { request.json(&json!({"code": code, "verifier": verifier})).send().await?.json::<Value>().await };
         let answer = answer.await.map_err(unanswered)?;
         let token =
             answer["token"].as_str().ok_or_else(|| failed(io::Error::other(answer.text("/message"))))?.to_owned();
-        let (path, kept) = (self.server.login_file()?, token.clone());
+        let path = self.server.login_file()?;
+        let kept = token.clone();
         let save = move || {
-            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            if let Some(parent) = path.parent() {
+                std::fs::create_dir_all(parent)?;
+            }
             secret_file::write(&path, kept.as_bytes())
         };
         blocking(save).await?.map_err(failed)?;
@@ -96,6 +104,7 @@ impl Login {
     }
 }
 
+/// Serves the page that the browser is sent to after the sign-in, and returns the code that it brings.
 async fn await_code(listener: TcpListener) -> io::Result<String> {
     let (sender, mut codes) = mpsc::channel(1);
     let arrive = async move |uri: Uri| {

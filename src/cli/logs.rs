@@ -1,3 +1,5 @@
+//! The `logs` command, which reads a run's log from a server or from the cluster.
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::args::{Global, Server};
 use super::output::{CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
-use super::{Exit, Outcome, outage, output};
+use super::{Exit, Outcome, output, retry};
 use towpath_controllers as controllers;
 use towpath_controllers::workflow::logs::{LogPage, LogPart, Reader};
 use towpath_core::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL};
@@ -21,7 +23,7 @@ use towpath_server::api::workflows::{Artifacts, GetArtifacts, ReadLog};
 use towpath_server::client::Client;
 use towpath_terraform::Run;
 
-const POLL_EVERY: Duration = Duration::from_millis(300);
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
 
 /// Show the log of a workflow's run, of script targets, or of Terraform, live or archived
 #[derive(Args)]
@@ -75,24 +77,31 @@ impl Logs {
             return Err(problem.hint("leave out --artifacts to see its log, or name a WorkflowRun").into());
         }
         let never = || Problem::new(format!("{} has had no run", state.id())).hint("its status says why");
-        let (mut run, mut printed) = (controllers::shown_run(home, state).await?.ok_or_else(never)?, 0usize);
+        let mut run = controllers::shown_run(home, state).await?.ok_or_else(never)?;
+        let mut printed = 0usize;
         loop {
-            let (log, report) = (run.log(), run.report());
+            let log = run.log();
+            let report = run.report();
             if !global.is_json() {
                 let fresh = log.text.get(printed.saturating_sub(log.start)..).unwrap_or_default();
-                fresh.lines().for_each(|line| output::line(paint(PLAIN, line)));
+                for line in fresh.lines() {
+                    output::line(paint(PLAIN, line));
+                }
                 printed = log.start + log.text.len();
             }
             if report.is_some() || !self.follow {
                 let errors = report.as_ref().map(|report| report.errors.clone()).unwrap_or_default();
-                match global.is_json() {
-                    true => output::json(&json!({"log": log.text, "hasEnded": report.is_some(), "errors": errors})),
-                    false => errors.iter().for_each(|error| output::problem(&Problem::new(error))),
+                if global.is_json() {
+                    output::json(&json!({"log": log.text, "hasEnded": report.is_some(), "errors": errors}));
+                } else {
+                    for error in &errors {
+                        output::problem(&Problem::new(error));
+                    }
                 }
-                return Ok(Exit::unless(self.follow && !errors.is_empty()));
+                return Ok(Exit::failure_if(self.follow && !errors.is_empty()));
             }
-            tokio::time::sleep(POLL_EVERY).await;
-            // A destroy that succeeds takes its run along.
+            tokio::time::sleep(POLL_INTERVAL).await;
+            // A successful destroy also deletes the record of its run.
             let Some(later) = Run::read(home, run.secret.namespace(), run.secret.name()).await? else {
                 return Ok(Exit::Success);
             };
@@ -114,9 +123,10 @@ impl Logs {
         match all.iter().filter(is_named).collect::<Vec<_>>().as_slice() {
             [one] => Ok(Value::clone(one)),
             [] => {
-                let hint = match is_id {
-                    true => "for a run that a server keeps, pass --server".to_owned(),
-                    false => suggest(&self.name, all.iter().map(Object::name), "states and runs"),
+                let hint = if is_id {
+                    "for a run that a server keeps, pass --server".to_owned()
+                } else {
+                    suggest(&self.name, all.iter().map(Object::name), "states and runs")
                 };
                 Err(Problem::new(format!("there is no TerraformState or WorkflowRun `{}`", self.name)).hint(hint))
             }
@@ -166,14 +176,19 @@ pub async fn from_cluster(global: &Global, reader: &Reader<'_>, run: &Value, fol
 }
 
 async fn show(global: &Global, follows: bool, read: impl AsyncFn(String) -> Result<LogPage, Vec<Problem>>) -> Outcome {
-    let (mut after, mut said, mut kept) = (String::new(), String::new(), Vec::new());
+    let mut after = String::new();
+    let mut last_message = String::new();
+    let mut kept = Vec::new();
     let LogPage { phase, message, .. } = loop {
         let ask = async || read(after.clone()).await;
-        let mut page = if follows { outage::outlast(ask).await? } else { ask().await? };
+        let mut page = if follows { retry::while_transient(ask).await? } else { ask().await? };
         after.clone_from(&page.next);
-        match global.is_json() {
-            true => kept.append(&mut page.parts),
-            false => page.parts.iter().for_each(print_part),
+        if global.is_json() {
+            kept.append(&mut page.parts);
+        } else {
+            for part in &page.parts {
+                print_part(part);
+            }
         }
         if page.has_more {
             continue;
@@ -183,23 +198,25 @@ async fn show(global: &Global, follows: bool, read: impl AsyncFn(String) -> Resu
         let is_waiting = page.parts.is_empty()
             && !page.message.contains(" failed")
             && ["waiting", "cannot"].iter().any(|word| page.message.contains(word));
-        if is_waiting && std::mem::replace(&mut said, page.message.clone()) != page.message {
-            output::aside(paint(DIM, &page.message));
+        if is_waiting && last_message != page.message {
+            last_message.clone_from(&page.message);
+            output::stderr_line(paint(DIM, &page.message));
         }
-        tokio::time::sleep(POLL_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     };
-    match global.is_json() {
-        true => {
-            output::json(&json!({"parts": kept, "phase": phase, "message": message, "hasEnded": phase.has_ended()}))
-        }
-        false => output::aside(format!("{} {}", paint(style_of(phase), format!("{phase:?}:")), paint(PLAIN, message))),
+    if global.is_json() {
+        output::json(&json!({"parts": kept, "phase": phase, "message": message, "hasEnded": phase.has_ended()}));
+    } else {
+        output::stderr_line(format!("{} {}", paint(style_of(phase), format!("{phase:?}:")), paint(PLAIN, message)));
     }
-    Ok(Exit::unless(follows && phase != RunPhase::Succeeded))
+    Ok(Exit::failure_if(follows && phase != RunPhase::Succeeded))
 }
 
 fn print_part(LogPart { step, attempt, lines }: &LogPart) {
     let name = paint(CYAN, if *attempt > 1 { format!("{step} #{attempt} |") } else { format!("{step} |") });
-    lines.iter().for_each(|line| output::line(format!("{name} {}", paint(PLAIN, anstream::adapter::strip_str(line)))));
+    for line in lines {
+        output::line(format!("{name} {}", paint(PLAIN, anstream::adapter::strip_str(line))));
+    }
 }
 
 pub fn style_of(phase: RunPhase) -> Style {

@@ -1,4 +1,7 @@
-//! The command line: one file for each command, and the only place that prints.
+//! The command line, which is the only part of Towpath that prints.
+//!
+//! This file parses the arguments and dispatches them. Each command has a file of its own, `args.rs` holds the flags
+//! that commands share, and `output.rs` does the printing.
 
 mod approve;
 mod args;
@@ -20,11 +23,11 @@ mod init;
 mod logging;
 mod login;
 mod logs;
-mod outage;
 mod output;
 mod plan;
 mod publish;
 mod render;
+mod retry;
 mod runner;
 mod runs;
 mod secret_file;
@@ -52,7 +55,7 @@ use self::args::Global;
 use towpath_core::problem::{Problem, Result};
 
 /// What to do when the process cannot get threads or file descriptors.
-const LIMITS: &str = "raise the limits on open files and processes, which `ulimit -a` shows";
+const LIMITS_HINT: &str = "raise the limits on open files and processes, which `ulimit -a` shows";
 
 /// Keeps Kubernetes clusters equal to a .keptn folder in Git.
 #[derive(Parser)]
@@ -135,13 +138,14 @@ enum Command {
 enum Exit {
     Success,
     Failure,
+    /// `plan --exit-code` found changes.
     Changes,
-    /// That of a program that was run.
+    /// The exit code of a program that the command ran.
     Of(u8),
 }
 
 impl Exit {
-    /// As a shell reports SIGINT and SIGKILL.
+    /// This and `KILLED` are the codes with which a shell reports SIGINT and SIGKILL.
     const INTERRUPTED: Self = Self::Of(130);
     const KILLED: Self = Self::Of(137);
 
@@ -154,18 +158,18 @@ impl Exit {
         }
     }
 
-    /// As a shell reports it.
+    /// Converts a child's status as a shell does, so a signal becomes 128 plus its number.
     fn of_child(status: std::process::ExitStatus) -> Self {
         let code = status.code().or(std::os::unix::process::ExitStatusExt::signal(&status).map(|signal| 128 + signal));
         Self::Of(code.and_then(|code| code.try_into().ok()).unwrap_or(1))
     }
 
-    fn unless(has_failed: bool) -> Self {
+    fn failure_if(has_failed: bool) -> Self {
         if has_failed { Self::Failure } else { Self::Success }
     }
 }
 
-/// Problems that end a command are printed in one place.
+/// The result of a command. [`run`] prints the problems of a command that fails.
 type Outcome = Result<Exit, Vec<Problem>>;
 
 /// Runs the `towpath` command with the process's arguments. Call it from `main`, before any thread is started.
@@ -185,18 +189,23 @@ pub fn run() -> ExitCode {
             runtime.shutdown_timeout(std::time::Duration::from_millis(500));
             outcome
         }
-        Err(error) => Err(Problem::new(format!("cannot start: {error}")).hint(LIMITS).into()),
+        Err(error) => Err(Problem::new(format!("cannot start: {error}")).hint(LIMITS_HINT).into()),
     };
     let exit = outcome.unwrap_or_else(|problems| {
-        problems.iter().for_each(output::problem);
+        for problem in &problems {
+            output::problem(problem);
+        }
         Exit::Failure
     });
-    ExitCode::from(if output::has_failed() { Exit::Failure } else { exit }.code())
+    if output::has_failed() {
+        return ExitCode::from(Exit::Failure.code());
+    }
+    ExitCode::from(exit.code())
 }
 
 impl Command {
     async fn run(self, global: &Global) -> Outcome {
-        let stop = interruption()?;
+        let stop = cancel_on_signal()?;
         let work = match self {
             // These end by themselves: at once, or when they have released what they hold.
             Self::Claim(command) => return command.run(global, stop).await,
@@ -254,11 +263,12 @@ impl Command {
 
 fn print_definitions(global: &Global) -> Exit {
     let definitions = towpath_crds::definitions();
-    match global.is_json() {
-        true => output::json(&json!({"apiVersion": "v1", "kind": "List", "items": definitions})),
-        false => definitions
-            .iter()
-            .for_each(|definition| output::raw(&format!("---\n{}", towpath_core::yaml::to_string(definition)))),
+    if global.is_json() {
+        output::json(&json!({"apiVersion": "v1", "kind": "List", "items": definitions}));
+    } else {
+        for definition in &definitions {
+            output::raw(&format!("---\n{}", towpath_core::yaml::to_string(definition)));
+        }
     }
     Exit::Success
 }
@@ -271,12 +281,13 @@ fn print_completions(shell: clap_complete::Shell) -> Exit {
 }
 
 fn listen(kind: SignalKind) -> Result<Signal> {
-    signal(kind).map_err(|error| Problem::new(format!("cannot listen for signals: {error}")).hint(LIMITS))
+    signal(kind).map_err(|error| Problem::new(format!("cannot listen for signals: {error}")).hint(LIMITS_HINT))
 }
 
-/// Cancelled by Ctrl-C or SIGTERM.
-fn interruption() -> Result<CancellationToken> {
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+/// Returns a token that Ctrl-C or SIGTERM cancels.
+fn cancel_on_signal() -> Result<CancellationToken> {
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
     let token = CancellationToken::new();
     let cancel_on_drop = token.clone().drop_guard();
     tokio::spawn(async move {

@@ -21,13 +21,14 @@ pub const CYAN: Style = AnsiColor::Cyan.on_default();
 
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
-/// All text from a repository or a cluster goes through here, so that it cannot drive the terminal.
+/// Styles text and replaces its control characters. All text from a repository or a cluster must go through here, so
+/// that it cannot control the terminal.
 pub fn paint(style: Style, text: impl Display) -> String {
     let text = text.to_string().replace(|c: char| c.is_control() && c != '\t', " ");
     format!("{style}{text}{style:#}")
 }
 
-/// A reader that has gone, such as `head`, is no failure. A full disk is.
+/// Reports the first failed write, such as to a full disk. A closed pipe, as after `head`, is not a failure.
 fn check(written: io::Result<()>) {
     if let Some(error) = written.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
         && !HAS_FAILED.swap(true, Ordering::Relaxed)
@@ -53,13 +54,13 @@ pub fn json(value: &impl Serialize) {
     raw(&(serde_json::to_string_pretty(value).unwrap_or_default() + "\n"));
 }
 
-/// To stderr.
-pub fn aside(text: impl Display) {
+/// Prints a line to stderr.
+pub fn stderr_line(text: impl Display) {
     let _ = writeln!(anstream::stderr(), "{text}");
 }
 
 pub fn problem(problem: &Problem) {
-    aside(format_problem(problem));
+    stderr_line(format_problem(problem));
 }
 
 pub fn format_problem(problem: &Problem) -> String {
@@ -67,11 +68,15 @@ pub fn format_problem(problem: &Problem) -> String {
     let mut lines = vec![format!("{}: {}", paint(colour.bold(), label), paint(BOLD, &problem.message))];
     if let Some(location) = &problem.location {
         lines.push(format!("  {} {}", paint(CYAN, "-->"), paint(PLAIN, location)));
-        if let Some((number, source)) = location.line.zip(location.source.as_ref()) {
+        if let Some(number) = location.line
+            && let Some(source) = &location.source
+        {
             lines.push(format!("{} {}", paint(CYAN, format!("{number:>5} |")), paint(PLAIN, source)));
         }
     }
-    lines.extend(problem.hint.iter().map(|hint| format!("  {}: {}", paint(CYAN, "hint"), paint(PLAIN, hint))));
+    if let Some(hint) = &problem.hint {
+        lines.push(format!("  {}: {}", paint(CYAN, "hint"), paint(PLAIN, hint)));
+    }
     lines.join("\n")
 }
 

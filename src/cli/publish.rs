@@ -1,3 +1,5 @@
+//! The `publish` command, which makes a version of a service, directly in Git or through a server.
+
 use base64::Engine;
 use clap::Args;
 
@@ -42,47 +44,51 @@ pub struct Publish {
 impl Publish {
     pub async fn run(self, global: &Global) -> Outcome {
         let settings: Vec<Setting> = self.set.iter().map(|text| text.parse()).collect::<Result<_, Problem>>()?;
-        let published = match self.server.is_meant(&self.repository) {
-            true => self.through_server().await?,
-            false => {
-                let origin = self.server.origin(&self.repository).await?;
-                let publication = Publication {
-                    service: self.service.clone(),
-                    version: self.version.clone(),
-                    bundle: self.bundle(self.from.clone()).await?,
-                    images: self.image.clone(),
-                    delivers: !self.no_deliver,
-                    author: blocking(Author::of_user).await?,
-                    follows_remote: true,
-                    lineage: Vec::new(),
-                    settings,
-                };
-                publication.publish(&self.key.bind(origin), &environment::renderer()).await?
-            }
+        let published = if self.server.should_use_server(&self.repository) {
+            self.through_server().await?
+        } else {
+            let origin = self.server.origin(&self.repository).await?;
+            let publication = Publication {
+                service: self.service.clone(),
+                version: self.version.clone(),
+                bundle: self.bundle(self.from.clone()).await?,
+                images: self.image.clone(),
+                delivers: !self.no_deliver,
+                author: blocking(Author::of_user).await?,
+                follows_remote: true,
+                lineage: Vec::new(),
+                settings,
+            };
+            publication.publish(&self.key.bind(origin), &environment::renderer()).await?
         };
         if global.is_json() {
             output::json(&published);
             return Ok(Exit::Success);
         }
-        published.warnings.iter().for_each(output::problem);
+        for warning in &published.warnings {
+            output::problem(warning);
+        }
         let Published { service, version, tag, commit, created, pushed, .. } = published;
-        output::line(match (created, pushed) {
-            (false, _) => {
-                format!("{service} {version} is published already, with this content: tag {tag} at {commit:.10}.")
-            }
-            (_, true) => format!("Published {service} {version}: tag {tag} at {commit:.10}."),
-            (_, false) => {
-                format!("Published {service} {version}: tag {tag} at {commit:.10}. There is no remote to push to.")
-            }
-        });
+        if !created {
+            output::line(format!(
+                "{service} {version} is published already, with this content: tag {tag} at {commit:.10}."
+            ));
+        } else if pushed {
+            output::line(format!("Published {service} {version}: tag {tag} at {commit:.10}."));
+        } else {
+            output::line(format!(
+                "Published {service} {version}: tag {tag} at {commit:.10}. There is no remote to push to."
+            ));
+        }
         if created && self.no_deliver {
-            output::aside(format!("To deliver it: towpath deploy {service} {version}"));
+            output::stderr_line(format!("To deliver it: towpath deploy {service} {version}"));
         }
         Ok(Exit::Success)
     }
 
     async fn bundle(&self, place: Option<String>) -> Result<Option<Bundle>, Problem> {
-        let (service, origin) = (self.service.clone(), self.repository.origin());
+        let service = self.service.clone();
+        let origin = self.repository.origin();
         blocking(move || place.map(|place| Bundle::read(&place, &service, &origin)).transpose()).await?
     }
 
@@ -91,8 +97,9 @@ impl Publish {
         let client = self.server.connect().await?;
         let here = Some(self.repository.repo.clone())
             .filter(|repo| std::path::Path::new(repo).join(service_folder(&self.service)).is_dir());
-        let (service, origin, is_here) =
-            (self.service.clone(), self.repository.origin(), here.is_some() && self.from.is_none());
+        let service = self.service.clone();
+        let origin = self.repository.origin();
+        let is_here = here.is_some() && self.from.is_none();
         let based_on = if is_here { blocking(move || lineage_of_clone(&origin, &service)).await?? } else { Vec::new() };
         let (config, warning) = match self.from.clone() {
             Some(url) if url.contains("://") => (Some(url), None),
@@ -121,7 +128,8 @@ impl Publish {
     }
 }
 
-/// Empty unless the folder is a clone of the config repository, whose files may be behind the server's.
+/// Returns the commits that an upload is based on, since a clone's files may be behind the server's. The list is empty
+/// unless the folder is a clone of the config repository.
 fn lineage_of_clone(origin: &Origin, service: &str) -> Result<Vec<String>, Problem> {
     let snapshot = origin.unchecked_snapshot()?;
     if source_path(&snapshot, service)?.is_some() {

@@ -1,7 +1,9 @@
+//! The `render` command, which prints the stages' objects without a cluster.
+
 use clap::Args;
 use serde_json::json;
 
-use super::args::{Global, Narrow, Repository};
+use super::args::{Global, Repository, ScopeFlags};
 use super::{Exit, Outcome, environment, output};
 use towpath_core::yaml;
 use towpath_engine::{self as engine, offline};
@@ -14,7 +16,7 @@ pub struct Render {
     #[command(flatten)]
     repository: Repository,
     #[command(flatten)]
-    narrow: Narrow,
+    filter: ScopeFlags,
     /// Print the config files of service definitions instead, as their containers get them but with secrets masked
     #[arg(long)]
     files: bool,
@@ -22,9 +24,9 @@ pub struct Render {
 
 impl Render {
     pub async fn run(self, global: &Global) -> Outcome {
-        let project = self.repository.load(&self.narrow).await?;
-        engine::check_scope(&project, &[], &self.narrow.scope())?;
-        let renders = offline::render(&environment::renderer(), &project, &self.narrow.scope()).await;
+        let project = self.repository.load(&self.filter).await?;
+        engine::check_scope(&project, &[], &self.filter.scope())?;
+        let renders = offline::render(&environment::renderer(), &project, &self.filter.scope()).await;
         if self.files {
             print_files(&renders, global);
             return Ok(report_failures(&renders));
@@ -36,9 +38,9 @@ impl Render {
             let items: Vec<_> = objects.map(|(_, object)| object).collect();
             output::json(&json!({"apiVersion": "v1", "kind": "List", "items": items}));
         } else {
-            objects.for_each(|(placement, object)| {
-                output::raw(&format!("---\n# {}\n{}", placement.id, yaml::to_string(object)))
-            });
+            for (placement, object) in objects {
+                output::raw(&format!("---\n# {}\n{}", placement.id, yaml::to_string(object)));
+            }
         }
         Ok(report_failures(&renders))
     }
@@ -51,7 +53,8 @@ fn print_files(renders: &[offline::Render], global: &Global) {
     if global.is_json() {
         let described = files.map(|(id, file)| {
             let mut described = json!(file);
-            (described["stage"], described["service"]) = (json!(id.stage), json!(id.service));
+            described["stage"] = json!(id.stage);
+            described["service"] = json!(id.service);
             described
         });
         return output::json(&json!({"files": described.collect::<Vec<_>>()}));
@@ -66,10 +69,12 @@ fn print_files(renders: &[offline::Render], global: &Global) {
 
 pub fn report_failures(renders: &[offline::Render]) -> Exit {
     let unread = renders.iter().flat_map(|(_, rendered)| rendered).flat_map(|rendered| &rendered.unread);
-    unread.collect::<std::collections::BTreeSet<_>>().into_iter().for_each(output::problem);
+    for problem in unread.collect::<std::collections::BTreeSet<_>>() {
+        output::problem(problem);
+    }
     let failures = renders.iter().filter_map(|(placement, rendered)| Some((&placement.id, rendered.as_ref().err()?)));
     output::problems_by_service(
         failures.clone().flat_map(|(id, problems)| problems.iter().map(|problem| (id.clone(), problem))),
     );
-    Exit::unless(failures.count() > 0)
+    Exit::failure_if(failures.count() > 0)
 }

@@ -68,9 +68,10 @@ impl Runner {
     }
 
     pub fn terraform(&self, home: HomeOptions, cache: &Path) -> Settings {
-        let (in_pod, program) = (self.terraform_runner == Place::Pod, &self.terraform_program);
+        let in_pod = self.terraform_runner == Place::Pod;
+        let program = &self.terraform_program;
         // A run works in the module's folder, where a relative path would mean something else.
-        let absolute = std::path::absolute(program).ok().filter(|_| !in_pod && program.contains('/'));
+        let absolute = if !in_pod && program.contains('/') { std::path::absolute(program).ok() } else { None };
         Settings {
             program: absolute.map_or_else(|| program.clone(), |path| path.display().to_string()),
             image: self.runner_image.clone(),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anstyle::Style;
 
-use super::outage;
 use super::output::{self, BOLD, DIM, GREEN, PLAIN, RED, YELLOW, paint};
+use super::retry;
 use super::table::{self, Row};
 use towpath_core::problem::Problem;
 use towpath_core::wording::figure;
@@ -14,7 +14,7 @@ use towpath_delivery::history::{Evaluation, ObjectiveResult, Run, RunState, Targ
 use towpath_server::api::records::{LONGEST_PAGE, ListRuns};
 use towpath_server::client::Client;
 
-const POLL_EVERY: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 fn verdict(result: Verdict) -> (Style, String) {
     let style = match result {
@@ -104,9 +104,10 @@ pub async fn follow(
         limit: Some(LONGEST_PAGE),
         ..ListRuns::default()
     };
-    let (mut shown, mut runs) = (HashMap::new(), Vec::new());
+    let mut shown = HashMap::new();
+    let mut runs = Vec::new();
     loop {
-        let page = outage::outlast(async || client.call(&query).await).await?;
+        let page = retry::while_transient(async || client.call(&query).await).await?;
         runs.extend(page.runs);
         query.before = page.next;
         if query.before.is_some() {
@@ -115,18 +116,20 @@ pub async fn follow(
         runs.reverse();
         for (key, lines) in runs.iter().flat_map(progress) {
             if shown.insert(key, lines.clone()).as_ref() != Some(&lines) {
-                lines.iter().for_each(output::aside);
+                for line in &lines {
+                    output::stderr_line(line);
+                }
             }
         }
         if runs.iter().all(&is_enough) {
             return Ok(runs);
         }
         runs.clear();
-        tokio::time::sleep(POLL_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-/// What there is to say about each task that has begun, and about a run that waits between two.
+/// Returns the lines to show, by task or run id, for each task that has begun and for a run that waits between tasks.
 fn progress(run: &Run) -> Vec<(String, Vec<String>)> {
     let line = |name: &str, (style, word): (Style, String), message: &str| {
         format!("{} {} {}", paint(BOLD, &run.stage), paint(PLAIN, name), with_message(style, &word, message))

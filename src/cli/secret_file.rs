@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-/// With mode 0600. An earlier file of that name stays whole until this one is.
+/// Writes the file with mode 0600. An earlier file of that name is replaced only when the new one is complete.
 pub fn write(file: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     // Otherwise the error for a missing folder would name the temporary file.

@@ -1,3 +1,5 @@
+//! The `serve` command, which turns its flags into the server's settings and starts the server.
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +8,7 @@ use clap::{Args, ValueEnum};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
-use super::args::{Global, Narrow, Signers, SigningKey};
+use super::args::{Global, ScopeFlags, Signers, SigningKey};
 use super::forge::ForgeFlags;
 use super::runner::Runner;
 use super::{Exit, Outcome, environment, logging};
@@ -41,7 +43,7 @@ pub struct Serve {
     #[arg(long, value_name = "REV")]
     rev: Option<String>,
     #[command(flatten)]
-    narrow: Narrow,
+    filter: ScopeFlags,
     /// Where to serve the console, the API, /webhook, /healthz and /readyz
     #[arg(long, default_value = "127.0.0.1:8080", value_name = "ADDR")]
     listen: String,
@@ -85,16 +87,19 @@ enum LogFormat {
 fn parse_retention(text: &str) -> Result<Duration, String> {
     let retention = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let is_sensible = (Duration::from_secs(1)..=Duration::from_secs(100 * 366 * 24 * 3600)).contains(&retention);
-    is_sensible.then_some(retention).ok_or_else(|| "it must be between 1s and 100 years".to_owned())
+    if !is_sensible {
+        return Err("it must be between 1s and 100 years".to_owned());
+    }
+    Ok(retention)
 }
 
 impl Serve {
-    /// One that is given, and that no project of a config file would heed.
+    /// Returns the first given flag that applies only to the project of REPO, and not to those of a config file.
     fn flag_of_a_repository(&self) -> Option<&'static str> {
         let flags = [
-            ("--project", self.narrow.project.is_some()),
-            ("--stage", self.narrow.stage.is_some()),
-            ("--service", self.narrow.service.is_some()),
+            ("--project", self.filter.project.is_some()),
+            ("--stage", self.filter.stage.is_some()),
+            ("--service", self.filter.service.is_some()),
             ("--rev", self.rev.is_some()),
             ("--forge (or TOWPATH_FORGE)", self.forge.names_one()),
             ("--allow-source", !self.allow_source.is_empty()),
@@ -105,7 +110,9 @@ impl Serve {
 
     pub async fn run(self, global: &Global, stop: CancellationToken) -> Outcome {
         logging::for_a_server(self.log_format == LogFormat::Json || global.is_json());
-        if let Some(flag) = self.flag_of_a_repository().filter(|_| self.repo.is_none()) {
+        if self.repo.is_none()
+            && let Some(flag) = self.flag_of_a_repository()
+        {
             let problem = Problem::new(format!("{flag} is for the project of REPO alone"));
             return Err(problem.hint("name a REPO, or drop it; a config file has settings for each project").into());
         }
@@ -143,8 +150,8 @@ impl Serve {
             None => None,
             Some(repository) => Some(ProjectSettings {
                 forge: self.forge.settings(Some(&repository).filter(|url| url.contains(':')).map(String::as_str))?,
-                scope: self.narrow.scope(),
-                name: self.narrow.project,
+                scope: self.filter.scope(),
+                name: self.filter.project,
                 revision: self.rev,
                 webhook_secret: environment::variable("TOWPATH_WEBHOOK_SECRET"),
                 sources: self.allow_source,

@@ -1,11 +1,11 @@
-//! `stage add`, `stage remove` and `project update`.
+//! The `stage add`, `stage remove` and `project update` commands, which change the shipyard in one commit.
 
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use clap::{ArgGroup, Subcommand};
 
-use super::args::{Global, Narrow, Repository, Server, SigningKey};
+use super::args::{Global, Repository, ScopeFlags, Server, SigningKey};
 use super::{Exit, Outcome, output};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
@@ -15,7 +15,7 @@ use towpath_io::files::read_at_most;
 use towpath_io::threads::blocking;
 use towpath_server::api::projects::UpdateProject;
 
-const LARGEST_SHIPYARD: u64 = 16 << 20;
+const MAX_SHIPYARD_BYTES: u64 = 16 << 20;
 
 /// Add a stage or remove one, in one commit
 #[derive(Subcommand)]
@@ -90,7 +90,7 @@ impl Stage {
             }
             Self::Remove { name, repository, key, project } => (StageChange::Remove(name), repository, key, project),
         };
-        repository.load(&Narrow::to_project(project)).await?;
+        repository.load(&ScopeFlags::to_project(project)).await?;
         commit(change, key.bind(repository.origin()), global).await
     }
 }
@@ -99,7 +99,7 @@ impl Project {
     pub async fn run(self, global: &Global) -> Outcome {
         let Self::Update { repository, key, shipyard, server } = self;
         let text = blocking(move || read(&shipyard)).await??;
-        if !server.is_meant(&repository) {
+        if !server.should_use_server(&repository) {
             return commit(StageChange::Shipyard(text), key.bind(server.origin(&repository).await?), global).await;
         }
         let client = server.connect().await?;
@@ -112,7 +112,7 @@ impl Project {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    read_at_most(path, LARGEST_SHIPYARD).map_err(|cause| {
+    read_at_most(path, MAX_SHIPYARD_BYTES).map_err(|cause| {
         Problem::new(format!("cannot read {}: {cause}", path.display())).hint("name a shipyard with --shipyard")
     })
 }
@@ -127,21 +127,30 @@ fn print(updated: &Updated, is_local: bool, global: &Global) -> Exit {
         output::json(updated);
         return Exit::Success;
     }
-    updated.warnings.iter().for_each(output::problem);
-    updated.added.iter().for_each(|stage| output::line(format!("Added stage {stage}.")));
-    updated.removed.iter().for_each(|stage| output::line(format!("Removed stage {stage}, and its folder.")));
+    for warning in &updated.warnings {
+        output::problem(warning);
+    }
+    for stage in &updated.added {
+        output::line(format!("Added stage {stage}."));
+    }
+    for stage in &updated.removed {
+        output::line(format!("Removed stage {stage}, and its folder."));
+    }
     let start = match updated.first_stages.as_slice() {
         [] => "No `delivery` sequence starts at a new tag".to_owned(),
         first => format!("A new tag starts in {}", list(first, 20)),
     };
     output::line(format!("The stages are {}. {start}.", list(&updated.stages, 20)));
-    output::line(match (&updated.commit, updated.changed) {
-        (_, false) => "Nothing changed.".to_owned(),
-        (None, _) => "The files are written. This folder is no Git repository, so nothing is committed.".to_owned(),
-        (Some(commit), _) if is_local => {
+    if !updated.changed {
+        output::line("Nothing changed.");
+        return Exit::Success;
+    }
+    output::line(match &updated.commit {
+        None => "The files are written. This folder is no Git repository, so nothing is committed.".to_owned(),
+        Some(commit) if is_local => {
             format!("Committed as {commit:.10}. See its effect with `towpath plan`, then push it.")
         }
-        (Some(commit), _) => format!("Pushed as {commit:.10}."),
+        Some(commit) => format!("Pushed as {commit:.10}."),
     });
     Exit::Success
 }

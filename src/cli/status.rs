@@ -1,10 +1,12 @@
+//! The `status` command, which prints a table of each service's state in each stage.
+
 use std::collections::BTreeMap;
 
 use anstyle::Style;
 use clap::Args;
 use serde_json::json;
 
-use super::args::{Global, Narrow};
+use super::args::{Global, ScopeFlags};
 use super::output::{self, BOLD, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 use super::{Exit, Outcome, plan, table};
 use towpath_controllers::{self as controllers, Overview};
@@ -16,16 +18,16 @@ use towpath_engine::status::{self, ProjectStatus, ServiceStatus};
 #[command(after_help = "Example:\n  towpath status --stage production")]
 pub struct Status {
     #[command(flatten)]
-    narrow: Narrow,
+    filter: ScopeFlags,
 }
 
 impl Status {
     pub async fn run(self, global: &Global) -> Outcome {
         let home = global.home().await?;
         let projects =
-            status::read(&home, self.narrow.project.as_deref(), &self.narrow.scope(), global.allow_exec_plugins)
+            status::read(&home, self.filter.project.as_deref(), &self.filter.scope(), global.allow_exec_plugins)
                 .await?;
-        let is_narrowed = self.narrow.stage.is_some() || self.narrow.service.is_some();
+        let is_narrowed = self.filter.stage.is_some() || self.filter.service.is_some();
         let overview = if is_narrowed { Ok(Overview::default()) } else { controllers::overview(&home).await };
         let overview = overview.inspect_err(|problem| tracing::warn!("{problem}")).unwrap_or_default();
         if global.is_json() {
@@ -45,21 +47,21 @@ impl Status {
     }
 }
 
-fn is_well(service: &ServiceStatus) -> bool {
+fn is_synced_and_healthy(service: &ServiceStatus) -> bool {
     service.sync == SyncState::Synced && service.health == HealthState::Healthy
 }
 
 fn style(service: &ServiceStatus) -> Style {
     match (service.sync, service.health) {
         (SyncState::Failed | SyncState::Unreachable, _) | (_, HealthState::Degraded) => RED,
-        _ if is_well(service) => GREEN,
+        _ if is_synced_and_healthy(service) => GREEN,
         _ => YELLOW,
     }
 }
 
 fn cell(service: &ServiceStatus) -> (Style, String) {
-    // Only a Secret is left of it, which the lines below the table name.
-    if is_well(service)
+    // The service was removed, and only a Secret is left. The lines below the table name that Secret.
+    if is_synced_and_healthy(service)
         && service.version.is_empty()
         && service.wanted_version.is_empty()
         && !service.message.is_empty()
@@ -82,7 +84,9 @@ fn print(project: &ProjectStatus) {
     }
     let mut rows: BTreeMap<&str, BTreeMap<&str, &ServiceStatus>> = BTreeMap::new();
     for service in project.services.iter().filter(|service| {
-        !service.departed && !service.stage.is_empty() && (!service.service.is_empty() || !is_well(service))
+        !service.departed
+            && !service.stage.is_empty()
+            && (!service.service.is_empty() || !is_synced_and_healthy(service))
     }) {
         let name = output::row_name(&service.stage, &service.service);
         rows.entry(name).or_default().insert(&service.stage, service);
@@ -107,20 +111,24 @@ fn print(project: &ProjectStatus) {
     reasons.extend(project.suspensions.iter().map(|suspension| paint(YELLOW, suspension)));
     let mut holds = status::holds_by_id(&project.services);
     let next = if project.is_served { "the server is carrying it out" } else { "`towpath sync` carries it out" };
-    for id in project.confirmed.iter().filter(|id| holds.remove(*id).is_some()) {
-        reasons.push(format!("Hold {id} is confirmed: {next}"));
+    for id in &project.confirmed {
+        if holds.remove(id).is_some() {
+            reasons.push(format!("Hold {id} is confirmed: {next}"));
+        }
     }
     if !reasons.is_empty() || !holds.is_empty() {
         output::line("");
     }
-    reasons.iter().for_each(output::line);
+    for line in &reasons {
+        output::line(line);
+    }
     plan::print_holds(&holds);
 }
 
 fn print_overview(overview: &Overview) {
     let pools = overview.pools.iter().map(|pool| {
-        let (available, existing) =
-            (format!("{}/{}", pool.available, pool.minimum_available), format!("{}/{}", pool.existing, pool.maximum));
+        let available = format!("{}/{}", pool.available, pool.minimum_available);
+        let existing = format!("{}/{}", pool.existing, pool.maximum);
         vec![
             format!("{}/{}", pool.namespace, pool.name),
             available,

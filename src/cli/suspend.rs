@@ -1,8 +1,10 @@
+//! The `suspend` and `resume` commands, which stop and restart reconciliation.
+
 use chrono::{DateTime, Utc};
 use clap::Args;
 use serde_json::json;
 
-use super::args::{Global, Narrow, Through};
+use super::args::{Global, OptionalServer, ScopeFlags};
 use super::output::{self, PLAIN, YELLOW, paint};
 use super::{Exit, Outcome};
 use towpath_core::problem::Problem;
@@ -17,7 +19,7 @@ use towpath_server::api::holds;
 )]
 pub struct Suspend {
     #[command(flatten)]
-    narrow: Narrow,
+    filter: ScopeFlags,
     /// Why, for whoever finds it suspended
     #[arg(long, value_name = "TEXT", value_parser = parse_reason)]
     reason: String,
@@ -25,30 +27,33 @@ pub struct Suspend {
     #[arg(long, visible_alias = "for", value_name = "WHEN", value_parser = parse_end)]
     until: Option<DateTime<Utc>>,
     #[command(flatten)]
-    through: Through,
+    through: OptionalServer,
 }
 
 impl Suspend {
     pub async fn run(self, global: &Global) -> Outcome {
-        let suspension = Suspension { scope: self.narrow.scope(), reason: self.reason, until: self.until };
-        let project = match self.through.connect(&self.narrow.project).await? {
+        let suspension = Suspension { scope: self.filter.scope(), reason: self.reason, until: self.until };
+        let project = match self.through.connect(&self.filter.project).await? {
             Some(client) => {
-                let (project, reason) = (client.project.clone(), suspension.reason.clone());
-                let (Narrow { stage, service, .. }, until) = (self.narrow, self.until.map(|end| end.to_rfc3339()));
+                let project = client.project.clone();
+                let reason = suspension.reason.clone();
+                let ScopeFlags { stage, service, .. } = self.filter;
+                let until = self.until.map(|end| end.to_rfc3339());
                 client.call(&holds::Suspend { project, stage, service, reason, until }).await?;
                 client.project
             }
             None => {
                 let home = global.home().await?;
                 let (project, _) =
-                    control::choose_project(&home, self.narrow.project.as_deref(), &suspension.scope).await?;
+                    control::choose_project(&home, self.filter.project.as_deref(), &suspension.scope).await?;
                 control::suspend(&home, &project, &suspension).await?;
                 project
             }
         };
-        match global.is_json() {
-            true => output::json(&json!({"project": project, "suspension": suspension})),
-            false => output::line(paint(PLAIN, format!("In project {project}, {suspension}"))),
+        if global.is_json() {
+            output::json(&json!({"project": project, "suspension": suspension}));
+        } else {
+            output::line(paint(PLAIN, format!("In project {project}, {suspension}")));
         }
         Ok(Exit::Success)
     }
@@ -59,22 +64,23 @@ impl Suspend {
 #[command(after_help = "Example:\n  towpath resume --stage production --service carts")]
 pub struct Resume {
     #[command(flatten)]
-    narrow: Narrow,
+    filter: ScopeFlags,
     #[command(flatten)]
-    through: Through,
+    through: OptionalServer,
 }
 
 impl Resume {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (project, (lifted, remaining)) = match self.through.connect(&self.narrow.project).await? {
+        let (project, (lifted, remaining)) = match self.through.connect(&self.filter.project).await? {
             Some(client) => {
-                let Narrow { stage, service, .. } = self.narrow;
+                let ScopeFlags { stage, service, .. } = self.filter;
                 let answer = client.call(&holds::Resume { project: client.project.clone(), stage, service }).await?;
                 (client.project, (answer.resumed, answer.still_suspended))
             }
             None => {
-                let (home, scope) = (global.home().await?, self.narrow.scope());
-                let (project, _) = control::choose_project(&home, self.narrow.project.as_deref(), &scope).await?;
+                let home = global.home().await?;
+                let scope = self.filter.scope();
+                let (project, _) = control::choose_project(&home, self.filter.project.as_deref(), &scope).await?;
                 let suspensions = control::resume(&home, &project, &scope).await?;
                 (project, suspensions)
             }
@@ -82,11 +88,17 @@ impl Resume {
         if global.is_json() {
             output::json(&json!({"project": project, "resumed": lifted, "stillSuspended": remaining}));
         } else {
-            lifted.iter().for_each(|suspension| output::line(paint(PLAIN, format!("Resumed {}.", suspension.scope))));
-            remaining.iter().for_each(|suspension| output::line(paint(YELLOW, format!("Still, {suspension}"))));
+            for suspension in &lifted {
+                output::line(paint(PLAIN, format!("Resumed {}.", suspension.scope)));
+            }
+            for suspension in &remaining {
+                output::line(paint(YELLOW, format!("Still, {suspension}")));
+            }
             if lifted.is_empty() && remaining.is_empty() {
                 output::line("Nothing there was suspended.");
-            } else if let Some(wider) = remaining.first().filter(|_| lifted.is_empty()) {
+            } else if lifted.is_empty()
+                && let Some(wider) = remaining.first()
+            {
                 let flags = [
                     ("project", Some(&project)),
                     ("stage", wider.scope.stage.as_ref()),
@@ -97,6 +109,6 @@ impl Resume {
                 output::problem(&Problem::new("nothing was resumed").hint(hint));
             }
         }
-        Ok(Exit::unless(lifted.is_empty() && !remaining.is_empty()))
+        Ok(Exit::failure_if(lifted.is_empty() && !remaining.is_empty()))
     }
 }

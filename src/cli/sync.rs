@@ -1,3 +1,5 @@
+//! The `sync` command, which reconciles once and shows its progress.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -7,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use super::args::{Global, Narrow, Repository};
+use super::args::{Global, Repository, ScopeFlags};
 use super::output::{self, BOLD, DIM, PLAIN, paint};
 use super::runner::Runner;
 use super::{Exit, Outcome, plan};
@@ -26,7 +28,7 @@ pub struct Sync {
     #[command(flatten)]
     repository: Repository,
     #[command(flatten)]
-    narrow: Narrow,
+    filter: ScopeFlags,
     /// Wait until every service is healthy
     #[arg(long)]
     wait: bool,
@@ -38,7 +40,7 @@ pub struct Sync {
 }
 
 struct Progress {
-    /// Hidden unless stderr is a terminal.
+    /// The bar is hidden unless stderr is a terminal.
     bar: ProgressBar,
     awaits_health: bool,
     changes: Mutex<Vec<(ServiceId, Verb, ObjectId)>>,
@@ -69,7 +71,7 @@ impl Progress {
                     paint(plan::mark(verb).0, verb.done()),
                     paint(PLAIN, &object)
                 );
-                self.bar.suspend(|| output::aside(line));
+                self.bar.suspend(|| output::stderr_line(line));
                 lock(&self.changes).push((service, verb, object));
             }
             Event::State { service, sync, health, message } => {
@@ -78,7 +80,7 @@ impl Progress {
                 if !self.bar.is_hidden() && !message.is_empty() {
                     self.bar.set_message(paint(PLAIN, format!("{service}: {message}")));
                 } else if is_awaited {
-                    output::aside(paint(DIM, format!("{service}: {message}")));
+                    output::stderr_line(paint(DIM, format!("{service}: {message}")));
                 }
             }
         }
@@ -87,16 +89,19 @@ impl Progress {
 
 impl Sync {
     pub async fn run(self, global: &Global, stop: CancellationToken) -> Outcome {
-        let (started, progress) = (Instant::now(), Arc::new(Progress::new(self.wait)));
+        let started = Instant::now();
+        let progress = Arc::new(Progress::new(self.wait));
         let shown = progress.clone();
         let prepare =
-            global.prepare(&self.repository, &self.narrow, &self.runner, Arc::new(move |event| shown.show(event)));
+            global.prepare(&self.repository, &self.filter, &self.runner, Arc::new(move |event| shown.show(event)));
         let Some((context, project)) = stop.run_until_cancelled(prepare).await.transpose()? else {
             return Ok(Exit::Failure);
         };
-        project.warnings.iter().for_each(output::problem);
+        for warning in &project.warnings {
+            output::problem(warning);
+        }
         let options = SyncOptions {
-            scope: self.narrow.scope(),
+            scope: self.filter.scope(),
             awaits_health: self.wait,
             timeout: self.timeout,
             is_revision_named: self.repository.rev.is_some(),
@@ -128,17 +133,19 @@ impl Sync {
         } else {
             self.print(&report, changes.iter().map(|(_, verb, _)| *verb), started.elapsed());
         }
-        Ok(Exit::unless(!report.problems.is_empty()))
+        Ok(Exit::failure_if(!report.problems.is_empty()))
     }
 
     fn print(&self, report: &Report, verbs: impl Iterator<Item = Verb>, took: Duration) {
         for (service, note) in &report.notes {
-            output::aside(paint(PLAIN, format!("{service}: {note}")));
+            output::stderr_line(paint(PLAIN, format!("{service}: {note}")));
         }
         let holds = engine::status::holds_by_id(&report.services);
         plan::print_holds(&holds);
         let mut totals: BTreeMap<Verb, usize> = BTreeMap::new();
-        verbs.for_each(|verb| *totals.entry(verb).or_default() += 1);
+        for verb in verbs {
+            *totals.entry(verb).or_default() += 1;
+        }
         let mut parts: Vec<String> = totals.iter().map(|(verb, number)| format!("{number} {}", verb.done())).collect();
         if parts.is_empty() {
             parts.push("no changes".to_owned());
@@ -149,13 +156,16 @@ impl Sync {
             .iter()
             .filter(|service| service.sync == SyncState::Suspended && !service.service.is_empty())
             .count();
-        parts.extend((!holds.is_empty()).then(|| count(holds.len(), "hold")));
-        parts.extend((suspended > 0).then(|| format!("{} suspended", count(suspended, "service"))));
+        if !holds.is_empty() {
+            parts.push(count(holds.len(), "hold"));
+        }
+        if suspended > 0 {
+            parts.push(format!("{} suspended", count(suspended, "service")));
+        }
         parts.extend(count_failures(failed.iter().copied()));
-        parts.extend(
-            (self.wait && report.services.iter().all(|service| service.health == HealthState::Healthy))
-                .then(|| "all healthy".to_owned()),
-        );
+        if self.wait && report.services.iter().all(|service| service.health == HealthState::Healthy) {
+            parts.push("all healthy".to_owned());
+        }
         let verdict = if failed.is_empty() { "Synced" } else { "Not fully synced" };
         output::line(paint(BOLD, format!("{verdict} in {:.1} s: {}.", took.as_secs_f32(), parts.join(", "))));
     }

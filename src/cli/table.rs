@@ -16,9 +16,12 @@ pub fn lines(rows: &[Row]) -> Vec<String> {
         rows.iter().filter_map(|row| row.get(column)).map(|(_, text)| text.chars().count()).max().unwrap_or(0)
     };
     let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
-    let padded = |((style, text), width): (&(Style, String), &usize)| match text.is_empty() {
-        true => " ".repeat(*width),
-        false => paint(*style, text) + &" ".repeat(width - text.chars().count()),
+    let padded = |((style, text), width): (&(Style, String), &usize)| {
+        if text.is_empty() {
+            " ".repeat(*width)
+        } else {
+            paint(*style, text) + &" ".repeat(width - text.chars().count())
+        }
     };
     rows.iter()
         .map(|row| row.iter().zip(&widths).map(padded).collect::<Vec<_>>().join("  ").trim_end().to_owned())
@@ -26,7 +29,10 @@ pub fn lines(rows: &[Row]) -> Vec<String> {
 }
 
 pub fn print(header: Row, rows: impl IntoIterator<Item = Row>) {
-    lines(&std::iter::once(header).chain(rows).collect::<Vec<_>>()).iter().for_each(output::line);
+    let rows: Vec<Row> = std::iter::once(header).chain(rows).collect();
+    for line in lines(&rows) {
+        output::line(line);
+    }
 }
 
 /// One page of the history. `next` is where the page after it begins.
@@ -36,6 +42,6 @@ pub fn print_page(titles: &[&str], rows: impl ExactSizeIterator<Item = Row>, nex
         _ => print(header(titles), rows),
     }
     if let Some(next) = next {
-        output::aside(format!("For older ones, add --before {next}"));
+        output::stderr_line(format!("For older ones, add --before {next}"));
     }
 }

@@ -1,3 +1,5 @@
+//! The `token` commands, which manage a project's API tokens on a server.
+
 use chrono::Utc;
 use clap::Subcommand;
 
@@ -82,7 +84,7 @@ impl Token {
                 } else {
                     output::line(paint(PLAIN, made.token));
                     if let Some(end) = made.view.expires {
-                        output::aside(format!("It expires at {}.", format_time(end)));
+                        output::stderr_line(format!("It expires at {}.", format_time(end)));
                     }
                 }
             }
@@ -143,10 +145,8 @@ fn state(token: &TokenView) -> &'static str {
 }
 
 fn row(token: &TokenView) -> Row {
-    let (stages, expires) = (
-        token.stages.as_ref().map_or("all".to_owned(), |stages| stages.join(", ")),
-        token.expires.map_or("never".to_owned(), format_time),
-    );
+    let stages = token.stages.as_ref().map_or("all".to_owned(), |stages| stages.join(", "));
+    let expires = token.expires.map_or("never".to_owned(), format_time);
     [
         token.name.clone(),
         token.role.to_string(),

@@ -1,3 +1,5 @@
+//! The `unlock` command, which releases the lock on a Terraform state.
+
 use clap::Args;
 use serde_json::json;
 
@@ -22,12 +24,13 @@ impl Unlock {
                 .hint("`towpath status` shows the current ones")
         };
         let state = controllers::unlock(&*global.home().await?, &self.id).await?.ok_or_else(unknown)?;
-        match global.is_json() {
-            true => output::json(&json!({"id": self.id, "namespace": state.namespace(), "name": state.name()})),
-            false => output::line(format!(
+        if global.is_json() {
+            output::json(&json!({"id": self.id, "namespace": state.namespace(), "name": state.name()}));
+        } else {
+            output::line(format!(
                 "The next run of {} releases the lock: at once under a server, or else at `towpath sync`.",
                 state.id()
-            )),
+            ));
         }
         Ok(Exit::Success)
     }

@@ -1,12 +1,13 @@
+//! The `validate` command, which checks a repository or a bundle without a cluster.
+
 use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::json;
 
-use super::args::{Global, Narrow, Repository};
+use super::args::{Global, Repository, ScopeFlags};
 use super::target::{holds_a_bundle, read_bundle};
 use super::{Exit, Outcome, environment, output};
-use towpath_core::problem::Problem;
 use towpath_core::wording::count;
 use towpath_engine as engine;
 use towpath_io::threads::blocking;
@@ -18,7 +19,7 @@ pub struct Validate {
     #[command(flatten)]
     repository: Repository,
     #[command(flatten)]
-    narrow: Narrow,
+    filter: ScopeFlags,
     /// Fail on warnings too
     #[arg(long)]
     strict: bool,
@@ -27,18 +28,18 @@ pub struct Validate {
 impl Validate {
     pub async fn run(self, global: &Global) -> Outcome {
         let place = PathBuf::from(&self.repository.repo);
-        let bundle = blocking(move || holds_a_bundle(&place).then(|| read_bundle(&[place]))).await?.transpose()?;
+        let read_if_bundle = move || if holds_a_bundle(&place) { read_bundle(&[place]).map(Some) } else { Ok(None) };
+        let bundle = blocking(read_if_bundle).await??;
         let loaded = match bundle {
             Some(bundle) => Err(bundle.problems(&bundle.chart_files())),
             None => engine::load_for_checking(&self.repository.origin()).await,
         };
-        let (project, problems) = match loaded.and_then(|project| self.narrow.accept(project)) {
+        let (project, problems) = match loaded.and_then(|project| self.filter.accept(project)) {
             Ok(project) => {
-                engine::check_scope(&project, &[], &self.narrow.scope())?;
-                (
-                    Some(project.clone()),
-                    engine::offline::validate(&environment::renderer(), project, &self.narrow.scope()).await?,
-                )
+                engine::check_scope(&project, &[], &self.filter.scope())?;
+                let problems =
+                    engine::offline::validate(&environment::renderer(), project.clone(), &self.filter.scope()).await?;
+                (Some(project), problems)
             }
             Err(problems) => (None, problems),
         };
@@ -47,12 +48,14 @@ impl Validate {
         if global.is_json() {
             let name = project.as_ref().map(|project| &project.name);
             output::json(&json!({"valid": !has_failed, "project": name, "problems": problems}));
-            return Ok(Exit::unless(has_failed));
+            return Ok(Exit::failure_if(has_failed));
         }
-        problems.iter().for_each(|problem: &Problem| output::aside(output::format_problem(problem) + "\n"));
+        for problem in &problems {
+            output::stderr_line(output::format_problem(problem) + "\n");
+        }
         let warnings = count(problems.len() - errors, "warning");
-        output::line(match project.filter(|_| !has_failed) {
-            Some(project) => {
+        output::line(match project {
+            Some(project) if !has_failed => {
                 let size =
                     format!("{}, {}", count(project.stages.len(), "stage"), count(project.services.len(), "service"));
                 format!(
@@ -61,8 +64,8 @@ impl Validate {
                     if problems.is_empty() { String::new() } else { format!(", {warnings}") }
                 )
             }
-            None => format!("{}, {warnings}.", count(errors, "error")),
+            _ => format!("{}, {warnings}.", count(errors, "error")),
         });
-        Ok(Exit::unless(has_failed))
+        Ok(Exit::failure_if(has_failed))
     }
 }

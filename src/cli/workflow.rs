@@ -1,3 +1,5 @@
+//! The `workflow` commands, which start, list and cancel workflow runs.
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,7 +9,7 @@ use futures::FutureExt;
 use serde_json::{Map, Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::args::{Global, Narrow, Paging, Repository, Server};
+use super::args::{Global, Paging, Repository, ScopeFlags, Server};
 use super::output::{DIM, PLAIN, paint};
 use super::runner::Runner;
 use super::table::{Row, print_page};
@@ -26,7 +28,7 @@ use towpath_kube::{Cluster, Resource, Scope, install_all};
 use towpath_server::api::projects::GetProject;
 use towpath_server::api::workflows::{CancelWorkflow, ListWorkflows, StartWorkflow};
 
-const LONGEST_CLEANUP: Duration = Duration::from_secs(120);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Run, list and cancel workflows
 #[derive(Subcommand)]
@@ -106,7 +108,7 @@ impl Workflow {
             Self::Run(start)
                 if !start.server.is_named() || start.repository.repo != "." || start.repository.rev.is_some() =>
             {
-                return start.attend(global, stop).await;
+                return start.run_locally(global, stop).await;
             }
             Self::Run(start) => start.on_server(global).boxed_local(),
             Self::List(list) => list.run(global).boxed_local(),
@@ -119,18 +121,19 @@ impl Workflow {
 async fn cancel(global: &Global, server: Server, id: String) -> Outcome {
     let client = server.connect().await?;
     let record = client.call(&CancelWorkflow { project: client.project.clone(), id }).await?;
-    match record.status.phase {
-        _ if global.is_json() => output::json(&record),
-        phase if phase.has_ended() && record.cancelled_by.is_none() => {
-            output::line(format!("{} has ended already: {phase:?}.", record.id))
-        }
-        _ => output::line(format!("{} is being cancelled.", record.id)),
+    let phase = record.status.phase;
+    if global.is_json() {
+        output::json(&record);
+    } else if phase.has_ended() && record.cancelled_by.is_none() {
+        output::line(format!("{} has ended already: {phase:?}.", record.id));
+    } else {
+        output::line(format!("{} is being cancelled.", record.id));
     }
     Ok(Exit::Success)
 }
 
 impl Start {
-    /// `placed` has each service in each of its stages.
+    /// Chooses the one service and stage that the flags select from `placed`, which has each service in each of its stages.
     fn place(&self, placed: impl Iterator<Item = ServiceId>) -> Result<ServiceId> {
         if let (Some(stage), Some(service)) = (&self.stage, &self.service) {
             return Ok(ServiceId::new(stage, service));
@@ -150,10 +153,12 @@ impl Start {
 
     async fn on_server(self, global: &Global) -> Outcome {
         let client = self.server.connect().await?;
-        let (project, properties) = (client.project.clone(), self.properties());
-        let pins = match self.stage.is_some() && self.service.is_some() {
-            true => Vec::new(),
-            false => client.call(&GetProject { project: project.clone() }).await?.pins,
+        let project = client.project.clone();
+        let properties = self.properties();
+        let pins = if self.stage.is_some() && self.service.is_some() {
+            Vec::new()
+        } else {
+            client.call(&GetProject { project: project.clone() }).await?.pins
         };
         let ServiceId { stage, service } =
             self.place(pins.iter().map(|pin| ServiceId::new(&pin.stage, &pin.service)))?;
@@ -161,7 +166,7 @@ impl Start {
             .call(&StartWorkflow { project, workflow: self.name, stage, service, version: self.version, properties })
             .await?;
         if self.wait {
-            output::aside(paint(DIM, started(&record)));
+            output::stderr_line(paint(DIM, started(&record)));
             return logs::from_server(global, &client, &record.id, true).await;
         } else if global.is_json() {
             output::json(&record);
@@ -171,14 +176,16 @@ impl Start {
         Ok(Exit::Success)
     }
 
-    /// Runs it with no server: this process is its controller, until it ends.
-    async fn attend(self: Box<Self>, global: &Global, stop: CancellationToken) -> Outcome {
-        let narrow = Narrow::to_project(self.server.project.clone());
-        let prepare = global.prepare(&self.repository, &narrow, &self.runner, Arc::new(|_| ()));
+    /// Runs the workflow without a server. This process acts as its controller until it ends.
+    async fn run_locally(self: Box<Self>, global: &Global, stop: CancellationToken) -> Outcome {
+        let filter = ScopeFlags::to_project(self.server.project.clone());
+        let prepare = global.prepare(&self.repository, &filter, &self.runner, Arc::new(|_| ()));
         let Some((context, project)) = stop.run_until_cancelled(prepare).await.transpose()? else {
             return Ok(Exit::Failure);
         };
-        let (id, read, home) = (self.place(project.placements.keys().cloned())?, project.clone(), &context.home);
+        let id = self.place(project.placements.keys().cloned())?;
+        let read = project.clone();
+        let home = &context.home;
         let (record, launch) = blocking(move || {
             let record = by_hand(&read, &id, &self.name, self.version.as_deref(), &self.properties())?;
             Launch::read(&read, &record).map(|launch| (record, launch))
@@ -188,7 +195,7 @@ impl Start {
         let metadata = json!({"annotations": {ATTENDED_ANNOTATION: Utc::now() + workflow::longest_life(&launch.spec)}});
         let work = async {
             let run = launch.create(&context, &project, &record, metadata).await?;
-            output::aside(paint(DIM, started(&record)));
+            output::stderr_line(paint(DIM, started(&record)));
             let reader =
                 Reader { home, allow_exec_plugins: global.allow_exec_plugins, store: Some(&context.workflows.logs) };
             let exit = stop.run_until_cancelled(logs::from_cluster(global, &reader, &run, true)).await;
@@ -203,9 +210,10 @@ impl Start {
     }
 }
 
-/// Waits for its cleanup, which only this process does.
+/// Deletes the WorkflowRun and waits until it is gone, because only this process cleans up after it.
 async fn remove(home: &Cluster, run: &Value) -> Result<()> {
-    let (runs, deadline) = (home.objects(Resource::workflow_runs()), Instant::now() + LONGEST_CLEANUP);
+    let runs = home.objects(Resource::workflow_runs());
+    let deadline = Instant::now() + CLEANUP_TIMEOUT;
     runs.delete(run).await?;
     while let Some(left) = runs.get(run.namespace(), run.name()).await? {
         if Instant::now() > deadline {
@@ -224,8 +232,8 @@ fn started(WorkflowRecord { workflow, service, version, stage, id, .. }: &Workfl
 
 impl List {
     async fn run(self, global: &Global) -> Outcome {
-        let (client, Self { stage, service, open, paging: Paging { limit, before }, .. }) =
-            (self.server.connect().await?, self);
+        let client = self.server.connect().await?;
+        let Self { stage, service, open, paging: Paging { limit, before }, .. } = self;
         let page = client
             .call(&ListWorkflows {
                 project: client.project.clone(),
@@ -240,7 +248,8 @@ impl List {
         let row = |record: &WorkflowRecord| -> Row {
             let names = [&record.id, &record.workflow, &record.service, &record.version, &record.stage]
                 .map(|name| (PLAIN, name.clone()));
-            let (phase, note) = (record.status.phase, clipped(record.status.explanation(), 90));
+            let phase = record.status.phase;
+            let note = clipped(record.status.explanation(), 90);
             let rest =
                 [(logs::style_of(phase), format!("{phase:?}")), (PLAIN, clipped(&record.actor, 30)), (DIM, note)];
             std::iter::once((DIM, format_time(record.created))).chain(names).chain(rest).collect()

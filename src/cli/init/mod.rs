@@ -1,3 +1,5 @@
+//! The `init` command, which writes a starter `.keptn` folder from the templates beside this file.
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -33,14 +35,15 @@ pub struct Init {
     project: Option<String>,
 }
 
-/// It leaves room for a stage's name in a namespace.
-const LONGEST_NAME: usize = 40;
+/// This limit on a project's name leaves room for a stage's name in a namespace.
+const MAX_NAME_LENGTH: usize = 40;
 
 fn parse_name(name: &str) -> Result<String, String> {
-    let is_valid = !name.is_empty() && name.len() <= LONGEST_NAME && config::to_label(name) == name;
-    is_valid
-        .then(|| name.to_owned())
-        .ok_or_else(|| format!("use up to {LONGEST_NAME} lower-case letters, digits and inner hyphens"))
+    let is_valid = !name.is_empty() && name.len() <= MAX_NAME_LENGTH && config::to_label(name) == name;
+    if !is_valid {
+        return Err(format!("use up to {MAX_NAME_LENGTH} lower-case letters, digits and inner hyphens"));
+    }
+    Ok(name.to_owned())
 }
 
 impl Init {
@@ -66,7 +69,10 @@ impl Init {
         let files: Vec<(String, String)> = templates.into_iter().chain(schemas()).collect();
         for (path, text) in &files {
             let path = root.join(path);
-            path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, text)).map_err(failed)?;
+            if let Some(parent) = path.parent() {
+                fs::create_dir_all(parent).map_err(failed)?;
+            }
+            fs::write(&path, text).map_err(failed)?;
         }
         if global.is_json() {
             let paths: Vec<_> = files.iter().map(|(path, _)| root.join(path)).collect();
@@ -91,11 +97,12 @@ fn name_after(folder: &Path) -> String {
         .ok()
         .and_then(|path| Some(config::to_label(&path.file_name()?.to_string_lossy())))
         .unwrap_or_default();
-    let name = config::to_label(&name[..name.len().min(LONGEST_NAME)]);
+    let name = config::to_label(&name[..name.len().min(MAX_NAME_LENGTH)]);
     if name.is_empty() { "my-project".to_owned() } else { name }
 }
 
-/// They go into the repository, so that editors find them with no network and at the version in use.
+/// Returns the path and text of each JSON schema. They go into the repository, so that editors find them with no
+/// network and at the version in use.
 fn schemas() -> [(String, String); 7] {
     fn of<T: JsonSchema>(name: &str) -> (String, String) {
         let schema = SchemaSettings::draft07().into_generator().into_root_schema_for::<T>();

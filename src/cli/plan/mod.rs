@@ -1,3 +1,5 @@
+//! The `plan` command, which shows what a sync or a merge would change.
+
 mod text;
 
 use std::sync::Arc;
@@ -7,7 +9,7 @@ use serde_json::json;
 
 pub use text::{mark, print_holds};
 
-use super::args::{Global, Narrow, Repository};
+use super::args::{Global, Repository, ScopeFlags};
 use super::forge::{ForgeFlags, pull_request_of_job};
 use super::runner::Runner;
 use super::{Exit, Outcome, environment, output};
@@ -29,7 +31,7 @@ pub struct Plan {
     #[command(flatten)]
     repository: Repository,
     #[command(flatten)]
-    narrow: Narrow,
+    filter: ScopeFlags,
     /// Show what merging into this branch would change
     #[arg(long, value_name = "BRANCH")]
     base: Option<String>,
@@ -54,28 +56,30 @@ pub struct Plan {
 impl Plan {
     pub async fn run(self, global: &Global) -> Outcome {
         let origin = self.repository.origin();
-        let review = match (&self.base, self.comment) {
-            (_, true) => return self.comment(global, origin).await,
-            (Some(base), _) => {
-                self.review(global, &self.proposal(origin, base.clone(), None).await?, Trust::Allowed).await?
+        if self.comment {
+            return self.comment(global, origin).await;
+        }
+        let review = if let Some(base) = &self.base {
+            let proposal = self.proposal(origin, base.clone(), None).await?;
+            self.review(global, &proposal, Trust::Allowed).await?
+        } else if self.offline {
+            let project = self.repository.load(&self.filter).await?;
+            self.review(global, &Proposal::from_nothing(project), Trust::Allowed).await?
+        } else {
+            let (context, project) =
+                global.prepare(&self.repository, &self.filter, &self.runner, Arc::new(|_| ())).await?;
+            for warning in &project.warnings {
+                output::problem(warning);
             }
-            (None, _) if self.offline => {
-                let project = self.repository.load(&self.narrow).await?;
-                self.review(global, &Proposal::from_nothing(project), Trust::Allowed).await?
-            }
-            (None, _) => {
-                let (context, project) =
-                    global.prepare(&self.repository, &self.narrow, &self.runner, Arc::new(|_| ())).await?;
-                project.warnings.iter().for_each(output::problem);
-                Review::of_plan(&project, engine::plan(context, project.clone(), self.narrow.scope()).await?)
-            }
+            Review::of_plan(&project, engine::plan(context, project.clone(), self.filter.scope()).await?)
         };
         Ok(self.print(global, &review))
     }
 
     async fn proposal(&self, origin: Origin, name: String, pull: Option<Pull>) -> Result<Proposal> {
         blocking(move || {
-            let (head, base) = (origin.snapshot()?, origin.at(&name).snapshot()?);
+            let head = origin.snapshot()?;
+            let base = origin.at(&name).snapshot()?;
             let lacks = |pull: &Pull| {
                 head.head.as_ref().is_none_or(|own| head.descent(&own.id, &pull.head).is_known_not_to_descend())
             };
@@ -89,9 +93,10 @@ impl Plan {
     }
 
     async fn review(&self, global: &Global, proposal: &Proposal, trust: Trust) -> Result<Review, Vec<Problem>> {
-        let (scope, mut context) = (self.narrow.scope(), None);
+        let scope = self.filter.scope();
+        let mut context = None;
         if let Ok(sides) = &proposal.sides {
-            self.narrow.accept(sides.merged.clone())?;
+            self.filter.accept(sides.merged.clone())?;
             engine::check_scope(&sides.merged, &[], &scope)
                 .or_else(|problem| engine::check_scope(&sides.base, &[], &scope).or(Err(problem)))?;
             if !self.offline && trust != Trust::Stranger {
@@ -115,7 +120,7 @@ impl Plan {
         });
         let no_forge =
             || Problem::new("this is no CI job of a forge that Towpath knows").hint("pass --forge and --pull-request");
-        let forge = self.forge.clone().or_of_job().settings(remote.await?.as_deref())?.ok_or_else(no_forge)?;
+        let forge = self.forge.clone().with_ci_defaults().settings(remote.await?.as_deref())?.ok_or_else(no_forge)?;
         let forge = Forge::connect(forge).await?;
         let no_number = || Problem::new("this is no CI job for a pull request").hint("pass --pull-request NUMBER");
         let number = self.pull_request.or(pull_request_of_job().await).ok_or_else(no_number)?;
@@ -127,38 +132,44 @@ impl Plan {
 
     async fn comment(&self, global: &Global, origin: Origin) -> Outcome {
         let (forge, pull) = self.pull_request(&origin).await?;
-        let origin = match origin.url().is_some() && !origin.has_revision() {
-            true => origin.at(&forge.head_ref(pull.number)),
-            false => origin,
+        let origin = if origin.url().is_some() && !origin.has_revision() {
+            origin.at(&forge.head_ref(pull.number))
+        } else {
+            origin
         };
         let base = self.base.clone().unwrap_or(pull.base_branch.clone());
         let proposal = self.proposal(origin.borrowing(forge.lender()), base, Some(pull.clone())).await?;
         // A person allows one commit, and the job may have checked out another.
         let head = proposal.head.clone().unwrap_or_default();
-        let mut thread = Thread::new(pull.number, &format!("job {} {}", proposal.project, self.narrow.scope().key()));
+        let mut thread = Thread::new(pull.number, &format!("job {} {}", proposal.project, self.filter.scope().key()));
         let trust = thread.trust_in(&forge, &Pull { head, ..pull.clone() }).await?;
         let review = Review { may_self_allow: forge.may_self_allow, ..self.review(global, &proposal, trust).await? };
         let exit = self.print(global, &review);
         thread.post(&forge, "", Some(&Thread::plan_text(&review))).await?;
-        output::aside(output::paint(output::PLAIN, format!("The comment on {} has this plan.", pull.url)));
+        output::stderr_line(output::paint(output::PLAIN, format!("The comment on {} has this plan.", pull.url)));
         Ok(exit)
     }
 
     fn print(&self, global: &Global, review: &Review) -> Exit {
         if global.is_json() {
             let mut fields = json!(review);
-            (fields["hasChanges"], fields["summary"]) = (review.has_changes().into(), json!(review.totals()));
+            fields["hasChanges"] = review.has_changes().into();
+            fields["summary"] = json!(review.totals());
             output::json(&fields);
         } else if global.is_markdown() {
             output::raw(&markdown::render(review, LONGEST_TEXT));
         } else {
             text::print_changes(review);
         }
-        if let Some(base) = review.base.as_ref().filter(|_| !review.conflicts.is_empty()) {
+        if let Some(base) = &review.base
+            && !review.conflicts.is_empty()
+        {
             let problem = Problem::new(format!("it conflicts with {} in {}", base.name, list(&review.conflicts, 8)));
             output::problem(&problem.hint(format!("merge {} into it, or rebase it", base.name)));
         }
-        review.problems.iter().for_each(output::problem);
+        for problem in &review.problems {
+            output::problem(problem);
+        }
         output::problems_by_service(
             review.services.iter().flat_map(|service| service.problems.iter().map(|problem| (service.id(), problem))),
         );
@@ -168,7 +179,7 @@ impl Plan {
         if !review.has_failed() && review.has_changes() && self.exit_code {
             Exit::Changes
         } else {
-            Exit::unless(review.has_failed())
+            Exit::failure_if(review.has_failed())
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A plan for the terminal.
+//! Prints a plan as text for the terminal.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,9 @@ use towpath_terraform::Action;
 
 pub fn print_changes(review: &Review) {
     let print_stages = |services: &[ServicePlan]| {
-        services.chunk_by(|a, b| a.stage == b.stage).for_each(|stage| print_stage(stage, review))
+        for stage in services.chunk_by(|a, b| a.stage == b.stage) {
+            print_stage(stage, review);
+        }
     };
     if !review.drift.is_empty() {
         output::line(
@@ -24,7 +26,9 @@ pub fn print_changes(review: &Review) {
         output::line(paint(YELLOW.bold(), format!("End of drift: {}.", Totals::of(&review.drift))) + "\n");
     }
     print_stages(&review.services);
-    review.pools.iter().for_each(|pool| output::line(paint(PLAIN, format!("Pool {} {}.", pool.name, pool.change()))));
+    for pool in &review.pools {
+        output::line(paint(PLAIN, format!("Pool {} {}.", pool.name, pool.change())));
+    }
     for Unreached { service, pins } in &review.unreached {
         let pins: Vec<String> = pins.iter().map(|(stage, version)| format!("{stage} at {version}")).collect();
         let why =
@@ -37,7 +41,9 @@ pub fn print_changes(review: &Review) {
     if !review.rules.is_empty() {
         output::line(paint(PLAIN, format!("Rules and settings change in {}.", list(&review.rules, 8))));
     }
-    review.withheld.iter().for_each(|withheld| output::line(paint(YELLOW, format!("{withheld}."))));
+    for withheld in &review.withheld {
+        output::line(paint(YELLOW, format!("{withheld}.")));
+    }
     let (expected, named): (Vec<_>, Vec<_>) =
         review.services.iter().flat_map(|service| &service.holds).partition(|hold| hold.id.is_empty());
     for reason in expected.iter().map(|hold| &hold.reason).collect::<BTreeSet<_>>() {
@@ -108,9 +114,13 @@ fn print_stage(services: &[ServicePlan], review: &Review) {
             text += &format!("    {}\n", paint(style.bold(), format!("{sign} {change}")));
             text += &output::diff(&change.details.join("\n"), "        ");
         }
-        service.all_notes().iter().for_each(|note| text += &format!("    {}\n", paint(DIM, note)));
+        for note in service.all_notes() {
+            text += &format!("    {}\n", paint(DIM, note));
+        }
     }
-    if let Some(first) = services.first().filter(|_| !text.is_empty()) {
+    if let Some(first) = services.first()
+        && !text.is_empty()
+    {
         let title = match &first.stage {
             name if name.is_empty() => "Pools".to_owned(),
             name if review.stages_added.contains(name) => format!("Stage {name} (added)"),

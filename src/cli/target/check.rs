@@ -17,27 +17,33 @@ use towpath_io::threads::blocking;
 
 type Contents = BTreeMap<String, Digest>;
 
-/// What is in the bundle, and what is in the working folder, less its artifacts.
-async fn contents(scripts: &Scripts) -> Result<[Contents; 2]> {
-    let bench = scripts.bench.clone();
+/// The digest of each file that a script could change, by its path.
+struct Folders {
+    bundle: Contents,
+    /// The working folder, without its artifacts.
+    work: Contents,
+}
+
+async fn contents(scripts: &Scripts) -> Result<Folders> {
+    let workspace = scripts.workspace.clone();
     let of = |folder: &Path| {
         io::Result::Ok(read_folder(folder)?.into_iter().map(|file| (file.path, file.blob.digest)).collect::<Contents>())
     };
-    let read = blocking(move || io::Result::Ok([of(&bench.bundle)?, of(&bench.work)?])).await?;
+    let read = blocking(move || io::Result::Ok([of(&workspace.bundle)?, of(&workspace.work)?])).await?;
     let [bundle, mut work] = read.map_err(|error| {
         Problem::new(format!("cannot compare the folders: {error}")).hint("run it in an empty folder")
     })?;
     work.retain(|path, _| !path.split('/').take(2).any(|name| name == "artifacts"));
-    Ok([bundle, work])
+    Ok(Folders { bundle, work })
 }
 
 fn differences(one: &Contents, other: &Contents) -> Option<String> {
     let paths: BTreeSet<&String> =
         one.keys().chain(other.keys()).filter(|path| one.get(*path) != other.get(*path)).collect();
-    (!paths.is_empty()).then(|| list(&Vec::from_iter(paths), 5))
+    if paths.is_empty() { None } else { Some(list(&Vec::from_iter(paths), 5)) }
 }
 
-/// `targets` has each with its scripts.
+/// Checks the targets, each of which is given as its name and its scripts.
 pub async fn run(
     global: &Global,
     scripts: &mut Scripts,
@@ -50,14 +56,16 @@ pub async fn run(
             |message: String, hint: &str| problems.push(Problem::new(format!("target {name} {message}")).hint(hint));
         let mut has_written = false;
         // A one-off need not be idempotent.
-        for is_second in [false, true].into_iter().take(if name.starts_with("one-offs/") { 1 } else { 2 }) {
-            let (failure, after) = (scripts.run(own).await?, contents(scripts).await?);
-            if let Some(paths) =
-                differences(&before[0], &after[0]).filter(|_| !std::mem::replace(&mut has_written, true))
-            {
+        let attempts = if name.starts_with("one-offs/") { 1 } else { 2 };
+        for attempt in 1..=attempts {
+            let is_second = attempt == 2;
+            let failure = scripts.run(own).await?;
+            let after = contents(scripts).await?;
+            if !has_written && let Some(paths) = differences(&before.bundle, &after.bundle) {
+                has_written = true;
                 report(format!("writes into the bundle: {paths}"), "have it write below the current folder only");
             }
-            match (failure, differences(&before[1], &after[1])) {
+            match (failure, differences(&before.work, &after.work)) {
                 (Some((_, exit)), _) if scripts.is_interrupted => return Ok(exit),
                 (Some((script, exit)), _) if is_second => {
                     report(
@@ -85,11 +93,14 @@ pub async fn run(
     if global.is_json() {
         output::json(&json!({"valid": !has_failed, "problems": problems}));
     } else {
-        problems.iter().for_each(output::problem);
-        output::line(match has_failed {
-            true => format!("{}.", count(problems.len(), "problem")),
-            false => format!("{} ran twice alike, and left the bundle as it was.", count(targets.len(), "target")),
+        for problem in &problems {
+            output::problem(problem);
+        }
+        output::line(if has_failed {
+            format!("{}.", count(problems.len(), "problem"))
+        } else {
+            format!("{} ran twice alike, and left the bundle as it was.", count(targets.len(), "target"))
         });
     }
-    Ok(Exit::unless(has_failed))
+    Ok(Exit::failure_if(has_failed))
 }

@@ -13,16 +13,19 @@ use towpath_io::files::read_at_most;
 
 /// Marks a chart as one that this command has put there, and may replace.
 const SUPPLIED: &str = "chart/.supplied";
-const DEEPEST: usize = 32;
+const MAX_DEPTH: usize = 32;
 const MAX_FILES: usize = 20_000;
 const MAX_BYTES: u64 = 128 << 20;
 
-/// Follows links, as a script would. Paths are named from `root`.
+/// Reads every file below `root`, with paths relative to it. It follows links, as a script would.
 pub fn read_folder(root: &Path) -> io::Result<Vec<SourceFile>> {
-    let (mut files, mut pending, mut room, mut seen) = (Vec::new(), vec![(PathBuf::new(), 0)], MAX_BYTES, 0);
+    let mut files = Vec::new();
+    let mut pending = vec![(PathBuf::new(), 0)];
+    let mut remaining_bytes = MAX_BYTES;
+    let mut seen = 0;
     let too_large = || {
         io::Error::other(format!(
-            "it is over the limit of {MAX_FILES} files, {} MiB or {DEEPEST} levels",
+            "it is over the limit of {MAX_FILES} files, {} MiB or {MAX_DEPTH} levels",
             MAX_BYTES >> 20
         ))
     };
@@ -31,10 +34,10 @@ pub fn read_folder(root: &Path) -> io::Result<Vec<SourceFile>> {
             let name = folder.join(entry?.file_name());
             let Ok(found) = fs::metadata(root.join(&name)) else { continue };
             seen += 1;
-            room = room
-                .checked_sub(found.len())
-                .filter(|_| depth <= DEEPEST && seen <= MAX_FILES)
-                .ok_or_else(too_large)?;
+            if found.len() > remaining_bytes || depth > MAX_DEPTH || seen > MAX_FILES {
+                return Err(too_large());
+            }
+            remaining_bytes -= found.len();
             if found.is_dir() && !name.ends_with(".git") {
                 pending.push((name, depth + 1));
             } else if found.is_file() {
@@ -53,7 +56,9 @@ fn read_archive(path: &Path) -> Result<Vec<SourceFile>> {
     let bytes = read_at_most(path, MAX_BYTES).map_err(|error| Problem::new(error.to_string()))?;
     let mut files = packing::unpack(&bytes)?;
     // `helm package` drops the run bits.
-    files.iter_mut().for_each(|file| file.blob.is_executable |= starts_like_a_script(&file.blob.bytes));
+    for file in &mut files {
+        file.blob.is_executable |= starts_like_a_script(&file.blob.bytes);
+    }
     Ok(files)
 }
 
@@ -90,7 +95,7 @@ pub fn read_bundle(places: &[PathBuf]) -> Result<TargetBundle> {
     Ok(bundle)
 }
 
-/// Scripts write into the chart's folder, and `clobber` deletes it.
+/// Refuses to run if `./CHART_NAME` holds the bundle's source. Scripts write into that folder, and `clobber` deletes it.
 pub fn refuse_building_in_a_source(places: &[PathBuf], chart_name: &str) -> Result<()> {
     let Ok(own) = fs::canonicalize(chart_name) else { return Ok(()) };
     let is_source = own.join("Chart.yaml").exists() || own.join("spec_ver").exists();
@@ -125,13 +130,13 @@ fn write<'a>(folder: &Path, files: impl IntoIterator<Item = (&'a String, &'a Sou
 }
 
 /// A copy of the overlaid bundle, so that a script finds all of `include/` beside it, and the folder to work in.
-pub struct Bench {
+pub struct Workspace {
     pub bundle: PathBuf,
     pub work: PathBuf,
     _temporary: tempfile::TempDir,
 }
 
-impl Bench {
+impl Workspace {
     pub fn prepare(
         bundle: &TargetBundle,
         chart_name: &str,
@@ -143,10 +148,12 @@ impl Bench {
         let prepare = || {
             let temporary = tempfile::Builder::new().prefix("towpath-").tempdir()?;
             let work = if is_temporary { temporary.path().join("work") } else { std::env::current_dir()? };
-            let (copy, own) = (temporary.path().join("bundle"), work.join(chart_name));
+            let copy = temporary.path().join("bundle");
+            let own = work.join(chart_name);
             write(&copy, &bundle.files)?;
             fs::create_dir_all(work.join("artifacts"))?;
-            let (chart, mark) = (bundle.chart_files(), own.join(SUPPLIED));
+            let chart = bundle.chart_files();
+            let mark = own.join(SUPPLIED);
             if needs_chart && !chart.is_empty() && (mark.exists() || !own.join("chart").exists()) {
                 fs::remove_dir_all(own.join("chart"))
                     .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
@@ -180,8 +187,8 @@ impl Bench {
     }
 }
 
-impl Drop for Bench {
-    /// It stays if a script has put anything there.
+impl Drop for Workspace {
+    /// Removes `artifacts/`, unless a script has put something there.
     fn drop(&mut self) {
         let _ = fs::remove_dir(self.work.join("artifacts"));
     }

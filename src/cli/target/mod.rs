@@ -1,3 +1,5 @@
+//! The `target` command, which runs a bundle's scripts on this machine.
+
 mod check;
 mod folders;
 mod scripts;
@@ -8,7 +10,7 @@ use std::sync::Arc;
 use clap::Args;
 use serde_json::json;
 
-use self::folders::Bench;
+use self::folders::Workspace;
 use self::scripts::Scripts;
 use super::args::Global;
 use super::output::{BOLD, PLAIN, paint};
@@ -69,15 +71,20 @@ impl RunTargets {
         let problems = if is_whole_check { bundle.problems(&chart) } else { Vec::new() };
         let needs_chart = targets.iter().all(|(name, _)| name != "chart")
             && targets.iter().any(|(name, _)| !["uninstall", "clobber"].contains(&name.as_str()));
-        let (name, values) = (chart_name.clone(), self.values);
+        let name = chart_name.clone();
+        let values = self.values;
         if !is_whole_check {
-            bundle.strays().iter().for_each(output::problem);
-            let (from, name) = (self.from, name.clone());
+            for problem in bundle.strays() {
+                output::problem(&problem);
+            }
+            let from = self.from;
+            let name = name.clone();
             blocking(move || folders::refuse_building_in_a_source(&from, &name)).await??;
         }
-        let bench =
-            Arc::new(blocking(move || Bench::prepare(&bundle, &name, &values, needs_chart, is_whole_check)).await??);
-        let mut scripts = Scripts::new(bench.clone(), chart_name, global.home_options().kubeconfig)?;
+        let workspace = Arc::new(
+            blocking(move || Workspace::prepare(&bundle, &name, &values, needs_chart, is_whole_check)).await??,
+        );
+        let mut scripts = Scripts::new(workspace.clone(), chart_name, global.home_options().kubeconfig)?;
         if self.check {
             return check::run(global, &mut scripts, &targets, problems).await;
         }
@@ -109,7 +116,9 @@ fn list(global: &Global, bundle: &TargetBundle) {
     }
     for (name, scripts) in &targets {
         output::line(paint(BOLD, name));
-        scripts.iter().for_each(|script| output::line(paint(PLAIN, format!("  {script}"))));
+        for script in scripts {
+            output::line(paint(PLAIN, format!("  {script}")));
+        }
     }
     for (kind, title) in [("overlapped", "Example values, at most one"), ("subset", "Example values, any")] {
         if !examples(kind).is_empty() {
