@@ -1,10 +1,10 @@
-//! What the proof cannot show: where the cluster, or a later release, will differ from what a team expects.
+//! Warns of what comparing renders cannot show: where the cluster, or a later release, will not be what a team expects.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::keptn::{BLUE_GREEN, Keptn, Service};
+use super::keptn::{BLUE_GREEN, Deployment, Keptn, Service};
 use super::layout::{Layout, chart_folder};
 use super::proof::Renders;
 use super::values::image_keys;
@@ -17,7 +17,8 @@ pub fn of(keptn: &Keptn, layout: &Layout, renders: &Renders) -> Vec<Problem> {
     let mut warnings = keptn.warnings.clone();
     for version in layout.versions.iter().filter(|version| !version.is_at_head()) {
         let stages: Vec<&String> = version.stages.iter().map(|(stage, _)| stage).collect();
-        let (tag, folder) = (version.tag(), chart_folder(&version.service));
+        let tag = version.tag();
+        let folder = chart_folder(&version.service);
         let problem = Problem::warning(format!(
             "{} has another chart in {} than at the head ({}), which only the tag {tag} holds",
             version.service,
@@ -31,10 +32,13 @@ pub fn of(keptn: &Keptn, layout: &Layout, renders: &Renders) -> Vec<Problem> {
     }
     for (id, overrides) in &layout.overrides {
         let keys = image_keys(overrides);
+        if keys.is_empty() {
+            continue;
+        }
         let problem = Problem::warning(format!("{id} sets {}, which overrides every later version", list(&keys, 4)))
             .in_file(&format!("{}/values.yaml", staged_folder(id)))
             .hint("remove that when you first deliver a version there");
-        warnings.extend((!keys.is_empty()).then_some(problem));
+        warnings.push(problem);
     }
     warnings.extend(blue_green(keptn, renders));
     let names: BTreeSet<String> = keptn.services().map(|(id, _)| id.service).collect();
@@ -51,26 +55,27 @@ fn blue_green(keptn: &Keptn, renders: &Renders) -> Vec<Problem> {
     for (id, service) in keptn.services().filter(|(_, service)| service.chart.is_some()) {
         warnings.extend(unreleased(&id, service, renders));
         let is_blue_green = keptn.stages.iter().any(|stage| stage.name == id.stage && stage.strategy == BLUE_GREEN);
-        if is_blue_green || service.deployment == "canary" {
-            by_deployment.entry(service.deployment).or_default().push(id);
+        if is_blue_green || service.deployment == Deployment::Canary {
+            by_deployment.entry(service.deployment.name()).or_default().push(id);
         }
     }
     warnings.extend(by_deployment.iter().map(|(deployment, ids)| {
-        match (*deployment, list(ids, usize::MAX)) {
-            ("canary", ids) => Problem::warning(format!(
+        let ids = list(ids, usize::MAX);
+        if *deployment == Deployment::Canary.name() {
+            Problem::warning(format!(
                 "under Keptn's blue/green the live workload of {ids} is SERVICE-primary, which Towpath will not manage"
             ))
-            .hint("sync, route the traffic to the chart's own Service, and only then uninstall the -generated release"),
-            (_, ids) => {
-                Problem::warning(format!("Keptn did not deploy {ids} blue/green, though the stage's delivery does"))
-                    .hint("deliver it by a sequence with `deploymentstrategy: direct` if it cannot run twice")
-            }
+            .hint("sync, route the traffic to the chart's own Service, and only then uninstall the -generated release")
+        } else {
+            Problem::warning(format!("Keptn did not deploy {ids} blue/green, though the stage's delivery does"))
+                .hint("deliver it by a sequence with `deploymentstrategy: direct` if it cannot run twice")
         }
     }));
     warnings
 }
 
-/// Keptn's rollback left the failed image in the chart's values, where a sync would find it.
+/// Warns if the chart's image differs from the one that serves traffic. Keptn's rollback left a failed image in the
+/// chart's values, from where a sync would deploy it.
 fn unreleased(id: &ServiceId, service: &Service, renders: &Renders) -> Option<Problem> {
     let images = |workload: &Value| -> Vec<String> {
         workload.items("/spec/template/spec/containers").iter().map(|one| one.text("/image").to_owned()).collect()
@@ -83,7 +88,8 @@ fn unreleased(id: &ServiceId, service: &Service, renders: &Renders) -> Option<Pr
         let mut objects = renders.get(id).into_iter().flatten().map(|object| &object.value);
         objects.find(is_original).is_some_and(|original| images(original) != images(primary))
     })?;
-    let (name, released) = (primary.name(), list(&images(primary), 4));
+    let name = primary.name();
+    let released = list(&images(primary), 4);
     let problem = Problem::warning(format!("{id} has an image that Keptn never released: {name} runs {released}"));
     let problem = problem.in_file(&format!("{}/values.yaml", staged_folder(id)));
     Some(problem.hint("it may have failed its evaluation; set the released one here before you sync"))

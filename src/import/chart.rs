@@ -12,13 +12,13 @@ use towpath_core::yaml::{self, Duplicates, Node};
 use towpath_git::{Blob, Entry, Files};
 
 /// Helm's limit on a chart, and Towpath's on a file and on folders, with room for those above the chart.
-const MAX_UNPACKED: u64 = 100 << 20;
-const LARGEST_FILE: u64 = 16 << 20;
-const DEEPEST_FOLDER: usize = 50;
+const MAX_UNPACKED_BYTES: u64 = 100 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FOLDER_DEPTH: usize = 50;
 
 pub struct Chart {
     pub place: String,
-    /// All but the values.
+    /// Every file of the chart except its values file.
     pub files: Files,
     pub values_file: Option<Blob>,
     pub values: Value,
@@ -30,7 +30,7 @@ impl Chart {
         let named = |path: &String| {
             let rest = path.strip_prefix("helm/")?;
             let name = [".tgz", "/Chart.yaml", "/Chart.yml"].iter().find_map(|ending| rest.strip_suffix(ending))?;
-            (!name.contains('/')).then(|| name.to_owned())
+            if name.contains('/') { None } else { Some(name.to_owned()) }
         };
         let mut names: BTreeSet<String> = folder.files.keys().filter_map(named).collect();
         names.retain(|name| name == service || !name.ends_with("-generated"));
@@ -93,7 +93,8 @@ pub fn generated_objects(folder: &Tree, service: &str) -> Option<Vec<Value>> {
 
 /// The folder counts before the archive, since Keptn unpacked what it was given and changed only that.
 fn take_named(folder: &mut Tree, name: &str) -> Result<Option<Tree>> {
-    let (path, packed) = (format!("helm/{name}"), format!("helm/{name}.tgz"));
+    let path = format!("helm/{name}");
+    let packed = format!("helm/{name}.tgz");
     if folder.has_yaml(&format!("{path}/Chart")) {
         return Ok(Some(folder.take_folder(&path)));
     }
@@ -107,18 +108,19 @@ fn take_named(folder: &mut Tree, name: &str) -> Result<Option<Tree>> {
 }
 
 fn unpack(bytes: &[u8]) -> io::Result<Files> {
-    let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes).take(MAX_UNPACKED));
-    let (mut files, mut total) = (Files::new(), 0_u64);
+    let mut archive = tar::Archive::new(flate2::read::MultiGzDecoder::new(bytes).take(MAX_UNPACKED_BYTES));
+    let mut files = Files::new();
+    let mut total = 0_u64;
     for entry in archive.entries()? {
         let mut entry = entry?;
         total = total.saturating_add(entry.size());
-        if total > MAX_UNPACKED || entry.size() > LARGEST_FILE {
+        if total > MAX_UNPACKED_BYTES || entry.size() > MAX_FILE_BYTES {
             return Err(io::Error::other("it is over the limit of 100 MiB, or of 16 MiB for one file"));
         }
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let names: Vec<&str> = path.split(['/', '\\']).filter(|name| !matches!(*name, "" | ".")).collect();
         let kind = entry.header().entry_type();
-        if names.contains(&"..") || names.len() > DEEPEST_FOLDER || kind.is_symlink() || kind.is_hard_link() {
+        if names.contains(&"..") || names.len() > MAX_FOLDER_DEPTH || kind.is_symlink() || kind.is_hard_link() {
             return Err(io::Error::other(format!("{path:.200} is a link, leads outside, or nests too deep")));
         }
         let is_litter = names.iter().any(|name| name.eq_ignore_ascii_case(".git") || name.starts_with("._"));

@@ -43,15 +43,34 @@ pub struct Stage {
     pub services: BTreeMap<String, Service>,
 }
 
+/// How Keptn last deployed a service.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Deployment {
+    Canary,
+    Direct,
+    UserManaged,
+}
+
+impl Deployment {
+    /// Returns the value that Keptn gave a chart as `keptn.deployment`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Canary => "canary",
+            Self::Direct => "direct",
+            Self::UserManaged => "user_managed",
+        }
+    }
+}
+
+/// One service in one stage.
 pub struct Service {
     pub chart: Option<Chart>,
-    /// What the chart was told as `keptn.deployment`.
-    pub deployment: &'static str,
+    pub deployment: Deployment,
     /// The copies of its workloads that take the traffic under blue/green.
     pub primaries: Vec<Value>,
     pub slo: Option<Document>,
     pub remediation: Option<Document>,
-    /// Of all three levels.
+    /// The indicators of the project, the stage and the service, merged.
     pub indicators: Indicators,
 }
 
@@ -63,13 +82,17 @@ impl Keptn {
             .flat_map(|stage| stage.services.iter().map(|(name, service)| (ServiceId::new(&stage.name, name), service)))
     }
 
-    /// Leads a problem with the service, and points it at the chart.
-    pub fn blame(&self, id: &ServiceId, problem: Problem) -> Problem {
+    /// Prefixes a problem with the service's id, and points it at the service's chart.
+    pub fn locate_problem(&self, id: &ServiceId, problem: Problem) -> Problem {
         let chart = self.services().find(|(found, _)| found == id).and_then(|(_, service)| service.chart.as_ref());
-        chart.iter().fold(problem.about(id), |problem, chart| problem.in_file(&chart.place))
+        let problem = problem.about(id);
+        match chart {
+            Some(chart) => problem.in_file(&chart.place),
+            None => problem,
+        }
     }
 
-    /// Keptn dropped the project, then the stage, from a name that was too long.
+    /// Returns the Helm release's name. Keptn dropped the project, and then the stage, from a name that was too long.
     pub fn release(&self, ServiceId { stage, service }: &ServiceId) -> String {
         let names = [format!("{}-{stage}-{service}", self.name), format!("{stage}-{service}")];
         let fitting = names.into_iter().find(|name| name.len() < RELEASE_LIMIT);
@@ -78,7 +101,8 @@ impl Keptn {
 
     /// What Keptn's Helm service gave every chart under `keptn`.
     pub fn given_values(&self, id: &ServiceId, service: &Service) -> Value {
-        json!({"project": self.name, "stage": id.stage, "service": id.service, "deployment": service.deployment})
+        let deployment = service.deployment.name();
+        json!({"project": self.name, "stage": id.stage, "service": id.service, "deployment": deployment})
     }
 
     /// The files that make a folder a project with these stages.
@@ -100,7 +124,8 @@ impl Keptn {
             Some((name.as_typed()?.to_owned(), query.as_typed()?.to_owned()))
         };
         let is_map = value.is_object() && (value["indicators"].is_object() || value["indicators"].is_null());
-        let Some(own) = listed.iter().map(query).collect::<Option<Indicators>>().filter(|_| is_map) else {
+        let own: Option<Indicators> = if is_map { listed.iter().map(query).collect() } else { None };
+        let Some(own) = own else {
             let problem = Problem::new("`indicators` is not a map of names to queries");
             let place = file.text()?.locate(root.closest(&["indicators"]));
             return Err(problem.at(place).hint("write each as `NAME: \"QUERY\"`"));
@@ -137,11 +162,16 @@ impl Keptn {
         let is_primary = |object: &&Value| object.group_kind().is_workload() && object.name().ends_with("-primary");
         let primaries: Vec<Value> = generated.iter().flatten().filter(is_primary).cloned().collect();
         // One stage could deploy its services in different ways, and what Keptn generated tells which it last used.
-        let deployment = match (generated, stage.strategy.as_str()) {
-            _ if !primaries.is_empty() => "canary",
-            (None, strategy) if strategy == "user_managed" || folder.has_yaml("helm/endpoints") => "user_managed",
-            (None, BLUE_GREEN) => "canary",
-            _ => "direct",
+        let deployment = if !primaries.is_empty() {
+            Deployment::Canary
+        } else if generated.is_some() {
+            Deployment::Direct
+        } else if stage.strategy == "user_managed" || folder.has_yaml("helm/endpoints") {
+            Deployment::UserManaged
+        } else if stage.strategy == BLUE_GREEN {
+            Deployment::Canary
+        } else {
+            Deployment::Direct
         };
         Ok(Service {
             chart: Chart::take(folder, name)?,

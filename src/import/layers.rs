@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use towpath_config::{base_folder, service_folder, stage_folder, staged_folder};
 use towpath_core::object::ServiceId;
 
-/// The value that most have, the first of those that tie, and how many have it.
-pub fn commonest<'a, T: PartialEq>(values: &[&'a T]) -> Option<(&'a T, usize)> {
+/// Returns the most frequent value and how often it occurs. The first one wins a tie.
+pub fn most_common<'a, T: PartialEq>(values: &[&'a T]) -> Option<(&'a T, usize)> {
     let counted = values.iter().map(|value| (*value, values.iter().filter(|other| *other == value).count()));
     counted.rev().max_by_key(|(_, count)| *count)
 }
@@ -36,7 +36,9 @@ pub fn lift<'a, T: PartialEq>(wanted: &'a [(ServiceId, Option<&'a T>)]) -> Vec<(
         let mut covered: Vec<_> = cells.iter_mut().filter(is_covered).collect();
         let own = covered.iter().find(|cell| stage.is_some() && cell.id.is_stage() && cell.wanted != cell.given);
         if let Some(value) = own.and_then(|cell| cell.wanted).or_else(|| worth_sharing(&covered, service.is_some())) {
-            covered.iter_mut().for_each(|cell| cell.given = Some(value));
+            for cell in &mut covered {
+                cell.given = Some(value);
+            }
             placed.push((folder, value));
         }
     }
@@ -45,16 +47,18 @@ pub fn lift<'a, T: PartialEq>(wanted: &'a [(ServiceId, Option<&'a T>)]) -> Vec<(
     placed
 }
 
+/// Returns the value to put in a layer: one that most of the covered cells want, if more cells are then correct.
 fn worth_sharing<'a, T: PartialEq>(covered: &[&mut Cell<'a, T>], is_one_services: bool) -> Option<&'a T> {
     // No layer can take back what a weaker one gives.
     let wanted: Vec<&T> = covered.iter().map(|cell| cell.wanted).collect::<Option<_>>()?;
-    let (value, count) = commonest(&wanted)?;
-    let is_right = covered.iter().filter(|cell| cell.given == cell.wanted).count();
+    let (value, count) = most_common(&wanted)?;
+    let already_correct = covered.iter().filter(|cell| cell.given == cell.wanted).count();
     let holders = covered.iter().filter(|cell| cell.wanted == Some(value));
     let holders: BTreeSet<&str> = holders.map(|cell| &*cell.id.service).collect();
     // What one service alone has must not come to judge every later one.
     let is_general = is_one_services || holders.len() > 1 || holders.contains("");
-    (is_general && 2 * count > covered.len() && count > is_right).then_some(value)
+    let is_majority = 2 * count > covered.len();
+    if is_general && is_majority && count > already_correct { Some(value) } else { None }
 }
 
 #[cfg(test)]
@@ -84,7 +88,8 @@ mod tests {
             let values = std::array::from_fn(|index| (case >> (2 * index)) & 3);
             let placed = lifted(values);
             for ((stage, service), wanted) in IDS.into_iter().zip(values) {
-                let (own, stages) = (format!("services/{service}"), format!("stages/{stage}"));
+                let own = format!("services/{service}");
+                let stages = format!("stages/{stage}");
                 let strongest_first = [&format!("{stages}/{service}"), &stages, &own, "base"];
                 let found = strongest_first.iter().find_map(|layer| placed.iter().find(|(folder, _)| folder == layer));
                 assert_eq!(found.map_or(0, |(_, value)| *value), wanted, "{values:?}");

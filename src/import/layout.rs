@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::chart::Chart;
-use super::keptn::{Indicators, Keptn, Service};
+use super::keptn::{Deployment, Indicators, Keptn, Service};
 use super::layers;
 use super::tree::Document;
 use super::values;
@@ -14,12 +14,12 @@ use towpath_core::object::ServiceId;
 use towpath_core::yaml;
 use towpath_git::{CONFIG_FOLDER, Edits, Entry, Files, below};
 
-/// SemVer puts it before any version that a team would publish.
+/// The version that imported charts get. SemVer sorts it before any version that a team would publish.
 pub const IMPORTED: &str = "0.0.0-imported";
 
 #[derive(Default)]
 pub struct Layout {
-    /// All but charts and pins.
+    /// Every file except the charts and the pins.
     files: Files,
     pub versions: Vec<Version>,
     /// What each stage lays over its version's values.
@@ -32,7 +32,7 @@ pub struct Layout {
 pub struct Version {
     pub service: String,
     pub name: String,
-    /// With the release's name in each.
+    /// Each stage that runs this version, with the name of the Helm release there.
     pub stages: Vec<(String, String)>,
     /// The files in which it is not the head's chart.
     pub differences: Vec<String>,
@@ -58,19 +58,28 @@ pub fn chart_folder(service: &str) -> String {
 }
 
 pub fn pin(id: &ServiceId, version: &str, release: &str) -> (String, Entry) {
-    let (version, helm) = (json!({"version": version}), json!({"helm": {"releaseName": release}}));
+    let version = json!({"version": version});
+    let helm = json!({"helm": {"releaseName": release}});
     (format!("{}/metadata.yaml", staged_folder(id)), Entry::file(yaml::to_string(&version) + &yaml::to_string(&helm)))
 }
 
-type Deployed<'a> = (ServiceId, &'a Service, &'a Chart);
+/// A service in a stage where it has a chart.
+struct Deployed<'a> {
+    id: ServiceId,
+    service: &'a Service,
+    chart: &'a Chart,
+}
 
 impl Layout {
-    /// The `cautious` services share less, and are told more, since they did not render the same otherwise.
+    /// Lays out the project. The `cautious` services did not render the same in an earlier attempt, so they share only the
+    /// values that all stages have, and get all of Keptn's `keptn` values explicitly.
     pub fn new(keptn: &Keptn, cautious: &BTreeSet<String>) -> Self {
         let mut layout = Self { files: keptn.project_files(), ..Self::default() };
         layout.sources.insert(format!("{CONFIG_FOLDER}/shipyard.yaml"), keptn.shipyard.path.clone());
         let names: BTreeSet<&String> = keptn.stages.iter().flat_map(|stage| stage.services.keys()).collect();
-        names.iter().for_each(|name| layout.add_service(keptn, name, cautious.contains(*name)));
+        for name in &names {
+            layout.add_service(keptn, name, cautious.contains(*name));
+        }
         // A service that a stage lacks may come there later, and must not find a gate that it never had.
         let pairs = keptn.stages.iter().flat_map(|stage| {
             names.iter().map(move |name| (ServiceId::new(&stage.name, name), stage.services.get(*name)))
@@ -105,7 +114,8 @@ impl Layout {
     }
 
     fn edits(&self, is_chosen: impl Fn(&Version) -> bool, pinned: Option<&str>) -> Edits {
-        let (mut edits, mut charts) = (Edits::adding(self.files.clone()), BTreeMap::new());
+        let mut edits = Edits::adding(self.files.clone());
+        let mut charts = BTreeMap::new();
         for version in &self.versions {
             if version.is_at_head() || is_chosen(version) {
                 charts.insert(chart_folder(&version.service), &version.chart);
@@ -132,9 +142,9 @@ impl Layout {
         for (id, service) in keptn.services().filter(|(id, _)| id.service == name) {
             let Some(chart) = &service.chart else { continue };
             stages.push(id.stage.clone());
-            match groups.iter_mut().find(|group| group[0].2.differences(chart).is_empty()) {
-                Some(group) => group.push((id, service, chart)),
-                None => groups.push(vec![(id, service, chart)]),
+            match groups.iter_mut().find(|group| group[0].chart.differences(chart).is_empty()) {
+                Some(group) => group.push(Deployed { id, service, chart }),
+                None => groups.push(vec![Deployed { id, service, chart }]),
             }
         }
         let mut settings = if stages.is_empty() { String::new() } else { format!("version: {IMPORTED}\n") };
@@ -145,38 +155,45 @@ impl Layout {
         self.put(format!("{}/metadata.yaml", service_folder(name)), settings);
 
         let Some(first) = groups.first() else { return };
-        let (head, shared) = (first[0].2, values::shared(&values_of(first), is_cautious));
+        let head = first[0].chart;
+        let shared = values::shared(&values_of(first), is_cautious);
         self.sources.insert(chart_folder(name), head.place.clone());
         for (index, group) in groups.iter().enumerate() {
-            let (id, _, chart) = &group[0];
+            let Deployed { id, chart, .. } = &group[0];
             let (version, defaults) = match index {
                 0 => (IMPORTED.to_owned(), shared.clone()),
                 _ => (format!("{IMPORTED}-{}", id.stage), values::known_to(&shared, &values_of(group))),
             };
             let values = Entry::file(values::rewrite(chart.values_file.as_ref(), &defaults));
-            group.iter().for_each(|deployed| self.add_overrides(keptn, deployed, &defaults, is_cautious));
+            for deployed in group {
+                self.add_overrides(keptn, deployed, &defaults, is_cautious);
+            }
             self.versions.push(Version {
                 service: name.to_owned(),
                 name: version,
-                stages: group.iter().map(|(id, ..)| (id.stage.clone(), keptn.release(id))).collect(),
+                stages: group.iter().map(|Deployed { id, .. }| (id.stage.clone(), keptn.release(id))).collect(),
                 differences: chart.differences(head).into_iter().map(str::to_owned).collect(),
                 chart: chart.files.clone().into_iter().chain([("values.yaml".to_owned(), values)]).collect(),
             });
         }
     }
 
-    fn add_overrides(&mut self, keptn: &Keptn, (id, service, chart): &Deployed, defaults: &Value, is_cautious: bool) {
+    fn add_overrides(&mut self, keptn: &Keptn, deployed: &Deployed, defaults: &Value, is_cautious: bool) {
+        let Deployed { id, service, chart } = deployed;
         let mut overrides = values::difference(defaults, &chart.values);
         // What Keptn gave a chart beat its values.yaml. Towpath gives the same, but always calls a deployment `direct`.
         let mut under_keptn = overrides.remove("keptn").and_then(|own| own.as_object().cloned()).unwrap_or_default();
-        let is_read = service.deployment != "direct" && chart.mentions("keptn.deployment");
+        let is_read = service.deployment != Deployment::Direct && chart.mentions("keptn.deployment");
         for (key, value) in keptn.given_values(id, service).as_object().into_iter().flatten() {
-            match is_cautious || (is_read && key == "deployment") {
-                true => under_keptn.insert(key.clone(), value.clone()),
-                false => under_keptn.remove(key),
-            };
+            if is_cautious || (is_read && key == "deployment") {
+                under_keptn.insert(key.clone(), value.clone());
+            } else {
+                under_keptn.remove(key);
+            }
         }
-        overrides.extend((!under_keptn.is_empty()).then(|| ("keptn".to_owned(), under_keptn.into())));
+        if !under_keptn.is_empty() {
+            overrides.insert("keptn".to_owned(), under_keptn.into());
+        }
         if !overrides.is_empty() {
             let overrides = Value::from(overrides);
             self.put(format!("{}/values.yaml", staged_folder(id)), yaml::to_string(&overrides));
@@ -220,5 +237,5 @@ impl Layout {
 type Pair<'a> = (ServiceId, Option<&'a Service>);
 
 fn values_of<'a>(group: &[Deployed<'a>]) -> Vec<&'a Value> {
-    group.iter().map(|(_, _, chart)| &chart.values).collect()
+    group.iter().map(|deployed| &deployed.chart.values).collect()
 }

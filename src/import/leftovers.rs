@@ -1,4 +1,4 @@
-//! What has no home in `.keptn`, and what to do about each.
+//! Lists the files that the import does not carry into `.keptn`, with advice for each.
 
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ const GENERATED: &str = "Keptn generated this chart, with Istio's routes and any
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Leftover {
     pub branch: String,
-    /// A folder's ends in `/`.
+    /// The path of a folder ends in `/`.
     pub path: String,
     pub reason: &'static str,
 }
@@ -37,7 +37,7 @@ pub fn of(tree: &Tree) -> Vec<Leftover> {
     leftovers
 }
 
-/// How many of the names to show, and why. `None` for Keptn's own bookkeeping.
+/// Returns how many segments of the path to show, and why it is not carried. Keptn's own bookkeeping gives `None`.
 fn explain(names: &[&str]) -> Option<(usize, &'static str)> {
     let endings = [".yaml", ".yml", ".tgz"];
     let stems = names.iter().map(|name| endings.iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(name));

@@ -1,4 +1,7 @@
 //! Turns a repository that Keptn kept into a `.keptn` folder, and writes it only if every stage renders as before.
+//!
+//! Start with [`from_keptn`]. `read` loads Keptn's files, `layout` decides the new ones, `proof` renders both and
+//! compares them, and `write` commits the result.
 
 mod advice;
 mod chart;
@@ -60,12 +63,14 @@ pub struct Proved {
 }
 
 pub async fn from_keptn(origin: Origin, renderer: &Renderer, options: Options) -> Result<Report, Vec<Problem>> {
-    let (Options { project, is_dry_run }, source) = (options, origin.clone());
+    let Options { project, is_dry_run } = options;
+    let source = origin.clone();
     let base = blocking(move || source.snapshot()).await??;
     if base.find(None, CONFIG_FOLDER)?.is_some() {
         return Ok(blocking(move || write::resume(&origin, &base, is_dry_run)).await??);
     }
-    let (source, snapshot) = (origin.clone(), base.clone());
+    let source = origin.clone();
+    let snapshot = base.clone();
     let keptn = Arc::new(blocking(move || read::project(&source, &snapshot, project)).await??);
     let (layout, mut report) = prove(renderer, &base, &keptn).await?;
     Ok(blocking(move || {
@@ -82,6 +87,7 @@ pub async fn from_keptn(origin: Origin, renderer: &Renderer, options: Options) -
     .await??)
 }
 
+/// Finds a layout that renders as Keptn's files do. A service that differs is tried again with fewer shared values.
 async fn prove(
     renderer: &Renderer,
     base: &Snapshot,
@@ -90,13 +96,14 @@ async fn prove(
     let mut before = proof::before(renderer, base, keptn).await?;
     let mut cautious = BTreeSet::new();
     let layout = loop {
-        let (project, services) = (keptn.clone(), cautious.clone());
+        let project = keptn.clone();
+        let services = cautious.clone();
         let layout = Arc::new(blocking(move || Layout::new(&project, &services)).await?);
         let after = proof::after(renderer, base, keptn, &layout).await?;
         let mut failures = proof::compare(&before, &after);
         if !failures.is_empty() {
             // A chart that prints the time can render alike twice in a row, and still differ a second later.
-            proof::mark_unsteady(&mut before, &proof::before(renderer, base, keptn).await?);
+            proof::mark_nondeterministic(&mut before, &proof::before(renderer, base, keptn).await?);
             failures = proof::compare(&before, &after);
         }
         let known = cautious.len();
@@ -104,7 +111,7 @@ async fn prove(
         if failures.is_empty() {
             break layout;
         } else if cautious.len() == known {
-            return Err(failures.into_iter().map(|(id, problem)| keptn.blame(&id, problem)).collect());
+            return Err(failures.into_iter().map(|(id, problem)| keptn.locate_problem(&id, problem)).collect());
         }
     };
     let mut warnings = advice::of(keptn, &layout, &before);

@@ -1,4 +1,4 @@
-//! Renders each stage from Keptn's files and from the new ones, and compares the objects. It names no value.
+//! Renders each stage from Keptn's files and from the new ones, and compares the objects. Its messages quote no value.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::keptn::Keptn;
 use super::layout::{self, Layout, chart_folder};
-use super::tree::trace;
+use super::tree::point_to_source;
 use towpath_config::{self as config, Project, Version, staged_folder};
 use towpath_core::object::{Object, ServiceId, escape_segment};
 use towpath_core::problem::{Problem, Result};
@@ -22,16 +22,21 @@ use towpath_render::{Declared, Renderer};
 pub type Renders = BTreeMap<ServiceId, Vec<Declared>>;
 type Attempts = BTreeMap<ServiceId, Result<Vec<Declared>, Vec<Problem>>>;
 
-/// Each chart whole and untouched, with the release's name and the values that Keptn gave it.
+/// Renders each of Keptn's charts unchanged, with the release name and the values that Keptn gave it.
 pub async fn before(renderer: &Renderer, base: &Snapshot, keptn: &Keptn) -> Result<Renders, Vec<Problem>> {
-    let (mut renders, mut problems) = (Renders::new(), Vec::new());
+    let mut renders = Renders::new();
+    let mut problems = Vec::new();
     for stage in &keptn.stages {
-        let (mut files, mut sources) = (keptn.project_files(), BTreeMap::new());
+        let mut files = keptn.project_files();
+        let mut sources = BTreeMap::new();
         for (name, service) in &stage.services {
-            let (Some(chart), id) = (&service.chart, ServiceId::new(&stage.name, name)) else { continue };
+            let Some(chart) = &service.chart else { continue };
+            let id = ServiceId::new(&stage.name, name);
             let folder = chart_folder(name);
             files.extend(below(&folder, chart.files.clone()));
-            files.extend(chart.values_file.clone().map(|blob| (format!("{folder}/values.yaml"), Entry::File(blob))));
+            if let Some(blob) = &chart.values_file {
+                files.insert(format!("{folder}/values.yaml"), Entry::File(blob.clone()));
+            }
             files.extend([layout::pin(&id, Version::HEAD, &keptn.release(&id))]);
             // A schema may forbid them, in a chart that something else than Keptn's Helm service installed.
             if !chart.files.contains_key("values.schema.json") || chart.mentions(".Values.keptn") {
@@ -42,24 +47,30 @@ pub async fn before(renderer: &Renderer, base: &Snapshot, keptn: &Keptn) -> Resu
         }
         for (id, attempt) in render(renderer, base, Edits::adding(files), &stage.name).await? {
             match attempt {
-                Ok(objects) => _ = renders.insert(id, objects),
-                Err(found) => {
-                    problems.extend(found.into_iter().map(|one| keptn.blame(&id, unfit(trace(one, &sources)))))
+                Ok(objects) => {
+                    renders.insert(id, objects);
                 }
+                Err(found) => problems.extend(
+                    found
+                        .into_iter()
+                        .map(|one| keptn.locate_problem(&id, replace_version_hint(point_to_source(one, &sources)))),
+                ),
             }
         }
     }
     if problems.is_empty() { Ok(renders) } else { Err(problems) }
 }
 
-/// A hint about a stage's `version` is no help while there is none.
-fn unfit(problem: Problem) -> Problem {
-    match problem.hint.as_ref().is_some_and(|hint| hint.contains("`version`")) {
-        true => problem.hint("remove the chart from the stage, to import the rest"),
-        false => problem,
+/// Replaces a hint about a stage's `version`, which is no help before the import has written one.
+fn replace_version_hint(problem: Problem) -> Problem {
+    if problem.hint.as_ref().is_some_and(|hint| hint.contains("`version`")) {
+        problem.hint("remove the chart from the stage, to import the rest")
+    } else {
+        problem
     }
 }
 
+/// Renders each stage from the new layout.
 pub async fn after(
     renderer: &Renderer,
     base: &Snapshot,
@@ -78,7 +89,7 @@ pub async fn validate(renderer: &Renderer, base: &Snapshot, layout: &Layout) -> 
     let project = load(base, layout.on_trial(None)).await?;
     let problems = offline::validate(renderer, project, &Scope::default()).await?;
     let (errors, warnings): (Vec<_>, Vec<_>) = problems.into_iter().partition(Problem::is_error);
-    let explain = |problem| trace(problem, &layout.sources).about("the result would not validate");
+    let explain = |problem| point_to_source(problem, &layout.sources).about("the result would not validate");
     if errors.is_empty() { Ok(warnings) } else { Err(errors.into_iter().map(explain).collect()) }
 }
 
@@ -88,7 +99,8 @@ async fn load(base: &Snapshot, edits: Edits) -> Result<Arc<Project>, Vec<Problem
 }
 
 async fn render(renderer: &Renderer, base: &Snapshot, edits: Edits, stage: &str) -> Result<Attempts, Vec<Problem>> {
-    let (project, scope) = (load(base, edits).await?, Scope { stage: Some(stage.to_owned()), service: None });
+    let project = load(base, edits).await?;
+    let scope = Scope { stage: Some(stage.to_owned()), service: None };
     let renders = offline::render(renderer, &project, &scope).await.into_iter();
     let services = renders.filter(|(placement, _)| !placement.id.is_stage());
     Ok(services
@@ -96,8 +108,8 @@ async fn render(renderer: &Renderer, base: &Snapshot, edits: Edits, stage: &str)
         .collect())
 }
 
-/// What differs between two renders of the same files is no difference that the import made.
-pub fn mark_unsteady(before: &mut Renders, again: &Renders) {
+/// Marks as generated whatever differs between two renders of the same files, since the import did not cause that.
+pub fn mark_nondeterministic(before: &mut Renders, again: &Renders) {
     for (id, objects) in before {
         for (object, other) in objects.iter_mut().zip(again.get(id).into_iter().flatten()) {
             object.generated.extend(differences(&object.value, &other.value, ""));
@@ -122,7 +134,7 @@ pub fn compare(before: &Renders, after: &Attempts) -> Vec<(ServiceId, Problem)> 
     before.iter().filter_map(failure).collect()
 }
 
-/// Helm's order is steady, and unlike a name it also pairs objects that are named at random.
+/// Describes the first difference. Objects are paired by position, because Helm's order is stable and names may be random.
 fn mismatch(old: &[Declared], new: &[Declared]) -> Option<String> {
     if old.len() != new.len() {
         let [old, new] = [old, new].map(|all| all.iter().map(|object| object.value.id()).collect::<BTreeSet<_>>());
@@ -131,7 +143,10 @@ fn mismatch(old: &[Declared], new: &[Declared]) -> Option<String> {
     old.iter().zip(new).find_map(|(old, new)| {
         let mut pointers = differences(&old.value, &new.value, "");
         pointers.retain(|pointer| !old.generated.iter().chain(&new.generated).any(|random| is_within(pointer, random)));
-        (!pointers.is_empty()).then(|| format!("{} differs at {}", old.value.id(), list(&pointers, 4)))
+        if pointers.is_empty() {
+            return None;
+        }
+        Some(format!("{} differs at {}", old.value.id(), list(&pointers, 4)))
     })
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::keptn::{Indicators, Keptn, Stage};
 use super::leftovers::{self, Leftover};
 use super::shipyard;
-use super::tree::{Tree, trace};
+use super::tree::{Tree, point_to_source};
 use towpath_config as config;
 use towpath_core::problem::{Problem, Result};
 use towpath_git::{Ancestry, CONFIG_FOLDER, Edits, Origin, Snapshot};
@@ -19,7 +19,8 @@ pub fn project(origin: &Origin, base: &Snapshot, name: Option<String>) -> Result
     })?;
     let branch = base.branch_name().map_or_else(|| format!("{:.10}", head.id), str::to_owned);
     let whole = Tree { branch: branch.clone(), prefix: String::new(), files: base.leaves(None, "")? };
-    let (mut root, mut warnings) = (whole.clone(), Vec::new());
+    let mut root = whole.clone();
+    let mut warnings = Vec::new();
     let shipyard = root.take_yaml("shipyard")?.ok_or_else(|| {
         Problem::new("the shipyard is missing or empty")
             .in_file(&root.place("shipyard.yaml"))
@@ -28,18 +29,23 @@ pub fn project(origin: &Origin, base: &Snapshot, name: Option<String>) -> Result
     let name = project_name(&mut root, name, &mut warnings)?;
     let shipyard = shipyard::upgrade(shipyard, &name, &mut warnings)?;
     let shipyard = shipyard::keep_triggers_as_alternatives(shipyard)?;
-    let (stages, indicator_files, leftovers) = Default::default();
-    let mut keptn = Keptn { name, branch, shipyard, stages, indicator_files, leftovers, warnings };
+    let mut keptn = Keptn {
+        name,
+        branch,
+        shipyard,
+        stages: Vec::new(),
+        indicator_files: Vec::new(),
+        leftovers: Vec::new(),
+        warnings,
+    };
 
     let mut folders = root.take_folder(STAGES_FOLDER);
     let has_folders = !folders.files.is_empty();
     let indicators = keptn.take_indicators(&mut root, &Indicators::new())?;
     keptn.leftovers.extend(leftovers::of(&root));
     for (name, strategy) in strategies(base, &keptn)? {
-        let (tree, commit) = match has_folders {
-            true => (stage_folder(&mut folders, &name)?, None),
-            false => stage_branch(origin, base, &name)?,
-        };
+        let (tree, commit) =
+            if has_folders { (stage_folder(&mut folders, &name)?, None) } else { stage_branch(origin, base, &name)? };
         let stage = Stage { name, commit, strategy, indicators: indicators.clone(), services: BTreeMap::new() };
         keptn.add_stage(stage, tree, &whole)?;
     }
@@ -48,19 +54,23 @@ pub fn project(origin: &Origin, base: &Snapshot, name: Option<String>) -> Result
     Ok(keptn)
 }
 
-/// The shipyard's name is free text, so it is no guide to the namespaces.
+/// Returns the name from `--project`, or else from Keptn's metadata. The shipyard's name is free text, so it says
+/// nothing about the namespaces.
 fn project_name(root: &mut Tree, chosen: Option<String>, warnings: &mut Vec<Problem>) -> Result<String> {
-    let (place, metadata) = (root.place("metadata.yaml"), root.take_yaml("metadata")?);
+    let place = root.place("metadata.yaml");
+    let metadata = root.take_yaml("metadata")?;
     let named = |key: &str| Some(metadata.as_ref()?.root.get(key)?.as_typed()?.trim().to_owned());
     let own = ["projectName", "projectname"].into_iter().filter_map(named).find(|name| !name.is_empty());
     let hint = "pass the name that it has in Keptn with --project";
     let name = chosen.or(own.clone());
     let name = name.ok_or_else(|| Problem::new("nothing names the project").in_file(&place).hint(hint))?;
     config::check_label(&name, "project name").map_err(|problem| problem.in_file(&place))?;
-    warnings.extend(own.filter(|own| *own != name).map(|own| {
-        Problem::warning(format!("Keptn's project is {own}, so as {name} it gets new namespaces, and adopts nothing"))
-            .hint("leave --project out to take over what runs")
-    }));
+    if let Some(own) = own
+        && own != name
+    {
+        let message = format!("Keptn's project is {own}, so as {name} it gets new namespaces, and adopts nothing");
+        warnings.push(Problem::warning(message).hint("leave --project out to take over what runs"));
+    }
     Ok(name)
 }
 
@@ -69,7 +79,11 @@ fn strategies(base: &Snapshot, keptn: &Keptn) -> Result<Vec<(String, String)>, V
     let edits = Edits::adding(keptn.project_files());
     let sources = BTreeMap::from([(format!("{CONFIG_FOLDER}/shipyard.yaml"), keptn.shipyard.path.clone())]);
     let project = config::load(base.edited(&edits)?).map_err(|problems| {
-        problems.into_iter().filter(Problem::is_error).map(|problem| trace(problem, &sources)).collect::<Vec<_>>()
+        problems
+            .into_iter()
+            .filter(Problem::is_error)
+            .map(|problem| point_to_source(problem, &sources))
+            .collect::<Vec<_>>()
     })?;
     let stages = project.shipyard.spec.stages.iter();
     Ok(stages.map(|stage| (stage.name.clone(), shipyard::strategy(&stage.sequences).to_owned())).collect())
@@ -93,7 +107,7 @@ fn stage_branch(origin: &Origin, base: &Snapshot, stage: &str) -> Result<(Tree, 
         .hint("check that out, or name it with --rev"));
     }
     let read = |name: String| origin.at(&name).snapshot();
-    let tracking = origin.folder().and_then(|_| read(format!("refs/remotes/origin/{stage}")).ok());
+    let tracking = if origin.folder().is_some() { read(format!("refs/remotes/origin/{stage}")).ok() } else { None };
     let id = |snapshot: &Snapshot| snapshot.head_id().unwrap_or("").to_owned();
     let snapshot = match (read(format!("refs/heads/{stage}")), tracking) {
         // Keptn pushes each deployment, so what runs is what the remote has.

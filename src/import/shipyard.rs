@@ -15,7 +15,7 @@ use towpath_git::Blob;
 const REMEDIATION_WAIT: &str = "10m";
 
 #[derive(Deserialize)]
-struct Old {
+struct LegacyShipyard {
     stages: Vec<Stage>,
     registry: Option<String>,
 }
@@ -39,31 +39,39 @@ struct Approval {
     warning: Option<String>,
 }
 
-/// A 0.2 shipyard stays as it is.
+/// Converts a 0.1 shipyard to the 0.2 format. A 0.2 shipyard is returned as it is.
 pub fn upgrade(shipyard: Document, project: &str, warnings: &mut Vec<Problem>) -> Result<SourceFile, Vec<Problem>> {
     let Document { file, root, .. } = shipyard;
     if root.get("spec").is_some() || root.get("stages").is_none() {
         return Ok(file);
     }
-    let (text, mut problems) = (file.text()?, Vec::new());
-    let old: Option<Old> = text.read(&root, UnknownKeys::Warn, &mut problems);
+    let text = file.text()?;
+    let mut problems = Vec::new();
+    let old: Option<LegacyShipyard> = text.read(&root, UnknownKeys::Warn, &mut problems);
     for (stage, node) in old.iter().flat_map(|old| &old.stages).zip(root.list("stages")) {
-        problems.extend(config::check_label(&stage.name, "stage name").err().map(|found| found.at(text.locate(node))));
+        if let Err(problem) = config::check_label(&stage.name, "stage name") {
+            problems.push(problem.at(text.locate(node)));
+        }
     }
     if old.as_ref().is_some_and(|old| old.stages.is_empty()) {
         problems.push(Problem::new("the shipyard has no stages").in_file(&file.path).hint("list the project's"));
     }
-    let Some(old) = old.filter(|_| !problems.iter().any(Problem::is_error)) else { return Err(problems) };
+    if problems.iter().any(Problem::is_error) {
+        return Err(problems);
+    }
+    let Some(old) = old else { return Err(problems) };
     warnings.extend(problems);
-    warnings.extend(old.registry.map(|_| {
-        Problem::warning("`registry` is not carried")
-            .at(text.locate(root.closest(&["registry"])))
-            .hint("name images in full in the charts' values")
-    }));
-    let (mut stages, mut previous) = (Vec::new(), None);
+    if old.registry.is_some() {
+        let warning = Problem::warning("`registry` is not carried").at(text.locate(root.closest(&["registry"])));
+        warnings.push(warning.hint("name images in full in the charts' values"));
+    }
+    let mut stages = Vec::new();
+    let mut previous = None;
     for stage in &old.stages {
         let delivery = stage.delivery(previous);
-        previous = delivery.as_ref().map_or(previous, |_| Some(&stage.name));
+        if delivery.is_some() {
+            previous = Some(&stage.name);
+        }
         let sequences: Vec<Value> = [delivery, stage.rollback(), stage.remediation()].into_iter().flatten().collect();
         stages.push(json!({"name": stage.name, "sequences": sequences}));
     }
@@ -102,36 +110,51 @@ pub fn keep_triggers_as_alternatives(source: SourceFile) -> Result<SourceFile> {
 }
 
 impl Stage {
-    /// `None` in a stage that was only ever asked for evaluations.
+    /// Builds the stage's delivery sequence. Returns `None` for a stage that was used only for evaluations.
     fn delivery(&self, previous: Option<&String>) -> Option<Value> {
-        let (deploys, tests) = (!self.deployment_strategy.is_empty(), !self.test_strategy.is_empty());
+        let deploys = !self.deployment_strategy.is_empty();
+        let tests = !self.test_strategy.is_empty();
         let Approval { pass, warning } = &self.approval_strategy;
         let [pass, warning] = [pass, warning].map(|choice| choice.as_deref().unwrap_or("automatic"));
         // An approval judged the stage before, and let a version into this one. The first stage's was never asked.
         let asks = previous.is_some() && [pass, warning] != ["automatic"; 2];
-        let tasks = [
-            (asks, json!({"name": "approval", "properties": {"pass": pass, "warning": warning}})),
-            (deploys, json!({"name": "deployment", "properties": {"deploymentstrategy": self.deployment_strategy}})),
-            (tests, json!({"name": "test", "properties": {"teststrategy": self.test_strategy}})),
-            // Its window is the test's.
-            (tests, json!({"name": "evaluation"})),
-            (deploys, json!({"name": "release"})),
-        ];
-        let tasks: Vec<Value> = tasks.into_iter().filter_map(|(is_wanted, task)| is_wanted.then_some(task)).collect();
+        let mut tasks = Vec::new();
+        if asks {
+            tasks.push(json!({"name": "approval", "properties": {"pass": pass, "warning": warning}}));
+        }
+        if deploys {
+            tasks.push(json!({"name": "deployment", "properties": {"deploymentstrategy": self.deployment_strategy}}));
+        }
+        if tests {
+            tasks.push(json!({"name": "test", "properties": {"teststrategy": self.test_strategy}}));
+            // The evaluation needs no timeframe, since it covers the time of the test.
+            tasks.push(json!({"name": "evaluation"}));
+        }
+        if deploys {
+            tasks.push(json!({"name": "release"}));
+        }
+        if tasks.is_empty() {
+            return None;
+        }
         let mut sequence = json!({"name": DELIVERY, "tasks": tasks});
         if let Some(previous) = previous {
             sequence["triggeredOn"] = json!([{"event": format!("{previous}.delivery.finished")}]);
         }
-        (!tasks.is_empty()).then_some(sequence)
+        Some(sequence)
     }
 
     fn rollback(&self) -> Option<Value> {
+        if self.deployment_strategy != BLUE_GREEN {
+            return None;
+        }
         let trigger = self.on_failure(DELIVERY, "result");
-        (self.deployment_strategy == BLUE_GREEN)
-            .then(|| json!({"name": "rollback", "triggeredOn": trigger, "tasks": [{"name": "rollback"}]}))
+        Some(json!({"name": "rollback", "triggeredOn": trigger, "tasks": [{"name": "rollback"}]}))
     }
 
     fn remediation(&self) -> Option<Value> {
+        if self.remediation_strategy != "automated" {
+            return None;
+        }
         let trigger = self.on_failure("remediation", "evaluation.result");
         let evaluation = json!({
             "name": "evaluation",
@@ -139,8 +162,7 @@ impl Stage {
             "properties": {"timeframe": REMEDIATION_WAIT},
         });
         let tasks = json!([{"name": "get-action"}, {"name": "action"}, evaluation]);
-        (self.remediation_strategy == "automated")
-            .then(|| json!({"name": "remediation", "triggeredOn": trigger, "tasks": tasks}))
+        Some(json!({"name": "remediation", "triggeredOn": trigger, "tasks": tasks}))
     }
 
     fn on_failure(&self, sequence: &str, result: &str) -> Value {

@@ -25,7 +25,7 @@ pub struct Document {
     pub value: Value,
 }
 
-/// However the two were saved or commented.
+/// Two documents are equal if their values are, whatever their formatting and comments.
 impl PartialEq for Document {
     fn eq(&self, other: &Self) -> bool {
         self.value == other.value
@@ -77,12 +77,12 @@ impl Tree {
 }
 
 /// Points a problem with a file of `.keptn` at where that came from. `sources` has files and folders.
-pub fn trace(mut problem: Problem, sources: &BTreeMap<String, String>) -> Problem {
+pub fn point_to_source(mut problem: Problem, sources: &BTreeMap<String, String>) -> Problem {
     if let Some(location) = &mut problem.location {
-        let source = sources.iter().rev().find_map(|(path, source)| {
-            is_within(&location.file, path).then(|| format!("{source}{}", &location.file[path.len()..]))
-        });
-        source.into_iter().for_each(|source| location.file = source);
+        let found = sources.iter().rev().find(|(path, _)| is_within(&location.file, path));
+        if let Some((path, source)) = found {
+            location.file = format!("{source}{}", &location.file[path.len()..]);
+        }
     }
     problem
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use super::layers::commonest;
+use super::layers::most_common;
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_core::yaml::{self, Editor, Step};
@@ -22,8 +22,8 @@ pub fn shared(all: &[&Value], is_cautious: bool) -> Value {
         } else if found.iter().all(|value| value.is_object()) {
             return Some(shared(&found, is_cautious));
         }
-        let (value, count) = commonest(&found)?;
-        (!is_cautious || count == all.len()).then(|| value.clone())
+        let (value, count) = most_common(&found)?;
+        if is_cautious && count != all.len() { None } else { Some(value.clone()) }
     };
     keys.into_iter().filter_map(|key| Some((key.clone(), choose(key)?))).collect()
 }
@@ -43,7 +43,7 @@ pub fn known_to(shared: &Value, all: &[&Value]) -> Value {
     shared.entries("").filter_map(keep).collect()
 }
 
-/// What, laid over `defaults`, gives `own`.
+/// Returns the overrides that turn `defaults` into `own`.
 pub fn difference(defaults: &Value, own: &Value) -> Map<String, Value> {
     let changed = own.entries("").filter_map(|(key, value)| match defaults.get(key) {
         Some(default) if default == value => None,
@@ -54,7 +54,7 @@ pub fn difference(defaults: &Value, own: &Value) -> Map<String, Value> {
     changed.chain(lacked).map(|(key, value)| (key.clone(), value)).collect()
 }
 
-/// A file that says `wanted`: `original` with its comments, unless anchors keep that from being edited.
+/// Returns a values file that holds `wanted`. It edits `original` to keep its comments, unless anchors prevent that.
 pub fn rewrite(original: Option<&Blob>, wanted: &Value) -> Vec<u8> {
     let edited = |blob: &Blob| {
         let mut editor = Editor::new("values.yaml", &blob.bytes).ok()?;
@@ -72,13 +72,19 @@ fn edit(editor: &mut Editor, path: &[Step], current: &Value, wanted: &Value) -> 
             _ => editor.set(&below(key), value)?,
         }
     }
-    current.entries("").filter(|(key, _)| wanted.get(key).is_none()).try_for_each(|(key, _)| editor.remove(&below(key)))
+    for (key, _) in current.entries("") {
+        if wanted.get(key).is_none() {
+            editor.remove(&below(key))?;
+        }
+    }
+    Ok(())
 }
 
 /// The dotted keys that look as if they choose an image.
 pub fn image_keys(values: &Value) -> Vec<String> {
     fn keys(path: &str, value: &Value) -> Vec<String> {
-        let (lower, last) = (path.to_lowercase(), path.rsplit('.').next().unwrap_or(""));
+        let lower = path.to_lowercase();
+        let last = path.rsplit('.').next().unwrap_or("");
         let is_image = (lower.contains("image") && !lower.contains("pull")) || matches!(last, "tag" | "digest");
         match value {
             Value::Object(map) => map.iter().flat_map(|(key, value)| keys(&format!("{path}.{key}"), value)).collect(),

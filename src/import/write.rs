@@ -13,7 +13,7 @@ use towpath_git::{Author, CONFIG_FOLDER, Draft, Origin, Snapshot};
 
 const TRAILER: &str = "Towpath-Import: keptn";
 
-/// The stages run these versions already, so a server must not deliver them.
+/// Returns the message of an imported version's tag. The stages already run it, so a server must not deliver it.
 fn annotation() -> String {
     format!("As Keptn left it\n\n{NO_DELIVERY}\n")
 }
@@ -21,7 +21,8 @@ fn annotation() -> String {
 /// A tag from an earlier attempt is used again, but only if it holds what was proved.
 pub fn check(base: &Snapshot, layout: &Layout) -> Result<()> {
     for version in &layout.versions {
-        let (tag, folder) = (version.tag(), service_folder(&version.service));
+        let tag = version.tag();
+        let folder = service_folder(&version.service);
         let Some(commit) = base.tagged_commit(&tag)? else { continue };
         if base.leaves(Some(&commit), &folder)? != base.edited(&layout.pinned(Some(version)))?.leaves(None, &folder)? {
             return Err(Problem::new(format!("the tag {tag} exists already, and holds other files"))
@@ -52,10 +53,13 @@ pub fn commit(origin: &Origin, base: &Snapshot, keptn: &Keptn, layout: &Layout) 
         keptn.name,
         read.collect::<String>()
     );
-    let written = origin.write(&author, |now| match now.head == base.head {
-        true => Ok((Draft { edits: layout.pinned(None), message: message.clone(), ..Draft::default() }, ())),
-        false => Err(Problem::new(format!("{} has moved since it was read", keptn.branch))
-            .hint("stop Keptn from writing to the repository, and run this again")),
+    let written = origin.write(&author, |now| {
+        if now.head == base.head {
+            Ok((Draft { edits: layout.pinned(None), message: message.clone(), ..Draft::default() }, ()))
+        } else {
+            Err(Problem::new(format!("{} has moved since it was read", keptn.branch))
+                .hint("stop Keptn from writing to the repository, and run this again"))
+        }
     })?;
     written.head.ok_or_else(|| {
         Problem::new(format!("{origin} is no longer a Git repository")).hint("restore it, and run this again")
@@ -97,6 +101,7 @@ pub fn resume(origin: &Origin, base: &Snapshot, is_dry_run: bool) -> Result<Repo
     } else if !is_dry_run {
         tag(origin, base, &commit, tags.clone())?;
     }
-    let (branch, commit) = (base.branch_name().unwrap_or("HEAD").to_owned(), Some(commit));
+    let branch = base.branch_name().unwrap_or("HEAD").to_owned();
+    let commit = Some(commit);
     Ok(Report { project: project.name, branch, dry_run: is_dry_run, resumed: true, commit, tags, ..Report::default() })
 }
