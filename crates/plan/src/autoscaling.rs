@@ -25,10 +25,10 @@ impl Planner<'_> {
         is_autoscaler(&id.kind)
             && self.inventory.contains_key(id)
             && !self.declared.contains(id)
-            && self.rivals(id).is_empty()
+            && self.other_declarers(id).is_empty()
             && self.receiver_at_head(id).is_none()
-            && !self.subject.service_context.doubts.contains_key(id)
-            && !self.subject.service_context.is_unsettled
+            && !self.input.service_context.doubts.contains_key(id)
+            && !self.input.service_context.is_unsettled
     }
 
     /// An object that is itself unchanged gets its `replicas` back when the service drops an autoscaler.
@@ -39,7 +39,7 @@ impl Planner<'_> {
     pub(super) async fn is_autoscaled(&self, id: &ObjectId, live: &Value) -> Result<bool> {
         if live.at("/spec/replicas").is_null() {
             return Ok(false);
-        } else if self.subject.service_context.autoscaled.contains(id) {
+        } else if self.input.service_context.autoscaled.contains(id) {
             return Ok(true);
         }
         let found = self.live.cluster.list(&Resource::autoscalers(), &Query::within(&id.namespace)).await;

@@ -127,7 +127,7 @@ impl OwnerGraph {
         if !namespaces.is_empty() {
             going.extend(self.by_uid.values().filter(|object| namespaces.contains(object.namespace())));
         }
-        going.retain(|object| holds_data(object) && !object.is_terminating() && !holds::is_free_to_go(object));
+        going.retain(|object| holds_data(object) && !object.is_terminating() && !holds::allows_pruning(object));
         Item::sorted(going)
     }
 

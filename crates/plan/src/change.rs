@@ -1,4 +1,4 @@
-//! What a plan says about one object.
+//! What a plan says about one object, and the order in which changes are carried out.
 
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
@@ -13,16 +13,16 @@ use towpath_render::Phase;
 #[derive(Clone)]
 pub struct Change {
     pub id: ObjectId,
-    /// `None` where people would see no difference, though there may be work.
+    /// What users are told. It is `None` where they would see no difference, though there may still be work to do.
     pub verb: Option<Verb>,
     pub work: Work,
-    /// The object's inventory entry, less what only a successful apply can tell.
+    /// The object's inventory entry, without the fields that only a successful apply can fill in.
     pub entry: InventoryEntry,
     pub wave: i64,
-    /// A unified diff, secrets masked. Only previews have one.
+    /// A unified diff with secrets masked. Only a plan that is made for display has one.
     pub diff: String,
     pub note: Option<String>,
-    /// Those that nobody has confirmed. With any, the work is not done.
+    /// The holds that nobody has confirmed. While there is one, the work is not done.
     pub holds: Vec<Hold>,
     /// The objects with data that deleting this one would delete too.
     pub(super) takes_along: Vec<ObjectId>,
@@ -32,10 +32,12 @@ pub struct Change {
 
 #[derive(Clone)]
 pub enum Work {
+    /// The object is as Git declares it.
     None,
     Apply {
         resource: Resource,
         object: Value,
+        /// The hash of the declared object, which the inventory keeps once the apply has succeeded.
         sent: String,
         /// A merge patch that goes first, such as one that makes an earlier tool's fields Towpath's.
         preparation: Option<Value>,
@@ -45,25 +47,27 @@ pub enum Work {
     Hook(Phase),
     /// The object of the same name is still being deleted.
     AwaitDeletion,
-    /// It needs a kind that the cluster lacks.
+    /// The object cannot be applied, because the cluster does not serve an API that it needs.
     Impossible(Problem),
-    /// It has drifted, but someone keeps changing it.
+    /// The object has drifted, but someone keeps changing it back, so its repair is put off.
     Rest,
-    /// Another service owns it.
+    /// The object is declared here, but is left to another service that owns it.
     Cede,
 
+    /// The object is deleted, provided that it still has this UID.
     Delete {
         resource: Resource,
         uid: String,
     },
+    /// The object stays in the cluster, but loses Towpath's labels and leaves the inventory.
     Release {
         resource: Resource,
     },
-    /// It is gone, or someone else's: it only leaves the inventory.
+    /// The object is gone or belongs to someone else, so it only leaves the inventory.
     Forget,
-    /// It stays in the inventory for now, and `note` says why.
+    /// The object has left Git, but stays in the cluster and in the inventory for now. The change's `note` says why.
     Linger,
-    /// Whether it can be deleted is unknown.
+    /// It is unknown whether the object can be deleted. It is kept, and the service reports the problem.
     Undecided(Problem),
 }
 
@@ -84,13 +88,15 @@ impl Change {
         }
     }
 
-    pub(super) fn noting(self, note: impl Into<String>) -> Self {
+    pub(super) fn with_note(self, note: impl Into<String>) -> Self {
         Self { note: Some(note.into()), ..self }
     }
 
-    /// Calls a delete off for as long as `other` stays.
-    pub(super) fn stay_for(&mut self, other: &ObjectId) {
-        (self.verb, self.work, self.note) = (None, Work::Linger, Some(format!("{} stays while {other} does", self.id)));
+    /// Cancels this delete for as long as the object `other` stays.
+    pub(super) fn keep_while_it_stays(&mut self, other: &ObjectId) {
+        self.verb = None;
+        self.work = Work::Linger;
+        self.note = Some(format!("{} stays while {other} does", self.id));
     }
 
     pub fn is_removal(&self) -> bool {
@@ -100,7 +106,10 @@ impl Change {
         )
     }
 
-    /// Foundations, pre-hooks, the waves, removals in reverse, post-hooks. Equal changes may run at once.
+    /// Returns the key that changes are sorted by: phase, wave and tier. Changes with equal keys may run at once.
+    ///
+    /// The phases are: applying prerequisites, pre-hooks, applying the waves, removals in reverse order, removing
+    /// prerequisites, and post-hooks.
     pub fn order(&self) -> (u8, i64, i8) {
         let tier = tier(&self.id.kind);
         match self.work {
@@ -114,11 +123,13 @@ impl Change {
     }
 }
 
+/// Namespaces and custom resource definitions must exist before other objects can, and deleting one deletes those.
 pub fn is_prerequisite(kind: &GroupKind) -> bool {
     kind.is_namespace() || kind.is_definition()
 }
 
-/// What a Pod needs comes before the Pod, and what intercepts requests comes after what serves it.
+/// Orders kinds within a wave. What a Pod needs comes before the Pod, and what intercepts requests comes after what
+/// serves them.
 pub fn tier(kind: &GroupKind) -> i8 {
     match kind.pair() {
         ("admissionregistration.k8s.io" | "apiregistration.k8s.io", _) => 5,

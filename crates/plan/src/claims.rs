@@ -76,7 +76,7 @@ impl Planner<'_> {
     /// The hold on changing an object from `before` to `after`, if that would destroy data.
     pub(super) async fn hold_on_update(&self, before: &Value, after: &Value) -> Result<Option<Hold>> {
         let id = before.id();
-        if holds::is_free_to_go(after) {
+        if holds::allows_pruning(after) {
             return Ok(None);
         }
         if reclaims_volume(before, after) {

@@ -99,9 +99,12 @@ pub fn owned_digest(object: &Value) -> Digest {
 
 fn position(list: &Value, key: &str) -> Option<usize> {
     let wanted: Value = serde_json::from_str(key.get(2..)?).ok()?;
-    let fits = |item: &Value| match key.starts_with("k:") {
-        true => wanted.entries("").all(|(name, value)| item[name] == *value || item[name].is_null()),
-        false => *item == wanted,
+    let fits = |item: &Value| {
+        if key.starts_with("k:") {
+            wanted.entries("").all(|(name, value)| item[name] == *value || item[name].is_null())
+        } else {
+            *item == wanted
+        }
     };
     list.items("").iter().position(fits)
 }
@@ -125,7 +128,8 @@ fn covers(mut set: &Value, object: &Value, pointer: &str) -> bool {
             _ => Some(format!("f:{segment}")),
         };
         let Some((key, below)) = key.and_then(|key| set.get(&key).map(|below| (key, below))) else { return false };
-        (set, value) = (below, child(value, &key));
+        set = below;
+        value = child(value, &key);
     }
     true
 }
@@ -139,7 +143,8 @@ pub fn is_only_held_by_others(object: &Value, pointer: &str) -> bool {
 fn union(into: &mut Value, set: &Value) {
     for (key, below) in set.entries("") {
         let is_new = into[key].is_null();
-        let (was_leaf, is_leaf) = (into[key] == json!({}), *below == json!({}));
+        let was_leaf = into[key] == json!({});
+        let is_leaf = *below == json!({});
         if is_new {
             into[key] = below.clone();
         } else if was_leaf != is_leaf {
@@ -180,7 +185,9 @@ pub fn drop_predecessors_fields(object: &mut Value) {
             match (key.strip_prefix("f:"), position(value, key), &mut *value) {
                 (Some(name), _, Value::Object(map)) if goes_whole => _ = map.remove(name),
                 (Some(name), _, Value::Object(map)) => {
-                    map.get_mut(name).into_iter().for_each(|child| prune(child, below, &kept[key]))
+                    if let Some(child) = map.get_mut(name) {
+                        prune(child, below, &kept[key]);
+                    }
                 }
                 (None, Some(index), Value::Array(items)) if goes_whole => _ = items.remove(index),
                 (None, Some(index), Value::Array(items)) => prune(&mut items[index], below, &kept[key]),
@@ -210,4 +217,57 @@ pub fn displaced(before: &Value, after: &Value) -> Option<(String, String)> {
         let field = lost(&entry["fieldsV1"], &union_of(entries(after).iter().filter(is_same)))?;
         Some((entry.text("/manager").to_owned(), field))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns a Deployment whose replicas were set by each of the managers.
+    fn with_replicas_set_by(managers: &[&str]) -> Value {
+        let fields = json!({"f:spec": {"f:replicas": {}}});
+        let entry = |manager: &&str| json!({"manager": manager, "operation": "Apply", "fieldsV1": fields});
+        let entries: Vec<Value> = managers.iter().map(entry).collect();
+        json!({"apiVersion": "apps/v1", "metadata": {"managedFields": entries}, "spec": {"replicas": 2}})
+    }
+
+    #[test]
+    fn a_field_is_left_to_others_only_if_neither_towpath_nor_an_earlier_tool_holds_it() {
+        let cases: [(&[&str], bool); 4] =
+            [(&[], false), (&["scaler"], true), (&["scaler", FIELD_MANAGER], false), (&["scaler", "helm"], false)];
+        for (managers, expected) in cases {
+            let object = with_replicas_set_by(managers);
+            assert_eq!(is_only_held_by_others(&object, "/spec/replicas"), expected, "{managers:?}");
+        }
+    }
+
+    #[test]
+    fn only_the_fields_of_earlier_tools_are_taken_over() {
+        for (manager, expected) in [("helm", true), ("kubectl", true), ("kubectl-edit", false), (FIELD_MANAGER, false)]
+        {
+            assert_eq!(taken_over(&with_replicas_set_by(&[manager])).is_some(), expected, "{manager}");
+        }
+    }
+
+    #[test]
+    fn labels_name_an_owner_only_if_towpath_set_them() {
+        let keys = [PROJECT_LABEL, STAGE_LABEL, SERVICE_LABEL].map(|label| (format!("f:{label}"), json!({})));
+        let fields = json!({"f:metadata": {"f:labels": serde_json::Map::from_iter(keys)}});
+        let web = Owner { project: "shop".to_owned(), service: ServiceId::new("dev", "web") };
+        for (manager, expected) in [(FIELD_MANAGER, Some(web)), ("operator", None)] {
+            let object = json!({"metadata": {
+                "labels": {PROJECT_LABEL: "shop", STAGE_LABEL: "dev", SERVICE_LABEL: "web"},
+                "managedFields": [{"manager": manager, "operation": "Apply", "fieldsV1": fields}],
+            }});
+            assert_eq!(owner(&object), expected, "{manager}");
+        }
+    }
+
+    #[test]
+    fn the_manager_that_loses_a_field_is_named_with_that_field() {
+        let before = with_replicas_set_by(&["scaler"]);
+        let after = with_replicas_set_by(&[FIELD_MANAGER]);
+        assert_eq!(displaced(&before, &after), Some(("scaler".to_owned(), ".spec.replicas".to_owned())));
+        assert_eq!(displaced(&before, &before), None);
+    }
 }

@@ -1,7 +1,10 @@
-//! Holds: the steps that could lose data, and how they are named.
+//! A hold stops a change that could lose data until a person confirms it. This file makes holds and their ids.
 //!
-//! A step is a hash of one thing that would be destroyed, and a hold's id is a hash of its steps. Confirming a hold
-//! confirms those steps, so it cannot let anything else through.
+//! A hold has a cause, such as "delete", and one subject for each thing that would be destroyed. A step is the hash of
+//! the cause and one subject, and the hold's id is the hash of the cause and all subjects. Confirming a hold confirms
+//! its steps, so it cannot let anything else through.
+//!
+//! Ids and steps are stored in the cluster, so the text of a cause or a subject must never change.
 
 use std::collections::BTreeMap;
 
@@ -72,7 +75,8 @@ pub fn merged<'a>(holds: impl Iterator<Item = &'a Hold>) -> Vec<Hold> {
     by_id.into_values().collect()
 }
 
-/// `was_held` keeps it so while the stage grows, as it does when the same commit adds the replacements.
+/// A prune is a mass prune if it is large and takes most of its stage. With `was_held` it remains one while the
+/// stage grows, as happens when the same commit adds the replacements.
 pub fn is_mass_prune(pruned: usize, in_stage: usize, was_held: bool) -> bool {
     pruned > MASS_PRUNE_OVER && (was_held || pruned * 2 > in_stage)
 }
@@ -106,7 +110,7 @@ fn has_argo_option(object: &Value, wanted: [&str; 2]) -> bool {
         .any(|option| wanted.contains(&option.trim()))
 }
 
-/// Towpath's own mark, and those of the tools that people come from.
+/// Whether the object must never be pruned, by Towpath's annotation or by that of Helm, Argo CD or Flux.
 pub fn is_marked_to_stay(object: &Value) -> bool {
     let flux = "kustomize.toolkit.fluxcd.io/prune";
     object.annotation("towpath.dev/prune") == Some("never")
@@ -126,7 +130,8 @@ fn is_towpaths_own(object: &Value) -> bool {
         || (kind.is_definition() && object.name().split_once('.').is_some_and(|(_, group)| group == "towpath.dev"))
 }
 
-pub fn is_free_to_go(object: &Value) -> bool {
+/// Whether the object's annotation allows deleting it without the holds on data loss and on mass prunes.
+pub fn allows_pruning(object: &Value) -> bool {
     object.annotation("towpath.dev/prune") == Some("allow")
 }
 

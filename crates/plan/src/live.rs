@@ -9,8 +9,8 @@ use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::fields;
+use super::free_names::FreeNames;
 use super::health::{self, Health};
-use super::vacancies::Vacancies;
 use towpath_config::HealthRule;
 use towpath_core::digest::HashKey;
 use towpath_core::object::{GroupKind, Object, ObjectId, PROJECT_LABEL, ServiceId};
@@ -53,7 +53,7 @@ pub struct ClusterCache {
     selector: String,
     /// By kind and namespace, which is empty unless the kind may not be listed across the cluster.
     kinds: Mutex<HashMap<(Resource, String), Arc<Kind>>>,
-    pub(super) vacancies: Vacancies,
+    pub(super) free_names: FreeNames,
 }
 
 #[derive(Default)]
@@ -160,7 +160,7 @@ impl ClusterCache {
             is_watching,
             selector,
             kinds: Mutex::default(),
-            vacancies: Vacancies::default(),
+            free_names: FreeNames::default(),
         }
     }
 

@@ -53,7 +53,7 @@ impl Comparison<'_> {
             let phases = [Phase::Pre, Phase::Post].into_iter().filter(|phase| action.runs_in(*phase, is_upgrade));
             let why = targets::why_they_run(&action.object.value, old.map(|old| &old.value));
             let note = |phase: Phase| why.clone().unwrap_or_else(|| phase.to_string());
-            changes.extend(phases.map(|phase| change(Verb::Run, old, Some(&action.object)).noting(note(phase))));
+            changes.extend(phases.map(|phase| change(Verb::Run, old, Some(&action.object)).with_note(note(phase))));
         }
         changes.extend(
             before.into_values().map(|object| self.removal(change(Verb::Delete, Some(object), None), &object.value)),
@@ -63,15 +63,16 @@ impl Comparison<'_> {
 
     fn removal(&self, change: Change, object: &Value) -> Change {
         if holds::is_marked_to_stay(object) {
-            return Change { verb: Some(Verb::Release), diff: String::new(), ..change }.noting("it is marked to stay");
+            return Change { verb: Some(Verb::Release), diff: String::new(), ..change }
+                .with_note("it is marked to stay");
         }
         if let Some(note) = targets::on_removal(object).filter(|_| self.after.objects.is_empty()) {
             return Change { holds: targets::clobbering(object).map(expected_hold).into_iter().collect(), ..change }
-                .noting(note);
+                .with_note(note);
         }
         let is_stages_own = self.is_stage_removed && self.id.is_stage() && change.id.kind.is_namespace();
         let stake =
-            holds::data_at_stake(&change.id, object).filter(|_| !is_stages_own && !holds::is_free_to_go(object));
+            holds::data_at_stake(&change.id, object).filter(|_| !is_stages_own && !holds::allows_pruning(object));
         let hold = stake.map(|stake| expected_hold(format!("deleting {} destroys {stake}", change.id)));
         Change { holds: hold.into_iter().collect(), ..change }
     }

@@ -81,7 +81,7 @@ impl RemainingClaims {
 impl Planner<'_> {
     /// Calls off the delete of each generated Secret whose claims remain.
     pub(super) async fn keep_passwords(&self, changes: &mut [Change]) -> Result<()> {
-        if self.subject.service_context.is_disposable {
+        if self.input.service_context.is_disposable {
             return Ok(());
         }
         let passwords = changes.iter().filter(|change| is_dropped_password(change));
@@ -100,7 +100,7 @@ impl Planner<'_> {
     }
 
     async fn remaining_claims(&self, namespace: &str, changes: &[Change]) -> Result<RemainingClaims> {
-        let here = || self.subject.record.status.inventory.iter().filter(|entry| entry.namespace == namespace);
+        let here = || self.input.record.status.inventory.iter().filter(|entry| entry.namespace == namespace);
         let mut workloads = read_workloads(self.live, here().filter(|entry| entry.id().kind.is_workload())).await?;
         workloads.extend(self.stateful_sets(namespace).await?.into_iter().filter(claims::has_any));
         let mut dropped = HashSet::new();
@@ -125,7 +125,7 @@ impl Planner<'_> {
             names.retain(|name| !deleted.contains(name));
             let query = Query::within(namespace).labelled(format!("{PROJECT_LABEL}={}", self.live.summarizer.project));
             declared_secrets = self.live.cluster.objects(Resource::secrets()).list(&query).await?;
-            let stays = |object: &Value| !self.subject.service_context.dropped_uids.contains(object.uid());
+            let stays = |object: &Value| !self.input.service_context.dropped_uids.contains(object.uid());
             let staying = workloads.iter().filter(|workload| stays(workload));
             let services: HashSet<&str> = staying.filter_map(|workload| workload.label(SERVICE_LABEL)).collect();
             declared_secrets

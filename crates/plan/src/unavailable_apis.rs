@@ -10,14 +10,14 @@ use towpath_core::problem::Problem;
 impl Planner<'_> {
     /// The first API group whose outage may have changed the render.
     pub(super) fn unavailable_api(&self) -> Option<&String> {
-        self.subject.wanted?.1.unavailable_groups.first()
+        self.input.wanted?.1.unavailable_groups.first()
     }
 
     /// Why changes have to wait, if they do.
     pub(super) fn unavailable_api_problem(&self) -> Option<Problem> {
-        let (_, rendered) = self.subject.wanted?;
+        let (_, rendered) = self.input.wanted?;
         // A first install has nothing to lose, unless it is a rename. It is rendered again when the API answers.
-        let status = &self.subject.record.status;
+        let status = &self.input.record.status;
         if status.inputs.is_empty() && status.replaces.is_empty() {
             return None;
         }

@@ -72,7 +72,7 @@ impl Planner<'_> {
             preparation.get("spec").map_or(state.clone(), |spec| overlaid(state, &json!({"spec": spec})))
         };
         match applied {
-            Ok(after) if !self.subject.is_preview => Ok(after),
+            Ok(after) if !self.input.is_preview => Ok(after),
             Ok(after) => {
                 let after = prepare(after);
                 Ok(self.live.cluster.replace(resource, &after, true).await.unwrap_or(after))
@@ -108,11 +108,11 @@ impl Planner<'_> {
             }
             _ => {}
         }
-        let owned = self.cascades.of(&self.live.cluster, live, &self.subject.service_context.dropped_uids).await?;
+        let owned = self.cascades.of(&self.live.cluster, live, &self.input.service_context.dropped_uids).await?;
         let stake = holds::data_at_stake(id, live)
             .or((!owned.is_empty()).then_some(holds::OWNED_DATA))
             .or(holds::is_marked_to_stay(live).then_some("an object that is marked to stay"));
-        if let Some(stake) = stake.filter(|_| !holds::is_free_to_go(object)) {
+        if let Some(stake) = stake.filter(|_| !holds::allows_pruning(object)) {
             // What a claim asks for decides whether anything takes the old cluster's place.
             let selector = object["spec"]
                 .get("clusterLabels")
@@ -124,7 +124,7 @@ impl Planner<'_> {
                 reason.push_str(&format!(", with {}", Item::names(&owned)));
             }
             let hold = holds::single("recreate", subject, reason);
-            change.holds.extend(self.subject.service_context.unconfirmed(hold));
+            change.holds.extend(self.input.service_context.unconfirmed(hold));
         }
         change.note = Some(immutable_fields(&error.message));
         Ok(())
@@ -134,7 +134,7 @@ impl Planner<'_> {
     pub(super) fn weigh(&self, object: &Value, error: &ApiError) -> Result<Option<String>> {
         let id = object.id();
         let lacks_namespace = error.is(404) && error.message.starts_with("namespaces ");
-        let is_made_on_demand = self.subject.may_make_namespace(&id.namespace);
+        let is_made_on_demand = self.input.may_make_namespace(&id.namespace);
         // A sync makes Towpath's own before anything else.
         let is_made = is_made_on_demand || id.namespace == SYSTEM_NAMESPACE;
         if lacks_namespace && !is_made && !self.is_coming(&Prerequisite::Namespace(id.namespace.clone())) {

@@ -1,4 +1,4 @@
-//! What a plan for one service starts from.
+//! The input of one service's plan: what Git asks for, what was applied, and what is known about other services.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use towpath_crds::{Hold, InventoryEntry, Status};
 use towpath_kube::{Record, Scope};
 use towpath_render::{Action, KnownOutputs, Phase, Rendered};
 
-/// What Git asks of a service, less the objects.
+/// What Git asks of a service, apart from the rendered objects themselves.
 #[derive(Clone)]
 pub struct Desired {
     pub render_key: String,
@@ -42,14 +42,14 @@ impl Desired {
 pub struct PlanInput<'a> {
     pub id: &'a ServiceId,
     pub record: &'a Record,
-    /// `None` for a service that is being removed.
+    /// What Git asks for, and its render. This is `None` for a service that is being removed.
     pub wanted: Option<(&'a Desired, &'a Rendered)>,
     pub service_context: &'a ServiceContext,
-    /// For the objects that it drops or shares: the services of its stage that declare each at the branch head.
+    /// For each object that the service drops or shares, the services of its stage that declare it at the branch head.
     pub at_head: &'a BTreeMap<ObjectId, BTreeSet<String>>,
     /// Objects that someone else keeps changing, and that are left alone for now.
     pub resting: &'a HashSet<ObjectId>,
-    /// A preview has diffs, and asks the server about every new object too.
+    /// Whether the plan is made only for display. It then has diffs, and sends a dry run for every new object too.
     pub is_preview: bool,
 }
 
@@ -82,47 +82,51 @@ impl PlanInput<'_> {
     }
 }
 
-/// What one service cannot know by itself.
+/// What a service's plan needs to know about the rest of the project.
+///
+/// A service "drops" an object that is in its inventory, but that Git no longer declares for it.
 #[derive(Clone, Default, PartialEq)]
 pub struct ServiceContext {
-    /// The other services on its cluster that declare one of its objects, present or past.
+    /// For each object that the service declares or drops, the other services on its cluster that declare it.
     pub rivals: BTreeMap<ObjectId, Vec<OtherDeclarer>>,
-    /// Whether others are still being rendered, so that `rivals` may be incomplete.
+    /// Whether other services are still being rendered, so that not every declarer may be known yet.
     pub is_unsettled: bool,
-    /// For an object that it drops: a service that does not render, and that may be about to declare it.
+    /// For a dropped object, a service that fails to render and to which the object may have moved.
     pub doubts: BTreeMap<ObjectId, ServiceId>,
-    /// If it drops anything: the UIDs of all objects that the project's services drop.
+    /// The UIDs of all objects that the project's services drop. It is filled only if this service drops something.
     pub dropped_uids: Arc<HashSet<String>>,
-    /// If it generates a Secret: the generated Secrets on its cluster that have left Git.
+    /// The generated Secrets on the cluster that have left Git. It is filled only if this service generates a Secret.
     pub dropped_secrets: Vec<DroppedSecret>,
-    /// It is being removed, and a service that was added with that removal has never been applied.
+    /// This is set if the service is being removed, and a service that was added with that removal was never applied.
     pub replacement: Option<Replacement>,
-    /// For a Namespace or definition that it drops: another service's object that would go along.
+    /// For a dropped Namespace or custom resource definition, another service's object that would be deleted with it.
     pub occupants: BTreeMap<ObjectId, (ServiceId, ObjectId)>,
-    /// What it needs that another service is about to apply.
+    /// The prerequisites that this service needs and that another service is about to apply.
     pub coming: BTreeMap<Prerequisite, ServiceId>,
-    /// Those of its objects that an autoscaler in Git scales, whichever service declares that.
+    /// The service's objects that an autoscaler in Git scales, whichever service declares the autoscaler.
     pub autoscaled: BTreeSet<ObjectId>,
-    /// Those of its Jobs that have run and removed themselves under any service, each with the hash of what ran.
+    /// The service's Jobs that have run and removed themselves under any service, each with the hash of what ran.
     pub spent_jobs: BTreeMap<ObjectId, String>,
-    /// What nothing may be taken from.
+    /// The suspended parts of the project. No object may be taken over from a service in them.
     pub suspended: Vec<Scope>,
-    /// Why its changes must wait for `dependsOn`.
+    /// Why the service's changes must wait for another service, usually because of `dependsOn`.
     pub gate: Option<String>,
-    /// It is being removed, and so is a service that it depended on.
+    /// Whether the service is being removed together with a service that it depended on.
     pub has_dependency_to_go: bool,
-    /// Its stage left the shipyard together with its folder.
+    /// Whether the service's stage has left the shipyard, or the service is being removed from a cluster that it left.
     pub is_stage_removed: bool,
-    /// It is in a preview, whose data nobody has to be asked about.
+    /// Whether the service is in a preview environment, where deleting data needs no confirmation.
     pub is_disposable: bool,
     pub holds: SharedHolds,
-    /// The steps that someone has confirmed.
+    /// The steps of holds that someone has confirmed. `holds.rs` explains steps.
     pub confirmed: Arc<BTreeSet<String>>,
 }
 
 impl ServiceContext {
+    /// Returns the hold if it still blocks: one of its steps is unconfirmed, and this is not a preview environment.
     pub fn unconfirmed(&self, hold: Hold) -> Option<Hold> {
-        (!self.is_disposable && !hold.steps.iter().all(|step| self.confirmed.contains(step))).then_some(hold)
+        let is_lifted = self.is_disposable || hold.steps.iter().all(|step| self.confirmed.contains(step));
+        if is_lifted { None } else { Some(hold) }
     }
 }
 
@@ -139,7 +143,7 @@ pub struct OtherDeclarer {
     pub service: ServiceId,
     /// Whether its record shows the object as applied.
     pub has_applied: bool,
-    /// It is a stage that only asks for its Namespace to exist.
+    /// Whether the declarer is a stage that only asks for its Namespace to exist, and so yields it to any service.
     pub gives_way: bool,
 }
 
@@ -151,7 +155,7 @@ pub enum Prerequisite {
 }
 
 impl Prerequisite {
-    /// Those that a render declares otherwise than they were last applied.
+    /// Returns the prerequisites that a render declares differently from how they were last applied.
     pub fn unapplied(
         rendered: &Rendered,
         wanted: &Desired,
@@ -170,6 +174,7 @@ impl Prerequisite {
             .collect()
     }
 
+    /// Returns the Namespace and the kind that must exist before this object can.
     pub fn under(id: &ObjectId) -> [Self; 2] {
         [Self::Namespace(id.namespace.clone()), Self::Kind(id.kind.clone())]
     }
@@ -178,9 +183,13 @@ impl Prerequisite {
 /// The holds that span services, as far as they concern this one.
 #[derive(Clone, Default, PartialEq)]
 pub struct SharedHolds {
+    /// The shipyard and the stages' folders disagree in a way that looks like a typo.
     pub stray_stage: Option<Arc<Shared>>,
+    /// Most of a stage's objects would be deleted.
     pub mass_prune: Option<Arc<Shared>>,
+    /// The branch head does not descend from the commit that was last applied.
     pub rewind: Option<Arc<Shared>>,
+    /// The stage now points at another cluster than the one on which it runs.
     pub relocation: Option<Arc<Shared>>,
     /// The project ran under another name until now.
     pub project_rename: Option<Hold>,
