@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::scheduler::{Mode, Scheduler};
 use super::status::ServiceStatus;
-use super::{Context, Revision, head_start, install_for, project_rename};
+use super::{Context, Revision, install_for, prefetch, project_rename};
 use crate::sync::Outcome;
 use towpath_config::Project;
 use towpath_controllers as controllers;
@@ -101,7 +101,7 @@ impl Planner {
         let (context, key, project_state) = (self.context.clone(), self.key.clone(), self.project_state.clone());
         let mut scheduler =
             Scheduler::new(context, Mode::Plan, focus, key, revision, project_state, self.records.clone())
-                .with_head_start(live)
+                .with_prefetched_cache(live)
                 .with_project_rename(rename);
         scheduler.run().await?;
         let units =
@@ -118,7 +118,7 @@ async fn key_for_a_plan(context: &Context) -> Result<HashKey> {
 
 pub async fn plan(context: Context, project: Arc<Project>, scope: Scope) -> Result<Vec<ServicePlan>> {
     let key = key_for_a_plan(&context).await?;
-    let live = head_start::begin(&context.home, &project, &key, &scope);
+    let live = prefetch::start(&context.home, &project, &key, &scope);
     let planner = Planner::with_key(context, &project.name, key).await?;
     planner.check_scope(&project, &scope)?;
     planner.plan_from(Some(live), project, scope.into()).await
@@ -181,7 +181,7 @@ async fn sync_as_holder(
 ) -> Result<Report> {
     let (home, records) = (context.home.clone(), Records(&context.home));
     let key = hash_key(&home).await?;
-    let live = head_start::begin(&home, &project, &key, &options.scope);
+    let live = prefetch::start(&home, &project, &key, &options.scope);
     let (project_state, records) =
         tokio::try_join!(ProjectState::read(&home, &project.name), records.list(Some(&project.name)))?;
     check_scope(&project, &records, &options.scope)?;
@@ -197,7 +197,7 @@ async fn sync_as_holder(
     let workflows = context.workflows.clone();
     let mut scheduler =
         Scheduler::new(context, mode, options.scope.clone().into(), key, revision, project_state, records)
-            .with_head_start(Some(live))
+            .with_prefetched_cache(Some(live))
             .with_project_rename(rename);
     let has_runs = !home.discovery().versions(&Resource::workflow_runs().id("", "").kind).is_empty();
     let run = async {

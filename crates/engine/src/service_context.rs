@@ -1,4 +1,6 @@
-//! Tells one service what it needs to know about the others.
+//! Builds a service's `ServiceContext`: what its plan needs to know about the other services.
+//!
+//! Most reasons for keeping an object that has left Git start here. `prune.rs` in the `plan` crate acts on them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,57 +15,70 @@ use towpath_plan::{
     DroppedSecret, OtherDeclarer, Prerequisite, Replacement, ServiceContext, SharedHolds, is_prerequisite,
 };
 
-pub struct Neighbourhood<'a> {
+pub struct ServiceContextBuilder<'a> {
     pub project: &'a Project,
     pub units: &'a Units,
     pub index: &'a Index,
     /// The UID of the cluster that the service is meant for.
     pub cluster: &'a str,
     pub discovery: &'a Discovery,
+    /// Tells whether another unit is meant for the same cluster.
     pub is_here: &'a dyn Fn(&Unit) -> bool,
     /// Whether a service will be left as it is: suspended, or outside the command's scope.
     pub is_passive: &'a dyn Fn(&ServiceId) -> bool,
     pub suspensions: &'a [Suspension],
+    /// Whether some service on this cluster has yet to be declared.
     pub is_unsettled: bool,
     pub is_preview: bool,
     pub confirmed: &'a Arc<BTreeSet<String>>,
     pub project_rename: Option<&'a Hold>,
 }
 
-impl Neighbourhood<'_> {
-    pub fn around(&self, id: &UnitId, unit: &Unit) -> ServiceContext {
+impl ServiceContextBuilder<'_> {
+    pub fn build(&self, id: &UnitId, unit: &Unit) -> ServiceContext {
         let stage = &id.service.stage;
         let dropped: Vec<ObjectId> = unit.dropped().map(|entry| entry.id()).collect();
         let declared = unit.declared().into_iter().flat_map(|declared| declared.ids.iter());
-        let containers = dropped.iter().filter(|object| is_prerequisite(&object.kind));
-        let scaled = self.index.autoscaled.get(self.cluster);
-        let spent = |job: &ObjectId| Some((job.clone(), self.index.spent_jobs.get(self.cluster)?.get(job)?.clone()));
         let replacement = self.index.replacements.awaited_by(id, unit, self.units, self.is_passive);
-        // The hold is about a possible rename, and confirming it says that there is none.
+        // A replacement's hold is about a possible rename, and confirming it says that there is none.
         let may_be_renamed = unit.placement.is_none() && !matches!(replacement, Some(Replacement::Held(_)));
-        let doubt = |object: &ObjectId| Some((object.clone(), self.doubt(id, may_be_renamed, object)?));
+
+        let mut other_declarers = BTreeMap::new();
+        for object in declared.clone().chain(&dropped) {
+            if let Some(declarers) = self.other_declarers(id, object) {
+                other_declarers.insert(object.clone(), declarers);
+            }
+        }
+
+        let mut possible_receivers = BTreeMap::new();
+        let mut occupants = BTreeMap::new();
+        for object in &dropped {
+            if let Some(service) = self.failing_service_that_may_declare(id, may_be_renamed, object) {
+                possible_receivers.insert(object.clone(), service);
+            }
+            if is_prerequisite(&object.kind)
+                && let Some(occupant) = self.occupant(id, object)
+            {
+                occupants.insert(object.clone(), occupant);
+            }
+        }
+
+        let scaled = self.index.autoscaled.get(self.cluster);
+        let is_autoscaled = |object: &&ObjectId| scaled.is_some_and(|scaled| scaled.contains(object));
+        let spent = |job: &ObjectId| Some((job.clone(), self.index.spent_jobs.get(self.cluster)?.get(job)?.clone()));
         ServiceContext {
             replacement,
             dropped_uids: if dropped.is_empty() { Arc::default() } else { self.index.dropped_uids.clone() },
             dropped_secrets: self.dropped_secrets(unit),
             spent_jobs: declared.clone().filter_map(spent).collect(),
-            autoscaled: declared
-                .clone()
-                .filter(|object| scaled.is_some_and(|scaled| scaled.contains(object)))
-                .cloned()
-                .collect(),
+            autoscaled: declared.filter(is_autoscaled).cloned().collect(),
             suspended: self.suspensions.iter().map(|suspension| suspension.scope.clone()).collect(),
-            rivals: declared
-                .chain(&dropped)
-                .filter_map(|object| Some((object.clone(), self.rivals(id, object)?)))
-                .collect(),
+            rivals: other_declarers,
             is_unsettled: self.is_unsettled && !dropped.is_empty(),
-            doubts: dropped.iter().filter_map(doubt).collect(),
-            occupants: containers
-                .filter_map(|container| Some((container.clone(), self.occupant(id, container)?)))
-                .collect(),
-            coming: self.coming(id, unit),
-            gate: self.gate(id, unit),
+            doubts: possible_receivers,
+            occupants,
+            coming: self.prerequisites_from_others(id, unit),
+            gate: self.reason_to_wait(id, unit),
             has_dependency_to_go: unit.placement.is_none() && self.has_dependency_to_go(unit),
             is_stage_removed: id.departed.is_some() || (!stage.is_empty() && self.project.stage(stage).is_none()),
             is_disposable: self.project.preview_of.is_some(),
@@ -72,6 +87,7 @@ impl Neighbourhood<'_> {
         }
     }
 
+    /// Lists the generated Secrets on this cluster that have left Git, if the unit generates a Secret itself.
     fn dropped_secrets(&self, unit: &Unit) -> Vec<DroppedSecret> {
         let mut secrets = Vec::new();
         let Some(rendered) = unit.declared().and_then(|declared| declared.rendered.as_ref()) else { return secrets };
@@ -87,9 +103,9 @@ impl Neighbourhood<'_> {
         secrets
     }
 
-    fn rivals(&self, me: &UnitId, object: &ObjectId) -> Option<Vec<OtherDeclarer>> {
-        let claimants = self.index.claims.get(self.cluster)?.get(object)?.iter().filter(|id| *id != me);
-        let rival = |(id, unit): (&UnitId, &Unit)| OtherDeclarer {
+    fn other_declarers(&self, me: &UnitId, object: &ObjectId) -> Option<Vec<OtherDeclarer>> {
+        let others = self.index.declarers.get(self.cluster)?.get(object)?.iter().filter(|id| *id != me);
+        let describe = |(id, unit): (&UnitId, &Unit)| OtherDeclarer {
             service: id.service.clone(),
             has_applied: unit
                 .inventory()
@@ -100,92 +116,112 @@ impl Neighbourhood<'_> {
                 None => id.service.is_stage() && object.kind.is_namespace(),
             },
         };
-        let rivals: Vec<OtherDeclarer> = claimants.filter_map(|id| self.units.get_key_value(id)).map(rival).collect();
-        (!rivals.is_empty()).then_some(rivals)
+        let declarers: Vec<OtherDeclarer> =
+            others.filter_map(|id| self.units.get_key_value(id)).map(describe).collect();
+        if declarers.is_empty() { None } else { Some(declarers) }
     }
 
-    /// A failure must not become a deletion: an object may have moved to a service that does not render, and a
-    /// service that is gone may be that one under a new name.
-    fn doubt(&self, me: &UnitId, may_be_renamed: bool, object: &ObjectId) -> Option<ServiceId> {
-        let mut failed = self.index.failed.iter().filter(|id| *id != me).filter_map(|id| self.units.get(id));
-        failed.find_map(|other| {
-            let placement = other.placement.as_ref().filter(|_| (self.is_here)(other))?;
+    /// A failure must not become a deletion. The object may have moved to a service that does not render, and a
+    /// removed service may be such a service under its old name.
+    fn failing_service_that_may_declare(
+        &self,
+        me: &UnitId,
+        may_be_renamed: bool,
+        object: &ObjectId,
+    ) -> Option<ServiceId> {
+        for other in self.index.failed.iter().filter(|id| *id != me).filter_map(|id| self.units.get(id)) {
+            let Some(placement) = &other.placement else { continue };
+            if !(self.is_here)(other) {
+                continue;
+            }
             let is_same_stage = placement.id.stage == me.service.stage;
             let may_be_its_new_name = may_be_renamed && is_same_stage && other.inventory().is_empty();
-            let may_share_a_place = is_same_stage
+            let may_share_a_namespace = is_same_stage
                 || object.namespace.is_empty()
                 || placement.sets("namespace", &object.namespace)
                 || self.project.stage(&placement.id.stage).is_some_and(|stage| stage.namespace == object.namespace);
             // A stage that is renamed keeps its objects only through a namespace that it names.
             let may_be_its_stage =
                 object.kind.is_namespace() && placement.id.is_stage() && other.inventory().is_empty();
-            (may_be_its_new_name || may_be_its_stage || (may_share_a_place && placement.may_declare(&object.name)))
-                .then(|| placement.id.clone())
-        })
+            if may_be_its_new_name || may_be_its_stage || (may_share_a_namespace && placement.may_declare(&object.name))
+            {
+                return Some(placement.id.clone());
+            }
+        }
+        None
     }
 
+    /// Finds another service's object that would be deleted together with a Namespace or a custom resource definition.
     fn occupant(&self, me: &UnitId, container: &ObjectId) -> Option<(ServiceId, ObjectId)> {
         let mut others =
             self.units.iter().filter(|(id, unit)| *id != me && unit.record.spec.cluster.uid == self.cluster);
         others.find_map(|(id, unit)| {
-            // A kept Secret waits for claims that only the Namespace's delete takes away.
+            // A kept Secret does not count, since it waits for claims that only the Namespace's delete takes away.
             let occupies = |entry: &&InventoryEntry| entry.role != Role::Ceded && !entry.is_kept_for_claims();
             let mut objects = unit.inventory().iter().filter(occupies).map(|entry| entry.id());
-            Some((id.service.clone(), objects.find(|object| self.discovery.takes_along(container, object))?))
+            let object = objects.find(|object| self.discovery.takes_along(container, object))?;
+            Some((id.service.clone(), object))
         })
     }
 
-    fn coming(&self, me: &UnitId, unit: &Unit) -> BTreeMap<Prerequisite, ServiceId> {
+    /// Finds the Namespaces and kinds that the unit needs and that another service is about to apply.
+    fn prerequisites_from_others(&self, me: &UnitId, unit: &Unit) -> BTreeMap<Prerequisite, ServiceId> {
         let Some(declared) =
-            unit.declared().filter(|declared| declared.rendered.is_some() && !self.index.founders.is_empty())
+            unit.declared().filter(|declared| declared.rendered.is_some() && !self.index.providers.is_empty())
         else {
             return BTreeMap::new();
         };
         let needs: BTreeSet<Prerequisite> = declared.ids.iter().flat_map(Prerequisite::under).collect();
         let will_bring = |id: &UnitId, need: &Prerequisite| {
-            let founder = self.units.get(id).filter(|unit| (self.is_here)(unit)).and_then(Unit::declared);
+            let provider = self.units.get(id).filter(|unit| (self.is_here)(unit)).and_then(Unit::declared);
             id != me
                 && !(self.is_passive)(&id.service)
-                && founder.is_some_and(|founder| founder.prerequisites.contains(need))
+                && provider.is_some_and(|provider| provider.prerequisites.contains(need))
         };
         let with_founder = |need: Prerequisite| {
-            let founder = self.index.founders.get(&need)?.iter().rfind(|id| will_bring(id, &need))?;
-            Some((need, founder.service.clone()))
+            let provider = self.index.providers.get(&need)?.iter().rfind(|id| will_bring(id, &need))?;
+            Some((need, provider.service.clone()))
         };
         needs.into_iter().filter_map(with_founder).collect()
     }
 
-    fn gate(&self, me: &UnitId, unit: &Unit) -> Option<String> {
+    /// Says which other service the unit must wait for before it changes anything, if there is one.
+    fn reason_to_wait(&self, me: &UnitId, unit: &Unit) -> Option<String> {
         match &unit.placement {
             Some(placement) if self.is_preview => placement.dependencies().next().map(|id| format!("waiting for {id}")),
-            Some(placement) if unit.has_unapplied_inputs() => placement.dependencies().find_map(|id| self.awaited(id)),
-            Some(_) => None,
-            None if me.service.is_claim() => {
-                let claimed = ClusterRef::claimed_by(&self.project.name, &me.service.stage);
-                let is_removed = self.project.stage(&me.service.stage).is_none();
-                let needs_it = |(id, other): &(&UnitId, &Unit)| {
-                    let is_there = other.record.spec.cluster.kubeconfig_secret.as_deref() == claimed.secret();
-                    *id != me
-                        && !other.inventory().is_empty()
-                        && (is_there || (is_removed && id.service.stage == me.service.stage))
-                };
-                self.units
-                    .iter()
-                    .find(needs_it)
-                    .map(|(id, _)| format!("keeping the cluster until {} is gone", id.service))
+            Some(placement) if unit.has_unapplied_inputs() => {
+                placement.dependencies().find_map(|id| self.why_not_ready(id))
             }
-            None if me.departed.is_some() => self
-                .project
-                .placements
-                .contains_key(&me.service)
-                .then(|| self.awaited(&me.service))
-                .flatten()
-                .map(|why| format!("on its new cluster: {why}")),
-            None => self.awaited_dependent(&me.service),
+            Some(_) => None,
+            None if me.service.is_claim() => self.wait_for_users_of_claimed_cluster(me),
+            None if me.departed.is_some() => self.wait_for_new_cluster(&me.service),
+            None => self.wait_for_removed_dependents(&me.service),
         }
     }
 
-    fn awaited_dependent(&self, me: &ServiceId) -> Option<String> {
+    /// A cluster claim is deleted only after everything on its cluster, and everything in its stage if that is removed.
+    fn wait_for_users_of_claimed_cluster(&self, me: &UnitId) -> Option<String> {
+        let claimed = ClusterRef::claimed_by(&self.project.name, &me.service.stage);
+        let is_stage_removed = self.project.stage(&me.service.stage).is_none();
+        let (user, _) = self.units.iter().find(|(id, other)| {
+            let is_on_the_cluster = other.record.spec.cluster.kubeconfig_secret.as_deref() == claimed.secret();
+            let is_in_removed_stage = is_stage_removed && id.service.stage == me.service.stage;
+            *id != me && !other.inventory().is_empty() && (is_on_the_cluster || is_in_removed_stage)
+        })?;
+        Some(format!("keeping the cluster until {} is gone", user.service))
+    }
+
+    /// A service that has moved is removed from its old cluster only once it is healthy on the new one.
+    fn wait_for_new_cluster(&self, service: &ServiceId) -> Option<String> {
+        if !self.project.placements.contains_key(service) {
+            return None;
+        }
+        let reason = self.why_not_ready(service)?;
+        Some(format!("on its new cluster: {reason}"))
+    }
+
+    /// A removed service is deleted only after the removed services that depended on it.
+    fn wait_for_removed_dependents(&self, me: &ServiceId) -> Option<String> {
         let dependents = self.index.removed_dependents.get(&me.to_string())?;
         let (going, _) = dependents.iter().filter_map(|id| self.units.get_key_value(id)).find(|(id, unit)| {
             // A hold for a replacement ends by itself, and its service then has all its objects still to remove.
@@ -206,20 +242,27 @@ impl Neighbourhood<'_> {
         })
     }
 
-    /// `None` once the dependency runs what Git asks for, and is healthy.
-    fn awaited(&self, id: &ServiceId) -> Option<String> {
+    /// Returns `None` once the service runs what Git asks for and is healthy.
+    fn why_not_ready(&self, id: &ServiceId) -> Option<String> {
         let Some(unit) = self.units.get(&UnitId::current(id)).filter(|unit| unit.placement.is_some()) else {
             return Some(format!("waiting for {id}, which is not in its stage"));
         };
         let is_current = (self.is_passive)(id) || unit.runs_what_git_asks();
-        match unit.record.status.sync {
-            _ if unit.outcome.is_some() && is_current && unit.health.is_good() => None,
-            SyncState::Failed | SyncState::Held | SyncState::Unreachable if unit.outcome.is_some() => Some(format!(
-                "waiting for {id}, which is {}",
-                unit.record.status.sync.to_string().to_lowercase().replace("failed", "failing")
-            )),
-            _ if unit.health.is_good() => Some(format!("waiting for {id} to be synced")),
-            _ => Some(format!("waiting for {id} to be healthy")),
+        if unit.outcome.is_some() {
+            if is_current && unit.health.is_good() {
+                return None;
+            }
+            match unit.record.status.sync {
+                SyncState::Failed => return Some(format!("waiting for {id}, which is failing")),
+                SyncState::Held => return Some(format!("waiting for {id}, which is held")),
+                SyncState::Unreachable => return Some(format!("waiting for {id}, which is unreachable")),
+                _ => {}
+            }
+        }
+        if unit.health.is_good() {
+            Some(format!("waiting for {id} to be synced"))
+        } else {
+            Some(format!("waiting for {id} to be healthy"))
         }
     }
 }

@@ -18,23 +18,25 @@ use towpath_kube::{Access, Cluster, Discovery, Resource, read_kubeconfig};
 use towpath_plan::ClusterCache;
 
 /// How often a kubeconfig is read again, and the cluster asked for its kinds.
-const PROBE_EVERY: Duration = Duration::from_secs(15);
-const PROBE_DEADLINE: Duration = Duration::from_secs(10);
+const PROBE_INTERVAL: Duration = Duration::from_secs(15);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The scheduler's connection to one cluster, and its bookkeeping for the units on that cluster.
 pub struct Target {
-    /// `None` until the first attempt ends.
+    /// This is `None` until the first attempt to connect has ended.
     pub live: Option<Result<Arc<ClusterCache>>>,
-    /// As of the declarations.
+    /// The kinds that the cluster served when its units were declared.
     pub discovery: Arc<Discovery>,
     /// The units whose declarations are out of date.
     pub undeclared: HashSet<UnitId>,
+    /// The number of reconciles that are running on this cluster.
     pub busy: usize,
-    /// Units that wait only for `busy` to drop.
+    /// The units that wait only for `busy` to drop.
     pub queue: Queue,
-    /// The units that are not at rest: their next step depends on their surroundings.
-    pub unrested: BTreeSet<UnitId>,
-    /// Since the surroundings of those were last looked at.
-    pub steps_ended: usize,
+    /// The units that are not fully synced, so that their next reconcile depends on their `ServiceContext`.
+    pub unfinished: BTreeSet<UnitId>,
+    /// How many reconciles have ended since the contexts of the unfinished units were last checked for changes.
+    pub reconciles_since_check: usize,
     probe_now: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
@@ -53,8 +55,8 @@ impl Target {
             undeclared: HashSet::new(),
             busy: 0,
             queue: Queue::default(),
-            unrested: BTreeSet::new(),
-            steps_ended: 0,
+            unfinished: BTreeSet::new(),
+            reconciles_since_check: 0,
             probe_now,
             _task: task,
         }
@@ -62,13 +64,15 @@ impl Target {
 
     /// Starts over with the connection of a target that has just been opened.
     pub fn reconnect(&mut self, fresh: Self) {
-        (self.live, self.probe_now, self._task) = (None, fresh.probe_now, fresh._task);
+        self.live = None;
+        self.probe_now = fresh.probe_now;
+        self._task = fresh._task;
     }
 
     pub fn drop_unit(&mut self, id: &UnitId) {
         self.undeclared.remove(id);
         self.queue.remove(id);
-        self.unrested.remove(id);
+        self.unfinished.remove(id);
     }
 
     pub fn reached(&self) -> Option<&Arc<ClusterCache>> {
@@ -99,7 +103,7 @@ async fn keep_connected(
     probe_now: Arc<Notify>,
     report: impl Fn(Result<Arc<Cluster>>),
 ) {
-    let mut backoff = Backoff::new(Duration::from_secs(1), PROBE_EVERY);
+    let mut backoff = Backoff::new(Duration::from_secs(1), PROBE_INTERVAL);
     loop {
         let connected = connect(&context.home, &name, context.allow_exec_plugins).await;
         report(connected.clone());
@@ -111,8 +115,8 @@ async fn keep_connected(
         loop {
             // However many requests fail, they cause one probe a second.
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let _ = tokio::time::timeout(PROBE_EVERY, probe_now.notified()).await;
-            let answers = matches!(tokio::time::timeout(PROBE_DEADLINE, cluster.discover()).await, Ok(Ok(_)));
+            let _ = tokio::time::timeout(PROBE_INTERVAL, probe_now.notified()).await;
+            let answers = matches!(tokio::time::timeout(PROBE_TIMEOUT, cluster.discover()).await, Ok(Ok(_)));
             // If Towpath's own cluster is away, the Lease lapses and ends the run.
             if let Some(secret) = name.secret() {
                 let is_rotated = match read_kubeconfig(&context.home, secret).await {

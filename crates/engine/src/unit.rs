@@ -1,4 +1,4 @@
-//! The scheduler's state for one service in one stage.
+//! A unit is what the scheduler schedules: one service, in one stage, on one cluster. This file holds its state.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::fights::Fights;
+use super::drift_backoff::DriftBackoff;
 use crate::sync::Outcome;
 use towpath_config::{ClusterRef, Placement};
 use towpath_core::backoff::Backoff;
@@ -20,7 +20,7 @@ use towpath_render::Rendered;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct UnitId {
     pub service: ServiceId,
-    /// The cluster, for what the service left behind there when it moved.
+    /// A service that has moved has a second unit for the objects that it left behind. This is their cluster's UID.
     pub departed: Option<String>,
 }
 
@@ -37,30 +37,32 @@ impl UnitId {
 /// What Git says that a service consists of.
 #[derive(Clone, Default)]
 pub struct Declaration {
-    /// `None` for a service that is being removed.
+    /// This is `None` for a service that is being removed.
     pub wanted: Option<Desired>,
     pub ids: Arc<BTreeSet<ObjectId>>,
-    /// Kept only while there is work left, so that a server at rest holds no objects.
+    /// The rendered objects are kept only while there is work left, so that an idle server holds none in memory.
     pub rendered: Option<Arc<Rendered>>,
-    /// The Namespaces and definitions that it has yet to apply.
+    /// The Namespaces and custom resource definitions that the service has yet to apply.
     pub prerequisites: BTreeSet<Prerequisite>,
     /// The Namespace that a stage only asks to exist.
     pub bare_namespace: Option<ObjectId>,
-    /// What its autoscalers scale. Known only from a render; one that is applied can be found live.
+    /// The objects that the service's autoscalers scale. Only a render tells these, which is enough because an
+    /// autoscaler that has been applied can be found in the cluster.
     pub scale_targets: Vec<ObjectId>,
     pub rewind: Option<Rewind>,
-    /// The dependency whose outputs it has only stand-ins for. With any, nothing of it may be applied.
+    /// A dependency whose outputs were replaced by placeholders. While there is one, nothing may be applied.
     pub lacks_outputs_of: Option<ServiceId>,
 }
 
-/// The head is known not to descend from the one that was applied.
+/// Marks a branch head that is known not to descend from the commit that was applied.
 #[derive(Clone)]
 pub struct Rewind {
-    /// From which inputs to which, if the version goes back.
+    /// If the version goes back, this names the old and the new inputs. It becomes part of a hold's subject.
     pub downgrade: Option<String>,
 }
 
 impl Declaration {
+    /// Whether Git no longer declares this entry of the service's inventory.
     pub fn drops(&self, entry: &InventoryEntry) -> bool {
         !self.ids.contains(&entry.id())
     }
@@ -72,39 +74,48 @@ impl Declaration {
     }
 }
 
+/// The task that is working on a unit. A unit has at most one at a time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Activity {
+    Idle,
+    Declaring,
+    Reconciling,
+}
+
 pub struct Unit {
-    /// `None` for a service that Git no longer has here.
+    /// The service's settings in its stage. This is `None` if Git no longer has the service here.
     pub placement: Option<Arc<Placement>>,
     pub cluster: ClusterRef,
     pub record: Record,
     /// Whether `record` is ahead of what is stored.
     pub is_unsaved: bool,
-    /// `None` until the first is made.
+    /// This is `None` until the service has been declared for the first time.
     pub declaration: Option<Result<Declaration, Vec<Problem>>>,
     pub needs_declaring: bool,
-    pub is_being_declared: bool,
-    /// Whether its chart has done its `lookup`s since all that it waits for came to be.
-    pub has_looked_up_in_turn: bool,
-    /// Whether a task is working on it. It has at most one.
-    pub is_busy: bool,
-    /// Whether something changed while it was busy.
+    /// Whether the chart has repeated its Helm `lookup`s since everything that the service waits for came to exist.
+    pub has_repeated_lookups: bool,
+    pub activity: Activity,
+    /// Whether something changed while a task was running, so that the unit must be reconciled again afterwards.
     pub is_overtaken: bool,
 
-    /// These are as of the last step.
+    // These four fields describe the last reconcile.
     pub outcome: Option<Outcome>,
     pub health: Health,
     pub service_context: ServiceContext,
     pub plan: Option<ServicePlan>,
 
+    /// This is false from a failure until its retry is due. Meanwhile a failed hook is not run again.
     pub may_retry: bool,
+    /// The number of consecutive failures.
     pub failures: u32,
     pub retries: Backoff,
+    /// The delays between reconciles while the service waits for something that no watch reports.
     pub polls: Backoff,
-    pub is_look_planned: bool,
-    /// For one that waits until someone deletes objects which no watch follows.
+    pub is_poll_scheduled: bool,
+    /// The delays between reconciles while the service waits for someone to delete objects that no watch follows.
     pub rechecks: Backoff,
     pub next_recheck: Option<Instant>,
-    pub fights: Fights,
+    pub drift_backoff: DriftBackoff,
 }
 
 impl Unit {
@@ -116,9 +127,8 @@ impl Unit {
             is_unsaved: false,
             declaration: None,
             needs_declaring: true,
-            is_being_declared: false,
-            has_looked_up_in_turn: false,
-            is_busy: false,
+            has_repeated_lookups: false,
+            activity: Activity::Idle,
             is_overtaken: false,
             outcome: None,
             health: Health::default(),
@@ -128,10 +138,10 @@ impl Unit {
             failures: 0,
             retries: Backoff::new(Duration::from_millis(250), Duration::from_secs(300)),
             polls: Backoff::new(Duration::from_millis(500), Duration::from_secs(30)),
-            is_look_planned: false,
+            is_poll_scheduled: false,
             rechecks: Backoff::new(Duration::from_secs(2), Duration::from_secs(300)),
             next_recheck: None,
-            fights: Fights::default(),
+            drift_backoff: DriftBackoff::default(),
         }
     }
 
@@ -145,6 +155,18 @@ impl Unit {
         Record::new(spec, Status::default())
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.activity != Activity::Idle
+    }
+
+    /// Ends the wait after a failure, and makes the next failure count as the first.
+    pub fn reset_retries(&mut self) {
+        self.may_retry = true;
+        self.failures = 0;
+        self.retries.reset();
+    }
+
+    /// Returns the declaration, unless it has not been made yet or has failed.
     pub fn declared(&self) -> Option<&Declaration> {
         self.declaration.as_ref()?.as_ref().ok()
     }
@@ -162,7 +184,7 @@ impl Unit {
         &self.record.status.inventory
     }
 
-    /// What it has and no longer declares.
+    /// Lists the inventory's entries that Git no longer declares. A service that fails to render drops nothing.
     pub fn dropped(&self) -> impl Iterator<Item = &InventoryEntry> {
         self.declared().into_iter().flat_map(|declared| self.inventory().iter().filter(|entry| declared.drops(entry)))
     }
@@ -175,31 +197,33 @@ impl Unit {
     }
 
     pub fn runs_what_git_asks(&self) -> bool {
-        let is_declared = !self.needs_declaring && !self.is_being_declared;
+        let is_declared = !self.needs_declaring && self.activity != Activity::Declaring;
         is_declared && !self.has_unapplied_inputs() && !self.record.status.render_key.is_empty()
     }
 
-    /// Whether it is in sync, and nothing about it turns on other services.
-    pub fn is_at_rest(&self) -> bool {
+    /// Whether the service is in sync, and nothing about it depends on what other services do next.
+    pub fn is_fully_synced(&self) -> bool {
         self.outcome == Some(Outcome::Synced(None))
             && self.record.status.sync == SyncState::Synced
             && self.service_context.rivals.is_empty()
             && self.record.status.has_only_its_own()
     }
 
-    /// Whether it has done all that Git asks, and only keeps Secrets for volume claims.
+    /// Whether the service has done all that Git asks, and only keeps Secrets for volume claims.
     pub fn only_keeps_secrets(&self) -> bool {
         matches!(self.outcome, Some(Outcome::Synced(Some(_)))) && self.dropped().all(InventoryEntry::is_kept_for_claims)
     }
 
-    /// Whether it keeps a Secret for volume claims, or a Namespace for what others have put there.
+    /// Whether the service keeps a Secret for volume claims, or a Namespace for what others have put there.
     pub fn waits_for_others_objects(&self) -> bool {
         let is_held = self.outcome == Some(Outcome::Held);
         self.dropped().any(|entry| entry.is_kept_for_claims() || (is_held && entry.id().kind.is_namespace()))
     }
 
-    /// For one that Git no longer has and that is not suspended. What is held does not count, since a hold blocks only
-    /// its own step; but its last step tells that only if the holds and confirmations are still those that it saw.
+    /// Whether a service that has left Git, and is not suspended, will still delete something.
+    ///
+    /// Held deletes do not count, since a hold blocks only its own change. The last reconcile tells what is held only
+    /// if the holds and the confirmations are still those that it saw.
     pub fn has_more_to_remove(&self, holds: &SharedHolds, confirmed: &BTreeSet<String>) -> bool {
         let seen = &self.service_context;
         let awaits_a_render = seen.is_unsettled || !seen.doubts.is_empty();
@@ -208,10 +232,10 @@ impl Unit {
             Some(Outcome::Held) => seen.holds == *holds && *seen.confirmed == *confirmed,
             _ => false,
         };
-        self.is_busy || self.needs_declaring || awaits_a_render || !has_stopped
+        self.is_busy() || self.needs_declaring || awaits_a_render || !has_stopped
     }
 
-    /// Whether its objects are on another cluster than the one with this UID.
+    /// Whether the service's objects are on another cluster than the one with this UID.
     pub fn is_away_from(&self, cluster: &str) -> bool {
         !self.inventory().is_empty() && self.record.spec.cluster.uid != cluster
     }

@@ -1,4 +1,4 @@
-//! Takes in what happens outside: commits, clusters, live objects, people's decisions, and time.
+//! Handles what happens outside the scheduler: commits, connections, watch events, people's decisions and timers.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,31 +8,32 @@ use chrono::Utc;
 use tokio::time::Instant;
 
 use super::results::Finished;
-use super::{Alarm, Scheduler};
-use crate::foresight::Foresight;
+use super::{Scheduler, Timer};
+use crate::head_declarations::HeadDeclarations;
 use crate::targets::Target;
 use crate::unit::{Unit, UnitId};
 use crate::{Revision, Selection, replacements};
-use towpath_config::ClusterRef;
+use towpath_config::{ClusterRef, Placement, Project};
 use towpath_core::object::{SERVICE_LABEL, STAGE_LABEL, ServiceId};
 use towpath_core::problem::Result;
 use towpath_kube::{Cluster, ProjectState};
 use towpath_plan::{CacheEvent, ClusterCache, Summarizer};
 
 const MAX_SELECTED_SERVICES: usize = 50;
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a server waits for all services on a cluster to be declared before it reconciles any of them.
+const RENDER_WAIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub enum Message {
     Revision(Revision),
     ProjectState(ProjectState),
     Reached(ClusterRef, Result<Arc<Cluster>>),
     CacheEvent(ClusterRef, CacheEvent),
-    /// By UID.
+    /// Someone has deleted the record with this UID.
     RecordDeleted(String),
 }
 
 impl Scheduler {
-    pub(super) fn take_in(&mut self, message: Message) {
+    pub(super) fn handle_message(&mut self, message: Message) {
         match message {
             Message::Revision(revision) => self.adopt(revision),
             Message::ProjectState(project_state) => {
@@ -45,12 +46,14 @@ impl Scheduler {
                 self.dirty.extend(ids);
             }
             Message::CacheEvent(name, CacheEvent::Interrupted) => {
-                self.targets.get(&name).into_iter().for_each(Target::probe)
+                if let Some(target) = self.targets.get(&name) {
+                    target.probe();
+                }
             }
             Message::RecordDeleted(uid) => {
                 if let Some((id, _)) = self.units.iter().find(|(_, unit)| unit.record.uid == uid) {
                     self.dirty.insert(id.clone());
-                    self.forgotten.insert(uid);
+                    self.deleted_records.insert(uid);
                 }
             }
         }
@@ -59,11 +62,10 @@ impl Scheduler {
     fn adopt(&mut self, revision: Revision) {
         let project = revision.project.clone();
         let have_rules_changed = project.health_rules != self.revision.project.health_rules;
-        self.foresight = Arc::new(Foresight::new(project.clone(), Some(&self.foresight)));
+        self.head_declarations = Arc::new(HeadDeclarations::new(project.clone(), Some(&self.head_declarations)));
         self.revision = revision;
         self.index = None;
-        self.patience_ends = Instant::now() + PATIENCE;
-        self.alarms.insert((self.patience_ends, Alarm::PatienceEnds));
+        self.restart_render_wait();
 
         for id in project.placements.keys() {
             self.units.entry(UnitId::current(id)).or_insert_with(|| Unit::new(Unit::blank_record(&project.name, id)));
@@ -72,33 +74,27 @@ impl Scheduler {
         let mut added = Vec::new();
         for (id, unit) in &mut self.units {
             let placement = project.placements.get(&id.service).filter(|_| id.departed.is_none()).cloned();
-            // One that does not load stays where it is or, if it is nowhere yet, counts as being with its stage.
-            let with_stage = || {
-                project
-                    .stage(&id.service.stage)
-                    .filter(|stage| stage.problems.is_empty() && unit.inventory().is_empty())
+            let cluster = cluster_for(&project, id, unit, placement.as_deref());
+            let is_same_placement = match (&placement, &unit.placement) {
+                (Some(now), Some(before)) => {
+                    unit.declaration.is_some() && cluster == unit.cluster && now.is_same_as(before)
+                }
+                _ => false,
             };
-            let cluster = placement
-                .as_ref()
-                .and_then(|placement| project.cluster_of(placement).or_else(|| Some(with_stage()?.cluster.clone())));
-            let cluster =
-                cluster.unwrap_or_else(|| ClusterRef::of_secret(unit.record.spec.cluster.kubeconfig_secret.as_deref()));
-            let is_same = unit.declaration.is_some()
-                && cluster == unit.cluster
-                && placement.as_ref().zip(unit.placement.as_ref()).is_some_and(|(now, before)| now.is_same_as(before));
-            if let Some(target) = self.targets.get_mut(&unit.cluster).filter(|_| !is_same) {
+            if !is_same_placement && let Some(target) = self.targets.get_mut(&unit.cluster) {
                 target.drop_unit(id);
             }
             let is_unknown = unit.record.spec.version.is_empty() && unit.record.status.inputs.is_empty();
             if placement.is_some() && unit.placement.is_none() && is_unknown {
                 added.push(id.clone());
             }
-            (unit.placement, unit.cluster) = (placement, cluster);
-            if !is_same {
-                (unit.may_retry, unit.failures, unit.has_looked_up_in_turn) = (true, 0, false);
-                unit.retries.reset();
+            unit.placement = placement;
+            unit.cluster = cluster;
+            if !is_same_placement {
+                unit.reset_retries();
+                unit.has_repeated_lookups = false;
                 changed.push(id.clone());
-            } else if !unit.is_at_rest() || self.revision.is_rewound() {
+            } else if !unit.is_fully_synced() || self.revision.is_rewound() {
                 unit.needs_declaring = true;
                 self.dirty.insert(id.clone());
             }
@@ -111,27 +107,38 @@ impl Scheduler {
             .flat_map(|placement| placement.dependencies());
         self.depended_on = dependencies.cloned().collect();
         self.open_targets();
-        changed.iter().for_each(|id| self.outdate(id));
+        for id in &changed {
+            self.invalidate_declaration(id);
+        }
         if have_rules_changed {
             let reached: Vec<_> = self
                 .targets
                 .iter()
                 .filter_map(|(name, target)| Some((name.clone(), target.reached()?.cluster.clone())))
                 .collect();
-            reached.into_iter().for_each(|(name, cluster)| self.reach(&name, Ok(cluster)));
+            for (name, cluster) in reached {
+                self.reach(&name, Ok(cluster));
+            }
         }
     }
 
-    /// Until it has been declared again, nothing on its cluster is pruned.
-    pub(super) fn outdate(&mut self, id: &UnitId) {
+    fn restart_render_wait(&mut self) {
+        self.render_wait_deadline = Instant::now() + RENDER_WAIT_TIMEOUT;
+        self.timers.insert((self.render_wait_deadline, Timer::RenderWaitEnds));
+    }
+
+    /// Has the unit declared again. Until that is done, nothing on its cluster is pruned.
+    pub(super) fn invalidate_declaration(&mut self, id: &UnitId) {
         let Some(unit) = self.units.get_mut(id) else { return };
         unit.needs_declaring = true;
-        self.targets.entry(unit.cluster.clone()).and_modify(|target| _ = target.undeclared.insert(id.clone()));
+        if let Some(target) = self.targets.get_mut(&unit.cluster) {
+            target.undeclared.insert(id.clone());
+        }
         self.dirty.insert(id.clone());
     }
 
     pub(super) fn open_targets(&mut self) {
-        let concerned = self.units.iter().filter(|(id, _)| self.is_stepped(&id.service));
+        let concerned = self.units.iter().filter(|(id, _)| self.is_reconciled(&id.service));
         let needed: BTreeSet<ClusterRef> = concerned.map(|(_, unit)| unit.cluster.clone()).collect();
         self.targets.retain(|name, target| needed.contains(name) || target.busy > 0);
         for name in needed {
@@ -142,21 +149,23 @@ impl Scheduler {
     }
 
     fn open_target(&self, name: ClusterRef) -> Target {
-        let (sender, reported) = (self.sender.clone(), name.clone());
+        let sender = self.sender.clone();
+        let reported = name.clone();
         Target::open(self.context.clone(), name, move |cluster| {
             _ = sender.send(Message::Reached(reported.clone(), cluster))
         })
     }
 
-    /// For a Terraform service or a claim, when what it gives to others may have changed.
-    pub(super) fn spread_news(&mut self, id: &ServiceId) {
-        if let Some(stage) = self.revision.project.stage(&id.stage).filter(|_| id.is_claim()) {
+    /// Has the services that read a Terraform service's outputs declared again, because those may have changed. For a
+    /// cluster claim, it also reconnects to the claimed cluster.
+    pub(super) fn redeclare_consumers_of(&mut self, id: &ServiceId) {
+        if id.is_claim()
+            && let Some(stage) = self.revision.project.stage(&id.stage)
+        {
             let fresh = self.open_target(stage.cluster.clone());
-            self.targets
-                .get_mut(&stage.cluster)
-                .into_iter()
-                .zip([fresh])
-                .for_each(|(target, fresh)| target.reconnect(fresh));
+            if let Some(target) = self.targets.get_mut(&stage.cluster) {
+                target.reconnect(fresh);
+            }
         }
         let reads_it = |unit: &Unit| {
             let inputs = unit.placement.iter().flat_map(|placement| &placement.inputs);
@@ -164,9 +173,12 @@ impl Scheduler {
         };
         let readers: Vec<UnitId> =
             self.units.iter().filter(|(_, unit)| reads_it(unit)).map(|(id, _)| id.clone()).collect();
-        readers.iter().for_each(|reader| self.outdate(reader));
+        for reader in &readers {
+            self.invalidate_declaration(reader);
+        }
     }
 
+    /// Handles the result of connecting to a cluster. If it is new, every unit on that cluster is declared again.
     fn reach(&mut self, name: &ClusterRef, cluster: Result<Arc<Cluster>>) {
         let Some(target) = self.targets.get_mut(name) else { return };
         let rules = self.revision.project.health_rules.clone();
@@ -181,11 +193,12 @@ impl Scheduler {
         target.discovery = cluster.as_ref().map(|cluster| cluster.discovery()).unwrap_or_default();
         let summarizer = Summarizer { project: self.revision.project.name.clone(), key: self.key.clone(), rules };
         target.live = Some(cluster.map(|cluster| {
-            let begun = self.head_start.take_if(|live| Arc::ptr_eq(&live.cluster, &cluster));
+            let begun = self.prefetched_cache.take_if(|live| Arc::ptr_eq(&live.cluster, &cluster));
             let live = begun.unwrap_or_else(|| {
                 Arc::new(narrowed(ClusterCache::new(cluster, summarizer), &self.revision, &self.focus))
             });
-            let (sender, name) = (self.sender.clone(), name.clone());
+            let sender = self.sender.clone();
+            let name = name.clone();
             live.report_to(move |notice| _ = sender.send(Message::CacheEvent(name.clone(), notice)));
             if self.is_watching {
                 live.start_watching();
@@ -193,31 +206,35 @@ impl Scheduler {
             live
         }));
         self.index = None;
-        self.patience_ends = Instant::now() + PATIENCE;
-        self.alarms.insert((self.patience_ends, Alarm::PatienceEnds));
-        self.units_on(name).iter().for_each(|id| self.outdate(id));
+        self.restart_render_wait();
+        for id in self.units_on(name) {
+            self.invalidate_declaration(&id);
+        }
         self.unpark();
         self.list_ahead(name);
     }
 
-    /// While the services are being declared.
+    /// Starts listing the inventories' kinds, so that the cache fills while the services are being declared.
     fn list_ahead(&mut self, name: &ClusterRef) {
         let Some(live) = self.targets.get(name).and_then(Target::reached).cloned() else { return };
         let units = self.units.iter().filter(|(id, unit)| unit.cluster == *name && self.is_in_scope(&id.service));
         let lists = live.list_ahead(units.flat_map(|(_, unit)| unit.inventory()));
         self.tasks.spawn(async move {
             lists.join_all().await;
-            Finished::Chore
+            Finished::Background
         });
     }
 
     /// From here on, a first sync follows the cluster as any other does.
     pub(super) fn start_watching(&mut self) {
-        if !std::mem::replace(&mut self.is_watching, true) {
-            self.targets.values().filter_map(Target::reached).for_each(|live| live.start_watching());
-            self.dirty
-                .extend(self.units.iter().filter(|(_, unit)| unit.health.needs_polling).map(|(id, _)| id.clone()));
+        if self.is_watching {
+            return;
         }
+        self.is_watching = true;
+        for live in self.targets.values().filter_map(Target::reached) {
+            live.start_watching();
+        }
+        self.dirty.extend(self.units.iter().filter(|(_, unit)| unit.health.needs_polling).map(|(id, _)| id.clone()));
     }
 
     pub(super) fn units_on(&self, cluster: &ClusterRef) -> Vec<UnitId> {
@@ -235,8 +252,8 @@ impl Scheduler {
         if let Some(end) = suspensions.iter().filter_map(|suspension| suspension.until).min() {
             // The wall clock may jump, so a distant end is approached in steps.
             let delay = (end - now).to_std().unwrap_or_default().min(Duration::from_secs(60));
-            self.alarms.retain(|(_, alarm)| *alarm != Alarm::SuspensionEnds);
-            self.alarms.insert((Instant::now() + delay, Alarm::SuspensionEnds));
+            self.timers.retain(|(_, timer)| *timer != Timer::SuspensionEnds);
+            self.timers.insert((Instant::now() + delay, Timer::SuspensionEnds));
         }
         if suspensions != self.suspensions {
             self.suspensions = suspensions;
@@ -252,34 +269,51 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn ring_alarms(&mut self) {
+    pub(super) fn fire_due_timers(&mut self) {
         let now = Instant::now();
-        while let Some((_, alarm)) =
-            self.alarms.first().is_some_and(|(time, _)| *time <= now).then(|| self.alarms.pop_first()).flatten()
-        {
-            match alarm {
-                Alarm::Retry(id, failures) => {
+        while self.timers.first().is_some_and(|(time, _)| *time <= now) {
+            let Some((_, timer)) = self.timers.pop_first() else { break };
+            match timer {
+                Timer::Retry(id, failures) => {
                     if let Some(unit) = self.units.get_mut(&id).filter(|unit| unit.failures == failures) {
                         unit.may_retry = true;
                         unit.needs_declaring |= unit.declared().is_none();
                         self.dirty.insert(id);
                     }
                 }
-                Alarm::Look(id) => {
-                    self.units.entry(id.clone()).and_modify(|unit| {
-                        unit.is_look_planned = false;
+                Timer::Requeue(id) => {
+                    if let Some(unit) = self.units.get_mut(&id) {
+                        unit.is_poll_scheduled = false;
                         unit.needs_declaring |= unit.lacks_outputs();
-                    });
+                    }
                     self.dirty.insert(id);
                 }
-                Alarm::PatienceEnds => self.unpark(),
-                Alarm::SuspensionEnds => self.read_project_state(),
+                Timer::RenderWaitEnds => self.unpark(),
+                Timer::SuspensionEnds => self.read_project_state(),
             }
         }
     }
 }
 
-/// So that the cost of a preview, or of a plan for a few services, does not grow with the project.
+/// Returns the cluster that a unit is meant for. A service whose settings do not load stays where it is or, if it is
+/// nowhere yet, counts as being on its stage's cluster.
+fn cluster_for(project: &Project, id: &UnitId, unit: &Unit, placement: Option<&Placement>) -> ClusterRef {
+    if let Some(placement) = placement {
+        if let Some(cluster) = project.cluster_of(placement) {
+            return cluster;
+        }
+        if let Some(stage) = project.stage(&id.service.stage)
+            && stage.problems.is_empty()
+            && unit.inventory().is_empty()
+        {
+            return stage.cluster.clone();
+        }
+    }
+    ClusterRef::of_secret(unit.record.spec.cluster.kubeconfig_secret.as_deref())
+}
+
+/// Limits a cache by label, so that the cost of a preview environment, or of a plan for a few services, does not grow
+/// with the project.
 fn narrowed(live: ClusterCache, revision: &Revision, focus: &Selection) -> ClusterCache {
     match (&revision.project.preview_of, &focus.only) {
         (Some(preview), _) => live.narrowed(STAGE_LABEL, &[&preview.stage]),

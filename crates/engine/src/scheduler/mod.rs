@@ -1,6 +1,10 @@
-//! Decides what happens next. It owns all state and does no I/O itself: it starts tasks, and takes in their results.
+//! Decides what each service does next. The scheduler owns all state and does no I/O itself.
 //!
-//! A service is first declared (rendered, if its key changed), then stepped as often as something about it changes.
+//! `Scheduler::run` is one loop. `tasks.rs` starts a task for each unit that needs one, `results.rs` handles the tasks
+//! that have finished, and `inbox.rs` handles commits, watch events and timers. `progress.rs` says when a run is over.
+//!
+//! A service is first declared, which renders it if its render key has changed. It is then reconciled as often as
+//! something about it changes.
 
 mod inbox;
 mod progress;
@@ -17,7 +21,7 @@ use tokio::time::Instant;
 
 pub use inbox::Message;
 
-use super::foresight::Foresight;
+use super::head_declarations::HeadDeclarations;
 use super::index::{Index, Units};
 use super::targets::Target;
 use super::unit::{Unit, UnitId};
@@ -43,7 +47,7 @@ pub struct Scheduler {
     focus: Selection,
     key: HashKey,
     revision: Revision,
-    foresight: Arc<Foresight>,
+    head_declarations: Arc<HeadDeclarations>,
     project_state: ProjectState,
     latest_project_state: Arc<LatestProjectState>,
     suspensions: Vec<Suspension>,
@@ -53,28 +57,30 @@ pub struct Scheduler {
 
     pub units: Units,
     targets: HashMap<ClusterRef, Target>,
-    /// `None` when a declaration has changed since.
+    /// This is `None` if a declaration has changed since the index was built.
     index: Option<Index>,
     /// What the services within the scope depend on. Those that are outside it are only observed.
     depended_on: BTreeSet<ServiceId>,
-    /// False in a plan, and while a first sync waits for nothing: all that it judges is what it has just written.
+    /// Whether live objects are watched. They are not in a plan, nor while a first sync waits for nothing, because
+    /// such a sync judges only what it has just written.
     is_watching: bool,
-    /// For Towpath's own cluster, until that is reached.
-    head_start: Option<Arc<ClusterCache>>,
+    /// A cache of Towpath's own cluster that began to fill early. It is handed to that cluster's target on connection.
+    prefetched_cache: Option<Arc<ClusterCache>>,
 
-    /// To be looked at.
+    /// The units that may need a task.
     dirty: BTreeSet<UnitId>,
-    /// Looked at, and waiting for a connection, for other declarations or for a prerequisite.
+    /// The units that wait for a connection, for other units' declarations or for a prerequisite.
     parked: BTreeSet<UnitId>,
-    /// Of those, the ones that wait for a prerequisite or for their replacement, by the service whose step they await.
+    /// The parked units that wait for a prerequisite or a replacement, by the service whose reconcile they wait for.
     parked_behind: HashMap<ServiceId, Vec<UnitId>>,
-    alarms: BTreeSet<(Instant, Alarm)>,
+    timers: BTreeSet<(Instant, Timer)>,
     /// A server stops waiting for slow renders at this time, and goes on without pruning.
-    patience_ends: Instant,
-    /// Records that someone else deleted, by UID, until their unit is free.
-    forgotten: BTreeSet<String>,
-    stepped: usize,
-    to_step: usize,
+    render_wait_deadline: Instant,
+    /// The UIDs of records that someone else has deleted. Each is kept until its unit has no running task.
+    deleted_records: BTreeSet<String>,
+    /// For progress reports: how many units have been reconciled at least once, and how many there are.
+    reconciled_count: usize,
+    total_count: usize,
 
     tasks: JoinSet<results::Finished>,
     sender: mpsc::UnboundedSender<Message>,
@@ -82,10 +88,11 @@ pub struct Scheduler {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Alarm {
+enum Timer {
+    /// The number is the unit's count of failures. The timer is ignored if that count has changed since.
     Retry(UnitId, u32),
-    Look(UnitId),
-    PatienceEnds,
+    Requeue(UnitId),
+    RenderWaitEnds,
     SuspensionEnds,
 }
 
@@ -105,7 +112,7 @@ impl Scheduler {
             && revision.project.placements.values().all(|placement| placement.depends_on.is_empty());
         let (sender, receiver) = mpsc::unbounded_channel();
         let mut scheduler = Self {
-            foresight: Arc::new(Foresight::new(revision.project.clone(), None)),
+            head_declarations: Arc::new(HeadDeclarations::new(revision.project.clone(), None)),
             latest_project_state: Arc::new(LatestProjectState::new(&context.home, &revision.project.name)),
             project_rename: None,
             revision: revision.clone(),
@@ -121,26 +128,26 @@ impl Scheduler {
             index: None,
             depended_on: BTreeSet::new(),
             is_watching: mode != Mode::Plan && !reads_only_its_own_writes,
-            head_start: None,
+            prefetched_cache: None,
             dirty: BTreeSet::new(),
             parked: BTreeSet::new(),
             parked_behind: HashMap::new(),
-            alarms: BTreeSet::new(),
-            patience_ends: Instant::now(),
-            forgotten: BTreeSet::new(),
-            stepped: 0,
-            to_step: 0,
+            timers: BTreeSet::new(),
+            render_wait_deadline: Instant::now(),
+            deleted_records: BTreeSet::new(),
+            reconciled_count: 0,
+            total_count: 0,
             tasks: JoinSet::new(),
             sender,
             receiver,
         };
-        scheduler.take_in(Message::ProjectState(project_state));
-        scheduler.take_in(Message::Revision(revision));
+        scheduler.handle_message(Message::ProjectState(project_state));
+        scheduler.handle_message(Message::Revision(revision));
         scheduler
     }
 
-    pub fn with_head_start(self, head_start: Option<Arc<ClusterCache>>) -> Self {
-        Self { head_start, ..self }
+    pub fn with_prefetched_cache(self, prefetched_cache: Option<Arc<ClusterCache>>) -> Self {
+        Self { prefetched_cache, ..self }
     }
 
     pub fn with_project_rename(mut self, hold: Option<Hold>) -> Self {
@@ -153,7 +160,7 @@ impl Scheduler {
         self.sender.clone()
     }
 
-    /// A server's never ends. Dropping it stops all work, which is as safe as a crash.
+    /// Runs until the work is done, which for a server is never. Dropping the future is as safe as a crash.
     pub async fn run(&mut self) -> Result<()> {
         loop {
             self.start_tasks();
@@ -163,13 +170,13 @@ impl Scheduler {
             if self.is_finished() {
                 return Ok(());
             }
-            let alarm =
-                self.alarms.first().map_or_else(|| Instant::now() + Duration::from_secs(3600), |(time, _)| *time);
+            let timer =
+                self.timers.first().map_or_else(|| Instant::now() + Duration::from_secs(3600), |(time, _)| *time);
             let mut finished = None;
             tokio::select! {
                 Some(task) = self.tasks.join_next() => finished = Some(task),
-                Some(message) = self.receiver.recv() => self.take_in(message),
-                () = tokio::time::sleep_until(alarm) => {}
+                Some(message) = self.receiver.recv() => self.handle_message(message),
+                () = tokio::time::sleep_until(timer) => {}
             }
             while let Some(task) = finished.take().or_else(|| self.tasks.try_join_next()) {
                 self.finish(task.map_err(|error| {
@@ -177,15 +184,16 @@ impl Scheduler {
                 })?);
             }
             while let Ok(message) = self.receiver.try_recv() {
-                self.take_in(message);
+                self.handle_message(message);
             }
-            self.ring_alarms();
+            self.fire_due_timers();
             // With thousands of services there is always a result waiting, and a turn can take milliseconds.
             tokio::task::yield_now().await;
         }
     }
 
-    /// A service's Namespace and quota come with it, unless its stage is being removed.
+    /// Whether the run may change this service. Selecting a service also selects its stage's own objects, such as the
+    /// Namespace and the quota, unless the service is being removed.
     pub fn is_in_scope(&self, id: &ServiceId) -> bool {
         let Selection { scope, only, .. } = &self.focus;
         let has_it =
@@ -199,11 +207,12 @@ impl Scheduler {
             && is_own_stage(&self.revision.project, &self.project_state, &id.stage)
     }
 
-    fn is_stepped(&self, id: &ServiceId) -> bool {
+    /// Whether the run reconciles this service at all, if only to observe its health.
+    fn is_reconciled(&self, id: &ServiceId) -> bool {
         self.is_in_scope(id) || self.depended_on.contains(id)
     }
 
-    /// The service itself, and what it has left on other clusters.
+    /// Lists the service's current unit, and its units for what it has left on other clusters.
     fn units_of<'a>(&'a self, service: &'a ServiceId) -> impl Iterator<Item = (&'a UnitId, &'a Unit)> {
         self.units.range(UnitId::current(service)..).take_while(move |(id, _)| id.service == *service)
     }
@@ -218,7 +227,7 @@ impl Scheduler {
     }
 }
 
-/// Each preview has a scheduler of its own. To any other, its stage would look like a removed one.
+/// Each preview environment has its own scheduler. To any other scheduler, its stage would look like a removed one.
 fn is_own_stage(project: &Project, project_state: &ProjectState, stage: &str) -> bool {
     match &project.preview_of {
         Some(preview) => preview.stage == stage,

@@ -11,17 +11,20 @@ use towpath_crds::events::Event;
 use towpath_crds::{HealthState, SyncState};
 use towpath_kube::ProjectState;
 
-/// How often a one-off sync tries something that fails for a passing reason.
+/// How often a one-off sync tries something that fails with a transient error.
 const ATTEMPTS: u32 = 6;
 
 impl Scheduler {
-    pub(super) fn report_progress(&mut self, is_first_step: bool) {
-        if is_first_step && self.mode != Mode::Serve {
-            if self.stepped == 0 {
-                self.to_step = self.units.keys().filter(|id| self.is_stepped(&id.service)).count();
+    pub(super) fn report_progress(&mut self, is_first_reconcile: bool) {
+        if is_first_reconcile && self.mode != Mode::Serve {
+            if self.reconciled_count == 0 {
+                self.total_count = self.units.keys().filter(|id| self.is_reconciled(&id.service)).count();
             }
-            self.stepped += 1;
-            (self.context.listener)(Event::Progress { done: self.stepped, total: self.to_step.max(self.stepped) });
+            self.reconciled_count += 1;
+            (self.context.listener)(Event::Progress {
+                done: self.reconciled_count,
+                total: self.total_count.max(self.reconciled_count),
+            });
         }
     }
 
@@ -39,7 +42,7 @@ impl Scheduler {
         }
     }
 
-    /// Otherwise, looking at it again and again could only keep a sync from ending.
+    /// Whether anything waits for this service's health. If nothing does, polling could only keep a sync from ending.
     pub(super) fn is_health_awaited(&self, id: &ServiceId) -> bool {
         let has_moved = self.units_of(id).any(|(id, _)| id.departed.is_some());
         self.mode != Mode::Sync { awaits_health: false } || self.depended_on.contains(id) || has_moved
@@ -77,7 +80,7 @@ impl Scheduler {
         let is_settled = |(stage, service): &(String, String)| {
             let service = ServiceId::new(stage, service);
             self.is_in_scope(&service)
-                && self.units_of(&service).all(|(_, unit)| unit.is_at_rest() || unit.only_keeps_secrets())
+                && self.units_of(&service).all(|(_, unit)| unit.is_fully_synced() || unit.only_keeps_secrets())
         };
         let spent =
             self.project_state.confirmations().filter(|(_, confirmation)| confirmation.services.iter().all(is_settled));
@@ -85,15 +88,18 @@ impl Scheduler {
         if keys.is_empty() || self.mode == Mode::Plan {
             return;
         }
-        keys.iter().for_each(|key| self.project_state.remove(key));
-        let (home, project) = (self.context.home.clone(), self.revision.project.name.clone());
+        for key in &keys {
+            self.project_state.remove(key);
+        }
+        let home = self.context.home.clone();
+        let project = self.revision.project.name.clone();
         self.tasks.spawn(async move {
             if let Err(problem) =
                 ProjectState::write(&home, &project, keys.into_iter().map(|key| (key, Value::Null)).collect()).await
             {
                 tracing::warn!("{problem}");
             }
-            Finished::Chore
+            Finished::Background
         });
     }
 }

@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use serde_json::Value;
 
-use super::{Flow, OBJECTS_IN_A_BATCH, Outcome, Syncer, worst};
+use super::{BATCH_SIZE, Flow, Outcome, Syncer, most_serious};
 use towpath_controllers::{delete_and_destroy, stands_for_infrastructure};
 use towpath_core::object::{Object, ObjectId, defined_kind};
 use towpath_core::problem::Problem;
@@ -16,7 +16,7 @@ impl Syncer<'_> {
         let mut earlier: Vec<&ObjectId> = Vec::new();
         for wave in changes.chunk_by(|a, b| a.wave == b.wave) {
             // Drift is repaired at once, however the rest of the service is doing.
-            if !self.subject.is_repair() && wave.iter().any(|change| change.verb.is_some()) {
+            if !self.input.is_repair() && wave.iter().any(|change| change.verb.is_some()) {
                 self.await_health(&earlier, &format!("wave {}", wave[0].wave)).await?;
             }
             let mut stops = Vec::new();
@@ -25,11 +25,11 @@ impl Syncer<'_> {
                 // A workload must not start without its config. A missing kind keeps back only its own objects.
                 let is_only_unserved =
                     tier.iter().all(|change| matches!(change.work, Work::Impossible(_) | Work::None));
-                if !stops.is_empty() && !is_only_unserved && !self.subject.is_repair() {
+                if !stops.is_empty() && !is_only_unserved && !self.input.is_repair() {
                     break;
                 }
             }
-            worst(stops)?;
+            most_serious(stops)?;
             earlier.extend(wave.iter().map(|change| &change.id));
         }
         Ok(())
@@ -51,7 +51,7 @@ impl Syncer<'_> {
         let ready: Vec<&Change> = changes.iter().copied().filter(|change| change.holds.is_empty()).collect();
         let mut results = Vec::new();
         let mut stops = Vec::new();
-        for batch in ready.chunks(OBJECTS_IN_A_BATCH) {
+        for batch in ready.chunks(BATCH_SIZE) {
             if let Err(stop) = self.stop_if_suspended().await {
                 stops.push(stop);
                 break;
@@ -62,9 +62,10 @@ impl Syncer<'_> {
             match (result, &change.work, self.inventory.get_mut(&change.id)) {
                 (Ok(Some(applied)), Work::Apply { sent, .. }, Some(entry)) => {
                     entry.spent = false;
-                    (entry.uid, entry.sent, entry.live) =
-                        (applied.uid().to_owned(), sent.clone(), self.live.summarizer.hash(&applied));
-                    if change.verb.is_some() && self.subject.is_repair() {
+                    entry.uid = applied.uid().to_owned();
+                    entry.sent = sent.clone();
+                    entry.live = self.live.summarizer.hash(&applied);
+                    if change.verb.is_some() && self.input.is_repair() {
                         self.repaired.push((change.id.clone(), change.note.clone()));
                     }
                 }
@@ -72,11 +73,12 @@ impl Syncer<'_> {
                 _ => {}
             }
         }
-        worst(stops)
+        most_serious(stops)
     }
 
     async fn apply(&self, change: &Change) -> Result<Option<Value>, Outcome> {
-        let (cluster, id) = (&self.live.cluster, &change.id);
+        let cluster = &self.live.cluster;
+        let id = &change.id;
         let deleting = || Outcome::Waiting(format!("waiting for the old {id} to be deleted"));
         let (resource, mut object, preparation, replaces) = match &change.work {
             Work::Apply { resource, object, preparation, replaces, .. } => {
@@ -114,23 +116,24 @@ impl Syncer<'_> {
         let namespace = object.namespace();
         let mut applied = cluster.apply(resource, object, false).await;
         // A service's `namespace` is made when it is first needed, and never owned, so it is never deleted either.
-        if applied.as_ref().is_err_and(|error| error.is(404)) && self.subject.may_make_namespace(namespace) {
+        if applied.as_ref().is_err_and(|error| error.is(404)) && self.input.may_make_namespace(namespace) {
             cluster
                 .ensure_namespace(namespace)
                 .await
                 .map_err(|error| error.while_trying(format_args!("create Namespace {namespace}")))?;
             applied = cluster.apply(resource, object, false).await;
         }
-        let applied = applied.map_err(|error| match was_not_vacant(object, &error) {
-            true => Outcome::Replan,
-            false => self.refusal(object, &error).into(),
-        })?;
+        let applied = match applied {
+            Ok(applied) => applied,
+            Err(error) if was_not_vacant(object, &error) => return Err(Outcome::Replan),
+            Err(error) => return Err(self.refusal(object, &error).into()),
+        };
         self.live.note(resource, &applied).await;
         Ok(applied)
     }
 
     fn refusal(&self, object: &Value, error: &ApiError) -> Problem {
-        let Some((_, rendered)) = self.subject.wanted else {
+        let Some((_, rendered)) = self.input.wanted else {
             return error.about_object(object, &Redactor::of([object]));
         };
         let mut redactor = rendered.redactor.clone();
@@ -142,7 +145,7 @@ impl Syncer<'_> {
         }
     }
 
-    /// Waits until the definitions that were just applied are served. False if there were none.
+    /// Waits until the custom resource definitions that were just applied are served. Returns whether there were any.
     pub(super) async fn await_definitions(&self, changes: &[&Change]) -> Result<bool, Outcome> {
         let applied = changes.iter().filter(|change| change.holds.is_empty() && change.verb.is_some());
         let definitions = applied.filter_map(|change| {

@@ -16,10 +16,10 @@ const RUN: &str = "towpath.dev/run";
 
 impl Syncer<'_> {
     pub(super) async fn run_hooks(&mut self, phase: Phase) -> Flow {
-        let subject = self.subject;
-        let Some((wanted, rendered)) = subject.wanted.filter(|_| !subject.is_repair()) else { return Ok(()) };
+        let input = self.input;
+        let Some((wanted, rendered)) = input.wanted.filter(|_| !input.is_repair()) else { return Ok(()) };
         let run = format!("{phase}/{}", wanted.inputs);
-        for action in subject.due_actions(phase) {
+        for action in input.due_actions(phase) {
             self.stop_if_suspended().await?;
             self.run_hook(action, phase, &run).await?;
             self.record.status.actions.insert(action_name(action, phase), wanted.inputs.clone());
@@ -113,7 +113,7 @@ impl Syncer<'_> {
         run: &str,
     ) -> Result<Value, Outcome> {
         let id = action.object.value.id();
-        let mut object = plan::labelled(&action.object.value, &self.live.summarizer.project, self.subject.id);
+        let mut object = plan::labelled(&action.object.value, &self.live.summarizer.project, self.input.id);
         object.set_metadata("annotations", RUN, run);
         match previous {
             // What runs may rely on a password that the hook made, so that is neither made anew nor ever absent.

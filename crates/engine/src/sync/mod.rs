@@ -22,19 +22,20 @@ use towpath_kube::{Cluster, ProjectState, Record, Records};
 use towpath_plan::{Change, ClusterCache, PlanInput, Prerequisite, ServicePlan, Work, is_prerequisite};
 use towpath_render::Phase;
 
-/// So many objects are applied or deleted between two looks for a new suspension.
-const OBJECTS_IN_A_BATCH: usize = 200;
+/// This many objects are applied or deleted between two checks for a new suspension.
+const BATCH_SIZE: usize = 200;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
-    /// With a note on anything left for another service.
+    /// Everything that can be done is done. The note says why some object that has left Git is kept.
     Synced(Option<String>),
     /// The cluster has new kinds, a new suspension, or an object that was thought absent, so the rest needs a new plan.
     Replan,
-    /// For the cluster.
+    /// The service waits for something in the cluster, such as a hook or a wave's health.
     Waiting(String),
-    /// For another service.
+    /// The service waits for another service.
     Blocked(String),
+    /// Some change waits for a person to confirm its hold.
     Held,
     /// Someone keeps changing these objects.
     Contested(Vec<ObjectId>),
@@ -47,13 +48,13 @@ impl From<Problem> for Outcome {
     }
 }
 
-/// `Err` is whatever stops the steps after it.
+/// The result of one phase of a sync. An `Err` holds the outcome that stops the later phases.
 type Flow = Result<(), Outcome>;
 
 pub struct Syncer<'a> {
     home: &'a Cluster,
     live: &'a ClusterCache,
-    subject: &'a PlanInput<'a>,
+    input: &'a PlanInput<'a>,
     listener: &'a Listener,
     /// A hook that failed is run again only when this is set, so that retries back off.
     may_retry_hook: bool,
@@ -66,11 +67,11 @@ pub struct Syncer<'a> {
 
 pub struct Synced {
     pub outcome: Outcome,
-    /// Not yet saved in this state.
+    /// The updated record, which the caller has yet to save.
     pub record: Record,
     /// Whether everything that Git asks for has been applied and run.
     pub is_complete: bool,
-    /// Each with who had changed it, if that is known.
+    /// The objects whose drift was repaired, each with a note on who had changed it, if that is known.
     pub repaired: Vec<(ObjectId, Option<String>)>,
     /// The project state, if it has a suspension that the scheduler has not heard of.
     pub newer_project_state: Option<ProjectState>,
@@ -80,17 +81,17 @@ impl<'a> Syncer<'a> {
     pub fn new(
         home: &'a Cluster,
         live: &'a ClusterCache,
-        subject: &'a PlanInput<'a>,
+        input: &'a PlanInput<'a>,
         listener: &'a Listener,
         may_retry_hook: bool,
         suspension_check: SuspensionCheck<'a>,
     ) -> Self {
-        let record = subject.record.clone();
+        let record = input.record.clone();
         let inventory = record.status.inventory.iter().map(|entry| (entry.id(), entry.clone())).collect();
         Self {
             home,
             live,
-            subject,
+            input,
             listener,
             may_retry_hook,
             suspension_check,
@@ -102,17 +103,22 @@ impl<'a> Syncer<'a> {
     }
 
     pub async fn carry_out(mut self, plan: &ServicePlan) -> Synced {
-        let (mut outcome, is_complete) = match self.bring_about(plan).await {
+        let mut is_complete = false;
+        let mut outcome = match self.apply_declared(plan).await {
+            // Nothing is pruned unless every apply that is not held has succeeded.
+            Err(stop) => stop,
             Ok(()) => {
-                let pruned = self.prune(&plan.changes).await;
-                let finished = self.run_hooks(Phase::Post).await;
-                if finished.is_ok() {
-                    self.close_render(&plan.changes);
+                let pruning = self.prune(&plan.changes).await;
+                let post_hooks = self.run_hooks(Phase::Post).await;
+                if post_hooks.is_ok() {
+                    self.record_render_as_applied(&plan.changes);
+                    is_complete = true;
                 }
-                let is_complete = finished.is_ok();
-                (finished.and(pruned).err().unwrap_or_else(|| rest_of(plan)), is_complete)
+                match post_hooks.and(pruning) {
+                    Ok(()) => final_outcome(plan),
+                    Err(stop) => stop,
+                }
             }
-            Err(outcome) => (outcome, false),
         };
         self.record.status.inventory = self.inventory.into_values().collect();
         if self.newer_project_state.is_some() {
@@ -127,9 +133,9 @@ impl<'a> Syncer<'a> {
         }
     }
 
-    /// Everything up to the last wave.
-    async fn bring_about(&mut self, plan: &ServicePlan) -> Flow {
-        let around = self.subject.service_context;
+    /// Applies the prerequisites, runs the pre-hooks, and applies the waves.
+    async fn apply_declared(&mut self, plan: &ServicePlan) -> Flow {
+        let context = self.input.service_context;
         if plan.has_errors() {
             return Err(Outcome::Failed(plan.problems.iter().filter(|problem| problem.is_error()).cloned().collect()));
         }
@@ -138,23 +144,23 @@ impl<'a> Syncer<'a> {
         let (prerequisites, rest): (Vec<&Change>, Vec<&Change>) =
             applies.partition(|change| is_prerequisite(&change.id.kind));
         self.stop_if_suspended().await?;
-        self.enlist(&plan.changes).await?;
+        self.record_before_applying(&plan.changes).await?;
 
         self.apply_all(&prerequisites).await?;
         if self.await_definitions(&prerequisites).await? {
             return Err(Outcome::Replan);
         }
-        // Only now, since the dependency may itself live in one of those Namespaces.
-        if let Some(reason) = &around.gate {
+        // Dependencies are waited for only now, since one may itself live in a Namespace that was just applied.
+        if let Some(reason) = &context.gate {
             return Err(Outcome::Blocked(reason.clone()));
         }
         let needs = plan.changes.iter().filter(|change| !change.is_removal() && !matches!(change.work, Work::None));
         if let Some(other) =
-            needs.flat_map(|change| Prerequisite::under(&change.id)).find_map(|need| around.coming.get(&need))
+            needs.flat_map(|change| Prerequisite::under(&change.id)).find_map(|need| context.coming.get(&need))
         {
             return Err(Outcome::Blocked(format!("waiting for a Namespace or a definition from {other}")));
         }
-        if self.subject.wanted.is_some_and(|(_, rendered)| rendered.is_provisional) {
+        if self.input.wanted.is_some_and(|(_, rendered)| rendered.is_provisional) {
             return Err(Problem::new(
                 "Helm cannot render the chart with `lookup`, since the cluster lacks one of its kinds",
             )
@@ -165,8 +171,8 @@ impl<'a> Syncer<'a> {
         self.apply_waves(&rest).await
     }
 
-    /// Puts new identities on record before they exist, so that a crash orphans nothing.
-    async fn enlist(&mut self, changes: &[Change]) -> Flow {
+    /// Saves new objects in the inventory before they are created, so that a crash orphans nothing.
+    async fn record_before_applying(&mut self, changes: &[Change]) -> Flow {
         let mut has_new = false;
         for change in changes.iter().filter(|change| !change.is_removal()) {
             let entry = match change.work {
@@ -190,15 +196,15 @@ impl<'a> Syncer<'a> {
         }
         let status = &mut self.record.status;
         // With the key gone, the inventory no longer stands for any render, should that render come back.
-        if !self.subject.is_repair() {
+        if !self.input.is_repair() {
             status.render_key.clear();
         }
-        if let Some((wanted, _)) = self.subject.wanted {
+        if let Some((wanted, _)) = self.input.wanted {
             // Once other inputs are under way, going back to the last ones is a change too, with all its hooks.
             status.actions.retain(|_, inputs| *inputs == wanted.inputs);
             status.upgraded = wanted.is_upgrade;
         }
-        if let Some(hold) = self.subject.service_context.holds.mass_prune.as_ref().filter(|_| has_new) {
+        if has_new && let Some(hold) = &self.input.service_context.holds.mass_prune {
             status.mass_prune.clone_from(&hold.sample);
         }
         if has_new || has_new_claims { self.save().await } else { Ok(()) }
@@ -209,53 +215,68 @@ impl<'a> Syncer<'a> {
         Ok(Records(self.home).save(&mut self.record).await?)
     }
 
-    /// From here on the inventory says what this render declares, so it need not be rendered again.
-    fn close_render(&mut self, changes: &[Change]) {
-        let Some((wanted, rendered)) = self.subject.wanted else { return };
+    /// Records that the inventory now says what this render declares, so that the service need not be rendered again.
+    fn record_render_as_applied(&mut self, changes: &[Change]) {
+        let Some((wanted, rendered)) = self.input.wanted else { return };
+        // A chart that asks about an unavailable API may have left objects out, so its render is not relied on.
         let is_trusted = rendered.unavailable_groups.is_empty();
         if is_trusted {
             for change in changes.iter().filter(|change| change.is_removal()) {
-                self.inventory.entry(change.id.clone()).and_modify(|entry| entry.role = Role::Leftover);
+                if let Some(entry) = self.inventory.get_mut(&change.id) {
+                    entry.role = Role::Leftover;
+                }
+            }
+        }
+        for action in &rendered.actions {
+            if let Some(entry) = self.inventory.get_mut(&action.object.value.id()) {
+                entry.role = Role::Hook;
             }
         }
         let status = &mut self.record.status;
-        for action in &rendered.actions {
-            self.inventory.entry(action.object.value.id()).and_modify(|entry| entry.role = Role::Hook);
-        }
         status.failed_hook.clear();
-        if !changes.iter().any(|change| !change.is_removal() && !change.holds.is_empty()) {
+        let is_an_apply_held = changes.iter().any(|change| !change.is_removal() && !change.holds.is_empty());
+        if !is_an_apply_held {
             let replaced = std::mem::replace(&mut status.inputs, wanted.inputs.clone());
             status.remember_inputs(replaced);
             status.replaces.clear();
             if is_trusted {
                 wanted.render_key.clone_into(&mut status.render_key);
                 wanted.narrow_render_key.clone_into(&mut status.narrow_render_key);
-            } else if !self.subject.is_repair() {
-                // No render has this key, so the chart is rendered again until its APIs answer.
-                status.render_key = format!("{}-during-an-outage", wanted.render_key);
+            } else if !self.input.is_repair() {
+                status.render_key = render_key_during_outage(&wanted.render_key);
                 status.narrow_render_key.clear();
             }
         }
     }
 
     fn announce(&self, verb: Verb, object: &ObjectId) {
-        let is_repair = self.subject.is_repair() && matches!(verb, Verb::Create | Verb::Update | Verb::Recreate);
-        (self.listener)(Event::Changed { service: self.subject.id.clone(), verb, object: object.clone(), is_repair });
+        let is_repair = self.input.is_repair() && matches!(verb, Verb::Create | Verb::Update | Verb::Recreate);
+        (self.listener)(Event::Changed { service: self.input.id.clone(), verb, object: object.clone(), is_repair });
     }
 }
 
-/// How things stand once all that could be done is done.
-fn rest_of(plan: &ServicePlan) -> Outcome {
+/// Returns the render key to store for a render that was applied while an API that its chart asks about was down.
+///
+/// No render has this key, so the chart is rendered again until its APIs answer. An empty key would do that too, but
+/// would also mean that a change from Git is still under way. The key is stored in records, so its form must stay.
+fn render_key_during_outage(render_key: &str) -> String {
+    format!("{render_key}-during-an-outage")
+}
+
+/// Returns the outcome of a sync that nothing has stopped.
+fn final_outcome(plan: &ServicePlan) -> Outcome {
     let contested: Vec<ObjectId> = plan
         .changes
         .iter()
         .filter(|change| matches!(change.work, Work::Rest))
         .map(|change| change.id.clone())
         .collect();
-    match (plan.holds.is_empty(), contested.is_empty()) {
-        (false, _) => Outcome::Held,
-        (_, false) => Outcome::Contested(contested),
-        _ => Outcome::Synced(note_on_what_stays(plan)),
+    if !plan.holds.is_empty() {
+        Outcome::Held
+    } else if !contested.is_empty() {
+        Outcome::Contested(contested)
+    } else {
+        Outcome::Synced(note_on_what_stays(plan))
     }
 }
 
@@ -267,9 +288,10 @@ fn note_on_what_stays(plan: &ServicePlan) -> Option<String> {
     if notes.is_empty() { None } else { Some(notes.join("; ")) }
 }
 
-/// Failures first, then the first wait.
-fn worst(stops: Vec<Outcome>) -> Flow {
-    let (mut problems, mut first_wait) = (Vec::new(), None);
+/// Combines the reasons to stop into one: all failures if there are any, and otherwise the first wait.
+fn most_serious(stops: Vec<Outcome>) -> Flow {
+    let mut problems = Vec::new();
+    let mut first_wait = None;
     for stop in stops {
         match stop {
             Outcome::Failed(more) => problems.extend(more),
@@ -277,4 +299,24 @@ fn worst(stops: Vec<Outcome>) -> Flow {
         }
     }
     if problems.is_empty() { first_wait.map_or(Ok(()), Err) } else { Err(Outcome::Failed(problems)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_render_key_of_an_outage_keeps_its_stored_form() {
+        assert_eq!(render_key_during_outage("abc"), "abc-during-an-outage");
+    }
+
+    #[test]
+    fn failures_outrank_waits_and_the_first_wait_outranks_later_ones() {
+        let wait = |reason: &str| Outcome::Waiting(reason.to_owned());
+        let failure = |message: &str| Outcome::from(Problem::new(message));
+        assert_eq!(most_serious(Vec::new()), Ok(()));
+        assert_eq!(most_serious(vec![wait("a"), wait("b")]), Err(wait("a")));
+        let both = Outcome::Failed(vec![Problem::new("x"), Problem::new("y")]);
+        assert_eq!(most_serious(vec![wait("a"), failure("x"), failure("y")]), Err(both));
+    }
 }

@@ -1,9 +1,11 @@
-//! Removes what left Git, in the reverse of the order in which it came.
+//! Carries out a plan's removals, in the reverse of the order in which the objects were applied.
+//!
+//! Whether an object is deleted at all is decided by `prune.rs` in the `plan` crate. A held removal is skipped here.
 
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::{Flow, OBJECTS_IN_A_BATCH, Outcome, Syncer, worst};
+use super::{BATCH_SIZE, Flow, Outcome, Syncer, most_serious};
 use towpath_controllers::delete_and_destroy;
 use towpath_core::digest::random_hex;
 use towpath_core::object::{Object, ObjectId, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL, ServiceId};
@@ -13,11 +15,14 @@ use towpath_crds::{RunPhase, START_ANNOTATION, WorkflowStatus, is_on_request, re
 use towpath_kube::Resource;
 use towpath_plan::{Change, Work};
 
-enum Left {
+/// Where one object stands after its removal was attempted.
+enum RemovalState {
+    /// The object is deleted, released or forgotten, and can leave the inventory.
     Gone,
     Terminating,
-    /// A run that has to end first.
+    /// The object is a workflow run that has to end before it is deleted.
     Running,
+    /// The plan keeps the object for now.
     Stays,
 }
 
@@ -29,9 +34,9 @@ impl Syncer<'_> {
         let mut stops = Vec::new();
         for group in removals.chunk_by(|a, b| a.order() == b.order()) {
             to_delete -= group.iter().filter(|change| matches!(change.work, Work::Delete { .. })).count();
-            let is_more_to_go = to_delete > 0 || self.subject.service_context.has_dependency_to_go;
+            let is_more_to_go = to_delete > 0 || self.input.service_context.has_dependency_to_go;
             let mut results = Vec::new();
-            for batch in group.chunks(OBJECTS_IN_A_BATCH) {
+            for batch in group.chunks(BATCH_SIZE) {
                 if let Err(stop) = self.stop_if_suspended().await {
                     stops.push(stop);
                     break;
@@ -40,13 +45,17 @@ impl Syncer<'_> {
             }
             for (change, result) in group.iter().zip(results) {
                 match result {
-                    // What it needs in order to finish, such as its operator, may be next.
-                    Ok(Left::Terminating) if is_more_to_go || change.id.kind.is_terraform_state() => {
+                    // The next group may hold what this object needs in order to finish, such as its operator.
+                    Ok(RemovalState::Terminating) if is_more_to_go || change.id.kind.is_terraform_state() => {
                         stops.push(Outcome::Waiting(format!("waiting for {} to be deleted", change.id)))
                     }
-                    Ok(Left::Gone | Left::Terminating) => _ = self.inventory.remove(&change.id),
-                    Ok(Left::Running) => stops.push(Outcome::Waiting(format!("waiting for {} to run", change.id))),
-                    Ok(Left::Stays) => {}
+                    Ok(RemovalState::Gone | RemovalState::Terminating) => {
+                        self.inventory.remove(&change.id);
+                    }
+                    Ok(RemovalState::Running) => {
+                        stops.push(Outcome::Waiting(format!("waiting for {} to run", change.id)))
+                    }
+                    Ok(RemovalState::Stays) => {}
                     Err(problem) => stops.push(problem.into()),
                 }
             }
@@ -54,20 +63,22 @@ impl Syncer<'_> {
                 break;
             }
         }
-        worst(stops)
+        most_serious(stops)
     }
 
-    /// Starts a run that waits for its service's removal. A service that only drops it starts nothing.
-    async fn has_run_its_course(&self, id: &ObjectId) -> Result<bool, Problem> {
+    /// Returns whether a workflow run may be deleted. A run that waits for its service's removal is started here, and
+    /// must succeed first. A service that stays and only drops the run starts nothing.
+    async fn run_before_removal(&self, id: &ObjectId) -> Result<bool, Problem> {
         let runs = self.live.cluster.objects(Resource::workflow_runs());
-        let is_due = |run: &Value| is_on_request(run) && !run.is_terminating() && self.subject.wanted.is_none();
+        let is_due = |run: &Value| is_on_request(run) && !run.is_terminating() && self.input.wanted.is_none();
         let Some(run) = runs.get(&id.namespace, &id.name).await?.filter(is_due) else { return Ok(true) };
-        let (status, is_requested) = (WorkflowStatus::of(&run), request_of(&run).is_some());
+        let status = WorkflowStatus::of(&run);
+        let is_requested = request_of(&run).is_some();
         match status.phase {
             RunPhase::Succeeded if is_requested => Ok(true),
             RunPhase::Failed if is_requested || !self.may_retry_hook => {
                 runs.annotate(&run, START_ANNOTATION, Some("")).await?;
-                let ServiceId { stage, service } = self.subject.id;
+                let ServiceId { stage, service } = self.input.id;
                 let hint = format!(
                     "put the service back to mend its scripts, or give up with `towpath forget --stage {stage} --service {service}`"
                 );
@@ -82,19 +93,20 @@ impl Syncer<'_> {
         }
     }
 
-    async fn remove(&self, change: &Change) -> Result<Left, Problem> {
-        let (cluster, id) = (&self.live.cluster, &change.id);
+    async fn remove(&self, change: &Change) -> Result<RemovalState, Problem> {
+        let cluster = &self.live.cluster;
+        let id = &change.id;
         if matches!(change.work, Work::Delete { .. })
             && id.kind.is_workflow_run()
-            && !self.has_run_its_course(id).await?
+            && !self.run_before_removal(id).await?
         {
-            return Ok(Left::Running);
+            return Ok(RemovalState::Running);
         }
-        let left = match &change.work {
+        let state = match &change.work {
             Work::Delete { resource, uid } => match delete_and_destroy(cluster, resource, id, uid).await {
-                Ok(true) => Left::Terminating,
-                Ok(false) => Left::Gone,
-                Err(error) if error.is(409) && change.verb.is_none() => Left::Terminating,
+                Ok(true) => RemovalState::Terminating,
+                Ok(false) => RemovalState::Gone,
+                Err(error) if error.is(409) && change.verb.is_none() => RemovalState::Terminating,
                 Err(error) => {
                     let problem = error.while_trying(format_args!("delete {id}"));
                     return Err(if error.is_rejection() {
@@ -111,15 +123,15 @@ impl Syncer<'_> {
                     .merge(resource, id, &patch)
                     .await
                     .map_err(|error| error.while_trying(format_args!("release {id}")))?;
-                Left::Gone
+                RemovalState::Gone
             }
             Work::Undecided(problem) => return Err(problem.clone()),
-            Work::Forget => return Ok(Left::Gone),
-            _ => return Ok(Left::Stays),
+            Work::Forget => return Ok(RemovalState::Gone),
+            _ => return Ok(RemovalState::Stays),
         };
         if let Some(verb) = change.verb {
             self.announce(verb, id);
         }
-        Ok(left)
+        Ok(state)
     }
 }

@@ -25,7 +25,7 @@ impl Syncer<'_> {
         let SuspensionCheck { project_state, started } = self.suspension_check;
         let recently = Instant::now().checked_sub(MAX_PROJECT_STATE_AGE).unwrap_or(started);
         let project_state = project_state.as_of(started.max(recently)).await?;
-        let known = &self.subject.service_context.suspended;
+        let known = &self.input.service_context.suspended;
         if project_state.suspensions(Utc::now()).iter().all(|suspension| known.contains(&suspension.scope)) {
             return Ok(());
         }

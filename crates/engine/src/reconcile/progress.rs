@@ -1,24 +1,24 @@
 //! Tells delivery whether a pin has taken effect.
 
-use super::Step;
+use super::Reconcile;
 use crate::sync::Outcome;
 use towpath_crds::SyncState;
 use towpath_crds::events::{Event, Progress, ServiceProgress};
 use towpath_plan::Health;
 use towpath_render::is_candidate;
 
-impl Step {
-    pub(super) async fn announce_standing(&self) {
+impl Reconcile {
+    pub(super) async fn announce_progress(&self) {
         let Some(placement) = &self.placement else { return };
         let candidate = placement.inputs.as_ref().ok().and_then(|inputs| inputs.candidate.as_ref());
         // A broken live version must not keep its own remedy from being judged.
         let health = match (&self.live, candidate.filter(|candidate| candidate.version != placement.version)) {
-            (Ok(live), Some(_)) if !self.done.health.is_good() => {
-                let mut copies = self.done.record.status.applied();
+            (Ok(live), Some(_)) if !self.result.health.is_good() => {
+                let mut copies = self.result.record.status.applied();
                 copies.retain(|entry| is_candidate(&entry.name));
                 live.health(copies, true).await.unwrap_or_default()
             }
-            _ => self.done.health.clone(),
+            _ => self.result.health.clone(),
         };
         (self.context.listener)(Event::Stepped(Box::new(ServiceProgress {
             service: placement.id.clone(),
@@ -27,17 +27,17 @@ impl Step {
             candidate: candidate.map(|candidate| (candidate.version.name.clone(), candidate.is_serving)),
             progress: self.progress(health),
             inputs: placement.digest(),
-            sync: self.done.record.status.sync,
-            health: self.done.record.status.health,
-            message: self.done.record.status.message.clone(),
+            sync: self.result.record.status.sync,
+            health: self.result.record.status.health,
+            message: self.result.record.status.message.clone(),
         })));
     }
 
     fn progress(&self, health: Health) -> Progress {
-        let status = &self.done.record.status;
+        let status = &self.result.record.status;
         let wanted = self.declaration.as_ref().ok().and_then(|declaration| declaration.wanted.as_ref());
         let is_applied = wanted.is_some_and(|wanted| wanted.render_key == status.render_key);
-        match &self.done.outcome {
+        match &self.result.outcome {
             Outcome::Failed(problems)
                 if status.sync == SyncState::Failed && !problems.iter().any(|problem| problem.is_transient) =>
             {

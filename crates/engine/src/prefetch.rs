@@ -12,13 +12,14 @@ use towpath_plan::{ClusterCache, Summarizer};
 
 const SAMPLE: usize = 20;
 
-/// Whatever fails here is asked again by the step that needs it.
-pub fn begin(home: &Arc<Cluster>, project: &Project, key: &HashKey, scope: &Scope) -> Arc<ClusterCache> {
+/// Returns a cache that fills in the background. A request that fails here is repeated by the reconcile that needs it.
+pub fn start(home: &Arc<Cluster>, project: &Project, key: &HashKey, scope: &Scope) -> Arc<ClusterCache> {
     let summarizer =
         Summarizer { project: project.name.clone(), key: key.clone(), rules: project.health_rules.clone() };
     let live = Arc::new(ClusterCache::new(home.clone(), summarizer));
     let query = Query { only_first: Some(SAMPLE), ..Records::query(Some(&project.name)) };
-    let (begun, scope) = (live.clone(), scope.clone());
+    let begun = live.clone();
+    let scope = scope.clone();
     tokio::spawn(async move {
         let mut sample = Records(&begun.cluster).find(&query).await.unwrap_or_default();
         sample.retain(|record| record.spec.cluster.kubeconfig_secret.is_none() && scope.covers(&record.spec.id()));

@@ -1,6 +1,6 @@
-//! Writes down how a step left its service.
+//! Writes the result of a reconcile into the service's record, and saves that record.
 
-use super::{Done, Step};
+use super::{Reconcile, ReconcileResult};
 use crate::sync::Outcome;
 use crate::unit::Declaration;
 use towpath_core::problem::Result;
@@ -8,13 +8,15 @@ use towpath_crds::events::Event;
 use towpath_crds::{Condition, HealthState, Hold, Role, Status, SyncState};
 use towpath_kube::{Record, Records};
 
-const LONGEST_MESSAGE: usize = 1500;
+const MAX_MESSAGE_LENGTH: usize = 1500;
 
-impl Step {
+impl Reconcile {
     /// Commits are noted only when something was applied, so that an unrelated push causes no write.
     pub(super) fn note_version(&mut self, declaration: &Declaration, was_applied: bool) {
-        let (Some(placement), record) = (&self.placement, &mut self.done.record) else { return };
-        let (status, head) = (&mut record.status, self.revision.head());
+        let Some(placement) = &self.placement else { return };
+        let record = &mut self.result.record;
+        let status = &mut record.status;
+        let head = self.revision.head();
         let is_new = was_applied
             || self.revision.is_rewound()
             || status.version != placement.version.name
@@ -34,30 +36,31 @@ impl Step {
 
     pub(super) fn write_notes(&mut self) {
         let mut notes = Vec::new();
-        if let Outcome::Synced(Some(why_objects_stay)) = &self.done.outcome {
-            notes.push(why_objects_stay.chars().take(LONGEST_MESSAGE).collect());
+        if let Outcome::Synced(Some(why_objects_stay)) = &self.result.outcome {
+            notes.push(why_objects_stay.chars().take(MAX_MESSAGE_LENGTH).collect());
         }
         if let Some(warning) = self.placement.as_ref().and_then(|placement| placement.tag_warning.as_ref()) {
             notes.push(warning.clone());
-            self.done.plan.notes.push(warning.clone());
+            self.result.plan.notes.push(warning.clone());
         }
-        self.done.record.status.notes = notes;
+        self.result.record.status.notes = notes;
     }
 
-    pub(super) fn describe(&mut self, is_unreachable: bool) {
+    pub(super) fn update_status(&mut self, is_unreachable: bool) {
         let (sync, reason) = self.state_and_reason();
-        let Done { record: Record { status, .. }, outcome, health, plan, .. } = &mut self.done;
+        let ReconcileResult { record: Record { status, .. }, outcome, health, plan, .. } = &mut self.result;
         if let Outcome::Failed(problems) = outcome {
             plan.problems = problems.clone();
         }
         status.sync = if is_unreachable { SyncState::Unreachable } else { sync };
-        (status.health, status.holds) = (health.state, plan.holds.clone());
-        status.message = reason.chars().take(LONGEST_MESSAGE).collect();
+        status.health = health.state;
+        status.holds = plan.holds.clone();
+        status.message = reason.chars().take(MAX_MESSAGE_LENGTH).collect();
         set_ready(status);
     }
 
     fn state_and_reason(&self) -> (SyncState, String) {
-        let Done { outcome, health, plan, .. } = &self.done;
+        let ReconcileResult { outcome, health, plan, .. } = &self.result;
         match (outcome, &self.suspension) {
             (Outcome::Failed(problems), _) => {
                 let first = problems.first().map(ToString::to_string).unwrap_or_default();
@@ -75,33 +78,35 @@ impl Step {
                 let describe = |hold: &Hold| format!("hold {}: {}", hold.id, hold.reason);
                 (SyncState::Held, plan.holds.iter().map(describe).collect::<Vec<_>>().join("; "))
             }
-            (Outcome::Contested(objects), _) => {
-                (SyncState::Drifted, objects.iter().find_map(|id| self.fights.get(id)).cloned().unwrap_or_default())
-            }
+            (Outcome::Contested(objects), _) => (
+                SyncState::Drifted,
+                objects.iter().find_map(|id| self.drift_explanations.get(id)).cloned().unwrap_or_default(),
+            ),
         }
     }
 
     pub(super) async fn store(&mut self, before: &Record) -> Result<()> {
-        let (records, done) = (Records(&self.context.home), &mut self.done);
-        if self.placement.is_none() && done.record.status.inventory.is_empty() && self.suspension.is_none() {
-            records.delete(&done.record).await?;
-            done.is_removed = true;
+        let records = Records(&self.context.home);
+        let result = &mut self.result;
+        if self.placement.is_none() && result.record.status.inventory.is_empty() && self.suspension.is_none() {
+            records.delete(&result.record).await?;
+            result.is_removed = true;
             return Ok(());
         }
-        if done.is_unsaved || done.record != *before || done.record.uid.is_empty() {
-            records.save(&mut done.record).await?;
-            done.is_unsaved = false;
+        if result.is_unsaved || result.record != *before || result.record.uid.is_empty() {
+            records.save(&mut result.record).await?;
+            result.is_unsaved = false;
         }
         let is_new = |hold: &&Hold| before.status.holds.iter().all(|known| known.id != hold.id);
-        for hold in done.record.status.holds.iter().filter(is_new) {
-            (self.context.listener)(Event::Held { service: done.record.spec.id(), hold: hold.clone() });
+        for hold in result.record.status.holds.iter().filter(is_new) {
+            (self.context.listener)(Event::Held { service: result.record.spec.id(), hold: hold.clone() });
         }
-        let Status { sync, health, message, .. } = done.record.status.clone();
+        let Status { sync, health, message, .. } = result.record.status.clone();
         let is_old_trouble = self.is_first && !message.is_empty();
         if is_old_trouble
             || (sync, health, &message) != (before.status.sync, before.status.health, &before.status.message)
         {
-            (self.context.listener)(Event::State { service: done.record.spec.id(), sync, health, message });
+            (self.context.listener)(Event::State { service: result.record.spec.id(), sync, health, message });
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
-//! What a step does for a Terraform service alone: it adds Terraform's own plan, and keeps a pinned module as it is.
+//! Reconciles what only a Terraform service has: it adds Terraform's own plan, and keeps a pinned module as it is.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::Step;
+use super::Reconcile;
 use crate::unit::Declaration;
 use towpath_config::SourceFile;
 use towpath_config::packing;
@@ -20,7 +20,7 @@ use towpath_plan::{ServicePlan, holds};
 use towpath_render::Rendered;
 use towpath_terraform::{self as terraform, Report, StateStore};
 
-impl Step {
+impl Reconcile {
     pub(super) async fn preview_terraform(
         &self,
         declaration: &Declaration,
@@ -59,8 +59,14 @@ impl Step {
         if let Some(refusal) = controllers::find_other_user(home, state_store, state, &found).await? {
             return Err(refusal);
         }
-        let first =
-            self.foresight.state_locations.lock().await.entry(found.location.clone()).or_insert(self.id()).clone();
+        let first = self
+            .head_declarations
+            .state_locations
+            .lock()
+            .await
+            .entry(found.location.clone())
+            .or_insert(self.id())
+            .clone();
         if first != self.id() {
             return Err(controllers::state_in_use(first));
         }
@@ -70,7 +76,7 @@ impl Step {
     /// A version never changes, so its module can differ from the one that runs only if that one took files from the
     /// branch, as modules outside the service's folder once did.
     pub(super) async fn pinned_module_hold(&self, declaration: &Declaration) -> Result<Option<Hold>> {
-        let status = &self.done.record.status;
+        let status = &self.result.record.status;
         let Some(placement) = &self.placement else { return Ok(None) };
         let (Some((namespace, service)), Ok(inputs)) = (placement.terraform(), &placement.inputs) else {
             return Ok(None);

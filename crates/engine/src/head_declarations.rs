@@ -24,19 +24,19 @@ enum AtHead {
     DoesNotRender(Box<Placement>),
 }
 
-/// By service. Those whose pinned version equals the head are left out.
+/// What each service declares at the head. Services whose pinned version equals the head are left out.
 type Differing = BTreeMap<String, AtHead>;
 
-pub struct Foresight {
+pub struct HeadDeclarations {
     project: Arc<Project>,
     stages: HashMap<String, OnceCell<Differing>>,
-    /// By the digest of the inputs, and kept from one commit to the next.
+    /// Caches the objects of each render by the digest of its inputs. The cache is kept from one commit to the next.
     known: Arc<Mutex<HashMap<Digest, Ids>>>,
     /// For each location of a Terraform state that nothing uses yet, the first service whose plan has resolved to it.
     pub state_locations: Mutex<HashMap<String, ServiceId>>,
 }
 
-impl Foresight {
+impl HeadDeclarations {
     pub fn new(project: Arc<Project>, previous: Option<&Self>) -> Self {
         let stages = project.stages.iter().map(|stage| (stage.name.clone(), OnceCell::new())).collect();
         Self {
@@ -55,7 +55,10 @@ impl Foresight {
         stage: &str,
         mut objects: BTreeMap<ObjectId, BTreeSet<String>>,
     ) -> Result<BTreeMap<ObjectId, BTreeSet<String>>> {
-        let Some(cell) = self.stages.get(stage).filter(|_| !objects.is_empty()) else { return Ok(BTreeMap::new()) };
+        if objects.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let Some(cell) = self.stages.get(stage) else { return Ok(BTreeMap::new()) };
         let differing = cell.get_or_try_init(|| self.render_differing(context, live, stage)).await?;
         for (id, services) in &mut objects {
             services.retain(|service| {
@@ -71,7 +74,8 @@ impl Foresight {
     }
 
     async fn render_differing(&self, context: &Context, live: &ClusterCache, stage: &str) -> Result<Differing> {
-        let (project, name) = (self.project.clone(), stage.to_owned());
+        let project = self.project.clone();
+        let name = stage.to_owned();
         let placements = blocking(move || {
             let differs = |service: &String| {
                 let pinned = project.placements.get(&ServiceId::new(&name, service));
