@@ -19,15 +19,17 @@ const MAX_WAITING: usize = 100;
 
 /// The listener to use in place of `next`, and the work that writes the events.
 pub fn beside<'a>(next: Listener, home: &'a Cluster, project: &'a str) -> (Listener, impl Future<Output = ()> + 'a) {
-    let ((sender, mut receiver), name) =
-        (mpsc::channel::<(ServiceId, String, String)>(MAX_WAITING), project.to_owned());
+    let (sender, mut receiver) = mpsc::channel::<(ServiceId, String, String)>(MAX_WAITING);
+    let name = project.to_owned();
     start_counters(project);
     let listener = move |event: Event| {
         if let Event::Changed { verb, is_repair, .. } = &event {
             metrics::add(Count::Changes, &name, Some(("action", &verb.to_string())), 1);
             metrics::add(Count::DriftRepairs, &name, None, u64::from(*is_repair));
         }
-        warning(&event).into_iter().for_each(|warning| _ = sender.try_send(warning));
+        if let Some(warning) = warning(&event) {
+            let _ = sender.try_send(warning);
+        }
         next(event);
     };
     let write = async move {

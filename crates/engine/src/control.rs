@@ -16,7 +16,7 @@ use towpath_crds::Hold;
 use towpath_kube::{Cluster, Confirmation, ProjectState, Record, Records, Scope, Suspension};
 
 /// Only a warning depends on it, and a cluster that is gone may never answer.
-const LONGEST_PROBE: Duration = Duration::from_secs(3);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The named project or else the only one, with its records.
 pub async fn choose_project(home: &Cluster, name: Option<&str>, scope: &Scope) -> Result<(String, Vec<Record>)> {
@@ -40,7 +40,8 @@ pub async fn confirm(
     id: &str,
     holds: Vec<(ServiceId, &Hold)>,
 ) -> Result<Option<String>> {
-    let (mut confirmation, mut reason) = (Confirmation::default(), None);
+    let mut confirmation = Confirmation::default();
+    let mut reason = None;
     for (service, hold) in holds.into_iter().filter(|(_, hold)| hold.id == id && !hold.steps.is_empty()) {
         confirmation.steps.extend(hold.steps.iter().cloned());
         confirmation.services.insert((service.stage, service.service));
@@ -120,7 +121,7 @@ pub async fn is_any_reachable(home: &Arc<Cluster>, records: &[Record], allow_exe
     let clusters: BTreeSet<(Option<&str>, &str)> =
         occupied.map(|cluster| (cluster.kubeconfig_secret.as_deref(), cluster.uid.as_str())).collect();
     for (secret, uid) in clusters {
-        let reached = tokio::time::timeout(LONGEST_PROBE, home.reach(secret, allow_exec_plugins)).await;
+        let reached = tokio::time::timeout(PROBE_TIMEOUT, home.reach(secret, allow_exec_plugins)).await;
         if matches!(reached, Ok(Ok(cluster)) if cluster.uid == uid) {
             return true;
         }

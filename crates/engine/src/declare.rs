@@ -54,14 +54,18 @@ pub async fn environment(
 impl Declare {
     pub async fn run(self) -> Result<Declaration, Vec<Problem>> {
         let Some(placement) = &self.placement else {
-            return match self.revision.project.stage(&self.record.spec.stage).filter(|stage| !stage.problems.is_empty())
+            // A stage that does not load says nothing about its services, so it must not remove them.
+            if let Some(stage) = self.revision.project.stage(&self.record.spec.stage)
+                && !stage.problems.is_empty()
             {
-                Some(broken) => Err(broken.problems.clone()),
-                None => Ok(Declaration { rewind: self.rewind(String::new()).await?, ..Declaration::default() }),
-            };
+                return Err(stage.problems.clone());
+            }
+            // Git no longer has the service. An empty declaration drops everything in its inventory.
+            return Ok(Declaration { rewind: self.rewind(String::new()).await?, ..Declaration::default() });
         };
         let inputs = placement.inputs.as_ref().map_err(Vec::clone)?;
-        let (key, status) = (&self.live.summarizer.key, &self.record.status);
+        let key = &self.live.summarizer.key;
+        let status = &self.record.status;
         let discovery = self.live.cluster.discovery();
         let is_here = self.record.spec.cluster.uid == self.live.cluster.uid;
         let (outputs, lacks_outputs_of) =
@@ -149,9 +153,9 @@ impl Declare {
     /// Whether this release already runs, by Helm or Flux (which name it) or by a tool that only renders.
     async fn is_installed(&self, release: &str, rendered: &Rendered) -> Result<bool> {
         // What an unfinished install has made proves nothing.
-        let enlisted: HashSet<ObjectId> = self.record.status.inventory.iter().map(|entry| entry.id()).collect();
+        let in_inventory: HashSet<ObjectId> = self.record.status.inventory.iter().map(|entry| entry.id()).collect();
         let telling = rendered.objects.iter().map(|object| &object.value).filter(|object| {
-            !enlisted.contains(&object.id())
+            !in_inventory.contains(&object.id())
                 && !plan::is_prerequisite(&object.group_kind())
                 && !plan::holds::is_marked_to_stay(object)
                 && !object.group_kind().is_volume_claim()
@@ -165,8 +169,10 @@ impl Declare {
         Ok(found.iter().flatten().any(names_it) || (!found.is_empty() && found.iter().all(Option::is_some)))
     }
 
+    /// Returns a `Rewind` if the branch head is known not to descend from the one that this service last applied.
     async fn rewind(&self, inputs: String) -> Result<Option<Rewind>> {
-        let (revision, status) = (self.revision.clone(), self.record.status.clone());
+        let revision = self.revision.clone();
+        let status = self.record.status.clone();
         if revision.head().is_empty() || status.head.is_empty() || status.head == revision.head() {
             return Ok(None);
         }
@@ -191,12 +197,12 @@ impl Declare {
                     }
                     (None, descent) => descent == Ancestry::Precedes,
                 };
-                is_older.then(|| format!("{} to {inputs}", status.inputs))
+                if is_older { Some(format!("{} to {inputs}", status.inputs)) } else { None }
             };
-            snapshot
-                .descent(revision.head(), &status.head)
-                .is_known_not_to_descend()
-                .then(|| Rewind { downgrade: version.and_then(downgrade) })
+            if !snapshot.descent(revision.head(), &status.head).is_known_not_to_descend() {
+                return None;
+            }
+            Some(Rewind { downgrade: version.and_then(downgrade) })
         })
         .await
     }

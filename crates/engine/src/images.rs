@@ -26,8 +26,13 @@ pub fn needed(project: &Project, renders: &[Render], runner: &str) -> Result<BTr
             }
         }
         images.extend(placement.targets().into_iter().flat_map(|service| service.bundle.images(&service.chart)));
-        let (snapshot, id, commit) = (&project.snapshot, &placement.id, placement.version.commit.as_deref());
-        for name in Workflow::names(snapshot, id, commit).into_iter().filter(|_| !id.is_stage() && !id.is_claim()) {
+        if placement.id.is_stage() || placement.id.is_claim() {
+            continue;
+        }
+        let snapshot = &project.snapshot;
+        let id = &placement.id;
+        let commit = placement.version.commit.as_deref();
+        for name in Workflow::names(snapshot, id, commit) {
             if let Some(file) = Workflow::file(snapshot, id, commit, &name)? {
                 images.extend(of_steps(Workflow::read(&file)?.spec));
             }
@@ -43,5 +48,7 @@ fn find(value: &Value, is_named_here: bool, images: &mut Vec<String>) {
     for (key, inner) in value.entries("") {
         find(inner, is_named_here || key.to_lowercase().ends_with("containers"), images);
     }
-    value.items("").iter().for_each(|item| find(item, is_named_here || item["image"]["reference"].is_string(), images));
+    for item in value.items("").iter() {
+        find(item, is_named_here || item["image"]["reference"].is_string(), images);
+    }
 }

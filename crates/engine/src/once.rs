@@ -1,4 +1,4 @@
-//! One pass: `plan` and `sync`.
+//! Runs the scheduler until its work is done, for the commands `plan` and `sync`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -41,7 +41,7 @@ pub struct Report {
 #[derive(Clone, Default)]
 pub struct Selection {
     pub scope: Scope,
-    /// Of those within the scope, only these.
+    /// If this is set, only these services of the scope are selected.
     pub only: Option<BTreeSet<ServiceId>>,
     /// Terraform is asked about these even if their files are as they were applied.
     pub examined: BTreeSet<ServiceId>,
@@ -69,7 +69,8 @@ impl Planner {
 
     async fn with_key(context: Context, project: &str, key: HashKey) -> Result<Self> {
         let context = Context { home: context.home.for_planning(), ..context };
-        let (home, records) = (&context.home, Records(&context.home));
+        let home = &context.home;
+        let records = Records(&context.home);
         let (project_state, records) =
             tokio::try_join!(ProjectState::read(home, project), records.list(Some(project)))?;
         Ok(Self { context, key, project_state, records })
@@ -85,7 +86,7 @@ impl Planner {
         check_scope(project, &self.records, scope)
     }
 
-    /// In the shipyard's order, removed stages last.
+    /// Returns the services' plans in the shipyard's order, with removed stages last.
     pub async fn plan(&self, project: Arc<Project>, focus: Selection) -> Result<Vec<ServicePlan>> {
         self.plan_from(None, project, focus).await
     }
@@ -98,7 +99,9 @@ impl Planner {
     ) -> Result<Vec<ServicePlan>> {
         let revision = Revision::new(project.clone(), &self.project_state, &self.records).await?;
         let rename = project_rename::hold(&self.context.home, &project, &self.records).await?;
-        let (context, key, project_state) = (self.context.clone(), self.key.clone(), self.project_state.clone());
+        let context = self.context.clone();
+        let key = self.key.clone();
+        let project_state = self.project_state.clone();
         let mut scheduler =
             Scheduler::new(context, Mode::Plan, focus, key, revision, project_state, self.records.clone())
                 .with_prefetched_cache(live)
@@ -151,7 +154,7 @@ pub async fn sync(
 }
 
 async fn take_lease(lease: &mut Lease, project: &str, deadline: Instant) -> Result<()> {
-    let mut has_said = false;
+    let mut has_warned = false;
     loop {
         match lease.try_take().await? {
             Attempt::Taken => return Ok(()),
@@ -163,7 +166,7 @@ async fn take_lease(lease: &mut Lease, project: &str, deadline: Instant) -> Resu
                 return Err(Problem::new(format!("{holder} still holds project {project}"))
                     .hint("try again when it has finished"));
             }
-            Attempt::HeldBy { holder, .. } if !std::mem::replace(&mut has_said, true) => {
+            Attempt::HeldBy { holder, .. } if !std::mem::replace(&mut has_warned, true) => {
                 tracing::warn!("waiting for {holder}, which holds project {project}")
             }
             Attempt::HeldBy { .. } => {}
@@ -179,7 +182,8 @@ async fn sync_as_holder(
     deadline: Instant,
     control: &mut Lease,
 ) -> Result<Report> {
-    let (home, records) = (context.home.clone(), Records(&context.home));
+    let home = context.home.clone();
+    let records = Records(&context.home);
     let key = hash_key(&home).await?;
     let live = prefetch::start(&home, &project, &key, &options.scope);
     let (project_state, records) =
@@ -193,7 +197,8 @@ async fn sync_as_holder(
     revision.announce(&home, &project_state).await?;
 
     let mode = Mode::Sync { awaits_health: options.awaits_health };
-    let (share, settings) = (share_of(&project, &records, &options.scope), context.terraform.clone());
+    let share = controller_scope(&project, &records, &options.scope);
+    let settings = context.terraform.clone();
     let workflows = context.workflows.clone();
     let mut scheduler =
         Scheduler::new(context, mode, options.scope.clone().into(), key, revision, project_state, records)
@@ -218,11 +223,15 @@ async fn sync_as_holder(
             SyncState::Held => unit.health.message.is_empty() || unit.health.hold.is_some(),
             state => state == SyncState::Suspended,
         };
-        let gave_up = |reason: &str| match is_overdue {
-            true => vec![
-                Problem::new(format!("{overdue}: {reason}")).hint("mend the cause, or allow more time with --timeout"),
-            ],
-            false => vec![Problem::new(reason).hint("mend that, then sync again")],
+        let gave_up = |reason: &str| {
+            if is_overdue {
+                vec![
+                    Problem::new(format!("{overdue}: {reason}"))
+                        .hint("mend the cause, or allow more time with --timeout"),
+                ]
+            } else {
+                vec![Problem::new(reason).hint("mend that, then sync again")]
+            }
         };
         let problems = match &unit.outcome {
             Some(Outcome::Failed(problems)) => problems.clone(),
@@ -241,8 +250,9 @@ async fn sync_as_holder(
     Ok(report)
 }
 
-/// `None` if the project has nothing for the controllers, in Git or on record.
-fn share_of(project: &Project, records: &[Record], scope: &Scope) -> Option<ControllerScope> {
+/// Returns what the Terraform and pool controllers must handle during a sync. That is `None` if the project has
+/// nothing for them, in Git or in its records.
+fn controller_scope(project: &Project, records: &[Record], scope: &Scope) -> Option<ControllerScope> {
     let declared = project
         .placements
         .values()

@@ -14,10 +14,11 @@ use towpath_core::problem::{Problem, Result};
 use towpath_kube::{ProjectState, Record, Records, Resource, hash_key};
 
 /// Of one attempt, so that a finalizer that nothing clears gets reported.
-const LONGEST_REMOVAL: Duration = Duration::from_secs(300);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(300);
 
 async fn records_of(context: &Context, project: &Project) -> Result<Vec<Record>> {
-    let (mut query, stage) = (Records::query(Some(&project.name)), project.preview_of.as_ref().map(|of| &of.stage));
+    let mut query = Records::query(Some(&project.name));
+    let stage = project.preview_of.as_ref().map(|of| &of.stage);
     query.labels.extend(stage.map(|stage| format!(",{STAGE_LABEL}={stage}")));
     Records(&context.home).find(&query).await
 }
@@ -71,7 +72,7 @@ pub async fn keep(context: &Context, mut projects: watch::Receiver<Arc<Project>>
 /// `ended` is the preview with no stage. It fails while anything is left.
 pub async fn remove(context: &Context, ended: Arc<Project>) -> Result<()> {
     let mut scheduler = scheduler(context, Mode::Sync { awaits_health: false }, ended.clone()).await?;
-    tokio::time::timeout(LONGEST_REMOVAL, scheduler.run()).await.unwrap_or(Ok(()))?;
+    tokio::time::timeout(REMOVAL_TIMEOUT, scheduler.run()).await.unwrap_or(Ok(()))?;
     match records_of(context, &ended).await?.first() {
         Some(left) => Err(Problem::new(format!("{} is not gone yet: {}", left.spec.id(), left.status.message))
             .hint("if that lasts, see `towpath status`")),

@@ -1,4 +1,4 @@
-//! The engine's latest word on each service, for others to wait on.
+//! Keeps each service's latest progress, so that other parts of the server can wait for it to change.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -13,8 +13,8 @@ use towpath_io::threads::lock;
 pub struct ProgressTracker(Mutex<HashMap<ServiceId, watch::Sender<Option<ServiceProgress>>>>);
 
 impl ProgressTracker {
-    pub fn set(&self, standing: ServiceProgress) {
-        lock(&self.0).entry(standing.service.clone()).or_default().send_replace(Some(standing));
+    pub fn set(&self, progress: ServiceProgress) {
+        lock(&self.0).entry(progress.service.clone()).or_default().send_replace(Some(progress));
     }
 
     pub fn watch(&self, id: &ServiceId) -> watch::Receiver<Option<ServiceProgress>> {
@@ -26,7 +26,11 @@ impl ProgressTracker {
     }
 
     pub fn each(&self, mut visit: impl FnMut(&ServiceProgress)) {
-        lock(&self.0).values().for_each(|standing| standing.borrow().iter().for_each(&mut visit));
+        for sender in lock(&self.0).values() {
+            if let Some(progress) = &*sender.borrow() {
+                visit(progress);
+            }
+        }
     }
 
     pub fn forget_stage(&self, stage: &str) {

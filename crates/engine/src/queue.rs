@@ -41,7 +41,9 @@ mod tests {
     fn a_service_that_comes_back_goes_behind_those_that_are_waiting() {
         let id = |name| UnitId::current(&ServiceId::new("dev", name));
         let mut queue = Queue::default();
-        ["a", "z", "gone", "m", "z"].into_iter().for_each(|name| queue.push(id(name)));
+        for name in ["a", "z", "gone", "m", "z"] {
+            queue.push(id(name));
+        }
         queue.remove(&id("gone"));
         assert_eq!(queue.pop(), Some(id("a")));
         queue.push(id("a"));

@@ -112,3 +112,52 @@ impl Replacements {
 fn is_expected_to_apply(unit: &Unit) -> bool {
     unit.record.uid.is_empty() && unit.plan.as_ref().is_some_and(|plan| !ServicePlan::has_errors(plan))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use towpath_crds::InventoryEntry;
+
+    fn unit(service: &str, uid: &str) -> (UnitId, Unit) {
+        let id = ServiceId::new("dev", service);
+        let mut record = Unit::blank_record("shop", &id);
+        record.status.inventory.push(InventoryEntry { uid: uid.to_owned(), ..InventoryEntry::default() });
+        (UnitId::current(&id), Unit::new(record))
+    }
+
+    #[test]
+    fn only_a_service_with_applied_objects_counts_as_being_removed() {
+        let cases = [("web", "uid", true), ("web", "", false), ("", "uid", false), (ServiceId::CLAIM, "uid", false)];
+        for (service, uid, expected) in cases {
+            let (id, unit) = unit(service, uid);
+            assert_eq!(is_being_removed(&id, &unit), expected, "service `{service}`, UID `{uid}`");
+        }
+    }
+
+    #[test]
+    fn a_removal_waits_for_an_untried_replacement_and_is_held_if_that_is_not_applied() {
+        let failed = Some(Outcome::Failed(Vec::new()));
+        // Each case gives the new service's last outcome, whether it is left as it is, and its applied inputs.
+        let cases = [
+            (None, false, "", "untried"),
+            (Some(Outcome::Replan), false, "", "untried"),
+            (None, true, "", "held"),
+            (failed.clone(), false, "", "held"),
+            (failed, false, "inputs", "free"),
+        ];
+        for (outcome, is_passive, inputs, expected) in cases {
+            let (old_id, old) = unit("old", "uid");
+            let (new_id, mut new) = unit("new", "");
+            new.outcome = outcome;
+            new.record.status.inputs = inputs.to_owned();
+            let replacements = Replacements(HashMap::from([(old_id.service.clone(), vec![new_id.clone()])]));
+            let units = Units::from([(new_id, new)]);
+            let found = match replacements.awaited_by(&old_id, &old, &units, &|_| is_passive) {
+                Some(Replacement::Untried(_)) => "untried",
+                Some(Replacement::Held(_)) => "held",
+                None => "free",
+            };
+            assert_eq!(found, expected);
+        }
+    }
+}

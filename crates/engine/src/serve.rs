@@ -1,4 +1,4 @@
-//! The engine without end. Whatever goes wrong, it starts again from what Git and the cluster say.
+//! Runs the engine as a server. Whatever goes wrong, it starts again from what Git and the cluster say.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -50,7 +50,7 @@ pub struct ServeOptions {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Readiness {
-    /// Why not. Anyone may read it, so it quotes no file or server.
+    /// The text says why the server is not ready. Anyone may read it, so it quotes no file or server.
     Unready(&'static str),
     StandingBy {
         project: String,
@@ -71,7 +71,7 @@ impl std::fmt::Display for Readiness {
     }
 }
 
-/// After giving a project up, so that the other server gets it.
+/// How long a server waits after giving a project up, so that the other server gets the Lease.
 const HANDOVER: Duration = Duration::from_secs(3);
 
 /// How often the project state is read beside its watch, which can stall without any sign of it.
@@ -108,12 +108,18 @@ async fn log_repository(mut latest: watch::Receiver<Latest>) {
     let mut warned = BTreeSet::new();
     while latest.changed().await.is_ok() {
         let Latest { project, problems } = latest.borrow_and_update().clone();
-        problems.iter().for_each(|problem| tracing::error!("{problem}"));
-        if let Some(project) = project.filter(|_| problems.is_empty()) {
+        for problem in problems.iter() {
+            tracing::error!("{problem}");
+        }
+        if problems.is_empty()
+            && let Some(project) = project
+        {
             let commit = project.snapshot.head_id().unwrap_or("none");
             tracing::info!(project = %project.name, commit = %format!("{commit:.10}"), "read the repository");
             let before = std::mem::replace(&mut warned, project.warnings.iter().cloned().collect());
-            warned.difference(&before).for_each(|warning| tracing::warn!("{warning}"));
+            for warning in warned.difference(&before) {
+                tracing::warn!("{warning}");
+            }
         }
     }
 }
@@ -189,7 +195,8 @@ impl Server {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         let ServeOptions { renderer, listener, allow_exec_plugins, scope, tenant, .. } = &self.options;
-        let (home, mut turn) = (home.under(lease, tenant.clone()), self.options.is_its_turn.clone());
+        let home = home.under(lease, tenant.clone());
+        let mut turn = self.options.is_its_turn.clone();
         let (listener, announce) = announcements::beside(listener.clone(), &home, &name);
         let context = Context {
             home: home.clone(),
@@ -204,7 +211,8 @@ impl Server {
         let reconcile = async {
             // The last holder may have gone further while this server stood by.
             fallback::catch_up_with_last_applied(&self.options.source, &home, &name).await?;
-            let (mut latest, records) = (self.latest.clone(), Records(&home));
+            let mut latest = self.latest.clone();
+            let records = Records(&home);
             let (key, project_state, records) =
                 tokio::try_join!(hash_key(&home), ProjectState::read(&home, &name), records.list(Some(&name)))?;
             let revision = publish(&home, &name, &mut latest, Baseline::Records(&records))
@@ -336,7 +344,11 @@ async fn forward_deletions(
             unseen.remove(record.uid());
             known.insert(record.uid().to_owned());
         }
-        WatchEvent::Listed { .. } => unseen.drain().for_each(|uid| _ = sender.send(Message::RecordDeleted(uid))),
+        WatchEvent::Listed { .. } => {
+            for uid in unseen.drain() {
+                let _ = sender.send(Message::RecordDeleted(uid));
+            }
+        }
         WatchEvent::Gone(record) => {
             known.remove(record.uid());
             let _ = sender.send(Message::RecordDeleted(record.uid().to_owned()));

@@ -43,18 +43,18 @@ impl ServiceContextBuilder<'_> {
         // A replacement's hold is about a possible rename, and confirming it says that there is none.
         let may_be_renamed = unit.placement.is_none() && !matches!(replacement, Some(Replacement::Held(_)));
 
-        let mut other_declarers = BTreeMap::new();
+        let mut declarers_by_object = BTreeMap::new();
         for object in declared.clone().chain(&dropped) {
             if let Some(declarers) = self.other_declarers(id, object) {
-                other_declarers.insert(object.clone(), declarers);
+                declarers_by_object.insert(object.clone(), declarers);
             }
         }
 
-        let mut possible_receivers = BTreeMap::new();
+        let mut receivers_by_object = BTreeMap::new();
         let mut occupants = BTreeMap::new();
         for object in &dropped {
             if let Some(service) = self.failing_service_that_may_declare(id, may_be_renamed, object) {
-                possible_receivers.insert(object.clone(), service);
+                receivers_by_object.insert(object.clone(), service);
             }
             if is_prerequisite(&object.kind)
                 && let Some(occupant) = self.occupant(id, object)
@@ -73,9 +73,9 @@ impl ServiceContextBuilder<'_> {
             spent_jobs: declared.clone().filter_map(spent).collect(),
             autoscaled: declared.filter(is_autoscaled).cloned().collect(),
             suspended: self.suspensions.iter().map(|suspension| suspension.scope.clone()).collect(),
-            rivals: other_declarers,
+            rivals: declarers_by_object,
             is_unsettled: self.is_unsettled && !dropped.is_empty(),
-            doubts: possible_receivers,
+            doubts: receivers_by_object,
             occupants,
             coming: self.prerequisites_from_others(id, unit),
             gate: self.reason_to_wait(id, unit),

@@ -20,9 +20,9 @@ use towpath_io::threads::{blocking, lock};
 
 /// A folder is read only after this much quiet, since a save or a checkout is many writes.
 const QUIET: Duration = Duration::from_millis(100);
-const LONGEST_WAIT_FOR_QUIET: Duration = Duration::from_secs(5);
+const MAX_DEBOUNCE_DELAY: Duration = Duration::from_secs(5);
 const MAX_DISTURBED_READS: u32 = 30;
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Default)]
 pub struct Latest {
@@ -47,7 +47,8 @@ pub struct Source {
 impl Source {
     /// With a `name`, a repository that calls its project otherwise does not load.
     pub fn follow(origin: Origin, name: Option<String>, interval: Duration) -> Self {
-        let ((sender, latest), (requests, receiver)) = (watch::channel(Latest::default()), mpsc::unbounded_channel());
+        let (sender, latest) = watch::channel(Latest::default());
+        let (requests, receiver) = mpsc::unbounded_channel();
         let hints = Arc::new(Notify::new());
         let task = AbortOnDropHandle::new(tokio::spawn(follow(
             origin.clone(),
@@ -149,13 +150,16 @@ async fn follow(
     mut requests: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
     hints: Arc<Notify>,
 ) {
-    let (mut waiting, loader) = (Vec::new(), Arc::new(Mutex::new(Reloader::default())));
+    let mut waiting = Vec::new();
+    let loader = Arc::new(Mutex::new(Reloader::default()));
     let mut folder = origin.folder().map(|_| FolderWatch::default());
-    let mut backoff = Backoff::new(Duration::from_secs(1).min(interval), LONGEST_RETRY.min(interval * 16));
+    let mut backoff = Backoff::new(Duration::from_secs(1).min(interval), MAX_RETRY_DELAY.min(interval * 16));
     loop {
         waiting.extend(std::iter::from_fn(|| requests.try_recv().ok()));
-        let (origin, previous) = (origin.clone(), latest.borrow().project.clone());
-        let (known, loader) = (previous.clone(), loader.clone());
+        let origin = origin.clone();
+        let previous = latest.borrow().project.clone();
+        let known = previous.clone();
+        let loader = loader.clone();
         let read = blocking(move || {
             let read = reload(&origin, known.as_deref(), &mut lock(&loader));
             if let Ok(Some(project)) = &read
@@ -237,7 +241,7 @@ impl FolderWatch {
     async fn await_quiet(&self) -> bool {
         let started = Instant::now();
         let mut was_quiet = true;
-        while timeout(QUIET, self.changed.notified()).await.is_ok() && started.elapsed() < LONGEST_WAIT_FOR_QUIET {
+        while timeout(QUIET, self.changed.notified()).await.is_ok() && started.elapsed() < MAX_DEBOUNCE_DELAY {
             was_quiet = false;
         }
         was_quiet
@@ -256,7 +260,8 @@ impl FolderWatch {
         if !needs_renewal && self.watcher.as_ref().is_some_and(|(watched, _)| *watched == places) {
             return;
         }
-        let (changed, needs_renewal) = (self.changed.clone(), self.needs_renewal.clone());
+        let changed = self.changed.clone();
+        let needs_renewal = self.needs_renewal.clone();
         let start = move || {
             let watched = places.clone();
             let on_event = move |event: notify::Result<notify::Event>| {

@@ -82,9 +82,13 @@ impl ServiceStatus {
     /// The project state knows of a suspension, and of its end, before the record does.
     pub fn heed(&mut self, suspensions: &[Suspension]) {
         match suspensions.iter().find(|suspension| suspension.scope.covers(&self.id())) {
-            Some(suspension) => (self.sync, self.message) = (SyncState::Suspended, suspension.to_string()),
+            Some(suspension) => {
+                self.sync = SyncState::Suspended;
+                self.message = suspension.to_string();
+            }
             None if self.sync == SyncState::Suspended => {
-                (self.sync, self.message) = (SyncState::Waiting, "resumed, and not synced since".to_owned())
+                self.sync = SyncState::Waiting;
+                self.message = "resumed, and not synced since".to_owned();
             }
             None => {}
         }
@@ -106,13 +110,13 @@ pub async fn records_by_project(home: &Cluster, project: Option<&str>) -> Result
     for record in Records(home).list(project).await? {
         projects.entry(record.spec.project.clone()).or_default().push(record);
     }
-    match project.filter(|_| projects.is_empty()) {
-        Some(name) => {
+    match project {
+        Some(name) if projects.is_empty() => {
             let all = Records(home).list(None).await?;
             let known: BTreeSet<&str> = all.iter().map(|record| record.spec.project.as_str()).collect();
             Err(Problem::new(format!("this cluster has no project `{name}`")).hint(suggest(name, known, "projects")))
         }
-        None => Ok(projects),
+        _ => Ok(projects),
     }
 }
 
@@ -124,7 +128,9 @@ pub async fn read(
 ) -> Result<Vec<ProjectStatus>> {
     let mut projects = records_by_project(home, project).await?;
     check_names(&projects.values().flatten().map(|record| record.spec.id()).collect::<Vec<_>>(), scope)?;
-    projects.values_mut().for_each(|records| records.retain(|record| scope.covers(&record.spec.id())));
+    for records in projects.values_mut() {
+        records.retain(|record| scope.covers(&record.spec.id()));
+    }
     projects.retain(|_, records| !records.is_empty());
     try_join_all(projects.into_iter().map(|(name, records)| of_project(home, name, records, allow_exec_plugins))).await
 }
@@ -150,7 +156,8 @@ async fn of_project(
                 .push(record);
         }
         let refreshes = by_cluster.into_iter().map(|(name, records)| {
-            let (summarizer, can_tell_drift) = (summarizer.clone(), key.is_some());
+            let summarizer = summarizer.clone();
+            let can_tell_drift = key.is_some();
             async move {
                 let live = connect(home, &name, allow_exec_plugins)
                     .await
@@ -179,7 +186,7 @@ async fn of_project(
         project,
         commit,
         is_served,
-        problem: project_state.fact(ProjectState::PROBLEM).filter(|_| is_served),
+        problem: if is_served { project_state.fact(ProjectState::PROBLEM) } else { None },
         stages,
         suspensions,
         services,
@@ -203,21 +210,25 @@ async fn refresh(record: &mut Record, live: &Result<ClusterCache>, can_tell_drif
         Ok(None) => {}
         Ok(Some((health, drifted))) => {
             status.health = health.state;
+            if status.sync != SyncState::Synced {
+                return;
+            }
             match drifted {
-                _ if status.sync != SyncState::Synced => {}
                 Some(object) => {
-                    (status.sync, status.message) =
-                        (SyncState::Drifted, format!("{object} was changed or deleted; `towpath plan` shows how"))
+                    status.sync = SyncState::Drifted;
+                    status.message = format!("{object} was changed or deleted; `towpath plan` shows how");
                 }
                 None => status.message = health.message,
             }
         }
         Err(problem) if super::is_unclaimed(&problem) => {
-            (status.sync, status.message) = (SyncState::Waiting, problem.message)
+            status.sync = SyncState::Waiting;
+            status.message = problem.message;
         }
         Err(problem) => {
-            (status.sync, status.health, status.message) =
-                (SyncState::Unreachable, HealthState::Unknown, problem.to_string())
+            status.sync = SyncState::Unreachable;
+            status.health = HealthState::Unknown;
+            status.message = problem.to_string();
         }
     }
 }

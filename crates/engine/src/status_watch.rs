@@ -14,9 +14,9 @@ use towpath_core::object::Object;
 use towpath_kube::{Cluster, ProjectState, Record, Records, Suspension, WatchEvent};
 
 /// How long a reader waits for the first list.
-const PATIENCE: Duration = Duration::from_secs(2);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// By the record's name.
+/// The services' statuses, by the name of their record.
 type Statuses = HashMap<String, Arc<ServiceStatus>>;
 
 #[derive(Default)]
@@ -26,13 +26,13 @@ pub struct StatusWatch(watch::Sender<Known>);
 struct Known {
     statuses: Statuses,
     /// Takes the place of `statuses` once the list that is under way is whole.
-    coming: Option<Statuses>,
+    relisted: Option<Statuses>,
     project_state: ProjectState,
     is_current: bool,
 }
 
 pub struct Reading {
-    /// As recorded, so without regard to the suspensions.
+    /// The statuses as they are recorded, which may not reflect the suspensions yet.
     pub services: Vec<Arc<ServiceStatus>>,
     pub suspensions: Vec<Suspension>,
     /// The stages that are previews of pull requests.
@@ -47,14 +47,15 @@ fn status_of(mut record: Value) -> Arc<ServiceStatus> {
 }
 
 impl Known {
-    fn take_in(&mut self, seen: WatchEvent) {
-        let statuses = self.coming.as_mut().unwrap_or(&mut self.statuses);
+    fn handle_event(&mut self, seen: WatchEvent) {
+        let statuses = self.relisted.as_mut().unwrap_or(&mut self.statuses);
         match seen {
             WatchEvent::Present(record) => _ = statuses.insert(record.name().to_owned(), status_of(record)),
             WatchEvent::Gone(record) => _ = statuses.remove(record.name()),
-            WatchEvent::Listing => self.coming = Some(Statuses::new()),
+            WatchEvent::Listing => self.relisted = Some(Statuses::new()),
             WatchEvent::Listed { .. } => {
-                (self.statuses, self.is_current) = (self.coming.take().unwrap_or_default(), true)
+                self.statuses = self.relisted.take().unwrap_or_default();
+                self.is_current = true;
             }
             WatchEvent::Interrupted => self.is_current = false,
         }
@@ -73,7 +74,7 @@ impl StatusWatch {
     /// Never returns.
     pub async fn follow(&self, home: &Cluster, project: &str) {
         let _following = Following(self);
-        let on_record = |seen| self.0.send_modify(|known| known.take_in(seen));
+        let on_record = |seen| self.0.send_modify(|known| known.handle_event(seen));
         let on_project_state = |seen| match seen {
             WatchEvent::Present(project_state) => {
                 self.0.send_modify(|known| known.project_state = ProjectState::of_object(&project_state))
@@ -81,8 +82,10 @@ impl StatusWatch {
             WatchEvent::Gone(_) => self.0.send_modify(|known| known.project_state = ProjectState::default()),
             WatchEvent::Listing | WatchEvent::Listed { .. } | WatchEvent::Interrupted => {}
         };
-        let (records, of_project) = (Records::resource(), Records::query(Some(project)));
-        let (project_states, own) = (ProjectState::resource(), ProjectState::query(project));
+        let records = Records::resource();
+        let of_project = Records::query(Some(project));
+        let project_states = ProjectState::resource();
+        let own = ProjectState::query(project);
         tokio::join!(
             home.follow(&records, &of_project, None, on_record),
             home.follow(&project_states, &own, None, on_project_state)
@@ -90,7 +93,7 @@ impl StatusWatch {
     }
 
     pub async fn read(&self) -> Reading {
-        let _ = tokio::time::timeout(PATIENCE, self.0.subscribe().wait_for(|known| known.is_current)).await;
+        let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, self.0.subscribe().wait_for(|known| known.is_current)).await;
         let known = self.0.borrow();
         Reading {
             services: known.statuses.values().cloned().collect(),

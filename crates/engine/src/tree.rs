@@ -22,7 +22,7 @@ const READS_AT_ONCE: usize = 16;
 const MAX_CHILDREN: usize = 100;
 const MAX_EVENTS: usize = 5;
 /// Owner references can form a circle.
-const DEEPEST: usize = 4;
+const MAX_DEPTH: usize = 4;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct LiveObject {
@@ -129,7 +129,8 @@ impl Found<'_> {
 
     fn node(&self, object: &Value, health: Health, depth: usize) -> LiveObject {
         let is_owned = |child: &&Value| {
-            depth < DEEPEST && child.items("/metadata/ownerReferences").iter().any(|owner| owner["uid"] == object.uid())
+            depth < MAX_DEPTH
+                && child.items("/metadata/ownerReferences").iter().any(|owner| owner["uid"] == object.uid())
         };
         let is_retired = |child: &&Value| {
             child["kind"] == "ReplicaSet" && child["spec"]["replicas"] == 0 && child["status"]["replicas"] == 0
@@ -157,7 +158,8 @@ impl Found<'_> {
 }
 
 async fn look_up(cluster: &Cluster, entry: &InventoryEntry, rules: &[HealthRule]) -> Result<Option<(Value, Health)>> {
-    let (discovery, id) = (cluster.discovery(), entry.id());
+    let discovery = cluster.discovery();
+    let id = entry.id();
     let Lookup::Served(resource) = discovery.find(&entry.api_version, &id.kind) else { return Ok(None) };
     let Some(object) = cluster.objects(resource.clone()).get(&id.namespace, &id.name).await? else { return Ok(None) };
     let health = explain(cluster, resource, &id, assess(&object, rules)).await;
@@ -169,7 +171,9 @@ fn absent(entry: &InventoryEntry) -> LiveObject {
         true => (HealthState::Unknown, "it is not there, as is usual once it has run"),
         false => (HealthState::Missing, "it does not exist"),
     };
-    let (kind, namespace, name) = (entry.kind.clone(), entry.namespace.clone(), entry.name.clone());
+    let kind = entry.kind.clone();
+    let namespace = entry.namespace.clone();
+    let name = entry.name.clone();
     LiveObject { kind, namespace, name, health, message: message.to_owned(), ..LiveObject::default() }
 }
 
@@ -206,7 +210,8 @@ pub async fn read(
     let namespaces: BTreeSet<&str> =
         objects.iter().map(|object| object.namespace()).filter(|name| !name.is_empty()).collect();
     for namespace in namespaces {
-        let (events, query) = (Resource::events(), Query::within(namespace));
+        let events = Resource::events();
+        let query = Query::within(namespace);
         let listed = cluster.list_each(&events, &query, |event| found.note_event(&event)).await;
         problems.extend(listed.err().map(|error| error.while_trying(format_args!("list the events of {namespace}"))));
     }

@@ -26,7 +26,9 @@ pub fn essence(mut object: Value) -> Value {
     ];
     for (section, keys) in bookkeeping {
         let section = format!("/metadata/{section}");
-        keys.iter().for_each(|key| _ = object.remove(&format!("{section}/{}", escape_segment(key))));
+        for key in keys.iter() {
+            object.remove(&format!("{section}/{}", escape_segment(key)));
+        }
         if object.entries(&section).next().is_none() {
             object.remove(&section);
         }
@@ -66,7 +68,8 @@ fn mask(has_changed: bool, label: &str) -> Value {
 fn mask_fields(before: &mut Value, after: &mut Value) {
     let fields: BTreeSet<String> = [&*before, &*after].into_iter().flat_map(masked_fields).collect();
     for pointer in fields.iter().filter(|pointer| !pointer.is_empty()) {
-        let (old, new) = (before.pointer_mut(pointer), after.pointer_mut(pointer));
+        let old = before.pointer_mut(pointer);
+        let new = after.pointer_mut(pointer);
         let has_changed = old.is_some() && new.is_some() && old != new;
         for (field, label) in [(old, " (old)"), (new, " (new)")] {
             if let Some(field) = field {
@@ -78,7 +81,8 @@ fn mask_fields(before: &mut Value, after: &mut Value) {
 
 /// Shows which keys change, and nothing of their values.
 fn mask_secret(before: &mut Value, after: &mut Value) {
-    let (old, new) = (before["data"].clone(), after["data"].clone());
+    let old = before["data"].clone();
+    let new = after["data"].clone();
     for (object, other, label) in [(before, new, " (old)"), (after, old, " (new)")] {
         let own = Redactor::of([&*object]);
         mask_strings(object.get_mut("metadata").unwrap_or(&mut Value::Null), &Value::Null, "", &own);
@@ -140,7 +144,9 @@ mod tests {
     #[test]
     fn a_changed_secret_outside_a_secret_still_shows_as_a_change() {
         let mut redactor = Redactor::default();
-        ["hunter22", "hunter33"].iter().for_each(|value| redactor.learn(value));
+        for value in ["hunter22", "hunter33"].iter() {
+            redactor.learn(value);
+        }
         let diff = between(Some(json!({"url": "db://hunter22"})), Some(json!({"url": "db://hunter33"})), &redactor);
         assert!(diff.ends_with("-url: db://*** (old)\n+url: db://*** (new)\n"), "{diff}");
     }

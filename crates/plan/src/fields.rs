@@ -63,7 +63,10 @@ fn own_set(object: &Value) -> &Value {
 /// Labels count only if Towpath set them itself: controllers copy their parent's labels to what they make.
 pub fn owner(object: &Value) -> Option<Owner> {
     let own_labels = &own_set(object)["f:metadata"]["f:labels"];
-    let label = |key: &str| object.label(key).filter(|_| own_labels.get(format!("f:{key}")).is_some());
+    let label = |key: &str| {
+        own_labels.get(format!("f:{key}"))?;
+        object.label(key)
+    };
     Some(Owner {
         project: label(PROJECT_LABEL)?.to_owned(),
         service: ServiceId::new(label(STAGE_LABEL)?, label(SERVICE_LABEL)?),

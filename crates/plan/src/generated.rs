@@ -11,7 +11,7 @@ use towpath_core::problem::Result;
 use towpath_render::{Declared, Rendered};
 
 /// A shorter value might turn up in another by chance.
-const SHORTEST_SHARED: usize = 6;
+const MIN_SHARED_VALUE_LENGTH: usize = 6;
 
 /// Where the generated value at `pointer` is in the object as it is sent, and what is live there.
 fn live_value<'a>(declared: &Value, pointer: &str, live: &'a Value) -> (String, &'a Value) {
@@ -74,9 +74,11 @@ pub async fn share_generated(live: &ClusterCache, rendered: &mut Rendered, dropp
             }
         }
     }
-    replacements.retain(|(fresh, _)| fresh.len() >= SHORTEST_SHARED);
+    replacements.retain(|(fresh, _)| fresh.len() >= MIN_SHARED_VALUE_LENGTH);
     replacements.sort_by_key(|(fresh, _)| std::cmp::Reverse(fresh.len()));
-    found.iter().flatten().for_each(|live| rendered.redactor.learn_object(live));
+    for live in found.iter().flatten() {
+        rendered.redactor.learn_object(live);
+    }
 
     let replace =
         |text: &str| replacements.iter().fold(text.to_owned(), |text, (fresh, kept)| text.replace(fresh, kept));

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
+use super::dry_run::{self, overlaid};
 use super::ownership::{Ownership, is_bare_namespace};
-use super::verdict::{self, overlaid};
 use super::{Change, Planner, Prerequisite, Work, diff, fields, free_names, generated, outgoing, targets};
 use towpath_core::object::{GroupKind, Object, ObjectId};
 use towpath_core::problem::{Problem, Result};
@@ -148,10 +148,10 @@ impl Planner<'_> {
         }
         // For a new service the apply itself is the check, since nothing that runs can be left half changed.
         if self.input.is_preview || (!self.is_repair && !self.input.record.status.inputs.is_empty()) {
-            let dry_run = self.live.cluster.apply(resource, &object, true).await;
-            change.note = match dry_run {
+            let answer = self.live.cluster.apply(resource, &object, true).await;
+            change.note = match answer {
                 Ok(_) => None,
-                Err(error) => self.weigh(&object, &error)?,
+                Err(error) => self.judge_dry_run_error(&object, &error)?,
             };
         }
         change.note = change.note.or_else(|| targets::when_it_runs(&object));
@@ -186,16 +186,16 @@ impl Planner<'_> {
         // Git says nothing of a stage's Namespace but its name, so the labels that others gave it stay.
         let takes_over =
             (is_adoption || fields::was_prepared(&live)) && !is_bare_namespace(self.input.id, &declared.value);
-        let preparation = verdict::preparation(&object, &live, takes_over);
+        let preparation = dry_run::preparation(&object, &live, takes_over);
 
-        let (mut after, replaces) = match self.foresee(resource, &object, &live, preparation.as_ref()).await {
+        let (mut after, replaces) = match self.dry_run_update(resource, &object, &live, preparation.as_ref()).await {
             Ok(after) => (after, None),
-            Err(error) if verdict::is_about_immutability(&error) => {
+            Err(error) if dry_run::is_about_immutability(&error) => {
                 self.plan_recreation(resource, &mut object, &live, &error, &mut change).await?;
                 (object.clone(), Some(live.uid().to_owned()))
             }
             Err(error) => {
-                change.note = self.weigh(&object, &error)?;
+                change.note = self.judge_dry_run_error(&object, &error)?;
                 (overlaid(live.clone(), &object), None)
             }
         };

@@ -66,13 +66,15 @@ impl Comparison<'_> {
             return Change { verb: Some(Verb::Release), diff: String::new(), ..change }
                 .with_note("it is marked to stay");
         }
-        if let Some(note) = targets::on_removal(object).filter(|_| self.after.objects.is_empty()) {
+        if self.after.objects.is_empty()
+            && let Some(note) = targets::on_removal(object)
+        {
             return Change { holds: targets::clobbering(object).map(expected_hold).into_iter().collect(), ..change }
                 .with_note(note);
         }
         let is_stages_own = self.is_stage_removed && self.id.is_stage() && change.id.kind.is_namespace();
-        let stake =
-            holds::data_at_stake(&change.id, object).filter(|_| !is_stages_own && !holds::allows_pruning(object));
+        let is_exempt = is_stages_own || holds::allows_pruning(object);
+        let stake = if is_exempt { None } else { holds::data_at_stake(&change.id, object) };
         let hold = stake.map(|stake| expected_hold(format!("deleting {} destroys {stake}", change.id)));
         Change { holds: hold.into_iter().collect(), ..change }
     }
@@ -106,16 +108,18 @@ pub fn find_moves(services: &mut [ServicePlan]) {
         let found = changes.filter(|(_, verb, _)| verbs.contains(verb));
         found.map(|(service, _, change)| ((service.stage.clone(), change.id.clone()), service.id())).collect()
     };
-    let (givers, takers) = (with_verb(services, &[Verb::Delete, Verb::Release]), with_verb(services, &[Verb::Create]));
+    let givers = with_verb(services, &[Verb::Delete, Verb::Release]);
+    let takers = with_verb(services, &[Verb::Create]);
     for ServicePlan { stage, changes, .. } in services {
         changes.retain(|change| {
             change.verb == Some(Verb::Create) || !takers.contains_key(&(stage.clone(), change.id.clone()))
         });
         for change in changes {
-            if let Some(giver) =
-                givers.get(&(stage.clone(), change.id.clone())).filter(|_| change.verb == Some(Verb::Create))
+            if change.verb == Some(Verb::Create)
+                && let Some(giver) = givers.get(&(stage.clone(), change.id.clone()))
             {
-                (change.verb, change.note) = (Some(Verb::Move), Some(format!("from {giver}")));
+                change.verb = Some(Verb::Move);
+                change.note = Some(format!("from {giver}"));
             }
         }
     }

@@ -56,7 +56,9 @@ pub fn sent_hash(declared: &Declared, inputs: &str, summarizer: &Summarizer) -> 
         return summarizer.key.seal_json(&declared.value);
     }
     let mut fixed = declared.value.clone();
-    declared.generated.iter().for_each(|pointer| fixed.set(pointer, Value::Object(Map::new())));
+    for pointer in &declared.generated {
+        fixed.set(pointer, Value::Object(Map::new()));
+    }
     let restarts = declared.generated.iter().any(|pointer| declared.is_renewed_at_each_change(pointer));
     summarizer.key.seal(Hasher::default().json(&fixed).part(if restarts { inputs } else { "" }).finish())
 }

@@ -79,7 +79,7 @@ impl RemainingClaims {
 }
 
 impl Planner<'_> {
-    /// Calls off the delete of each generated Secret whose claims remain.
+    /// Cancels the delete of each generated Secret whose volume claims remain.
     pub(super) async fn keep_passwords(&self, changes: &mut [Change]) -> Result<()> {
         if self.input.service_context.is_disposable {
             return Ok(());
@@ -92,7 +92,7 @@ impl Planner<'_> {
                 let has_copy = change.before.as_ref().is_some_and(|secret| remaining.has_copy_of(secret));
                 if is_dropped_password(change) && change.id.namespace == namespace && !has_copy {
                     let claims = self.claims_unlocked_by(&change.entry, &remaining);
-                    keep_for(change, claims);
+                    keep_for_claims(change, claims);
                 }
             }
         }
@@ -147,7 +147,7 @@ impl Planner<'_> {
     async fn is_terminating(&self, namespace: &str) -> Result<bool> {
         match self.live.cluster.get(&Resource::namespaces(), &ObjectId::namespace(namespace)).await {
             Ok(found) => Ok(found.is_some_and(|namespace| namespace.is_terminating())),
-            // Its claims then say so themselves, a moment later.
+            // The namespace's claims then show that they are terminating, a moment later.
             Err(error) if error.is(403) => Ok(false),
             Err(error) => Err(error.while_trying(format_args!("read Namespace {namespace}"))),
         }
@@ -175,7 +175,7 @@ impl Planner<'_> {
     }
 }
 
-fn keep_for(change: &mut Change, claims: Vec<String>) {
+fn keep_for_claims(change: &mut Change, claims: Vec<String>) {
     if claims.is_empty() {
         return;
     }

@@ -12,7 +12,7 @@ use towpath_crds::{Hold, RunPhase, RunTarget, TARGETS_ANNOTATION, WorkflowRunSpe
 use towpath_kube::{Cluster, Query, Resource};
 use towpath_render::targets::PARTS_ANNOTATION;
 
-/// For an action. `last` is the run before it, if that is known.
+/// Says why a hook runs its script targets. `last` is the previous run, if that is known.
 pub fn why_they_run(run: &Value, last: Option<&Value>) -> Option<String> {
     let targets = run.annotation(TARGETS_ANNOTATION)?;
     let [now, before] =
@@ -26,11 +26,11 @@ pub fn why_they_run(run: &Value, last: Option<&Value>) -> Option<String> {
         Some(last) if WorkflowStatus::of(last).phase == RunPhase::Failed => "since their last run failed".to_owned(),
         Some(_) => "since its settings have changed".to_owned(),
     };
-    Some(format!("the targets {targets}, {why}{}", means_of(run)))
+    Some(format!("the targets {targets}, {why}{}", describe_run_settings(run)))
 }
 
 /// What a service has asked to run its targets with, which a reviewer must see where no diff shows it.
-fn means_of(run: &Value) -> String {
+fn describe_run_settings(run: &Value) -> String {
     let WorkflowRunSpec { steps, service_account_name, .. } = run.part("/spec");
     let images = steps.iter().filter_map(|step| step.image.as_ref()).map(|image| format!("; in the image {image}"));
     let secrets = steps.iter().flat_map(|step| &step.secrets).map(|secret| format!("; with Secret {}", secret.name));
@@ -44,33 +44,40 @@ pub fn is_whole_run(before: Option<&Value>, after: Option<&Value>) -> bool {
         .is_some_and(|run| run.group_kind().is_workflow_run() && run.annotation(TARGETS_ANNOTATION).is_some())
 }
 
-/// For a run that waits for its service's removal.
+/// Returns the target of a run that is only stored until something requests it, such as its service's removal.
+fn target_on_request(run: &Value) -> Option<&str> {
+    if is_on_request(run) { run.annotation(TARGETS_ANNOTATION) } else { None }
+}
+
+/// Returns the note for deleting a run that waits for its service's removal.
 pub fn on_removal(run: &Value) -> Option<String> {
-    let target = run.annotation(TARGETS_ANNOTATION).filter(|_| is_on_request(run))?;
+    let target = target_on_request(run)?;
     Some(format!("runs the target {target} first, since the service is removed"))
 }
 
-/// For the same run when it is new, which would otherwise read as about to start.
+/// Returns the note for creating such a run, which would otherwise read as about to start.
 pub fn when_it_runs(run: &Value) -> Option<String> {
-    let target = run.annotation(TARGETS_ANNOTATION).filter(|_| is_on_request(run))?;
+    let target = target_on_request(run)?;
     Some(format!("only stored: the target {target} does not run now"))
 }
 
-/// The reason of the hold on it, if it is the one that runs `clobber`.
+/// Returns the reason for holding this run, if it runs the target `clobber`.
 pub fn clobbering(run: &Value) -> Option<String> {
-    (is_on_request(run) && run.annotation(TARGETS_ANNOTATION) == Some("clobber")).then(|| {
-        let service = service_of(run);
-        format!("the target clobber of {service} deletes all that its targets have made, definitions and data too")
-    })
+    if target_on_request(run) != Some("clobber") {
+        return None;
+    }
+    let service = service_of(run);
+    Some(format!("the target clobber of {service} deletes all that its targets have made, definitions and data too"))
 }
 
-/// In the new place `upgrade` would find nothing, and in the old one nothing would be uninstalled.
-pub fn refuse_move<'a>(new: &ObjectId, mut left: impl Iterator<Item = &'a ObjectId>) -> Result<()> {
-    match is_uninstall(new) && left.any(is_uninstall) {
-        true => Err(Problem::new("what its targets have installed cannot move to another namespace or cluster")
-            .hint("undo that, or remove the service first")),
-        false => Ok(()),
+/// Refuses to move a service with script targets. In the new place `upgrade` would find nothing, and in the old one
+/// nothing would be uninstalled.
+pub fn refuse_move<'a>(new: &ObjectId, mut dropped: impl Iterator<Item = &'a ObjectId>) -> Result<()> {
+    if is_uninstall(new) && dropped.any(is_uninstall) {
+        return Err(Problem::new("what its targets have installed cannot move to another namespace or cluster")
+            .hint("undo that, or remove the service first"));
     }
+    Ok(())
 }
 
 pub fn is_uninstall(id: &ObjectId) -> bool {
@@ -102,7 +109,10 @@ pub async fn data_hold(home: &Arc<Cluster>, run: &Value) -> Result<Option<Hold>>
         .list(&query)
         .await?;
     let ids: Vec<ObjectId> = claims.iter().map(Object::id).collect();
-    Ok(held(format!("the data of {}", list(&ids, 3))).filter(|_| !ids.is_empty()))
+    if ids.is_empty() {
+        return Ok(None);
+    }
+    Ok(held(format!("the data of {}", list(&ids, 3))))
 }
 
 fn service_of(run: &Value) -> String {

@@ -17,7 +17,7 @@ pub struct Totals {
     objects: BTreeMap<Verb, usize>,
     resources: BTreeMap<Action, usize>,
     pub holds: usize,
-    /// With the stages' own objects and the pools, so that a script which tests it misses no failure.
+    /// This includes the stages' own objects and the pools, so that a script which tests it misses no failure.
     failed_services: usize,
     #[serde(skip)]
     failures: Vec<String>,
@@ -30,15 +30,21 @@ pub struct Totals {
 
 impl Totals {
     pub fn of<'a>(services: impl IntoIterator<Item = &'a ServicePlan>) -> Self {
-        let (mut totals, mut holds, mut failed) = (Self::default(), BTreeSet::new(), Vec::new());
+        let mut totals = Self::default();
+        let mut holds = BTreeSet::new();
+        let mut failed = Vec::new();
         for service in services {
             holds.extend(service.holds.iter().map(|hold| (&hold.id, &hold.reason)));
             if service.has_errors() {
                 failed.push(ServiceId::new(&service.stage, &service.service));
                 continue;
             }
-            service.visible().for_each(|(verb, _)| *totals.objects.entry(verb).or_default() += 1);
-            service.resources.iter().for_each(|change| *totals.resources.entry(change.action).or_default() += 1);
+            for (verb, _) in service.visible() {
+                *totals.objects.entry(verb).or_default() += 1;
+            }
+            for change in &service.resources {
+                *totals.resources.entry(change.action).or_default() += 1;
+            }
             let is_new = service.live_version != service.version && !service.version.is_empty();
             totals.versions += usize::from(is_new && service.visible().next().is_none());
             totals.has_changes |= service.has_changes();
@@ -52,27 +58,36 @@ pub fn count_failures<'a>(failed: impl IntoIterator<Item = &'a ServiceId>) -> Ve
     let (pools, staged): (Vec<_>, Vec<_>) = failed.into_iter().partition(|id| id.stage.is_empty());
     let stages = staged.iter().filter(|id| id.is_stage()).count();
     let services = staged.len() - stages;
-    let parts = [
-        (services > 0).then(|| format!("{} failed", count(services, "service"))),
-        (stages > 0).then(|| format!("the objects of {} failed", count(stages, "stage"))),
-        (!pools.is_empty()).then(|| "the pools failed".to_owned()),
-    ];
-    parts.into_iter().flatten().collect()
+    let mut parts = Vec::new();
+    if services > 0 {
+        parts.push(format!("{} failed", count(services, "service")));
+    }
+    if stages > 0 {
+        parts.push(format!("the objects of {} failed", count(stages, "stage")));
+    }
+    if !pools.is_empty() {
+        parts.push("the pools failed".to_owned());
+    }
+    parts
 }
 
-/// `2 to update, 1 hold`, or nothing.
+/// Writes a summary such as `2 to update, 1 hold`. It writes nothing for a plan without changes.
 impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut parts: Vec<String> = self.objects.iter().map(|(verb, number)| format!("{number} to {verb}")).collect();
-        parts.extend(
-            self.resources.iter().map(|(action, number)| format!("{} to {action}", count(*number, "resource"))),
-        );
-        parts.extend(
-            (self.versions > 0).then(|| format!("{} with the same objects", count(self.versions, "new version"))),
-        );
-        parts.extend((self.holds > 0).then(|| count(self.holds, "hold")));
+        for (action, number) in &self.resources {
+            parts.push(format!("{} to {action}", count(*number, "resource")));
+        }
+        if self.versions > 0 {
+            parts.push(format!("{} with the same objects", count(self.versions, "new version")));
+        }
+        if self.holds > 0 {
+            parts.push(count(self.holds, "hold"));
+        }
         parts.extend(self.failures.iter().cloned());
-        parts.extend((parts.is_empty() && self.has_changes).then(|| "only records change".to_owned()));
+        if parts.is_empty() && self.has_changes {
+            parts.push("only records change".to_owned());
+        }
         f.write_str(&parts.join(", "))
     }
 }

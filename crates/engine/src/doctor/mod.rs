@@ -66,7 +66,8 @@ pub async fn examine(
     if !needed.is_empty() {
         checks.push(Check::new("permissions for the controllers", permissions::check(&home, needed).await));
     }
-    let (read, usual) = (project.clone(), workflows.executor);
+    let read = project.clone();
+    let usual = workflows.executor;
     let with_tekton = blocking(move || clusters_with_tekton(&read, usual)).await.unwrap_or_default();
     for (name, objects) in objects_by_cluster(renderer, &project).await {
         let cluster = connect(&home, &name, workflows.allow_exec_plugins).await;
@@ -97,7 +98,9 @@ fn describe(cluster: &Result<Arc<Cluster>>) -> Result<String> {
 /// Those of the stages that have a workflow for it. This blocks.
 fn clusters_with_tekton(project: &Project, usual: ExecutorKind) -> BTreeSet<ClusterRef> {
     let is_for_tekton = |placement: &&Arc<Placement>| {
-        let (snapshot, id, commit) = (&project.snapshot, &placement.id, placement.version.commit.as_deref());
+        let snapshot = &project.snapshot;
+        let id = &placement.id;
+        let commit = placement.version.commit.as_deref();
         let read = |task: String| Workflow::read(&Workflow::file(snapshot, id, commit, &task).ok()??).ok();
         let mut workflows = Workflow::names(snapshot, id, commit).into_iter().filter_map(read);
         workflows.any(|workflow| workflow.spec.executor.unwrap_or(usual) == ExecutorKind::Tekton)

@@ -110,7 +110,8 @@ pub fn for_controllers(project: &Project, terraform: &Settings) -> BTreeSet<Perm
 }
 
 pub fn for_objects(cluster: &Cluster, objects: &BTreeSet<ObjectId>) -> BTreeSet<Permission> {
-    let (discovery, mut needed) = (cluster.discovery(), BTreeSet::new());
+    let discovery = cluster.discovery();
+    let mut needed = BTreeSet::new();
     for id in objects {
         if let Lookup::Served(resource) = discovery.find("", &id.kind) {
             needed.extend(on(resource, &id.namespace, &["get", "list", "watch", "create", "patch", "delete"]));

@@ -21,7 +21,8 @@ pub async fn validate(renderer: &Renderer, project: Arc<Project>, scope: &Scope)
     let mut problems = project.warnings.clone();
     problems.extend(pinned.iter().flat_map(|(_, rendered)| problems_of(rendered)));
 
-    let (whole, narrowed) = (project.clone(), scope.clone());
+    let whole = project.clone();
+    let narrowed = scope.clone();
     let (at_head, unread) = blocking(move || {
         let at_head = heads(&whole, &whole.services, &Scope::default());
         let mut unread = config::unread_files(&whole, &at_head);
@@ -47,7 +48,8 @@ pub async fn validate_head(
     project: Arc<Project>,
     scope: &Scope,
 ) -> Result<(Vec<Problem>, Vec<Render>)> {
-    let (whole, narrowed) = (project.clone(), scope.clone());
+    let whole = project.clone();
+    let narrowed = scope.clone();
     let (at_head, mut problems) = blocking(move || {
         let at_head = heads(&whole, &whole.services, &narrowed);
         let mut problems = objective_problems(&whole, &at_head, &narrowed);
@@ -135,7 +137,9 @@ fn idle_patches(renders: &[Render]) -> Vec<Problem> {
     let mut has_matched: BTreeMap<&Location, bool> = BTreeMap::new();
     for (_, rendered) in renders {
         let Ok(rendered) = rendered else { return Vec::new() };
-        rendered.shared_patches.iter().for_each(|(place, matches)| *has_matched.entry(place).or_default() |= matches);
+        for (place, matches) in &rendered.shared_patches {
+            *has_matched.entry(place).or_default() |= matches;
+        }
     }
     let warning = Problem::warning("this patch matches no object of any service").hint("check its kind and name");
     has_matched
@@ -152,7 +156,9 @@ fn problems_of(rendered: &Result<Rendered, Vec<Problem>>) -> impl Iterator<Item 
 /// The head of a service, in each stage that pins something else, or in one stage if it is in none.
 fn worth_rendering(project: &Project, at_head: Vec<Placement>, scope: &Scope) -> Vec<Arc<Placement>> {
     let mut unplaced: BTreeSet<&String> = project.services.iter().collect();
-    project.placements.keys().for_each(|id| _ = unplaced.remove(&id.service));
+    for id in project.placements.keys() {
+        unplaced.remove(&id.service);
+    }
     let is_worth_it = |head: &Placement| match project.placements.get(&head.id) {
         Some(pinned) => pinned.digest() != head.digest() || head.digest().is_none(),
         None => unplaced.remove(&head.id.service),
@@ -179,7 +185,8 @@ pub fn conflicts(project: &Project, pinned: &[Render], at_head: &[Render]) -> Ve
         None => !service.is_stage() && !project.services.contains(&service.service),
     };
     let mut first: BTreeMap<(ClusterRef, ObjectId), (&ServiceId, &Declared)> = BTreeMap::new();
-    let (mut problems, mut clashes) = (Vec::new(), HashSet::new());
+    let mut problems = Vec::new();
+    let mut clashes = HashSet::new();
     for (placement, rendered) in pinned {
         let (Ok(rendered), Some(cluster), me) = (rendered, project.cluster_of(placement), &placement.id) else {
             continue;

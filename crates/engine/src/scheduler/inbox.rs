@@ -73,7 +73,7 @@ impl Scheduler {
         let mut changed = Vec::new();
         let mut added = Vec::new();
         for (id, unit) in &mut self.units {
-            let placement = project.placements.get(&id.service).filter(|_| id.departed.is_none()).cloned();
+            let placement = if id.departed.is_none() { project.placements.get(&id.service).cloned() } else { None };
             let cluster = cluster_for(&project, id, unit, placement.as_deref());
             let is_same_placement = match (&placement, &unit.placement) {
                 (Some(now), Some(before)) => {

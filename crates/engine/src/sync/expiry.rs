@@ -12,7 +12,8 @@ use towpath_kube::{Cluster, Lookup, Record, Records, Resource};
 use towpath_plan::ClusterCache;
 
 pub async fn let_finished_jobs_expire(home: &Cluster, live: &ClusterCache, record: &mut Record) -> Result<()> {
-    let (discovery, mut finished) = (live.cluster.discovery(), Vec::new());
+    let discovery = live.cluster.discovery();
+    let mut finished = Vec::new();
     for entry in record.status.inventory.iter_mut().filter(|entry| !entry.spent && !entry.uid.is_empty()) {
         let Some(seconds) = entry.time_to_live else { continue };
         let id = entry.id();

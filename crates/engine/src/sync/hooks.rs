@@ -17,7 +17,10 @@ const RUN: &str = "towpath.dev/run";
 impl Syncer<'_> {
     pub(super) async fn run_hooks(&mut self, phase: Phase) -> Flow {
         let input = self.input;
-        let Some((wanted, rendered)) = input.wanted.filter(|_| !input.is_repair()) else { return Ok(()) };
+        let Some((wanted, rendered)) = input.wanted else { return Ok(()) };
+        if input.is_repair() {
+            return Ok(());
+        }
         let run = format!("{phase}/{}", wanted.inputs);
         for action in input.due_actions(phase) {
             self.stop_if_suspended().await?;
@@ -70,7 +73,9 @@ impl Syncer<'_> {
             }
         };
         self.live.note(&resource, &running).await;
-        self.inventory.entry(id.clone()).and_modify(|entry| entry.uid = running.uid().to_owned());
+        if let Some(entry) = self.inventory.get_mut(&id) {
+            entry.uid = running.uid().to_owned();
+        }
 
         let health = match id.kind.pair() {
             ("", "Pod") if running.text("/status/phase") == "Running" => {
@@ -131,7 +136,8 @@ impl Syncer<'_> {
         Ok(started)
     }
 
-    /// Returns whether it is still being deleted. What holds data is applied again in place, never deleted.
+    /// Deletes a hook's object, and returns whether it is still terminating. An object that holds data is never
+    /// deleted, and is applied again in place.
     async fn discard(&self, resource: &Resource, id: &ObjectId, live: &Value) -> Result<bool, Problem> {
         if holds::data_at_stake(id, live).is_some() || (holds::is_marked_to_stay(live) && !id.kind.is_workload()) {
             return Ok(false);
@@ -156,7 +162,8 @@ impl Syncer<'_> {
     }
 
     async fn clean_up(&self, action: &Action, run: &str) -> Result<(), Problem> {
-        let (id, time_to_live) = (action.object.value.id(), action.object.value.at(TIME_TO_LIVE));
+        let id = action.object.value.id();
+        let time_to_live = action.object.value.at(TIME_TO_LIVE);
         if !action.delete_on_success && time_to_live.is_null() {
             return Ok(());
         }

@@ -12,7 +12,7 @@ use towpath_start::workflow::{COMMAND_LABEL, LOG_PREFIX, SERVICE_LABEL, WAITING}
 const LINES_READ: usize = 20;
 const MAX_BYTES: usize = 64 << 10;
 const LINES_SHOWN: usize = 8;
-const LONGEST_LINE: usize = 140;
+const MAX_LINE_LENGTH: usize = 140;
 
 fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
     let is_started_by_us = pod.label(SERVICE_LABEL).or(pod.label(COMMAND_LABEL)).is_some();
@@ -51,7 +51,8 @@ pub async fn last_words(cluster: &Cluster, pod: &Value) -> Option<String> {
         // The limit may have cut a secret in two.
         log.truncate(log.rfind('\n').unwrap_or(0));
     }
-    let (mut redactor, mut secrets) = (Redactor::default(), Vec::new());
+    let mut redactor = Redactor::default();
+    let mut secrets = Vec::new();
     for name in secret_names(&pod["spec"]) {
         let id = Resource::secrets().id(pod.namespace(), name);
         secrets.extend(cluster.get(&Resource::secrets(), &id).await.ok()?);
@@ -65,7 +66,7 @@ pub async fn last_words(cluster: &Cluster, pod: &Value) -> Option<String> {
     let log = secrets.iter().fold(redactor.excerpt(&log), |log, secret| redactor.text_about(secret, &log));
     let is_progress = |line: &str| line.strip_prefix(LOG_PREFIX).is_some_and(|said| said.starts_with(WAITING));
     let lines: Vec<&str> = log.lines().map(str::trim).filter(|line| !line.is_empty() && !is_progress(line)).collect();
-    let printable = |line: &&str| line.chars().filter(|letter| !letter.is_control()).take(LONGEST_LINE).collect();
+    let printable = |line: &&str| line.chars().filter(|letter| !letter.is_control()).take(MAX_LINE_LENGTH).collect();
     let shown: Vec<String> = lines[lines.len().saturating_sub(LINES_SHOWN)..].iter().map(printable).collect();
     (!shown.is_empty()).then(|| shown.join(" | "))
 }

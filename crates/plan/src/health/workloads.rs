@@ -105,7 +105,8 @@ pub fn pod_trouble(pod: &Value) -> Option<String> {
     };
     pod.items("/status/initContainerStatuses").iter().chain(pod.items("/status/containerStatuses")).find_map(
         |container| {
-            let (name, reason) = (container.text("/name"), container.text("/state/waiting/reason"));
+            let name = container.text("/name");
+            let reason = container.text("/state/waiting/reason");
             match reason {
                 _ if is_pull_failure(reason) => {
                     Some(format!("container {name} cannot pull the image {} ({reason})", container.text("/image")))

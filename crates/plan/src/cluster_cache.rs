@@ -22,7 +22,7 @@ use towpath_kube::{Cluster, Lookup, Query, Resource, WatchEvent};
 #[derive(Clone, Debug, PartialEq)]
 pub struct ObjectSummary {
     pub owner: ServiceId,
-    /// Of the fields that Towpath owns.
+    /// The hash of the fields that Towpath owns.
     pub hash: String,
     pub health: Health,
 }
@@ -35,7 +35,7 @@ pub enum CacheEvent {
 
 type Observer = Box<dyn Fn(CacheEvent) + Send + Sync>;
 
-/// What turns an object into facts.
+/// Turns a live object into its `ObjectSummary`.
 #[derive(Clone)]
 pub struct Summarizer {
     pub project: String,
@@ -47,11 +47,11 @@ pub struct ClusterCache {
     pub cluster: Arc<Cluster>,
     pub summarizer: Summarizer,
     observer: Arc<OnceLock<Observer>>,
-    /// Until it is, each kind is only listed once. A watch then catches up from its list.
+    /// While this is false, each kind is only listed once. A watch then catches up from that list.
     is_watching: watch::Sender<bool>,
     /// The label selector of its lists and watches.
     selector: String,
-    /// By kind and namespace, which is empty unless the kind may not be listed across the cluster.
+    /// The cached objects by kind and namespace. The namespace is empty unless listing across the cluster is forbidden.
     kinds: Mutex<HashMap<(Resource, String), Arc<Kind>>>,
     pub(super) free_names: FreeNames,
 }
@@ -67,12 +67,12 @@ struct Watch {
     _task: Option<AbortOnDropHandle<()>>,
 }
 
-/// Namespace and name.
+/// An object's namespace and name.
 type Key = (String, String);
 
 #[derive(Default)]
 struct Table {
-    /// Each with its resource version.
+    /// Each object's summary and resource version.
     objects: HashMap<Key, (ObjectSummary, u64)>,
     /// The objects from before the list that is under way.
     previous: Option<HashMap<Key, (ObjectSummary, u64)>>,
@@ -106,7 +106,7 @@ impl Summarizer {
 }
 
 impl Table {
-    fn take_in(&mut self, seen: WatchEvent, summarizer: &Summarizer, notify: &dyn Fn(CacheEvent)) {
+    fn handle_event(&mut self, seen: WatchEvent, summarizer: &Summarizer, notify: &dyn Fn(CacheEvent)) {
         let (object, facts) = match seen {
             WatchEvent::Present(object) => {
                 let facts = summarizer.facts(&object);
@@ -123,8 +123,11 @@ impl Table {
                 let previous = self.previous.take().unwrap_or_default();
                 let differs = |key, facts: &ObjectSummary| self.objects.get(key).is_none_or(|(now, _)| now != facts);
                 let changed = previous.iter().filter(|(key, (facts, _))| differs(*key, facts));
-                changed.for_each(|(_, (facts, _))| notify(CacheEvent::Changed(facts.owner.clone())));
-                (self.is_current, self.seen_up_to) = (true, version.parse().unwrap_or(0));
+                for (_, (summary, _)) in changed {
+                    notify(CacheEvent::Changed(summary.owner.clone()));
+                }
+                self.is_current = true;
+                self.seen_up_to = version.parse().unwrap_or(0);
                 return;
             }
             WatchEvent::Interrupted => {
@@ -144,7 +147,9 @@ impl Table {
         };
         let before = before.map(|(facts, _)| facts);
         if before != facts && self.previous.is_none() {
-            before.into_iter().chain(facts).for_each(|facts| notify(CacheEvent::Changed(facts.owner)));
+            for summary in [before, facts].into_iter().flatten() {
+                notify(CacheEvent::Changed(summary.owner));
+            }
         }
     }
 }
@@ -152,7 +157,8 @@ impl Table {
 impl ClusterCache {
     pub fn new(cluster: Arc<Cluster>, summarizer: Summarizer) -> Self {
         let selector = format!("{PROJECT_LABEL}={}", summarizer.project);
-        let (observer, is_watching) = (Arc::default(), watch::Sender::new(false));
+        let observer = Arc::default();
+        let is_watching = watch::Sender::new(false);
         Self {
             cluster,
             summarizer,
@@ -173,7 +179,7 @@ impl ClusterCache {
         self.is_watching.send_replace(true);
     }
 
-    /// What lacks one of the values for this label then counts as absent, until it is asked for by name.
+    /// Limits the cache to objects with one of these label values. Others count as absent until they are read by name.
     pub fn narrowed(self, label: &str, values: &[&str]) -> Self {
         Self { selector: format!("{},{label} in ({})", self.selector, values.join(",")), ..self }
     }
@@ -185,20 +191,24 @@ impl ClusterCache {
         }
     }
 
-    /// Also tells whether listing it is forbidden.
+    /// Returns a kind's table, listing the kind on first use, and whether listing it is forbidden.
     async fn table_within(&self, resource: &Resource, namespace: &str) -> (Arc<Mutex<Table>>, bool) {
         let kind = lock(&self.kinds).entry((resource.clone(), namespace.to_owned())).or_default().clone();
         let start = || async {
             let query = Query::within(namespace).labelled(&self.selector);
-            let (table, summarizer, observer) = (kind.table.clone(), self.summarizer.clone(), self.observer.clone());
-            let mut take_in = move |seen| lock(&table).take_in(seen, &summarizer, &|notice| report(&observer, notice));
-            let listed = self.cluster.list_seen(resource, &query, &mut take_in).await;
+            let table = kind.table.clone();
+            let summarizer = self.summarizer.clone();
+            let observer = self.observer.clone();
+            let mut handle_event =
+                move |seen| lock(&table).handle_event(seen, &summarizer, &|notice| report(&observer, notice));
+            let listed = self.cluster.list_seen(resource, &query, &mut handle_event).await;
             let is_forbidden = listed.as_ref().is_err_and(|error| error.is(403));
-            let (cluster, resource) = (self.cluster.clone(), resource.clone());
+            let cluster = self.cluster.clone();
+            let resource = resource.clone();
             let mut is_watching = self.is_watching.subscribe();
             let follow = async move {
                 if is_watching.wait_for(|is_watching| *is_watching).await.is_ok() {
-                    cluster.follow(&resource, &query, listed.ok(), take_in).await;
+                    cluster.follow(&resource, &query, listed.ok(), handle_event).await;
                 }
             };
             Watch { is_forbidden, _task: (!is_forbidden).then(|| AbortOnDropHandle::new(tokio::spawn(follow))) }
@@ -206,7 +216,7 @@ impl ClusterCache {
         (kind.table.clone(), kind.watch.get_or_init(start).await.is_forbidden)
     }
 
-    /// Starts on all their kinds at once, where the first to need each would list one after another.
+    /// Lists all the entries' kinds at once. Otherwise they would be listed one after another as each is first needed.
     pub fn list_ahead<'a>(self: &Arc<Self>, entries: impl Iterator<Item = &'a InventoryEntry>) -> JoinSet<()> {
         let objects = entries.filter(|entry| entry.role.is_object());
         let kinds: BTreeSet<_> = objects.map(|entry| (&entry.api_version, &entry.kind)).collect();
@@ -214,7 +224,8 @@ impl ClusterCache {
         let served =
             kinds.into_iter().filter_map(|(version, kind)| discovery.exactly(version, &GroupKind::new(version, kind)));
         let list = |resource: &Resource| {
-            let (live, resource) = (self.clone(), resource.clone());
+            let live = self.clone();
+            let resource = resource.clone();
             async move { _ = live.table_within(&resource, "").await }
         };
         served.map(list).collect()
@@ -253,12 +264,16 @@ impl ClusterCache {
     /// Takes note of an object as the server just returned it, and makes sure that its kind is watched.
     pub async fn note(&self, resource: &Resource, object: &Value) {
         let table = self.table(resource, object.text("/metadata/namespace")).await;
-        let ((key, version), facts) = (key_and_version(object), self.summarizer.facts(object));
+        let (key, version) = key_and_version(object);
+        let facts = self.summarizer.facts(object);
         let mut table = lock(&table);
         let is_news = version > table.seen_up_to && table.objects.get(&key).is_none_or(|(_, known)| *known < version);
-        if let Some(facts) = facts.filter(|_| is_news && table.is_current) {
+        if is_news
+            && table.is_current
+            && let Some(facts) = facts
+        {
             let owner = facts.owner.clone();
-            // The watch will find nothing new in it, so this is the only chance to tell the one that has lost it.
+            // The watch will find nothing new in this object, so this is the only chance to tell its previous owner.
             let giver = table
                 .objects
                 .insert(key, (facts, version))
@@ -287,7 +302,8 @@ impl ClusterCache {
     pub async fn health(&self, inventory: Vec<&InventoryEntry>, find_cause: bool) -> Result<Health> {
         let discovery = self.cluster.discovery();
         let mut worst: Option<(Health, ObjectId)> = None;
-        let (mut needs_polling, mut outputs_revision) = (false, None);
+        let mut needs_polling = false;
+        let mut outputs_revision = None;
         let mut lookups = if find_cause { 5 } else { 0 };
         for entry in inventory {
             let id = entry.id();
