@@ -15,7 +15,7 @@ use towpath_core::wording::list;
 use towpath_crds::Hold;
 use towpath_kube::{Cluster, Confirmation, ProjectState, Record, Records, Scope, Suspension};
 
-/// Only a warning depends on it, and a cluster that is gone may never answer.
+/// The probe of a cluster is short, since only a warning depends on it and a cluster that is gone may never answer.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The named project or else the only one, with its records.

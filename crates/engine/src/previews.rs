@@ -13,7 +13,7 @@ use towpath_core::object::{Object, PROJECT_LABEL, STAGE_LABEL};
 use towpath_core::problem::{Problem, Result};
 use towpath_kube::{ProjectState, Record, Records, Resource, hash_key};
 
-/// Of one attempt, so that a finalizer that nothing clears gets reported.
+/// One attempt to remove a preview ends after this time, so that a finalizer that nothing clears gets reported.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(300);
 
 async fn records_of(context: &Context, project: &Project) -> Result<Vec<Record>> {

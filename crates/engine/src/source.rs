@@ -26,7 +26,7 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Default)]
 pub struct Latest {
-    /// The last one that loaded, which stays in force while the repository is broken or away.
+    /// The last project that loaded. It stays in force while the repository is broken or unreachable.
     pub project: Option<Arc<Project>>,
     pub problems: Vec<Problem>,
 }
@@ -35,7 +35,7 @@ pub struct Latest {
 #[derive(Clone)]
 pub struct Source {
     pub origin: Origin,
-    /// As the operator gave it. Otherwise the repository tells.
+    /// The project's name, if the operator gave one. Otherwise the name comes from the repository.
     pub name: Option<String>,
     pub latest: watch::Receiver<Latest>,
     publisher: watch::Sender<Latest>,
@@ -65,7 +65,7 @@ impl Source {
         self.latest.borrow().project.clone()
     }
 
-    /// The newest that loads.
+    /// Returns the newest state of the project that loaded.
     pub fn newest_project(&self) -> Result<Arc<Project>, Problem> {
         let unread = || Problem::new("the repository is not read yet").hint("if this lasts, see the server's log");
         self.project().ok_or_else(|| unread().transient())
@@ -97,7 +97,7 @@ impl Source {
         Ok(())
     }
 
-    /// Has it read soon. Any number of hints during one read cause one more.
+    /// Asks for the repository to be read soon. Any number of hints during one read cause one more read.
     pub fn hint(&self) {
         self.hints.notify_one();
     }
@@ -127,7 +127,7 @@ fn misnamed(project: &Project, expected: Option<&str>) -> Option<Problem> {
     Some(problem.hint(format!("set `name: {name}` in project.yaml")))
 }
 
-/// `None` if the repository is known to be as it was.
+/// Loads the project again. Returns `None` if the repository is known to be unchanged.
 fn reload(origin: &Origin, known: Option<&Project>, loader: &mut Reloader) -> Result<Option<Project>, Vec<Problem>> {
     let Some(known) = known else { return loader.load(origin.snapshot()?).map(Some) };
     match origin.snapshot_after(&known.snapshot)?.map(|snapshot| loader.load(snapshot)).transpose()? {
@@ -168,16 +168,17 @@ async fn follow(
             {
                 tracing::warn!("{problem}");
             }
-            let snapshot = read
-                .as_ref()
-                .ok()
-                .and_then(Option::as_ref)
-                .filter(|_| origin.folder().is_some())
-                .map(|project| &project.snapshot);
-            (snapshot.map(|snapshot| (snapshot.places(), snapshot.is_being_rewritten())), read)
+            let on_disk = match &read {
+                Ok(Some(project)) if origin.folder().is_some() => {
+                    Some((project.snapshot.places(), project.snapshot.is_being_rewritten()))
+                }
+                _ => None,
+            };
+            (on_disk, read)
         });
         let (on_disk, read) = read.await.unwrap_or_else(|problem| (None, Err(problem.into())));
-        if let Some((folder, (places, is_being_rewritten))) = folder.as_mut().zip(on_disk)
+        if let Some(folder) = &mut folder
+            && let Some((places, is_being_rewritten)) = on_disk
             && !folder.was_still(places, is_being_rewritten).await
         {
             if folder.disturbed > MAX_DISTURBED_READS {
@@ -226,7 +227,7 @@ struct FolderWatch {
     watcher: Option<(Vec<PathBuf>, RecommendedWatcher)>,
     /// Set when a watched folder, or one on the way to it, was made, moved or removed.
     needs_renewal: Arc<AtomicBool>,
-    /// Reads in a row that a change overlapped.
+    /// The number of consecutive reads during which the folder changed.
     disturbed: u32,
 }
 
@@ -237,7 +238,7 @@ impl FolderWatch {
         }
     }
 
-    /// False if there was a change to wait out.
+    /// Waits until the folder stops changing. Returns false if there was a change to wait out.
     async fn await_quiet(&self) -> bool {
         let started = Instant::now();
         let mut was_quiet = true;

@@ -21,7 +21,7 @@ pub const MAX_OBJECTS: usize = 300;
 const READS_AT_ONCE: usize = 16;
 const MAX_CHILDREN: usize = 100;
 const MAX_EVENTS: usize = 5;
-/// Owner references can form a circle.
+/// The tree's depth is limited because owner references can form a cycle.
 const MAX_DEPTH: usize = 4;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -167,9 +167,10 @@ async fn look_up(cluster: &Cluster, entry: &InventoryEntry, rules: &[HealthRule]
 }
 
 fn absent(entry: &InventoryEntry) -> LiveObject {
-    let (health, message) = match entry.spent || entry.role == Role::Hook {
-        true => (HealthState::Unknown, "it is not there, as is usual once it has run"),
-        false => (HealthState::Missing, "it does not exist"),
+    let (health, message) = if entry.spent || entry.role == Role::Hook {
+        (HealthState::Unknown, "it is not there, as is usual once it has run")
+    } else {
+        (HealthState::Missing, "it does not exist")
     };
     let kind = entry.kind.clone();
     let namespace = entry.namespace.clone();
@@ -177,7 +178,7 @@ fn absent(entry: &InventoryEntry) -> LiveObject {
     LiveObject { kind, namespace, name, health, message: message.to_owned(), ..LiveObject::default() }
 }
 
-/// The least well first. The problems say which Pods or events could not be listed.
+/// Returns the objects with the least healthy first. The problems say which Pods or events could not be listed.
 pub async fn read(
     cluster: &Cluster,
     inventory: &[InventoryEntry],

@@ -11,12 +11,14 @@ fn is_autoscaler(kind: &GroupKind) -> bool {
     kind.pair() == ("autoscaling", "HorizontalPodAutoscaler")
 }
 
-/// What a HorizontalPodAutoscaler scales.
+/// Returns the object that a HorizontalPodAutoscaler scales, or `None` for any other kind of object.
 pub fn scale_target(object: &Value) -> Option<ObjectId> {
     let target = object.at("/spec/scaleTargetRef");
-    let api_version = Some(target.api_version()).filter(|version| !version.is_empty()).unwrap_or("apps/v1");
-    (target.is_object() && is_autoscaler(&object.group_kind()))
-        .then(|| ObjectId::new(api_version, target.text("/kind"), object.namespace(), target.text("/name")))
+    if !target.is_object() || !is_autoscaler(&object.group_kind()) {
+        return None;
+    }
+    let api_version = if target.api_version().is_empty() { "apps/v1" } else { target.api_version() };
+    Some(ObjectId::new(api_version, target.text("/kind"), object.namespace(), target.text("/name")))
 }
 
 impl Planner<'_> {

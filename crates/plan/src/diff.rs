@@ -12,7 +12,7 @@ use towpath_core::redact::{MASK, Redactor, masked_fields};
 use towpath_core::yaml;
 use towpath_crds::TARGETS_ANNOTATION;
 
-/// Without what the server, or Towpath, keeps for its own use.
+/// Returns the object without the fields that the server or Towpath keeps for its own use.
 pub fn essence(mut object: Value) -> Value {
     for field in ["managedFields", "resourceVersion", "uid", "generation", "creationTimestamp"] {
         object.remove(&format!("/metadata/{field}"));
@@ -26,7 +26,7 @@ pub fn essence(mut object: Value) -> Value {
     ];
     for (section, keys) in bookkeeping {
         let section = format!("/metadata/{section}");
-        for key in keys.iter() {
+        for key in keys {
             object.remove(&format!("{section}/{}", escape_segment(key)));
         }
         if object.entries(&section).next().is_none() {
@@ -44,7 +44,8 @@ pub fn essence(mut object: Value) -> Value {
 /// A unified diff with no header. `None` stands for no object.
 pub fn between(before: Option<Value>, after: Option<Value>, redactor: &Redactor) -> String {
     let [mut before, mut after] = [before, after].map(|object| object.map(essence).unwrap_or_default());
-    [&mut before, &mut after].into_iter().for_each(outgoing::fold_string_data);
+    outgoing::fold_string_data(&mut before);
+    outgoing::fold_string_data(&mut after);
     if before.group_kind().is_secret() || after.group_kind().is_secret() {
         mask_secret(&mut before, &mut after);
     }
@@ -116,9 +117,15 @@ fn mask_strings(value: &mut Value, other: &Value, label: &str, redactor: &Redact
             *text = if hides_a_change { masked + label } else { masked };
         }
         Value::Array(items) => {
-            items.iter_mut().enumerate().for_each(|(index, item)| mask_strings(item, &other[index], label, redactor))
+            for (index, item) in items.iter_mut().enumerate() {
+                mask_strings(item, &other[index], label, redactor);
+            }
         }
-        Value::Object(map) => map.iter_mut().for_each(|(key, item)| mask_strings(item, &other[key], label, redactor)),
+        Value::Object(map) => {
+            for (key, item) in map {
+                mask_strings(item, &other[key], label, redactor);
+            }
+        }
         _ => {}
     }
 }
@@ -144,7 +151,7 @@ mod tests {
     #[test]
     fn a_changed_secret_outside_a_secret_still_shows_as_a_change() {
         let mut redactor = Redactor::default();
-        for value in ["hunter22", "hunter33"].iter() {
+        for value in ["hunter22", "hunter33"] {
             redactor.learn(value);
         }
         let diff = between(Some(json!({"url": "db://hunter22"})), Some(json!({"url": "db://hunter33"})), &redactor);

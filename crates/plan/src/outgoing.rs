@@ -10,7 +10,7 @@ use towpath_render::Declared;
 
 pub const TIME_TO_LIVE: &str = "/spec/ttlSecondsAfterFinished";
 
-/// With its owner's labels, and without what a controller is going to fill in.
+/// Returns the object as it is applied: with its owner's labels, and without what a controller is going to fill in.
 pub fn labelled(declared: &Value, project: &str, owner: &ServiceId) -> Value {
     let mut object = declared.clone();
     for (key, value) in [(PROJECT_LABEL, project), (STAGE_LABEL, &owner.stage), (SERVICE_LABEL, &owner.service)] {
@@ -50,7 +50,7 @@ pub fn fold_string_data(object: &mut Value) {
     }
 }
 
-/// The same for every render of the same inputs, whatever a chart generates.
+/// Returns a hash that is the same for every render of the same inputs, whatever values a chart generates.
 pub fn sent_hash(declared: &Declared, inputs: &str, summarizer: &Summarizer) -> String {
     if declared.generated.is_empty() {
         return summarizer.key.seal_json(&declared.value);

@@ -19,14 +19,14 @@ const CLUSTER_WIDE: &str = "";
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Permission {
     verb: &'static str,
-    /// As a Role names it: `pods`, or `pods/log`.
+    /// The resource as a Role names it, such as `pods` or `pods/log`.
     resource: String,
     group: String,
     namespace: String,
 }
 
 impl Permission {
-    /// As `deployments.apps in shop`.
+    /// Describes what the permission is for, as in `deployments.apps in shop`.
     fn subject(&self) -> String {
         let kind = format!("{}.{}", self.resource, self.group);
         match self.namespace.as_str() {
@@ -145,9 +145,9 @@ pub async fn check(cluster: &Cluster, needed: BTreeSet<Permission>) -> Result<St
         missing.entry(permission.subject()).or_default().push(permission.verb);
     }
     let missing: Vec<String> = missing.iter().map(|(what, verbs)| format!("{} on {what}", verbs.join("/"))).collect();
-    match missing.is_empty() {
-        true => Ok(format!("all {} granted", needed.len())),
-        false => Err(Problem::new(format!("missing {}", list(&missing, 40)))
-            .hint("grant these with a Role or ClusterRole bound to this user")),
+    if missing.is_empty() {
+        return Ok(format!("all {} granted", needed.len()));
     }
+    Err(Problem::new(format!("missing {}", list(&missing, 40)))
+        .hint("grant these with a Role or ClusterRole bound to this user"))
 }

@@ -17,7 +17,7 @@ const RENDERS_AT_ONCE: usize = 64;
 
 pub type Render = (Arc<Placement>, Result<Rendered, Vec<Problem>>);
 
-/// In the shipyard's order, each stage's own objects first.
+/// Renders the services in the shipyard's order, with each stage's own objects first.
 pub async fn render(renderer: &Renderer, project: &Project, scope: &Scope) -> Vec<Render> {
     let mut placements: Vec<_> =
         project.placements.values().filter(|placement| scope.covers(&placement.id)).cloned().collect();
@@ -36,7 +36,10 @@ async fn render_each(renderer: &Renderer, placements: Vec<Arc<Placement>>, envir
     let mut renders: Vec<Render> = stream::iter(renders.collect::<Vec<_>>()).buffered(RENDERS_AT_ONCE).collect().await;
     let mut scopes = Scopes::new(None);
     scopes.learn(renders.iter().flat_map(|(_, rendered)| rendered).flat_map(|rendered| &rendered.objects));
-    for (placement, rendered) in renders.iter_mut().filter(|_| scopes.has_learnt()) {
+    if !scopes.has_learnt() {
+        return renders;
+    }
+    for (placement, rendered) in &mut renders {
         if let (Ok(inputs), Ok(rendered)) = (&placement.inputs, rendered) {
             rendered.rescope(&scopes, &inputs.namespace);
         }

@@ -79,7 +79,9 @@ pub async fn validate_edits(
     let (mut at_head, mut problems) = blocking(move || {
         let mut services = whole.services_with(&paths);
         // Every service reads the shared objectives, so any one shows what is wrong with them.
-        services.extend(whole.services.first().filter(|_| paths.iter().any(|path| path.contains("/sl"))).cloned());
+        if paths.iter().any(|path| path.contains("/sl")) {
+            services.extend(whole.services.first().cloned());
+        }
         let at_head = heads(&whole, &services, &Scope::default());
         let mut problems = config::unread_files(&whole, &at_head);
         problems.extend(objective_problems(&whole, &at_head, &Scope::default()));
@@ -198,11 +200,10 @@ pub fn conflicts(project: &Project, pinned: &[Render], at_head: &[Render]) -> Ve
             // Two services clash alike in every stage that has both, and once is enough.
             let clash = || (&other.service, &me.service, id.kind.clone(), id.name.clone());
             if other != me && !is_a_move() && problems.len() < MAX_CONFLICTS && clashes.insert(clash()) {
-                let hint = match other.stage == me.stage {
-                    true => "keep it in one of them",
-                    false => {
-                        "the stages share a cluster: leave its namespace out, name it per stage, or keep it in one stage"
-                    }
+                let hint = if other.stage == me.stage {
+                    "keep it in one of them"
+                } else {
+                    "the stages share a cluster: leave its namespace out, name it per stage, or keep it in one stage"
                 };
                 let problem = Problem::new(format!("both {other} ({}) and {me} declare {id}", theirs.location()));
                 problems.push(problem.at(object.location()).hint(hint));

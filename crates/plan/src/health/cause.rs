@@ -11,7 +11,7 @@ use towpath_crds::HealthState;
 use towpath_kube::{ApiError, Cluster, Query, Resource};
 use towpath_start::workflow::COMMAND_LABEL;
 
-/// Where nothing more can be found out, `health` stands.
+/// Looks for the cause of an object's poor health. If it finds none, it returns `health` as it is.
 pub async fn explain(cluster: &Cluster, resource: &Resource, id: &ObjectId, health: Health) -> Health {
     let explained = match health.state {
         HealthState::Progressing if id.kind.is_volume_claim() => volume_claim(cluster, resource, id).await,

@@ -25,7 +25,7 @@ pub fn assess(object: &Value) -> Health {
     }
 }
 
-/// For an object that is being deleted: why Terraform could not destroy it.
+/// Says why Terraform could not destroy an object that is being deleted.
 pub fn failed_destroy(object: &Value) -> Option<String> {
     let has_failed = object.group_kind().is_terraform_state()
         && object["status"]["status"] == "FAILED"

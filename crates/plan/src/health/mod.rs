@@ -18,13 +18,13 @@ use towpath_crds::{HealthState, Hold};
 pub struct Health {
     pub state: HealthState,
     pub message: String,
-    /// Waiting will not help.
+    /// Whether this state is final, so that waiting will not help.
     pub is_final: bool,
-    /// No watch would report a change: the cause lies with Pods, or a kind cannot be watched.
+    /// Whether no watch would report a change, because the cause lies with Pods or a kind cannot be watched.
     pub needs_polling: bool,
-    /// A saved Terraform plan that waits for a person.
+    /// The hold of a saved Terraform plan that waits for a person.
     pub hold: Option<Hold>,
-    /// Of a healthy Terraform state or claim, so that new outputs count as a change.
+    /// The revision of a healthy TerraformState's or cluster claim's outputs, so that new outputs count as a change.
     pub outputs_revision: Option<u64>,
 }
 
@@ -49,7 +49,7 @@ impl Health {
         Self { is_final: true, ..Self::degraded(message) }
     }
 
-    /// Whether what waits for it may go on. What was paused on purpose holds nothing up.
+    /// Whether dependents may go on. An object that was paused on purpose holds nothing up.
     pub fn is_good(&self) -> bool {
         matches!(self.state, HealthState::Healthy | HealthState::Suspended)
     }
@@ -135,12 +135,9 @@ fn autoscaler(object: &Value) -> Health {
     if let Some(failure) = conditions.clone().find(|condition| failures.contains(&condition.text("/reason"))) {
         return Health::degraded(describe(failure));
     }
-    match conditions
-        .any(|condition| matches!(condition.text("/type"), "AbleToScale" | "ScalingLimited") && is(condition, "True"))
-    {
-        true => Health::healthy(),
-        false => Health::progressing("it cannot scale yet"),
-    }
+    let can_scale = conditions
+        .any(|condition| matches!(condition.text("/type"), "AbleToScale" | "ScalingLimited") && is(condition, "True"));
+    if can_scale { Health::healthy() } else { Health::progressing("it cannot scale yet") }
 }
 
 fn by_rule(object: &Value, rule: &HealthRule) -> Health {

@@ -16,7 +16,8 @@ const MAX_LINE_LENGTH: usize = 140;
 
 fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
     let is_started_by_us = pod.label(SERVICE_LABEL).or(pod.label(COMMAND_LABEL)).is_some();
-    pod.items("/status/containerStatuses").iter().filter(move |_| is_started_by_us)
+    let statuses = if is_started_by_us { pod.items("/status/containerStatuses") } else { &[] };
+    statuses.iter()
 }
 
 async fn log(cluster: &Cluster, pod: &Value, container: &Value) -> Option<String> {
@@ -39,7 +40,8 @@ pub async fn awaited(cluster: &Cluster, pod: &Value) -> Option<String> {
     None
 }
 
-/// The end of a failed container's log, on one line. `None` too where its secrets cannot be read, and so not masked.
+/// Returns the end of a failed container's log, on one line. It returns `None` if the container's secrets cannot be
+/// read, since they could then not be masked.
 pub async fn last_words(cluster: &Cluster, pod: &Value) -> Option<String> {
     let has_failed = |state: &Value| state.number("/terminated/exitCode").is_some_and(|code| code != 0);
     let is_down = |container: &&Value| {

@@ -53,7 +53,10 @@ pub fn stateful_set(object: &Value) -> Health {
     unobserved(object)
         .or_else(|| short_of(status(object, "readyReplicas"), wanted(object), "ready"))
         .or_else(|| {
-            short_of(status(object, "updatedReplicas"), wanted(object) - held_back, "updated").filter(|_| is_rolling)
+            if !is_rolling {
+                return None;
+            }
+            short_of(status(object, "updatedReplicas"), wanted(object) - held_back, "updated")
         })
         .unwrap_or_else(Health::healthy)
 }
@@ -62,7 +65,10 @@ pub fn daemon_set(object: &Value) -> Health {
     let nodes = status(object, "desiredNumberScheduled");
     unobserved(object)
         .or_else(|| {
-            short_of(status(object, "updatedNumberScheduled"), nodes, "updated").filter(|_| !rolls_by_hand(object))
+            if rolls_by_hand(object) {
+                return None;
+            }
+            short_of(status(object, "updatedNumberScheduled"), nodes, "updated")
         })
         .or_else(|| short_of(status(object, "numberAvailable"), nodes, "available"))
         .unwrap_or_else(Health::healthy)
