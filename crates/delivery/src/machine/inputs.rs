@@ -80,6 +80,13 @@ pub enum Control {
     Abort,
 }
 
+/// Makes a task's progress the run's message, unless that message says that the service is suspended.
+fn show_progress(run: &mut Run, message: String) {
+    if run.suspension.is_none() {
+        run.message = message;
+    }
+}
+
 impl Machine {
     /// The run and the index of a task that is running.
     pub(super) fn running(&self, task: &str) -> Option<(&Run, usize)> {
@@ -97,7 +104,8 @@ impl Machine {
             Report::Note(note) => run.tasks[index].message = shortened(&note),
             Report::Outage(note) => {
                 run.tasks[index].message = shortened(&note);
-                run.message = shortened(&format!("{} is {note}", run.tasks[index].name));
+                let message = shortened(&format!("{} is {note}", run.tasks[index].name));
+                show_progress(run, message);
             }
             Report::Measuring(end) => {
                 let task = &mut run.tasks[index];
@@ -120,10 +128,7 @@ impl Machine {
                 _ => format!("commit {commit:.10} makes {} the version", version.name),
             };
             task.commit = Some(commit);
-            // That the service is suspended is the more useful thing to say.
-            if run.suspension.is_none() {
-                run.message.clone_from(&message);
-            }
+            show_progress(run, message.clone());
             self.tell(run, EventKind::PinMoved, message);
         }
         if run.has_gone_back() {

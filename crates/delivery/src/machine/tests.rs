@@ -238,6 +238,26 @@ fn time_does_not_count_while_a_suspension_of_any_scope_covers_the_service() {
 }
 
 #[test]
+fn a_run_says_that_its_service_is_suspended_whatever_its_task_reports() {
+    let mut bench = gated();
+    bench.tag("carts", "1.0.0");
+    let suspension = Suspension { scope: Scope::default(), reason: "incident".to_owned(), until: None };
+    bench.machine.set_suspensions(&[suspension]);
+    let task = bench.runs[&1].tasks[0].id.clone();
+    for report in [
+        Report::Pinned { effect: Effect::Live, version: Version::default(), commit: Some("abc".to_owned()) },
+        Report::Note("rendering".to_owned()),
+        Report::Outage("waiting for Prometheus".to_owned()),
+    ] {
+        bench.machine.report(&task, report);
+        bench.settle();
+        let message = &bench.runs[&1].message;
+        assert!(message.starts_with("deployment cannot time out while"), "{message}");
+    }
+    assert_eq!(bench.runs[&1].tasks[0].message, "waiting for Prometheus");
+}
+
+#[test]
 fn a_gate_in_a_sequence_of_its_own_judges_its_own_version_and_withdraws_the_pass() {
     let gate = sequence("gate", &["dev.delivery"], "evaluation");
     let mut bench = Bench::new(vec![("dev", vec![sequence("delivery", &[], "deployment"), gate])]);
