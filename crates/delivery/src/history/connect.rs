@@ -128,7 +128,7 @@ impl Database {
         Ok(found as usize)
     }
 
-    /// Begins a transaction of a server, which Postgres ends if the server falls silent.
+    /// Begins a transaction that Postgres ends if this process falls silent. Every transaction must begin here.
     pub(super) async fn begin(&self) -> sqlx::Result<Transaction<'static, Any>> {
         let mut transaction = self.pool.begin().await?;
         if !self.is_sqlite {

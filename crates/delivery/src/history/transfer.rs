@@ -139,7 +139,7 @@ impl Database {
 
     /// As of one moment, while a server goes on writing. Returns the number of rows.
     pub async fn export(&self, mut each: impl FnMut(Piece)) -> Result<usize> {
-        let mut transaction = self.attempt(self.pool.begin()).await?;
+        let mut transaction = self.attempt(self.begin()).await?;
         if !self.is_sqlite {
             self.attempt(transaction.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")).await?;
         }
@@ -195,7 +195,7 @@ impl Database {
     ///
     /// Returns the number of tokens that it disabled.
     pub async fn import(&self, dump: &Dump, how: Restoring) -> Result<usize> {
-        let mut transaction = self.attempt(self.pool.begin()).await?;
+        let mut transaction = self.attempt(self.begin()).await?;
         let tables = self.tables_to_drop(dump, how, &mut transaction).await?;
         for name in tables.iter().rev().map(|table| table.name.as_str()).chain(["towpath_migrations"]) {
             self.attempt(transaction.execute(AssertSqlSafe(format!("DROP TABLE IF EXISTS \"{name}\"")))).await?;
@@ -221,5 +221,21 @@ impl Database {
     /// Leaves SQLite's file whole, with no log beside it.
     pub async fn close(&self) {
         let _ = self.attempt(self.pool.close().map(Ok)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// SQLite stands in for Postgres here. It rejects the statement that sets the limit, which shows that it was sent.
+    #[tokio::test]
+    async fn a_restore_into_postgres_begins_by_limiting_its_idle_time() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut database = Database::as_it_is_in(folder.path()).unwrap();
+        database.is_sqlite = false;
+        let how = Restoring { replaces: true, resumes: true, keeps_tokens: true };
+        let problem = database.import(&Dump::default(), how).await.unwrap_err().to_string();
+        assert!(problem.contains(r#"near "SET""#), "{problem}");
     }
 }
