@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::machine::is_own;
+use super::machine::is_run_by_towpath;
 use super::{Order, TaskAnswer};
 use crate::history::{Evaluation, ObjectiveResult, Run, Target, Time, Verdict};
 use towpath_core::object::Object;
@@ -13,8 +13,8 @@ use towpath_core::problem::{Problem, Result};
 
 const PREFIX: &str = "sh.keptn.event.";
 /// Fields of `data` that say who and how, and that no executor passes on.
-const COMMON: [&str; 7] = ["project", "stage", "service", "version", "status", "result", "message"];
-const LARGEST_TRIGGER: usize = 64 << 10;
+const COMMON_FIELDS: [&str; 7] = ["project", "stage", "service", "version", "status", "result", "message"];
+const MAX_TRIGGER_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -61,7 +61,7 @@ pub fn task_of(kind: &str) -> Option<&str> {
 impl CloudEvent {
     /// The event of the run's open task, unless Towpath carries that out itself.
     pub fn triggered(project: &str, run: &Run) -> Option<Self> {
-        let task = run.running_task().filter(|task| !is_own(task))?;
+        let task = run.running_task().filter(|task| !is_run_by_towpath(task))?;
         let mut data = Value::from(run.data.clone());
         for (key, value) in [
             ("project", project),
@@ -97,7 +97,7 @@ impl CloudEvent {
         let name = self.kind.strip_prefix(PREFIX).unwrap_or("");
         let message = self.data.text("/message").to_owned();
         let mut passed_on: Map<String, Value> = self.data.as_object().cloned().unwrap_or_default();
-        passed_on.retain(|key, _| !COMMON.contains(&key.as_str()));
+        passed_on.retain(|key, _| !COMMON_FIELDS.contains(&key.as_str()));
         let (task, answer) = match (name.strip_suffix(".status.changed"), name.rsplit_once('.')) {
             (Some(task), _) => (task, TaskAnswer::Status(message)),
             (_, Some((task, "started"))) => (task, TaskAnswer::Started),
@@ -130,13 +130,13 @@ impl CloudEvent {
         if self.data.entries("/configurationChange/values").next().is_some() {
             return Err(Problem::new("`configurationChange` would deploy what no version holds")
                 .hint("make a version with `towpath publish --image` or `--set`, and name it in `data.version`"));
-        } else if self.data.to_string().len() > LARGEST_TRIGGER
+        } else if self.data.to_string().len() > MAX_TRIGGER_BYTES
             || self.shkeptncontext.len() > 100
             || self.shkeptncontext.contains(char::is_control)
         {
             return Err(Problem::new(format!(
                 "`data` is over {} KiB, or `shkeptncontext` is no id",
-                LARGEST_TRIGGER >> 10
+                MAX_TRIGGER_BYTES >> 10
             ))
             .hint("send less"));
         } else if self.data["version"].is_number() {

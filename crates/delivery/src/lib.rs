@@ -1,15 +1,19 @@
-//! Moves versions through the stages. It changes a stage only by committing its pin, which the engine then applies.
+//! Moves versions through the stages. Delivery changes a stage only by committing the stage's pin, which is the file
+//! that names the version of a service. The engine then applies that commit.
 //!
-//! Start with `machine/mod.rs`, the pure state machine that runs sequences.
+//! Start with `machine/mod.rs`, the pure state machine that runs sequences. Around it:
+//!
+//! - `state` checks requests and new tags against the project, and turns them into the machine's runs.
+//! - `delivery_loop` feeds the state, saves what changed in the `history`, and starts a worker for each running task.
+//! - `tasks` holds those workers: deployment, evaluation, release, rollback and workflows.
 
 pub mod authoring;
 pub mod backup;
 pub mod cloudevents;
-mod conductor;
-mod desk;
-mod hand_pins;
+mod delivery_loop;
 pub mod history;
 mod machine;
+mod manual_pins;
 pub mod notifications;
 mod observations;
 mod pins;
@@ -18,6 +22,7 @@ mod pull_requests;
 pub mod query;
 pub mod review;
 mod score;
+mod state;
 mod suspensions;
 mod tasks;
 pub mod workflows;
@@ -29,9 +34,9 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::conductor::{Conductor, Request};
+use self::delivery_loop::{DeliveryLoop, Request};
 use self::observations::Observations;
-use self::workflows::Keeper;
+use self::workflows::WorkflowRunRecorder;
 use crate::history::Database;
 use towpath_config::Project;
 use towpath_core::backoff::Backoff;
@@ -44,13 +49,13 @@ use towpath_forge::OpenPulls;
 use towpath_io::threads::lock;
 use towpath_kube::Scope;
 
-pub use desk::{DeliveryState, Impact, Order};
 pub use machine::{Control, Decider, TaskAnswer, already_approved, uuid};
 pub use pins::trailer;
 pub use prometheus::Prometheus;
+pub use state::{DeliveryState, Impact, Order};
 
-/// How long a request waits for delivery to start, after a restart.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a request waits for the delivery loop to start after a restart.
+const LOOP_START_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Settings {
     pub source: Source,
@@ -58,26 +63,28 @@ pub struct Settings {
     pub scope: Scope,
     pub prometheus: Option<Prometheus>,
     pub retention: Duration,
-    /// With none, it cannot promote by pull request.
+    /// The forge's open pull requests. Without a forge, delivery cannot promote by pull request.
     pub pulls: Option<Arc<OpenPulls>>,
 }
 
-/// The way to a conductor that is running.
+/// Connects callers to a delivery loop that is running.
 #[derive(Clone)]
-struct Door {
+struct LoopHandle {
     requests: mpsc::Sender<Request>,
-    keeper: Arc<Keeper>,
+    recorder: Arc<WorkflowRunRecorder>,
 }
 
+/// One project's delivery, as the server sees it. It outlives each start of the delivery loop.
 pub struct Delivery {
     pub settings: Settings,
+    /// How far the engine has come with each service.
     pub standings: Arc<ProgressTracker>,
     pub statuses: StatusWatch,
     observations: Observations,
-    /// The services that wait at a hold. `standings` would miss those that are being removed.
+    /// The services that wait at a hold. The progress tracker would miss those that are being removed.
     held: Mutex<BTreeSet<ServiceId>>,
-    door: watch::Sender<Option<Door>>,
-    /// Changes whenever new events are stored.
+    loop_handle: watch::Sender<Option<LoopHandle>>,
+    /// This channel changes whenever new events are stored.
     pub news: watch::Sender<()>,
 }
 
@@ -89,18 +96,20 @@ impl Delivery {
             statuses: StatusWatch::default(),
             observations: Observations::default(),
             held: Mutex::default(),
-            door: watch::Sender::new(None),
+            loop_handle: watch::Sender::new(None),
             news: watch::Sender::new(()),
         })
     }
 
-    /// Takes in what the engine reports. It never waits.
+    /// Handles an event from the engine, without waiting.
     pub fn observe(&self, event: Event) {
         match event {
-            Event::Stepped(standing) => self.standings.set(*standing),
-            Event::State { service, sync: SyncState::Held, .. } => _ = lock(&self.held).insert(service),
+            Event::Stepped(progress) => self.standings.set(*progress),
+            Event::State { service, sync: SyncState::Held, .. } => {
+                lock(&self.held).insert(service);
+            }
             Event::State { service, .. } | Event::Changed { service, verb: Verb::Delete, .. } => {
-                _ = lock(&self.held).remove(&service)
+                lock(&self.held).remove(&service);
             }
             other => self.observations.add(other),
         }
@@ -110,64 +119,79 @@ impl Delivery {
         lock(&self.held).len()
     }
 
-    /// Never returns. Dropping it stops all work, which is as safe as a crash.
-    pub fn run(self: Arc<Self>, context: Context, first: Arc<Project>) -> impl Future<Output = ()> {
+    /// Runs delivery until the future is dropped. Dropping it stops all work, which is as safe as a crash.
+    pub fn run(self: Arc<Self>, context: Context, first_project: Arc<Project>) -> impl Future<Output = ()> {
         self.standings.forget_all();
         lock(&self.held).clear();
-        let (delivery, home, project) = (self.clone(), context.home.clone(), first.name.clone());
-        let watch = async move { delivery.statuses.follow(&home, &project).await };
-        let conduct = async move {
+        let delivery = self.clone();
+        let home = context.home.clone();
+        let project_name = first_project.name.clone();
+        let watch_statuses = async move { delivery.statuses.follow(&home, &project_name).await };
+        let run_loop = async move {
             let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
             loop {
-                let Err(problem) = Conductor::run(&self, &context, &first).await;
+                let Err(problem) = DeliveryLoop::run(&self, &context, &first_project).await;
                 let delay = backoff.next_delay();
                 tracing::error!(retry_in = %humantime::format_duration(delay), "deliveries wait: {problem}");
                 tokio::time::sleep(delay).await;
             }
         };
         async {
-            let _watch = AbortOnDropHandle::new(tokio::spawn(watch));
-            drop(AbortOnDropHandle::new(tokio::spawn(conduct)).await)
+            let _status_watch = AbortOnDropHandle::new(tokio::spawn(watch_statuses));
+            let _ = AbortOnDropHandle::new(tokio::spawn(run_loop)).await;
         }
     }
 
-    async fn door(&self) -> Result<Door> {
-        let mut door = self.door.subscribe();
-        let open = door.wait_for(|door| door.as_ref().is_some_and(|door| !door.requests.is_closed()));
-        tokio::time::timeout(PATIENCE, open).await.ok().and_then(|door| door.ok()?.clone()).ok_or_else(away)
+    async fn wait_for_loop(&self) -> Result<LoopHandle> {
+        let mut handles = self.loop_handle.subscribe();
+        let running = handles.wait_for(|handle| handle.as_ref().is_some_and(|handle| !handle.requests.is_closed()));
+        let Ok(Ok(handle)) = tokio::time::timeout(LOOP_START_TIMEOUT, running).await else {
+            return Err(not_delivering());
+        };
+        handle.clone().ok_or_else(not_delivering)
     }
 
-    pub async fn keeper(&self) -> Result<Arc<Keeper>> {
-        Ok(self.door().await?.keeper)
+    /// Returns the running loop's recorder, which starts and cancels workflows.
+    pub async fn keeper(&self) -> Result<Arc<WorkflowRunRecorder>> {
+        Ok(self.wait_for_loop().await?.recorder)
     }
 
-    /// Does something with the state of all runs, and answers once what that changed is stored.
+    /// Runs `action` on the state of all runs, and returns its result once its changes are stored.
     pub async fn ask<T: Send + 'static>(
         &self,
-        act: impl FnOnce(&mut DeliveryState) -> Result<T> + Send + 'static,
+        action: impl FnOnce(&mut DeliveryState) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let door = self.door().await?;
-        let (sender, answer) = oneshot::channel();
-        let request: Request = Box::new(move |desk| {
-            let result = act(desk);
-            Box::new(move || _ = sender.send(result))
+        let handle = self.wait_for_loop().await?;
+        let (sender, response) = oneshot::channel();
+        let request: Request = Box::new(move |state| {
+            let result = action(state);
+            Box::new(move || {
+                // The caller may have stopped waiting.
+                let _ = sender.send(result);
+            })
         });
-        door.requests.send(request).await.map_err(|_| away())?;
-        answer.await.map_err(|_| away())?
+        handle.requests.send(request).await.map_err(|_| not_delivering())?;
+        response.await.map_err(|_| not_delivering())?
     }
 }
 
-/// For when a part that should run as long as the server does has ended.
+/// The error for a component that has ended although it should run as long as the server does.
 fn stopped(message: &str) -> Problem {
     Problem::new(message).hint("if this lasts, restart the server").transient()
 }
 
-/// The command that puts a version into one stage, whatever is there.
+/// The command that puts a version into one stage, whatever the stage runs now.
 fn deploy_command(service: &str, version: &str, stage: &str) -> String {
     format!("`towpath deploy {service} {version} --stage {stage} --only`")
 }
 
-fn away() -> Problem {
-    let problem = Problem::new("this server is not delivering now: it stands by, or lacks its cluster or its database");
-    problem.hint("see its /readyz and its log, and try again").transient()
+fn not_delivering() -> Problem {
+    Problem::new("this server is not delivering now: it stands by, or lacks its cluster or its database")
+        .hint("see its /readyz and its log, and try again")
+        .transient()
+}
+
+/// Returns `None` for an empty text.
+fn non_empty(text: &str) -> Option<String> {
+    if text.is_empty() { None } else { Some(text.to_owned()) }
 }

@@ -14,8 +14,8 @@ use towpath_crds::events::Event as Observation;
 use towpath_io::threads::lock;
 
 /// One repair is several objects, and one hold can span many services.
-const GATHERING: Duration = Duration::from_millis(300);
-const SAME_HOLD_WITHIN: Duration = Duration::from_secs(60);
+const BATCH_DELAY: Duration = Duration::from_millis(300);
+const HOLD_REPEAT_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Observations {
@@ -59,13 +59,13 @@ impl Observations {
         loop {
             let since = lock(&self.pending).since;
             match since {
-                Some(since) => break tokio::time::sleep_until(since + GATHERING).await,
+                Some(since) => break tokio::time::sleep_until(since + BATCH_DELAY).await,
                 None => self.arrived.notified().await,
             }
         }
         let Pending { repairs, holds, told, since } = &mut *lock(&self.pending);
         *since = None;
-        told.retain(|_, time| time.elapsed() < SAME_HOLD_WITHIN);
+        told.retain(|_, time| time.elapsed() < HOLD_REPEAT_INTERVAL);
         let named = |name: String| Some(name).filter(|name| !name.is_empty());
         let holds =
             std::mem::take(holds).into_iter().filter(|(key, _)| told.insert(key.clone(), Instant::now()).is_none());

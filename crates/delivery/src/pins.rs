@@ -19,10 +19,10 @@ use towpath_io::threads::blocking;
 use towpath_kube::Cluster;
 
 /// A commit waits for more moves until none has come for this long, and no longer than `LONGEST_GATHERING`.
-const QUIET: Duration = Duration::from_millis(40);
-const LONGEST_GATHERING: Duration = Duration::from_secs(1);
+const BATCH_QUIET_PERIOD: Duration = Duration::from_millis(40);
+const MAX_BATCH_DELAY: Duration = Duration::from_secs(1);
 
-pub struct Move {
+pub struct PinChange {
     pub id: ServiceId,
     /// What it was decided from. It gives way if the pin, the stage's settings or the shipyard have changed since.
     pub project: Arc<Project>,
@@ -34,27 +34,27 @@ pub struct Move {
 }
 
 #[derive(Clone)]
-pub enum Landing {
+pub enum WriteOutcome {
     /// As of this head, the pin is as wanted.
     Landed {
         head: Option<String>,
         has_committed: bool,
     },
-    GaveWay,
+    Outdated,
 }
 
 /// What a draft does with one move.
 #[derive(Clone, Copy)]
-enum Fate {
+enum DraftOutcome {
     Drafted,
     AlreadyInPlace,
-    GivesWay,
+    Outdated,
 }
 
-type Waiter = (Move, oneshot::Sender<Result<Landing>>);
+type QueuedChange = (PinChange, oneshot::Sender<Result<WriteOutcome>>);
 
-pub struct Pins {
-    queue: mpsc::UnboundedSender<Waiter>,
+pub struct PinWriter {
+    queue: mpsc::UnboundedSender<QueuedChange>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -63,24 +63,24 @@ pub fn trailer(task: &str) -> String {
     format!("Towpath-Task: {task}")
 }
 
-impl Pins {
+impl PinWriter {
     pub fn start(source: Source, home: Arc<Cluster>) -> Self {
         let (queue, receiver) = mpsc::unbounded_channel();
         Self { queue, _task: AbortOnDropHandle::new(tokio::spawn(keep_writing(source, home, receiver))) }
     }
 
     /// When it answers, the source has been read again.
-    pub async fn write(&self, wanted: Move) -> Result<Landing> {
+    pub async fn write(&self, wanted: PinChange) -> Result<WriteOutcome> {
         let (sender, answer) = oneshot::channel();
         let _ = self.queue.send((wanted, sender));
         answer.await.map_err(|_| stopped("the writer has stopped"))?
     }
 }
 
-async fn keep_writing(source: Source, home: Arc<Cluster>, mut queue: mpsc::UnboundedReceiver<Waiter>) {
+async fn keep_writing(source: Source, home: Arc<Cluster>, mut queue: mpsc::UnboundedReceiver<QueuedChange>) {
     while let Some(first) = queue.recv().await {
-        let (mut batch, latest) = (vec![first], Instant::now() + LONGEST_GATHERING);
-        while let Ok(Some(next)) = timeout_at(latest.min(Instant::now() + QUIET), queue.recv()).await {
+        let (mut batch, latest) = (vec![first], Instant::now() + MAX_BATCH_DELAY);
+        while let Ok(Some(next)) = timeout_at(latest.min(Instant::now() + BATCH_QUIET_PERIOD), queue.recv()).await {
             batch.push(next);
         }
         let (origin, home) = (source.origin.clone(), home.clone());
@@ -90,9 +90,11 @@ async fn keep_writing(source: Source, home: Arc<Cluster>, mut queue: mpsc::Unbou
             let landing = |index: usize| {
                 let written = written.as_ref().map_err(Problem::clone)?;
                 Ok(match written.verdict[index].clone()? {
-                    Fate::Drafted => Landing::Landed { head: written.head.clone(), has_committed: true },
-                    Fate::AlreadyInPlace => Landing::Landed { head: written.head.clone(), has_committed: false },
-                    Fate::GivesWay => Landing::GaveWay,
+                    DraftOutcome::Drafted => WriteOutcome::Landed { head: written.head.clone(), has_committed: true },
+                    DraftOutcome::AlreadyInPlace => {
+                        WriteOutcome::Landed { head: written.head.clone(), has_committed: false }
+                    }
+                    DraftOutcome::Outdated => WriteOutcome::Outdated,
                 })
             };
             batch.into_iter().enumerate().map(|(index, (_, sender))| (sender, landing(index))).collect::<Vec<_>>()
@@ -104,21 +106,21 @@ async fn keep_writing(source: Source, home: Arc<Cluster>, mut queue: mpsc::Unbou
 }
 
 /// The commit for a batch, and the fate of each of its moves.
-fn draft<'a>(base: &Snapshot, batch: &'a [Waiter]) -> (Draft, Vec<Result<Fate>>) {
-    let (mut draft, mut made, mut lanes) = (Draft::default(), Vec::new(), HashSet::new());
-    let mut add = |(wanted, asker): &'a Waiter| {
+fn draft<'a>(base: &Snapshot, batch: &'a [QueuedChange]) -> (Draft, Vec<Result<DraftOutcome>>) {
+    let (mut draft, mut made, mut stage_records) = (Draft::default(), Vec::new(), HashSet::new());
+    let mut add = |(wanted, asker): &'a QueuedChange| {
         let pin = Pin::read(base, &wanted.id);
         // The task of a move that nobody awaits was aborted, or has timed out.
-        if asker.is_closed() || !lanes.insert(wanted.id.clone()) || !has_same_rules(base, wanted) {
-            return Ok(Fate::GivesWay);
+        if asker.is_closed() || !stage_records.insert(wanted.id.clone()) || !has_same_rules(base, wanted) {
+            return Ok(DraftOutcome::Outdated);
         } else if pin.as_ref() == Ok(&wanted.wanted) {
-            return Ok(Fate::AlreadyInPlace);
+            return Ok(DraftOutcome::AlreadyInPlace);
         } else if pin? != wanted.expected {
-            return Ok(Fate::GivesWay);
+            return Ok(DraftOutcome::Outdated);
         }
         wanted.add_to(&mut draft, base)?;
         made.push(wanted);
-        Ok(Fate::Drafted)
+        Ok(DraftOutcome::Drafted)
     };
     let fates = batch.iter().map(&mut add).collect();
     draft.made_from.push(stages_folder());
@@ -126,7 +128,7 @@ fn draft<'a>(base: &Snapshot, batch: &'a [Waiter]) -> (Draft, Vec<Result<Fate>>)
     (draft, fates)
 }
 
-impl Move {
+impl PinChange {
     pub fn add_to(&self, draft: &mut Draft, base: &Snapshot) -> Result<()> {
         let edits = self.wanted.edits(base, &self.id)?;
         // Edits that cannot be made must fail this move alone, and not its whole batch.
@@ -138,7 +140,7 @@ impl Move {
     }
 }
 
-pub fn message(moves: &[&Move]) -> String {
+pub fn message(moves: &[&PinChange]) -> String {
     let trailers: String = moves.iter().map(|made| format!("{}\n", trailer(&made.task))).collect();
     match moves {
         [made] => format!("{}\n\n{}\n\n{trailers}", one_line(&made.subject), one_line(&made.why)),
@@ -150,7 +152,7 @@ pub fn message(moves: &[&Move]) -> String {
     }
 }
 
-fn has_same_rules(base: &Snapshot, wanted: &Move) -> bool {
+fn has_same_rules(base: &Snapshot, wanted: &PinChange) -> bool {
     [(CONFIG_FOLDER.to_owned(), "shipyard"), (stage_folder(&wanted.id.stage), "stage")].iter().all(|(folder, name)| {
         let digest =
             |snapshot| View::new(snapshot, None).yaml_file(folder, name).ok().flatten().map(|file| file.blob.digest);

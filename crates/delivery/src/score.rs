@@ -6,16 +6,16 @@ use crate::history::{Evaluation, ObjectiveResult, Target, Time, Verdict};
 use towpath_config::{Criterion, Objective, Slo};
 
 /// By indicator: its value, or why it has none.
-pub type Measures = BTreeMap<String, Result<f64, String>>;
+pub type Measurements = BTreeMap<String, Result<f64, String>>;
 
-pub fn score(slo: &Slo, measures: &Measures, earlier: &[Evaluation], (start, end): (Time, Time)) -> Evaluation {
+pub fn score(slo: &Slo, measurements: &Measurements, earlier: &[Evaluation], (start, end): (Time, Time)) -> Evaluation {
     let judged = |objective: &Objective| {
         let value_in =
             |evaluation: &Evaluation| evaluation.objectives.iter().find(|found| found.sli == objective.sli)?.value;
         let baseline = aggregate(earlier.iter().filter_map(value_in).collect(), slo.comparison.percentile);
         judge(
             objective,
-            measures.get(&objective.sli).cloned().unwrap_or_else(|| Err("it was not measured".to_owned())),
+            measurements.get(&objective.sli).cloned().unwrap_or_else(|| Err("it was not measured".to_owned())),
             baseline,
         )
     };

@@ -12,7 +12,7 @@ use tokio::sync::OnceCell;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact;
 
-const DEADLINE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a server's start waits for the database. Reconciling needs no history.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// A frozen server would keep its transaction's locks for ever. Postgres must end it before the server's Lease lapses,
@@ -173,7 +173,9 @@ impl Database {
             Box::pin(self.ensure_migrated()).await?;
             work.await.map_err(|error| self.failure(error))
         };
-        tokio::time::timeout(DEADLINE, both).await.unwrap_or_else(|_| Err(self.failure(sqlx::Error::PoolTimedOut)))
+        tokio::time::timeout(REQUEST_TIMEOUT, both)
+            .await
+            .unwrap_or_else(|_| Err(self.failure(sqlx::Error::PoolTimedOut)))
     }
 
     fn failure(&self, error: sqlx::Error) -> Problem {

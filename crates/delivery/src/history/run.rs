@@ -1,4 +1,6 @@
-//! One run of one sequence, for one version in one stage.
+//! The record of one run of one sequence, for one version in one stage.
+//!
+//! The doc comments on these types and their fields are published in the API's schema.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -7,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Evaluation, Time};
+use super::{Evaluation, TaskKind, Time};
 use towpath_config::Version;
 use towpath_config::triggers::SequenceId;
 use towpath_core::object::ServiceId;
@@ -230,11 +232,17 @@ pub struct PullRequest {
 }
 
 impl Run {
-    pub fn lane(&self) -> ServiceId {
+    pub fn service_id(&self) -> ServiceId {
         ServiceId::new(&self.stage, &self.service)
     }
 
-    pub fn delivered(&self) -> Version {
+    /// This is another name for `service_id`.
+    pub fn lane(&self) -> ServiceId {
+        self.service_id()
+    }
+
+    /// Returns the version that the run delivers, judges or rolls back.
+    pub fn target_version(&self) -> Version {
         Version { name: self.version.clone(), commit: self.commit.clone() }
     }
 
@@ -242,8 +250,8 @@ impl Run {
         SequenceId::new(&self.stage, &self.sequence)
     }
 
-    /// When a person who may deploy to this stage asked for the version.
-    pub fn asked(&self) -> Option<Time> {
+    /// Returns when a person requested the version, if that person may deploy to this stage.
+    pub fn requested_at(&self) -> Option<Time> {
         let is_permitted = self.cause.permitted.as_ref().is_none_or(|stages| stages.contains(&self.stage));
         if is_permitted { self.cause.asked } else { None }
     }
@@ -258,14 +266,14 @@ impl Run {
         Some(format!("bypassed the wait for {}", list(&wait.sequences, 8)))
     }
 
-    /// The tasks that a selector may name: the last one with a result, and those that were skipped after it.
+    /// Returns the tasks that a selector may name: the last one with a result, and those that were skipped after it.
     pub fn last_tasks(&self) -> Vec<String> {
         let from = self.tasks.iter().rposition(|task| task.result.is_some()).unwrap_or(0);
         let ended = self.tasks.iter().skip(from).filter(|task| task.state != TaskState::Pending);
         ended.map(|task| task.name.clone()).collect()
     }
 
-    /// Its message without anything that may come from a log, for other stages and for Git.
+    /// Returns the run's message without anything that may come from a log, so that other stages and Git may see it.
     pub fn public_message(&self) -> String {
         let last = self.tasks.iter().rfind(|task| task.result.is_some());
         match (last, self.result) {
@@ -286,24 +294,29 @@ impl Run {
         self.finished.is_none()
     }
 
-    pub fn has_task(&self, name: &str) -> bool {
-        self.tasks.iter().any(|task| task.name == name)
+    pub fn has_task(&self, kind: TaskKind) -> bool {
+        self.tasks.iter().any(|task| task.kind() == kind)
+    }
+
+    pub fn unfinished_tasks(&self) -> impl Iterator<Item = &Task> {
+        self.tasks.iter().filter(|task| task.is_unfinished())
     }
 
     pub fn is_rollback(&self) -> bool {
-        self.has_task("rollback") && !self.has_task("deployment")
+        self.has_task(TaskKind::Rollback) && !self.has_task(TaskKind::Deployment)
     }
 
-    pub fn has_had(&self, effect: Effect) -> bool {
+    pub fn has_effect(&self, effect: Effect) -> bool {
         self.tasks.iter().any(|task| task.effect == Some(effect))
     }
 
     pub fn has_deployed(&self) -> bool {
-        self.follows_deployment || self.has_had(Effect::Live) || self.has_had(Effect::Candidate)
+        self.follows_deployment || self.has_effect(Effect::Live) || self.has_effect(Effect::Candidate)
     }
 
+    /// Whether the run has rolled its version back, or dropped it as the candidate.
     pub fn has_gone_back(&self) -> bool {
-        self.has_had(Effect::RolledBack) || self.has_had(Effect::Dropped)
+        self.has_effect(Effect::RolledBack) || self.has_effect(Effect::Dropped)
     }
 
     pub fn running_task(&self) -> Option<&Task> {
@@ -314,16 +327,24 @@ impl Run {
         self.tasks.iter().position(|task| task.state == TaskState::Running)
     }
 
-    /// That of the last task that ended, or else of the run before.
+    /// Returns the result of the last task that has one, or else that of the triggering run.
     pub fn result_so_far(&self) -> Option<Verdict> {
         self.tasks.iter().rev().find_map(|task| task.result).or(self.incoming)
     }
 }
 
 impl Task {
-    /// Whether its message may hold what a Pod, a workflow, Terraform or an executor has said.
+    pub fn kind(&self) -> TaskKind {
+        TaskKind::from_name(&self.name)
+    }
+
+    pub fn is_unfinished(&self) -> bool {
+        matches!(self.state, TaskState::Pending | TaskState::Running)
+    }
+
+    /// Whether the task's message may hold what a Pod, a workflow, Terraform or an executor has said.
     pub fn may_quote_logs(&self) -> bool {
-        let is_worded_by_towpath = matches!(self.name.as_str(), "approval" | "evaluation")
+        let is_worded_by_towpath = matches!(self.kind(), TaskKind::Approval | TaskKind::Evaluation)
             || matches!(self.state, TaskState::Skipped | TaskState::Aborted);
         !is_worded_by_towpath
     }
@@ -332,10 +353,10 @@ impl Task {
         self.pull_request.as_ref().is_some_and(|pull| pull.merged.is_none())
     }
 
-    /// A property that is text, or a number taken as text.
+    /// Returns a property that is a number or a non-empty string, as text.
     pub fn property(&self, key: &str) -> Option<String> {
         match self.properties.get(key)? {
-            Value::String(text) => Some(text.clone()).filter(|text| !text.is_empty()),
+            Value::String(text) => crate::non_empty(text),
             Value::Number(number) => Some(number.to_string()),
             _ => None,
         }

@@ -8,7 +8,7 @@ use sqlx::any::AnyRow;
 use sqlx::{AnyConnection, Row};
 
 use super::facts::SAVE_FACT;
-use super::{Database, Evaluation, Event, Lane, Run, Time};
+use super::{Database, Evaluation, Event, Run, StageRecord, Time};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::Result;
 
@@ -35,7 +35,7 @@ pub struct SeenTag {
 #[derive(Default)]
 pub struct Changes {
     pub runs: Vec<Run>,
-    pub lanes: Vec<(ServiceId, Lane)>,
+    pub stage_records: Vec<(ServiceId, StageRecord)>,
     pub tags: BTreeMap<String, SeenTag>,
     /// Set once the tags from before the first start are on record.
     pub has_begun: bool,
@@ -50,8 +50,10 @@ pub struct Changes {
 
 impl Changes {
     fn facts(&self) -> sqlx::Result<Vec<(&'static str, String, String)>> {
-        let lanes =
-            self.lanes.iter().map(|(id, lane)| Ok(("lane", format!("{}/{}", id.stage, id.service), encode(lane)?)));
+        let stage_records = self
+            .stage_records
+            .iter()
+            .map(|(id, stage_record)| Ok(("lane", format!("{}/{}", id.stage, id.service), encode(stage_record)?)));
         let tags = self.tags.iter().map(|(name, tag)| Ok(("tag", name.clone(), encode(tag)?)));
         let marks = self
             .executors
@@ -59,7 +61,11 @@ impl Changes {
             .map(|task| ("executor", task.clone()))
             .chain(self.has_begun.then(|| ("begun", String::new())));
         let head = self.head.iter().map(|head| Ok(("head", String::new(), encode(head)?)));
-        lanes.chain(tags).chain(head).chain(marks.map(|(kind, name)| Ok((kind, name, "true".to_owned())))).collect()
+        stage_records
+            .chain(tags)
+            .chain(head)
+            .chain(marks.map(|(kind, name)| Ok((kind, name, "true".to_owned()))))
+            .collect()
     }
 }
 
@@ -100,7 +106,7 @@ impl History {
                 let name: String = row.try_get("name")?;
                 match (row.try_get::<String, _>("kind")?.as_str(), name.split_once('/')) {
                     ("lane", Some((stage, service))) => {
-                        stored.lanes.push((ServiceId::new(stage, service), decode(&row)?))
+                        stored.stage_records.push((ServiceId::new(stage, service), decode(&row)?))
                     }
                     ("tag", _) => _ = stored.tags.insert(name, decode(&row)?),
                     ("head", _) => stored.head = Some(decode(&row)?),

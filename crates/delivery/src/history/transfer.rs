@@ -13,7 +13,7 @@ use super::{Database, tokens};
 use towpath_core::problem::{Problem, Result};
 
 /// Well below both databases' limits on the parameters of one statement.
-const ROWS_AT_ONCE: usize = 200;
+const ROWS_PER_INSERT: usize = 200;
 
 /// The schema comes first, and then each table, followed by its rows.
 #[derive(Serialize, Deserialize)]
@@ -202,7 +202,7 @@ impl Database {
         }
         self.attempt(self.migrate(&mut transaction, dump.schema)).await?;
         for (table, rows) in &dump.tables {
-            for rows in rows.chunks(ROWS_AT_ONCE) {
+            for rows in rows.chunks(ROWS_PER_INSERT) {
                 self.attempt(table.insert(rows, &mut transaction)).await?;
             }
         }

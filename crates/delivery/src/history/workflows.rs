@@ -44,7 +44,7 @@ pub struct WorkflowRecord {
 }
 
 impl WorkflowRecord {
-    pub fn lane(&self) -> ServiceId {
+    pub fn service_id(&self) -> ServiceId {
         ServiceId::new(&self.stage, &self.service)
     }
 }

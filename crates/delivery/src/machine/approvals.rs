@@ -1,11 +1,11 @@
-//! Approvals that take two people.
+//! Decides approval tasks, including those that need two people.
 
-use super::endings::shortened;
+use super::endings::truncated;
 use super::{Machine, TaskAnswer};
 use crate::history::{Approver, EventKind};
 use towpath_core::problem::{Problem, Result};
 
-/// Who answers an approval, and whether their yes is enough.
+/// Who answers an approval, and whether a second person must approve too.
 #[derive(Clone)]
 pub struct Decider {
     pub approver: Approver,
@@ -16,7 +16,8 @@ impl Machine {
     /// Answers an approval task. One rejection is always enough.
     pub fn decide(&mut self, task: &str, decider: &Decider, answer: TaskAnswer) -> Result<()> {
         let name = &decider.approver.name;
-        let (Some((run, index)), TaskAnswer::Finished { message: reason, .. }) = (self.running(task), &answer) else {
+        let Some((run, index)) = self.running(task) else { return self.answer(task, name, answer) };
+        let TaskAnswer::Finished { message: reason, .. } = &answer else {
             return self.answer(task, name, answer);
         };
         if answer.is_failure() || !decider.needs_second {
@@ -27,7 +28,7 @@ impl Machine {
             Some(first) => self.answer(task, &format!("{} and {name}", first.name), answer),
             None => {
                 let approved = if reason.is_empty() { name.clone() } else { format!("{name} ({reason})") };
-                let message = shortened(&format!(
+                let message = truncated(&format!(
                     "approved by {approved}, and waiting for a second approver to run `towpath approve {} {} --stage {}`",
                     run.service, run.version, run.stage
                 ));
@@ -35,7 +36,7 @@ impl Machine {
                     run.tasks[index].first_approver = Some(decider.approver.clone());
                     run.tasks[index].message.clone_from(&message);
                     run.message.clone_from(&message);
-                    machine.tell(run, EventKind::ApprovalWaiting, message);
+                    machine.record_run_event(run, EventKind::ApprovalWaiting, message);
                 });
                 Ok(())
             }

@@ -1,17 +1,26 @@
-//! The end of a task and of a run, and the sequences that an end triggers.
+//! Ends tasks and runs, and starts the sequences that the end of a run triggers.
 
 use super::upstream::wait_of;
 use super::{Machine, Rules, Trigger};
-use crate::history::{Effect, EventKind, Run, RunState, Stamp, TaskState, Verdict, WaitState};
-use towpath_config as config;
+use crate::history::{DatedVersion, Effect, EventKind, Run, RunState, Task, TaskKind, TaskState};
+use crate::history::{UpstreamWait, Verdict, WaitState};
 use towpath_config::triggers::SequenceId;
+use towpath_config::{self as config, Sequence};
 
 /// How often one sequence may run in one stage for one trigger.
 pub const MAX_ROUNDS: usize = 10;
-const LONGEST_MESSAGE: usize = 2000;
+const MAX_MESSAGE_LENGTH: usize = 2000;
 
-pub fn shortened(message: &str) -> String {
-    message.chars().take(LONGEST_MESSAGE).collect()
+pub fn truncated(message: &str) -> String {
+    message.chars().take(MAX_MESSAGE_LENGTH).collect()
+}
+
+/// The sequences that the end of a run triggers.
+struct Triggered<'a> {
+    /// The sequences to start, each with the name of its stage.
+    to_start: Vec<(&'a str, &'a Sequence)>,
+    /// The name of a sequence that does not start, because it has run `MAX_ROUNDS` times.
+    at_limit: Option<String>,
 }
 
 impl Machine {
@@ -24,139 +33,199 @@ impl Machine {
         message: String,
     ) {
         if run.tasks[index].effect.is_some() {
-            self.lane_mut(run).settled = Some(self.now);
+            self.stage_record_mut(run).settled = Some(self.now);
         }
         run.suspension = None;
         let task = &mut run.tasks[index];
-        (task.state, task.result, task.finished, task.message) = (state, result, Some(self.now), shortened(&message));
-        let how = result.map_or(if state == TaskState::Skipped { "skipped" } else { "aborted" }, Verdict::as_str);
-        let told = format!("{} {how}: {}", task.name, task.message);
-        let told = told.trim_end_matches([':', ' ']).to_owned();
-        let news = match (task.name.as_str(), result) {
-            ("rollback", Some(_)) => Some(EventKind::RollbackFinished),
-            // A person's no is not a failed gate.
-            (name, Some(Verdict::Fail)) if name != "approval" && !task.awaits_merge() => Some(EventKind::GateFailed),
-            _ => None,
+        task.state = state;
+        task.result = result;
+        task.finished = Some(self.now);
+        task.message = truncated(&message);
+
+        let ending = match result {
+            Some(result) => result.as_str(),
+            None if state == TaskState::Skipped => "skipped",
+            None => "aborted",
         };
-        [EventKind::TaskFinished].into_iter().chain(news).for_each(|kind| self.tell(run, kind, told.clone()));
+        let summary = format!("{} {ending}: {}", task.name, task.message).trim_end_matches([':', ' ']).to_owned();
+        let notification = notification_event(task);
+        self.record_run_event(run, EventKind::TaskFinished, summary.clone());
+        if let Some(kind) = notification {
+            self.record_run_event(run, kind, summary);
+        }
     }
 
-    pub(super) fn abort(&mut self, run: &mut Run, why: String) {
+    pub(super) fn abort(&mut self, run: &mut Run, reason: String) {
         if let Some(index) = run.running_index() {
-            self.end_task(run, index, TaskState::Aborted, None, why.clone());
+            self.end_task(run, index, TaskState::Aborted, None, reason.clone());
         }
         self.abandon_candidate(run);
-        self.close(run, RunState::Aborted, None, shortened(&why));
+        self.close(run, RunState::Aborted, None, truncated(&reason));
     }
 
     fn close(&mut self, run: &mut Run, state: RunState, result: Option<Verdict>, message: String) {
-        (run.state, run.result, run.message) = (state, result, message);
-        (run.finished, run.has_turn, run.paused_by) = (Some(self.now), false, None);
         let now = self.now;
-        self.lane_mut(run).note_end(run, now);
-        let told = format!("{} {}: {}", run.sequence, result.map_or("aborted", Verdict::as_str), run.message);
-        self.tell(run, EventKind::RunFinished, told.trim_end_matches([':', ' ']).to_owned());
+        run.state = state;
+        run.result = result;
+        run.message = message;
+        run.finished = Some(now);
+        run.has_turn = false;
+        run.paused_by = None;
+        self.stage_record_mut(run).note_end(run, now);
+        let summary = format!("{} {}: {}", run.sequence, result.map_or("aborted", Verdict::as_str), run.message);
+        self.record_run_event(run, EventKind::RunFinished, summary.trim_end_matches([':', ' ']).to_owned());
     }
 
-    /// As in Keptn, the result is that of the last task that ran. With none, it is the one that came in.
+    /// Ends a run whose tasks are done or have failed, and starts the sequences that it triggers.
+    ///
+    /// As in Keptn, the result is that of the last task that ran. If no task ran, the incoming result is handed on.
     pub(super) fn finish(&mut self, run: &mut Run, rules: &impl Rules) {
-        let last = run.tasks.iter().rfind(|task| task.result.is_some()).cloned();
+        let last_task = run.tasks.iter().rfind(|task| task.result.is_some());
         let handed_on = run.incoming.filter(|result| *result != Verdict::Fail).unwrap_or(Verdict::Pass);
-        let result = last.as_ref().and_then(|task| task.result).unwrap_or(handed_on);
-        let has_timed_out = last.as_ref().is_some_and(|task| task.state == TaskState::TimedOut);
-        let mut message = match &last {
+        let result = last_task.and_then(|task| task.result).unwrap_or(handed_on);
+        let has_timed_out = last_task.is_some_and(|task| task.state == TaskState::TimedOut);
+        let mut message = match last_task {
             Some(task) if result != Verdict::Pass || run.is_rollback() => format!("{}: {}", task.name, task.message),
+            Some(_) => String::new(),
             None => run.tasks.last().map(|task| format!("skipped: {}", task.message)).unwrap_or_default(),
-            _ => String::new(),
         };
-        let stamp = Stamp { version: run.delivered(), at: self.now };
-        match result {
-            _ if run.has_task("rollback") => {}
-            Verdict::Fail if run.has_deployed() => {
-                self.lane_mut(run).withdraw_pass(stamp);
+        self.record_result_in_stage(run, result);
+
+        let had_turn = run.has_turn;
+        let triggered = self.triggered_sequences(run, result, rules);
+        if let Some(sequence) = triggered.at_limit {
+            let note = format!("({sequence} has run {MAX_ROUNDS} times for this trigger, which ends the loop)");
+            message = format!("{message} {note}").trim().to_owned();
+        }
+        let state = if has_timed_out { RunState::TimedOut } else { RunState::Finished };
+        self.close(run, state, Some(result), message);
+        self.start_followers(run, result, had_turn, triggered.to_start, rules);
+    }
+
+    /// Updates the stage's lists of the versions that have passed there and of those that have not.
+    fn record_result_in_stage(&mut self, run: &Run, result: Verdict) {
+        if run.has_task(TaskKind::Rollback) {
+            return;
+        }
+        let version = DatedVersion { version: run.target_version(), at: self.now };
+        if result == Verdict::Fail {
+            if run.has_deployed() {
+                self.stage_record_mut(run).withdraw_pass(version);
                 self.abandon_candidate(run);
             }
-            Verdict::Fail => {}
-            _ if run.has_had(Effect::Live) => self.lane_mut(run).note_pass(stamp),
-            _ => {}
+        } else if run.has_effect(Effect::Live) {
+            self.stage_record_mut(run).note_pass(version);
         }
-        let mut has_turn = run.has_turn;
-        let (mut followers, spent) = self.followers(run, result, rules);
-        if let Some(sequence) = spent {
-            message =
-                format!("{message} ({sequence} has run {MAX_ROUNDS} times for this trigger, which ends the loop)")
-                    .trim()
-                    .to_owned();
-        }
-        self.close(run, if has_timed_out { RunState::TimedOut } else { RunState::Finished }, Some(result), message);
+    }
 
-        let (context, service) = (run.context.clone(), run.service.clone());
-        let trigger =
-            Trigger { context, service, version: run.delivered(), cause: run.cause.clone(), data: run.data.clone() };
-        let never_tried =
-            run.tasks.iter().find(|task| task.name == "deployment").is_some_and(|task| task.started.is_none());
-        followers.sort_by_key(|(_, sequence)| !sequence.has_task("rollback"));
-        for (stage, sequence) in followers {
+    /// Starts a run of each sequence, rollbacks first. One of the new runs may inherit the ended run's turn.
+    fn start_followers(
+        &mut self,
+        ended: &Run,
+        result: Verdict,
+        mut can_pass_turn: bool,
+        mut sequences: Vec<(&str, &Sequence)>,
+        rules: &impl Rules,
+    ) {
+        let trigger = Trigger {
+            context: ended.context.clone(),
+            service: ended.service.clone(),
+            version: ended.target_version(),
+            cause: ended.cause.clone(),
+            data: ended.data.clone(),
+        };
+        let deployment = ended.tasks.iter().find(|task| task.kind() == TaskKind::Deployment);
+        let was_never_deployed = deployment.is_some_and(|task| task.started.is_none());
+        sequences.sort_by_key(|(_, sequence)| !TaskKind::Rollback.is_in(sequence));
+        for (stage, sequence) in sequences {
             let id = SequenceId::new(stage, &sequence.name);
-            let mut wait = None;
-            // A trigger that selects a failure or loops back starts the sequence by itself.
-            if result != Verdict::Fail && sequence.triggered_on.len() > 1 {
-                wait = wait_of(rules.shipyard(), &id, WaitState::Waiting)
-                    .filter(|wait| wait.sequences.contains(&run.sequence_id()));
-            }
-            if wait.is_some() && self.has_started_once(run, &id) {
+            let wait = follower_wait(ended, result, &id, sequence, rules);
+            if wait.is_some() && self.has_started_once(ended, &id) {
                 continue;
             }
             let number = self.start(&trigger, stage, sequence);
             self.update(number, |_, follower| {
-                (follower.triggered_by, follower.incoming) = (Some(run.id.clone()), Some(result));
+                follower.triggered_by = Some(ended.id.clone());
+                follower.incoming = Some(result);
                 follower.wait = wait;
                 if result == Verdict::Fail {
-                    // The reason reaches other stages, and the messages of commits.
-                    follower.cause.reason =
-                        shortened(&format!("{} failed in {}: {}", run.sequence, run.stage, run.public_message()));
+                    // The reason reaches other stages and commit messages, so it must not quote a log.
+                    let reason = format!("{} failed in {}: {}", ended.sequence, ended.stage, ended.public_message());
+                    follower.cause.reason = truncated(&reason);
                 }
-                if follower.stage != run.stage {
+                if follower.stage != ended.stage {
                     return;
                 }
                 follower.follows_deployment =
-                    run.has_deployed() && !run.has_gone_back() && !follower.has_task("deployment");
-                // What judges or undoes a deployment must find it still in place.
-                follower.has_turn = follower.follows_deployment && std::mem::take(&mut has_turn);
-                if follower.is_rollback() && never_tried {
-                    follower.skipped = Some(format!("{} was never deployed here", run.version));
+                    ended.has_deployed() && !ended.has_gone_back() && !follower.has_task(TaskKind::Deployment);
+                // A run that judges or undoes a deployment must find that deployment still in place.
+                if follower.follows_deployment && can_pass_turn {
+                    follower.has_turn = true;
+                    can_pass_turn = false;
+                }
+                if follower.is_rollback() && was_never_deployed {
+                    follower.skipped = Some(format!("{} was never deployed here", ended.version));
                 }
             });
         }
     }
 
     fn abandon_candidate(&mut self, run: &Run) {
-        if run.has_had(Effect::Candidate) {
-            self.lane_mut(run).abandoned = Some(run.version.clone());
+        if run.has_effect(Effect::Candidate) {
+            self.stage_record_mut(run).abandoned = Some(run.version.clone());
         }
     }
 
-    /// The sequences to start, and one that would start if it had not run often enough.
-    fn followers<'r>(
-        &self,
-        run: &Run,
-        result: Verdict,
-        rules: &'r impl Rules,
-    ) -> (Vec<(&'r str, &'r config::Sequence)>, Option<String>) {
+    fn triggered_sequences<'a>(&self, run: &Run, result: Verdict, rules: &'a impl Rules) -> Triggered<'a> {
         let event = format!("{}.{}.finished", run.stage, run.sequence);
         let last_tasks = run.last_tasks();
         let fires =
             |trigger: &config::Trigger| trigger.event == event && trigger.selects_any(result.as_str(), &last_tasks);
-        let triggered = rules.shipyard().sequences().filter(|(stage, sequence)| {
-            sequence.triggered_on.iter().any(fires)
-                && (!run.cause.only || *stage == run.stage)
-                && !(run.is_rollback() && sequence.has_task("rollback") && *stage == run.stage)
-        });
-        let (followers, spent): (Vec<_>, Vec<_>) = triggered.partition(|(stage, sequence)| {
-            let is_a_round =
-                |other: &&Run| other.context == run.context && other.stage == *stage && other.sequence == sequence.name;
-            self.runs.values().filter(is_a_round).count() < MAX_ROUNDS
-        });
-        (followers, spent.first().map(|(stage, sequence)| format!("{stage}.{}", sequence.name)))
+        let mut triggered = Triggered { to_start: Vec::new(), at_limit: None };
+        for (stage, sequence) in rules.shipyard().sequences() {
+            let is_same_stage = stage == run.stage;
+            if !sequence.triggered_on.iter().any(fires) || (run.cause.only && !is_same_stage) {
+                continue;
+            }
+            // A rollback is never rolled back.
+            if is_same_stage && run.is_rollback() && TaskKind::Rollback.is_in(sequence) {
+                continue;
+            }
+            let is_earlier_round =
+                |other: &&Run| other.context == run.context && other.stage == stage && other.sequence == sequence.name;
+            if self.runs.values().filter(is_earlier_round).count() < MAX_ROUNDS {
+                triggered.to_start.push((stage, sequence));
+            } else if triggered.at_limit.is_none() {
+                triggered.at_limit = Some(format!("{stage}.{}", sequence.name));
+            }
+        }
+        triggered
+    }
+}
+
+/// Returns the wait that a triggered run starts with, if its sequence needs several upstream sequences to pass.
+fn follower_wait(
+    ended: &Run,
+    result: Verdict,
+    id: &SequenceId,
+    sequence: &Sequence,
+    rules: &impl Rules,
+) -> Option<UpstreamWait> {
+    // A trigger that selects a failure, or that loops back, starts the sequence by itself.
+    if result == Verdict::Fail || sequence.triggered_on.len() <= 1 {
+        return None;
+    }
+    wait_of(rules.shipyard(), id, WaitState::Waiting).filter(|wait| wait.sequences.contains(&ended.sequence_id()))
+}
+
+/// Returns the event that notifies people of how a task ended, if the ending deserves one.
+fn notification_event(task: &Task) -> Option<EventKind> {
+    let result = task.result?;
+    match task.kind() {
+        TaskKind::Rollback => Some(EventKind::RollbackFinished),
+        // A person who rejects an approval or closes a pull request is not a failed gate.
+        TaskKind::Approval => None,
+        _ if result == Verdict::Fail && !task.awaits_merge() => Some(EventKind::GateFailed),
+        _ => None,
     }
 }

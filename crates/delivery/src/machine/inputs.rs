@@ -1,34 +1,36 @@
-//! What tasks, executors and people tell the machine.
+//! The machine's inputs: reports from Towpath's own workers, answers from outside executors, and people's commands.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::endings::shortened;
-use super::{Machine, is_own};
-use crate::history::{Effect, Evaluation, EventKind, PullRequest, Run, Stamp, TaskState, Time, Verdict, format_time};
+use super::endings::truncated;
+use super::{Machine, is_run_by_towpath};
+use crate::history::{DatedVersion, Effect, Evaluation, EventKind, PullRequest, Run, TaskKind, TaskState};
+use crate::history::{Time, Verdict, format_time};
 use towpath_config::Version;
 use towpath_core::problem::{Problem, Result};
 
 const MAX_EXECUTORS: usize = 20;
-const MAX_DATA: usize = 256 << 10;
+const MAX_DATA_BYTES: usize = 256 << 10;
 
-/// From one of Towpath's own tasks.
+/// What one of Towpath's own workers says about its task.
 pub enum Report {
-    /// What it is waiting for.
+    /// The task is waiting for something, which the text describes.
     Note(String),
-    /// What keeps it from measuring. This quotes no log, and is the run's message too.
+    /// An outage keeps the task from measuring. The text quotes no log, and also becomes the run's message.
     Outage(String),
-    /// It measures until this time, which its timeout counts from.
+    /// The task measures until this time, and its timeout counts from then.
     Measuring(Time),
+    /// The task has changed the pin, or has found it changed already.
     Pinned {
         effect: Effect,
         version: Version,
         commit: Option<String>,
     },
-    /// It was opened or merged, and by whom if that is known.
+    /// The task's pull request was opened or merged. The text says who merged it, if that is known.
     PullRequest(PullRequest, Option<String>),
-    /// The id of its workflow's run.
+    /// The task has started the workflow run with this id.
     Workflow(String),
     Done(Box<Outcome>),
 }
@@ -36,7 +38,7 @@ pub enum Report {
 pub struct Outcome {
     pub end: End,
     pub message: String,
-    /// For later tasks' events, under this task's name.
+    /// The events of later tasks carry this data, under this task's name.
     pub data: Value,
     pub evaluation: Option<Evaluation>,
 }
@@ -44,12 +46,12 @@ pub struct Outcome {
 #[derive(Clone, Copy)]
 pub enum End {
     With(Verdict),
-    /// It did its work, and judged nothing: a warning before it stands.
+    /// The task did its work and judged nothing, so an earlier warning stands.
     Neutral,
     Skipped,
-    /// The stage has moved on without it.
+    /// The stage has moved on without the run, which is aborted.
     Superseded,
-    /// A freeze began first. It starts again later.
+    /// A freeze began before the task could commit. The task starts again later.
     Deferred,
 }
 
@@ -59,7 +61,7 @@ impl Outcome {
     }
 }
 
-/// From an outside executor, or from a person who decides an approval.
+/// What an outside executor says about a task, or what a person decides about an approval.
 pub enum TaskAnswer {
     Started,
     Status(String),
@@ -88,7 +90,7 @@ fn show_progress(run: &mut Run, message: String) {
 }
 
 impl Machine {
-    /// The run and the index of a task that is running.
+    /// Finds a running task by its id. Returns its run, and its index in that run.
     pub(super) fn running(&self, task: &str) -> Option<(&Run, usize)> {
         let run = self.runs.get(self.tasks.get(task)?)?;
         Some((run, run.tasks.iter().position(|found| found.id == task && found.state == TaskState::Running)?))
@@ -101,15 +103,16 @@ impl Machine {
     pub fn report(&mut self, task: &str, report: Report) {
         let Some((number, index)) = self.running(task).map(|(run, index)| (run.number, index)) else { return };
         self.update(number, |machine, run| match report {
-            Report::Note(note) => run.tasks[index].message = shortened(&note),
+            Report::Note(note) => run.tasks[index].message = truncated(&note),
             Report::Outage(note) => {
-                run.tasks[index].message = shortened(&note);
-                let message = shortened(&format!("{} is {note}", run.tasks[index].name));
+                run.tasks[index].message = truncated(&note);
+                let message = truncated(&format!("{} is {note}", run.tasks[index].name));
                 show_progress(run, message);
             }
             Report::Measuring(end) => {
                 let task = &mut run.tasks[index];
-                (task.not_before, task.message) = (Some(end), format!("measuring until {}", format_time(end)));
+                task.not_before = Some(end);
+                task.message = format!("measuring until {}", format_time(end));
             }
             Report::Pinned { effect, version, commit } => machine.note_pin(run, index, effect, version, commit),
             Report::PullRequest(pull, by) => machine.note_pull_request(run, index, pull, by),
@@ -119,69 +122,76 @@ impl Machine {
     }
 
     fn note_pin(&mut self, run: &mut Run, index: usize, effect: Effect, version: Version, commit: Option<String>) {
-        let (task, at) = (&mut run.tasks[index], self.now);
+        let at = self.now;
+        let task = &mut run.tasks[index];
         task.effect = Some(effect);
-        if let Some(commit) = commit.filter(|commit| task.commit.as_ref() != Some(commit)) {
+        if let Some(commit) = commit
+            && task.commit.as_ref() != Some(&commit)
+        {
             let message = match effect {
                 Effect::Candidate => format!("commit {commit:.10} has {} as the candidate", version.name),
                 Effect::Dropped => format!("commit {commit:.10} drops the candidate"),
-                _ => format!("commit {commit:.10} makes {} the version", version.name),
+                Effect::Live | Effect::RolledBack => format!("commit {commit:.10} makes {} the version", version.name),
             };
             task.commit = Some(commit);
             show_progress(run, message.clone());
-            self.tell(run, EventKind::PinMoved, message);
+            self.record_run_event(run, EventKind::PinMoved, message);
         }
         if run.has_gone_back() {
-            Stamp { version: run.delivered(), at }.add_to(&mut self.lane_mut(run).rolled_back);
+            DatedVersion { version: run.target_version(), at }.add_to(&mut self.stage_record_mut(run).rolled_back);
         }
-        let lane = self.lane_mut(run);
+        let stage_record = self.stage_record_mut(run);
         match effect {
-            Effect::RolledBack => lane.restored = Some(version.name.clone()),
-            Effect::Live => lane.restored = None,
-            Effect::Candidate => lane.abandoned = None,
+            Effect::RolledBack => stage_record.restored = Some(version.name.clone()),
+            Effect::Live => stage_record.restored = None,
+            Effect::Candidate => stage_record.abandoned = None,
             Effect::Dropped => {}
         }
-        lane.pinned = Some(Stamp { version, at });
+        stage_record.pinned = Some(DatedVersion { version, at });
     }
 
     fn conclude(&mut self, run: &mut Run, index: usize, outcome: Outcome) {
         let Outcome { end, message, data, evaluation } = outcome;
         if let Some(evaluation) = &evaluation {
-            self.changes.evaluations.push((run.tasks[index].id.clone(), run.lane(), evaluation.clone()));
+            self.changes.evaluations.push((run.tasks[index].id.clone(), run.service_id(), evaluation.clone()));
         }
-        if let Some(action) = data.get("action").filter(|_| run.tasks[index].name == "get-action") {
+        if run.tasks[index].kind() == TaskKind::GetAction
+            && let Some(action) = data.get("action")
+        {
             run.data.insert("action".to_owned(), action.clone());
         }
         if !data.is_null() {
             run.data.insert(run.tasks[index].name.clone(), data);
         }
         run.tasks[index].evaluation = evaluation;
-        let standing = run.tasks.iter().rev().find_map(|task| task.result).unwrap_or(Verdict::Pass);
+        let earlier_result = run.tasks.iter().rev().find_map(|task| task.result).unwrap_or(Verdict::Pass);
         match end {
             End::With(result) => self.end_task(run, index, TaskState::Finished, Some(result), message),
-            End::Neutral => self.end_task(run, index, TaskState::Finished, Some(standing), message),
+            End::Neutral => self.end_task(run, index, TaskState::Finished, Some(earlier_result), message),
             End::Skipped => self.end_task(run, index, TaskState::Skipped, None, message),
             End::Superseded => self.abort(run, message),
             End::Deferred => run.tasks[index].state = TaskState::Pending,
         }
     }
 
-    /// A task is done once each executor that started it has finished it. Repeating an answer changes nothing.
+    /// Records an answer. A task is done once each executor that started it has finished it. Repeating an answer
+    /// changes nothing.
     pub fn answer(&mut self, task: &str, source: &str, answer: TaskAnswer) -> Result<()> {
         let closed = || {
             Problem::new(format!("no open task has the id `{task}`"))
                 .hint("it has ended or timed out, or `triggeredid` is wrong")
         };
-        let (run, index) = self.running(task).filter(|(run, index)| !is_own(&run.tasks[*index])).ok_or_else(closed)?;
+        let (run, index) =
+            self.running(task).filter(|(run, index)| !is_run_by_towpath(&run.tasks[*index])).ok_or_else(closed)?;
         let mut merged = run.data.clone();
         if let TaskAnswer::Finished { data, .. } = &answer {
             merged.extend(data.clone());
         }
         let executors = &run.tasks[index].executors;
-        if Value::from(merged.clone()).to_string().len() > MAX_DATA
+        if Value::from(merged.clone()).to_string().len() > MAX_DATA_BYTES
             || (executors.len() >= MAX_EXECUTORS && !executors.contains(source))
         {
-            let limits = format!("{} KiB of data or {MAX_EXECUTORS} executors", MAX_DATA >> 10);
+            let limits = format!("{} KiB of data or {MAX_EXECUTORS} executors", MAX_DATA_BYTES >> 10);
             return Err(Problem::new(format!("the run would be over the limit of {limits}"))
                 .hint("send a link in place of a report"));
         }
@@ -191,46 +201,53 @@ impl Machine {
             match answer {
                 TaskAnswer::Started => {
                     task.executors.insert(source.to_owned());
-                    task.message = shortened(&format!("{source} is running it"));
+                    task.message = truncated(&format!("{source} is running it"));
                 }
-                TaskAnswer::Status(message) => task.message = shortened(&format!("{source}: {message}")),
+                TaskAnswer::Status(message) => task.message = truncated(&format!("{source}: {message}")),
                 TaskAnswer::Finished { result, message, .. } => {
-                    let is_worst = task.answers.values().all(|other| *other <= result);
-                    task.answers.insert(source.to_owned(), result);
-                    let said = match (task.name == "approval", result) {
-                        (true, Verdict::Fail) => format!("rejected by {source}: {message}"),
-                        (true, _) => format!("approved by {source}: {message}"),
-                        _ => format!("{source}: {message}"),
-                    };
-                    if is_worst {
-                        task.message = shortened(said.trim_end_matches([':', ' ']));
-                    }
-                    task.actor = (task.name == "approval").then(|| source.to_owned());
-                    if task.executors.iter().all(|source| task.answers.contains_key(source)) || task.name == "approval"
-                    {
-                        let (worst, message) = (task.answers.values().max().copied(), task.message.clone());
-                        machine.end_task(run, index, TaskState::Finished, worst, message);
-                    }
+                    machine.record_answer(run, index, source, result, &message)
                 }
             }
         });
         Ok(())
     }
 
-    /// Aborts a run by its number.
-    pub fn set_aside(&mut self, number: i64, why: String) {
+    /// Records one executor's or approver's result. The task ends with the worst result once nobody else is awaited.
+    fn record_answer(&mut self, run: &mut Run, index: usize, source: &str, result: Verdict, message: &str) {
+        let task = &mut run.tasks[index];
+        let is_approval = task.kind() == TaskKind::Approval;
+        let is_worst = task.answers.values().all(|other| *other <= result);
+        task.answers.insert(source.to_owned(), result);
+        if is_worst {
+            let prefix = match result {
+                _ if !is_approval => "",
+                Verdict::Fail => "rejected by ",
+                Verdict::Pass | Verdict::Warning => "approved by ",
+            };
+            task.message = truncated(format!("{prefix}{source}: {message}").trim_end_matches([':', ' ']));
+        }
+        task.actor = if is_approval { Some(source.to_owned()) } else { None };
+        if is_approval || task.executors.iter().all(|executor| task.answers.contains_key(executor)) {
+            let worst = task.answers.values().max().copied();
+            let message = task.message.clone();
+            self.end_task(run, index, TaskState::Finished, worst, message);
+        }
+    }
+
+    pub fn abort_run(&mut self, number: i64, why: String) {
         self.update(number, |machine, run| machine.abort(run, why));
     }
 
-    /// A pause lets the running task end, and starts no other.
+    /// Pauses, resumes or aborts a run. A pause lets the running task end, and starts no other.
     pub fn control(&mut self, number: i64, control: Control, by: &str) {
         self.update(number, |machine, run| match control {
             Control::Pause if run.paused_by.is_none() => {
                 run.paused_by = Some(by.to_owned());
-                machine.tell(run, EventKind::RunPaused, format!("paused by {by}"));
+                machine.record_run_event(run, EventKind::RunPaused, format!("paused by {by}"));
             }
-            Control::Resume if run.paused_by.take().is_some() => {
-                machine.tell(run, EventKind::RunResumed, format!("resumed by {by}"))
+            Control::Resume if run.paused_by.is_some() => {
+                run.paused_by = None;
+                machine.record_run_event(run, EventKind::RunResumed, format!("resumed by {by}"))
             }
             Control::Abort if run.has_deployed() && !run.is_rollback() => {
                 let undo = format!("towpath rollback {} --stage {}", run.service, run.stage);
@@ -238,7 +255,7 @@ impl Machine {
                 machine.abort(run, format!("aborted by {by}; {stays}, until `{undo}` or the next version"));
             }
             Control::Abort => machine.abort(run, format!("aborted by {by}")),
-            _ => {}
+            Control::Pause | Control::Resume => {}
         });
     }
 }

@@ -1,16 +1,17 @@
-//! Sequences as a state machine. It is told what happened and what time it is, and does no I/O.
+//! The state machine that runs sequences. The caller tells it what happened and what time it is, and it does no I/O.
 //!
-//! What is to be done is part of its state: a task that is `Running`. So recovery is loading the state.
+//! The work to be done is part of the state: it is every task that is `Running`. Recovering from a crash therefore
+//! needs nothing more than loading the state. Read `advance.rs` next.
 
 mod advance;
 mod approvals;
 mod endings;
 mod evidence;
 mod inputs;
-mod proposals;
+mod pull_requests;
+mod superseded;
 mod timeouts;
 mod upstream;
-mod waits;
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -18,12 +19,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use serde_json::{Map, Value};
 
 pub use approvals::{Decider, already_approved};
-pub use evidence::is_on_its_way;
+pub use evidence::has_yet_to_promote;
 pub use inputs::{Control, End, Outcome, Report, TaskAnswer};
-pub use waits::is_own;
 
-use super::hand_pins::HandPin;
-use crate::history::{Cause, Changes, Event, EventKind, Lane, Run, RunState, Task, Time};
+use super::manual_pins::ManualPinChange;
+use crate::history::{Cause, Changes, Event, EventKind, Run, RunState, StageRecord, Task, TaskKind, Time};
 use towpath_config::{Sequence, Shipyard, Version};
 use towpath_core::digest::Hasher;
 use towpath_core::object::ServiceId;
@@ -31,11 +31,13 @@ use towpath_core::object::ServiceId;
 /// What the machine needs to know about the project.
 pub trait Rules {
     fn shipyard(&self) -> &Shipyard;
+    /// Returns the commit at the head of the followed branch.
     fn head(&self) -> &str;
-    /// When the freeze that holds in a stage ends, and its reason as `: reason`, or an empty text.
+    /// Returns when the stage's current freeze ends, and its reason in the form `: reason`, which may be empty.
     fn freeze(&self, stage: &str, now: Time) -> Option<(Time, String)>;
+    /// Compares two versions. Returns `None` if neither is known to be newer.
     fn order(&self, one: &Version, other: &Version) -> Option<Ordering>;
-    /// The names of the version and the candidate that Git has there. `None` while that does not read.
+    /// Returns the names of the pinned version and candidate, or `None` while the service's files have errors.
     fn pinned(&self, id: &ServiceId) -> Option<Vec<String>>;
     /// Whether an outside executor is known to answer tasks of this name.
     fn has_executor(&self, task: &str) -> bool;
@@ -43,7 +45,7 @@ pub trait Rules {
     fn declares(&self, run: &Run, task: &Task) -> bool;
 }
 
-/// All that the runs of one context share.
+/// What starts a run. A *context* is all the runs that one tag or request leads to, and they share these values.
 #[derive(Clone, Default)]
 pub struct Trigger {
     pub context: String,
@@ -54,24 +56,33 @@ pub struct Trigger {
 }
 
 pub struct Machine {
-    /// By number. The ended runs of an open context stay, since they bound its loops.
+    /// The runs by number. The ended runs of an open context stay here, because they count towards its loop limit.
     runs: BTreeMap<i64, Run>,
-    lanes: HashMap<ServiceId, Lane>,
-    /// For each task's id, the number of its run.
+    stage_records: HashMap<ServiceId, StageRecord>,
+    /// The number of each task's run, by the task's id.
     tasks: HashMap<String, i64>,
     last_run: i64,
     last_event: i64,
     now: Time,
-    /// Nothing could answer while the server was down, so timeouts count from here at the earliest.
+    /// When the machine was loaded. No task could report while the server was down, so no timeout starts earlier.
     resumed: Time,
     changed_runs: BTreeSet<i64>,
-    changed_lanes: BTreeSet<ServiceId>,
+    changed_stage_records: BTreeSet<ServiceId>,
     changes: Changes,
 }
 
-/// A UUID that follows from its parts, as Keptn's executors expect ids to be.
+/// Whether one of Towpath's workers runs a task. An approval is run neither by a worker nor by an outside executor.
+pub fn is_run_by_towpath(task: &Task) -> bool {
+    task.is_declared || task.kind().changes_pin() || task.kind() == TaskKind::Evaluation
+}
+
+/// Derives an id from `parts`. It has the form of a UUID, which Keptn's executors expect.
 pub fn uuid(parts: &[&str]) -> String {
-    let hex = parts.iter().fold(&mut Hasher::default(), |hasher, part| hasher.part(part)).finish().short(32);
+    let mut hasher = Hasher::default();
+    for part in parts {
+        hasher.part(part);
+    }
+    let hex = hasher.finish().short(32);
     format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])
 }
 
@@ -80,31 +91,31 @@ fn run_id(context: &str, number: i64) -> String {
 }
 
 impl Machine {
-    pub fn new(runs: Vec<Run>, lanes: Vec<(ServiceId, Lane)>, last_event: i64, now: Time) -> Self {
+    pub fn new(runs: Vec<Run>, stage_records: Vec<(ServiceId, StageRecord)>, last_event: i64, now: Time) -> Self {
         let mut machine = Self {
             last_run: runs.iter().map(|run| run.number).max().unwrap_or(0),
             tasks: runs.iter().flat_map(|run| run.tasks.iter().map(|task| (task.id.clone(), run.number))).collect(),
             runs: runs.into_iter().map(|run| (run.number, run)).collect(),
-            lanes: lanes.into_iter().collect(),
+            stage_records: stage_records.into_iter().collect(),
             last_event,
             now,
             resumed: now,
             changed_runs: BTreeSet::new(),
-            changed_lanes: BTreeSet::new(),
+            changed_stage_records: BTreeSet::new(),
             changes: Changes::default(),
         };
         machine.fill_in_results();
         machine
     }
 
-    /// A history from release 0.1.0 has no results in its lanes, so they are taken from the runs that were loaded.
+    /// Release 0.1.0 kept no results in its stage records, so this takes them from the runs that were loaded.
     fn fill_in_results(&mut self) {
         for run in self.runs.values().filter(|run| !run.tasks.is_empty()) {
             let Some(finished) = run.finished else { continue };
-            let lane = self.lanes.entry(run.lane()).or_default();
-            if lane.result(&run.version, &run.sequence).is_none_or(|known| known.at < finished) {
-                lane.note_end(run, finished);
-                self.changed_lanes.insert(run.lane());
+            let stage_record = self.stage_records.entry(run.service_id()).or_default();
+            if stage_record.result(&run.version, &run.sequence).is_none_or(|known| known.at < finished) {
+                stage_record.note_end(run, finished);
+                self.changed_stage_records.insert(run.service_id());
             }
         }
     }
@@ -125,8 +136,8 @@ impl Machine {
         self.runs.get(&number)
     }
 
-    pub fn lane(&self, id: &ServiceId) -> Lane {
-        self.lanes.get(id).cloned().unwrap_or_default()
+    pub fn stage_record(&self, id: &ServiceId) -> StageRecord {
+        self.stage_records.get(id).cloned().unwrap_or_default()
     }
 
     /// Queues a run, and returns its number.
@@ -140,7 +151,11 @@ impl Machine {
             triggered_after: task.triggered_after.clone(),
             ..Task::default()
         };
-        let is_elsewhere = trigger.cause.skips(stage);
+        let skipped = if trigger.cause.skips(stage) {
+            Some(format!("{stage} is not among the `stages` of {}", trigger.service))
+        } else {
+            None
+        };
         let run = Run {
             number: self.last_run,
             context: trigger.context.clone(),
@@ -153,12 +168,12 @@ impl Machine {
             created: self.now,
             tasks: sequence.tasks.iter().enumerate().map(task).collect(),
             data: trigger.data.clone(),
-            skipped: is_elsewhere.then(|| format!("{stage} is not among the `stages` of {}", trigger.service)),
+            skipped,
             id,
             ..Run::default()
         };
         self.tasks.extend(run.tasks.iter().map(|task| (task.id.clone(), run.number)));
-        self.tell(&run, EventKind::RunCreated, format!("{} is queued", run.sequence));
+        self.record_run_event(&run, EventKind::RunCreated, format!("{} is queued", run.sequence));
         self.put(run);
         self.last_run
     }
@@ -168,9 +183,11 @@ impl Machine {
         self.changes.events.push(Event { number: self.last_event, time: self.now, ..event });
     }
 
-    /// As a run that has ended, so that it shows among the deliveries.
-    pub fn record_hand_pin(&mut self, pin: HandPin) {
-        let (id, (from, to)) = (&pin.id, (pin.before.summary(), pin.after.summary()));
+    /// Records a person's own change of a pin as a run that has ended, so that it shows among the deliveries.
+    pub fn record_manual_pin_change(&mut self, pin: ManualPinChange) {
+        let id = &pin.id;
+        let from = pin.before.summary();
+        let to = pin.after.summary();
         let message = format!("commit {:.10} changes the pin by hand from {from} to {to}", pin.commit);
         self.last_run += 1;
         let context = uuid(&[&pin.commit, &id.to_string()]);
@@ -191,7 +208,7 @@ impl Machine {
             context,
             ..Run::default()
         };
-        self.tell(&run, EventKind::PinMoved, message);
+        self.record_run_event(&run, EventKind::PinMoved, message);
         self.put(run);
     }
 
@@ -199,22 +216,24 @@ impl Machine {
         self.last_event
     }
 
-    /// What must be stored before anything acts on the new state.
+    /// Returns what must be stored before anything acts on the new state, and forgets the contexts that have ended.
     pub fn take_changes(&mut self) -> Changes {
         let runs =
             std::mem::take(&mut self.changed_runs).into_iter().filter_map(|number| self.runs.get(&number).cloned());
         let runs: Vec<Run> = runs.collect();
-        let lanes =
-            std::mem::take(&mut self.changed_lanes).into_iter().map(|id| (id.clone(), self.lane(&id))).collect();
+        let stage_records = std::mem::take(&mut self.changed_stage_records)
+            .into_iter()
+            .map(|id| (id.clone(), self.stage_record(&id)))
+            .collect();
         if runs.iter().any(|run| !run.is_open()) {
             let open: BTreeSet<String> = self.open_runs().map(|run| run.context.clone()).collect();
             self.runs.retain(|_, run| open.contains(&run.context));
             self.tasks.retain(|_, number| self.runs.contains_key(number));
         }
-        Changes { runs, lanes, ..std::mem::take(&mut self.changes) }
+        Changes { runs, stage_records, ..std::mem::take(&mut self.changes) }
     }
 
-    fn tell(&mut self, run: &Run, kind: EventKind, message: String) {
+    fn record_run_event(&mut self, run: &Run, kind: EventKind, message: String) {
         self.record(Event::new(kind, message).of_run(run));
     }
 
@@ -223,19 +242,19 @@ impl Machine {
         self.runs.insert(run.number, run);
     }
 
-    /// Changes an open run.
+    /// Applies `change` to an open run, and marks the run for saving if it differs afterwards.
     pub fn update(&mut self, number: i64, change: impl FnOnce(&mut Self, &mut Run)) {
-        if let Some(mut run) = self.runs.get(&number).filter(|run| run.is_open()).cloned() {
-            change(self, &mut run);
-            if self.runs.get(&number) != Some(&run) {
-                self.put(run);
-            }
+        let Some(mut run) = self.runs.get(&number).filter(|run| run.is_open()).cloned() else { return };
+        change(self, &mut run);
+        if self.runs.get(&number) != Some(&run) {
+            self.put(run);
         }
     }
 
-    fn lane_mut(&mut self, run: &Run) -> &mut Lane {
-        self.changed_lanes.insert(run.lane());
-        self.lanes.entry(run.lane()).or_default()
+    /// Returns the record of the run's service and stage, and marks it for saving.
+    fn stage_record_mut(&mut self, run: &Run) -> &mut StageRecord {
+        self.changed_stage_records.insert(run.service_id());
+        self.stage_records.entry(run.service_id()).or_default()
     }
 }
 

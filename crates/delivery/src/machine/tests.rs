@@ -13,7 +13,7 @@ use super::*;
 use crate::history::{Effect, RunState, TaskState, Verdict};
 use towpath_kube::{Scope, Suspension};
 
-struct Yard {
+struct FakeRules {
     shipyard: Shipyard,
     frozen_until: Time,
     pins: HashMap<ServiceId, Vec<String>>,
@@ -21,7 +21,7 @@ struct Yard {
     unanswered: Vec<&'static str>,
 }
 
-impl Rules for Yard {
+impl Rules for FakeRules {
     fn shipyard(&self) -> &Shipyard {
         &self.shipyard
     }
@@ -52,11 +52,11 @@ impl Rules for Yard {
 }
 
 /// A machine, with a stand-in for the database and a log of every task that was started.
-struct Bench {
-    yard: Yard,
+struct Harness {
+    rules: FakeRules,
     machine: Machine,
     runs: BTreeMap<i64, Run>,
-    lanes: HashMap<ServiceId, Lane>,
+    stage_records: HashMap<ServiceId, StageRecord>,
     events: Vec<Event>,
 }
 
@@ -73,32 +73,33 @@ fn sequence(name: &str, triggers: &[&str], tasks: &str) -> Value {
     json!({"name": name, "triggeredOn": triggers.iter().map(trigger).collect::<Value>(), "tasks": tasks.split_whitespace().map(task).collect::<Value>()})
 }
 
-impl Bench {
+impl Harness {
     fn new(stages: Vec<(&str, Vec<Value>)>) -> Self {
         let stages: Value =
             stages.into_iter().map(|(name, sequences)| json!({"name": name, "sequences": sequences})).collect();
         let shipyard = serde_json::from_value(json!({"apiVersion": "", "spec": {"stages": stages}})).unwrap();
         let machine = Machine::new(Vec::new(), Vec::new(), 0, Time::UNIX_EPOCH);
         Self {
-            yard: Yard { shipyard, frozen_until: Time::UNIX_EPOCH, pins: HashMap::new(), unanswered: Vec::new() },
+            rules: FakeRules { shipyard, frozen_until: Time::UNIX_EPOCH, pins: HashMap::new(), unanswered: Vec::new() },
             machine,
             runs: BTreeMap::new(),
-            lanes: HashMap::new(),
+            stage_records: HashMap::new(),
             events: Vec::new(),
         }
     }
 
     fn settle(&mut self) {
-        self.machine.advance(&self.yard);
+        self.machine.advance(&self.rules);
         let changes = self.machine.take_changes();
         self.runs.extend(changes.runs.into_iter().map(|run| (run.number, run)));
-        self.lanes.extend(changes.lanes);
+        self.stage_records.extend(changes.stage_records);
         self.events.extend(changes.events);
     }
 
     fn crash(&mut self) {
-        let (runs, lanes) = (self.runs.values().cloned().collect(), self.lanes.clone().into_iter().collect());
-        self.machine = Machine::new(runs, lanes, self.events.len() as i64, self.machine.now);
+        let (runs, stage_records) =
+            (self.runs.values().cloned().collect(), self.stage_records.clone().into_iter().collect());
+        self.machine = Machine::new(runs, stage_records, self.events.len() as i64, self.machine.now);
         self.settle();
     }
 
@@ -115,8 +116,8 @@ impl Bench {
             version,
             ..Trigger::default()
         };
-        for stage in self.yard.shipyard.first_stages("delivery") {
-            self.machine.start(&trigger, stage, &self.yard.shipyard.sequence(stage, "delivery").unwrap());
+        for stage in self.rules.shipyard.first_stages("delivery") {
+            self.machine.start(&trigger, stage, &self.rules.shipyard.sequence(stage, "delivery").unwrap());
         }
         self.settle();
     }
@@ -131,15 +132,15 @@ impl Bench {
 
     fn complete(&mut self, run: &Run, task: &Task, result: Verdict) {
         let effect = match task.name.as_str() {
-            "deployment" => Some((Effect::Live, run.delivered())),
+            "deployment" => Some((Effect::Live, run.target_version())),
             "rollback" => Some((Effect::RolledBack, Version::default())),
             _ => None,
         };
-        self.yard.pins.extend(effect.iter().map(|(_, version)| (run.lane(), vec![version.name.clone()])));
+        self.rules.pins.extend(effect.iter().map(|(_, version)| (run.service_id(), vec![version.name.clone()])));
         effect.into_iter().for_each(|(effect, version)| {
             self.machine.report(&task.id, Report::Pinned { effect, version, commit: None })
         });
-        match is_own(task) {
+        match is_run_by_towpath(task) {
             true => self.machine.report(&task.id, Report::Done(Box::new(Outcome::new(End::With(result), "")))),
             false => {
                 let answer = TaskAnswer::Finished { result, message: String::new(), data: Map::new() };
@@ -158,8 +159,8 @@ impl Bench {
     }
 }
 
-fn gated() -> Bench {
-    Bench::new(vec![
+fn gated() -> Harness {
+    Harness::new(vec![
         (
             "dev",
             vec![
@@ -174,41 +175,41 @@ fn gated() -> Bench {
 
 #[test]
 fn selectors_choose_among_parallel_stages_and_a_delay_is_kept() {
-    let mut bench = gated();
-    bench.tag("carts", "1.0.0");
-    bench.end("dev 1.0.0 deployment", Verdict::Pass);
-    bench.end("dev 1.0.0 evaluation", Verdict::Warning);
-    assert_eq!((bench.summary(), bench.runs.len()), (vec!["eu 1.0.0 approval".to_owned()], 2));
-    bench.tag("carts", "1.1.0");
-    bench.end("dev 1.1.0 deployment", Verdict::Pass);
-    bench.end("dev 1.1.0 evaluation", Verdict::Pass);
-    assert_eq!(bench.machine.next_alarm(&bench.yard), Some(bench.machine.now + Duration::from_secs(60)));
-    bench.pass_time(60);
-    assert_eq!(bench.summary(), ["eu 1.0.0 approval", "eu 1.1.0 approval", "us 1.1.0 deployment"]);
+    let mut harness = gated();
+    harness.tag("carts", "1.0.0");
+    harness.end("dev 1.0.0 deployment", Verdict::Pass);
+    harness.end("dev 1.0.0 evaluation", Verdict::Warning);
+    assert_eq!((harness.summary(), harness.runs.len()), (vec!["eu 1.0.0 approval".to_owned()], 2));
+    harness.tag("carts", "1.1.0");
+    harness.end("dev 1.1.0 deployment", Verdict::Pass);
+    harness.end("dev 1.1.0 evaluation", Verdict::Pass);
+    assert_eq!(harness.machine.next_wakeup(&harness.rules), Some(harness.machine.now + Duration::from_secs(60)));
+    harness.pass_time(60);
+    assert_eq!(harness.summary(), ["eu 1.0.0 approval", "eu 1.1.0 approval", "us 1.1.0 deployment"]);
 
-    bench.end("eu 1.1.0 approval", Verdict::Pass);
-    bench.end("eu 1.1.0 deployment", Verdict::Pass);
-    assert_eq!(bench.runs[&2].state, RunState::Aborted);
-    assert!(bench.runs[&2].message.contains("the newer 1.1.0 has passed"));
+    harness.end("eu 1.1.0 approval", Verdict::Pass);
+    harness.end("eu 1.1.0 deployment", Verdict::Pass);
+    assert_eq!(harness.runs[&2].state, RunState::Aborted);
+    assert!(harness.runs[&2].message.contains("the newer 1.1.0 has passed"));
 }
 
 #[test]
 fn a_timeout_rolls_back_ahead_of_the_queue_and_through_a_freeze() {
-    let mut bench = gated();
-    bench.tag("carts", "1.0.0");
-    bench.tag("carts", "1.1.0");
-    bench.pass_time(599);
-    bench.crash();
-    bench.pass_time(599);
-    assert_eq!(bench.summary(), ["dev 1.0.0 deployment"]);
-    bench.yard.frozen_until = bench.machine.now + Duration::from_secs(100);
-    bench.pass_time(1);
-    assert_eq!((bench.runs[&1].state, bench.runs[&2].state), (RunState::TimedOut, RunState::Frozen));
-    bench.end("dev 1.0.0 rollback", Verdict::Pass);
-    bench.pass_time(99);
-    bench.tag("carts", "1.0.0");
-    assert_eq!(bench.summary(), ["dev 1.1.0 deployment"]);
-    assert!(bench.runs[&4].message.contains("was rolled back here"));
+    let mut harness = gated();
+    harness.tag("carts", "1.0.0");
+    harness.tag("carts", "1.1.0");
+    harness.pass_time(599);
+    harness.crash();
+    harness.pass_time(599);
+    assert_eq!(harness.summary(), ["dev 1.0.0 deployment"]);
+    harness.rules.frozen_until = harness.machine.now + Duration::from_secs(100);
+    harness.pass_time(1);
+    assert_eq!((harness.runs[&1].state, harness.runs[&2].state), (RunState::TimedOut, RunState::Frozen));
+    harness.end("dev 1.0.0 rollback", Verdict::Pass);
+    harness.pass_time(99);
+    harness.tag("carts", "1.0.0");
+    assert_eq!(harness.summary(), ["dev 1.1.0 deployment"]);
+    assert!(harness.runs[&4].message.contains("was rolled back here"));
 }
 
 #[test]
@@ -219,98 +220,99 @@ fn time_does_not_count_while_a_suspension_of_any_scope_covers_the_service() {
         until: None,
     };
     for (stage, service) in [(None, None), (Some("dev"), None), (None, Some("carts")), (Some("dev"), Some("carts"))] {
-        let mut bench = gated();
-        bench.tag("carts", "1.0.0");
-        bench.pass_time(599);
-        bench.machine.set_suspensions(&[suspension(stage, service)]);
-        bench.pass_time(5000);
-        bench.crash();
-        bench.pass_time(5000);
-        assert!(bench.runs[&1].message.starts_with("deployment cannot time out while"), "{stage:?} {service:?}");
-        assert_eq!(bench.machine.next_alarm(&bench.yard), None);
+        let mut harness = gated();
+        harness.tag("carts", "1.0.0");
+        harness.pass_time(599);
+        harness.machine.set_suspensions(&[suspension(stage, service)]);
+        harness.pass_time(5000);
+        harness.crash();
+        harness.pass_time(5000);
+        assert!(harness.runs[&1].message.starts_with("deployment cannot time out while"), "{stage:?} {service:?}");
+        assert_eq!(harness.machine.next_wakeup(&harness.rules), None);
 
-        bench.machine.set_suspensions(&[suspension(Some("eu"), None), suspension(None, Some("orders"))]);
-        bench.pass_time(599);
-        assert_eq!(bench.runs[&1].message, "deployment is running");
-        bench.pass_time(1);
-        assert_eq!(bench.runs[&1].state, RunState::TimedOut);
+        harness.machine.set_suspensions(&[suspension(Some("eu"), None), suspension(None, Some("orders"))]);
+        harness.pass_time(599);
+        assert_eq!(harness.runs[&1].message, "deployment is running");
+        harness.pass_time(1);
+        assert_eq!(harness.runs[&1].state, RunState::TimedOut);
     }
 }
 
 #[test]
 fn a_run_says_that_its_service_is_suspended_whatever_its_task_reports() {
-    let mut bench = gated();
-    bench.tag("carts", "1.0.0");
+    let mut harness = gated();
+    harness.tag("carts", "1.0.0");
     let suspension = Suspension { scope: Scope::default(), reason: "incident".to_owned(), until: None };
-    bench.machine.set_suspensions(&[suspension]);
-    let task = bench.runs[&1].tasks[0].id.clone();
+    harness.machine.set_suspensions(&[suspension]);
+    let task = harness.runs[&1].tasks[0].id.clone();
     for report in [
         Report::Pinned { effect: Effect::Live, version: Version::default(), commit: Some("abc".to_owned()) },
         Report::Note("rendering".to_owned()),
         Report::Outage("waiting for Prometheus".to_owned()),
     ] {
-        bench.machine.report(&task, report);
-        bench.settle();
-        let message = &bench.runs[&1].message;
+        harness.machine.report(&task, report);
+        harness.settle();
+        let message = &harness.runs[&1].message;
         assert!(message.starts_with("deployment cannot time out while"), "{message}");
     }
-    assert_eq!(bench.runs[&1].tasks[0].message, "waiting for Prometheus");
+    assert_eq!(harness.runs[&1].tasks[0].message, "waiting for Prometheus");
 }
 
 #[test]
 fn a_gate_in_a_sequence_of_its_own_judges_its_own_version_and_withdraws_the_pass() {
     let gate = sequence("gate", &["dev.delivery"], "evaluation");
-    let mut bench = Bench::new(vec![("dev", vec![sequence("delivery", &[], "deployment"), gate])]);
-    ["1.0.0", "2.0.0"].into_iter().for_each(|version| bench.tag("carts", version));
-    bench.end("dev 1.0.0 deployment", Verdict::Pass);
-    bench.end("dev 1.0.0 evaluation", Verdict::Fail);
-    assert!(!bench.lanes[&ServiceId::new("dev", "carts")].is_good("1.0.0"));
-    assert_eq!(bench.summary(), ["dev 2.0.0 deployment"]);
+    let mut harness = Harness::new(vec![("dev", vec![sequence("delivery", &[], "deployment"), gate])]);
+    ["1.0.0", "2.0.0"].into_iter().for_each(|version| harness.tag("carts", version));
+    harness.end("dev 1.0.0 deployment", Verdict::Pass);
+    harness.end("dev 1.0.0 evaluation", Verdict::Fail);
+    assert!(!harness.stage_records[&ServiceId::new("dev", "carts")].is_good("1.0.0"));
+    assert_eq!(harness.summary(), ["dev 2.0.0 deployment"]);
 }
 
 #[test]
 fn a_version_that_is_unpinned_or_rolled_back_goes_no_further() {
-    let mut bench = gated();
-    bench.tag("carts", "1.0.0");
-    bench.end("dev 1.0.0 deployment", Verdict::Pass);
-    bench.yard.pins.insert(ServiceId::new("dev", "carts"), vec!["0.9.0".to_owned()]);
-    bench.settle();
-    assert!(bench.runs[&1].message.contains("the stage runs 0.9.0") && bench.runs.len() == 1);
+    let mut harness = gated();
+    harness.tag("carts", "1.0.0");
+    harness.end("dev 1.0.0 deployment", Verdict::Pass);
+    harness.rules.pins.insert(ServiceId::new("dev", "carts"), vec!["0.9.0".to_owned()]);
+    harness.settle();
+    assert!(harness.runs[&1].message.contains("the stage runs 0.9.0") && harness.runs.len() == 1);
 
-    bench.tag("carts", "1.1.0");
-    ["deployment", "evaluation"].into_iter().for_each(|task| bench.end(&format!("dev 1.1.0 {task}"), Verdict::Pass));
-    let trigger = Trigger { service: "carts".to_owned(), version: bench.runs[&2].delivered(), ..Trigger::default() };
-    bench.machine.start(&trigger, "dev", &Sequence::of_one_task("rollback"));
-    bench.settle();
-    bench.end("dev 1.1.0 rollback", Verdict::Pass);
-    assert_eq!([&bench.runs[&3].message, &bench.runs[&4].message], ["1.1.0 was rolled back in dev"; 2]);
+    harness.tag("carts", "1.1.0");
+    ["deployment", "evaluation"].into_iter().for_each(|task| harness.end(&format!("dev 1.1.0 {task}"), Verdict::Pass));
+    let trigger =
+        Trigger { service: "carts".to_owned(), version: harness.runs[&2].target_version(), ..Trigger::default() };
+    harness.machine.start(&trigger, "dev", &Sequence::of_one_task("rollback"));
+    harness.settle();
+    harness.end("dev 1.1.0 rollback", Verdict::Pass);
+    assert_eq!([&harness.runs[&3].message, &harness.runs[&4].message], ["1.1.0 was rolled back in dev"; 2]);
 }
 
 #[test]
 fn a_delay_before_a_deployment_holds_no_rollback_up() {
     let undo = sequence("undo", &["dev.delivery result fail"], "rollback");
-    let mut bench = Bench::new(vec![("dev", vec![sequence("delivery", &[], "deployment+1h approval"), undo])]);
-    bench.tag("carts", "1.0.0");
-    bench.pass_time(3600);
-    bench.end("dev 1.0.0 deployment", Verdict::Pass);
-    bench.tag("carts", "2.0.0");
-    bench.end("dev 1.0.0 approval", Verdict::Fail);
-    assert_eq!(bench.summary(), ["dev 1.0.0 rollback"]);
+    let mut harness = Harness::new(vec![("dev", vec![sequence("delivery", &[], "deployment+1h approval"), undo])]);
+    harness.tag("carts", "1.0.0");
+    harness.pass_time(3600);
+    harness.end("dev 1.0.0 deployment", Verdict::Pass);
+    harness.tag("carts", "2.0.0");
+    harness.end("dev 1.0.0 approval", Verdict::Fail);
+    assert_eq!(harness.summary(), ["dev 1.0.0 rollback"]);
 }
 
 #[test]
 fn a_loop_ends() {
-    let mut bench = Bench::new(vec![(
+    let mut harness = Harness::new(vec![(
         "dev",
         vec![sequence("delivery", &[], "a"), sequence("again", &["dev.delivery", "dev.again"], "b")],
     )]);
-    bench.tag("carts", "1.0.0");
-    while let Some((run, task)) = bench.running().pop() {
-        bench.complete(&run, &task, Verdict::Pass);
-        bench.crash();
+    harness.tag("carts", "1.0.0");
+    while let Some((run, task)) = harness.running().pop() {
+        harness.complete(&run, &task, Verdict::Pass);
+        harness.crash();
     }
-    assert_eq!(bench.runs.len(), 1 + MAX_ROUNDS);
-    assert!(bench.runs.values().last().unwrap().message.contains("ends the loop"));
+    assert_eq!(harness.runs.len(), 1 + MAX_ROUNDS);
+    assert!(harness.runs.values().last().unwrap().message.contains("ends the loop"));
 }
 
 #[derive(Clone, Debug)]
@@ -352,7 +354,7 @@ fn any_shipyard() -> impl Strategy<Value = Vec<(&'static str, Vec<Value>)>> {
     vec![stage("a", true), stage("b", false), stage("c", false)]
 }
 
-impl Bench {
+impl Harness {
     fn make(&mut self, step: Move) {
         let open: Vec<i64> = self.machine.open_runs().map(|run| run.number).collect();
         match step {
@@ -370,7 +372,7 @@ impl Bench {
                 self.settle();
             }
             Move::Wait(seconds) => self.pass_time(seconds),
-            Move::Freeze => self.yard.frozen_until = self.machine.now + Duration::from_secs(500),
+            Move::Freeze => self.rules.frozen_until = self.machine.now + Duration::from_secs(500),
             _ => self.crash(),
         }
     }
@@ -378,23 +380,27 @@ impl Bench {
     fn check(&self, started: &mut HashSet<String>) {
         let mut busy = HashSet::new();
         for (run, task) in self.running().into_iter().filter(|(_, task)| task.name != "approval") {
-            assert!(busy.insert(run.lane()), "two tasks at once in {}", run.lane());
+            assert!(busy.insert(run.service_id()), "two tasks at once in {}", run.service_id());
             if started.insert(task.id.clone()) && task.name == "deployment" {
-                let lane = &self.lanes[&run.lane()];
-                let is_older = |stamp: &crate::history::Stamp| {
-                    self.yard.order(&run.delivered(), &stamp.version) == Some(Ordering::Less)
+                let stage_record = &self.stage_records[&run.service_id()];
+                let is_older = |stamp: &crate::history::DatedVersion| {
+                    self.rules.order(&run.target_version(), &stamp.version) == Some(Ordering::Less)
                 };
-                assert!(!lane.good_passes().next().is_some_and(is_older), "{} overtook a newer version", run.version);
                 assert!(
-                    lane.rolled_back.iter().all(|stamp| stamp.version.name != run.version),
+                    !stage_record.good_passes().next().is_some_and(is_older),
+                    "{} overtook a newer version",
+                    run.version
+                );
+                assert!(
+                    stage_record.rolled_back.iter().all(|stamp| stamp.version.name != run.version),
                     "{} came back",
                     run.version
                 );
-                assert!(self.machine.now >= self.yard.frozen_until && run.paused_by.is_none());
+                assert!(self.machine.now >= self.rules.frozen_until && run.paused_by.is_none());
             }
         }
         for run in self.runs.values() {
-            let holds_it_up = |other: &Run| other.has_turn && other.lane() == run.lane();
+            let holds_it_up = |other: &Run| other.has_turn && other.service_id() == run.service_id();
             assert!(run.state != RunState::Queued || self.runs.values().any(holds_it_up), "{run:#?} waits for nothing");
             let parent = self.runs.values().find(|other| Some(&other.id) == run.triggered_by.as_ref());
             assert!(
@@ -410,26 +416,26 @@ proptest! {
 
     #[test]
     fn whatever_happens_the_rules_hold_and_every_run_ends(stages in any_shipyard(), moves in prop::collection::vec(any_move(), 1..50)) {
-        let (mut bench, mut started) = (Bench::new(stages), HashSet::new());
+        let (mut harness, mut started) = (Harness::new(stages), HashSet::new());
         for step in moves {
-            bench.make(step);
-            bench.check(&mut started);
+            harness.make(step);
+            harness.check(&mut started);
         }
         for _ in 0..5000 {
-            let open: Vec<i64> = bench.machine.open_runs().map(|run| run.number).collect();
+            let open: Vec<i64> = harness.machine.open_runs().map(|run| run.number).collect();
             if open.is_empty() {
                 break;
             }
-            open.iter().for_each(|number| bench.machine.control(*number, Control::Resume, "x"));
+            open.iter().for_each(|number| harness.machine.control(*number, Control::Resume, "x"));
             // A sequence that a selector has passed over never runs, so only a person ends the wait for it.
-            if bench.machine.open_runs().all(|run| run.state == RunState::WaitingForUpstream) {
-                bench.machine.control(open[0], Control::Abort, "x");
+            if harness.machine.open_runs().all(|run| run.state == RunState::WaitingForUpstream) {
+                harness.machine.control(open[0], Control::Abort, "x");
             }
-            bench.make(if bench.running().is_empty() { Move::Wait(500) } else { Move::Complete(0, Verdict::Pass) });
+            harness.make(if harness.running().is_empty() { Move::Wait(500) } else { Move::Complete(0, Verdict::Pass) });
         }
-        prop_assert!(bench.runs.values().all(|run| !run.is_open()));
-        let tasks = bench.runs.values().flat_map(|run| &run.tasks);
-        let starts = bench.events.iter().filter(|event| event.kind == "task.started").count();
+        prop_assert!(harness.runs.values().all(|run| !run.is_open()));
+        let tasks = harness.runs.values().flat_map(|run| &run.tasks);
+        let starts = harness.events.iter().filter(|event| event.kind == "task.started").count();
         prop_assert_eq!(starts, tasks.filter(|task| task.started.is_some() && task.name != "approval").count());
     }
 }

@@ -4,19 +4,22 @@ use std::time::Duration;
 
 use chrono::TimeDelta;
 
-use super::{Machine, Rules, is_own};
-use crate::history::{Run, RunState, Task, Time};
+use super::{Machine, Rules, is_run_by_towpath};
+use crate::history::{Run, RunState, Task, TaskKind, Time};
 use towpath_config::parse_duration;
 use towpath_kube::Suspension;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long a task waits for an executor that the server has never heard from. One that is running polls sooner.
+/// How long a task waits for an executor that the server has never heard from. A running executor polls sooner.
 const UNKNOWN_EXECUTOR_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An approval waits for ever unless it says otherwise, and a workflow has a timeout of its own.
+/// Returns the task's timeout. By default an approval waits for ever, and a workflow has a timeout of its own.
 pub fn timeout(task: &Task) -> Option<Duration> {
-    let own = task.property("timeout").and_then(|text| parse_duration(&text).ok());
-    own.or((task.name != "approval" && !task.is_declared).then_some(DEFAULT_TIMEOUT))
+    let configured = task.property("timeout").and_then(|text| parse_duration(&text).ok());
+    if task.kind() == TaskKind::Approval || task.is_declared {
+        return configured;
+    }
+    Some(configured.unwrap_or(DEFAULT_TIMEOUT))
 }
 
 fn can_time_out(task: &Task) -> bool {
@@ -24,9 +27,22 @@ fn can_time_out(task: &Task) -> bool {
 }
 
 impl Machine {
-    /// Takes in the suspensions that are in force. Where one has ended, the timeouts start again.
+    /// Returns the next time at which a deadline, a delay or a freeze ends.
+    pub fn next_wakeup(&self, rules: &impl Rules) -> Option<Time> {
+        self.open_runs().filter_map(|run| self.next_wakeup_of(run, rules)).min()
+    }
+
+    fn next_wakeup_of(&self, run: &Run, rules: &impl Rules) -> Option<Time> {
+        if run.running_task().is_some() {
+            return [self.deadline(run), self.executor_deadline(run, rules)].into_iter().flatten().min();
+        }
+        let end_of_delay = run.tasks.iter().filter_map(|task| task.not_before).find(|end| *end > self.now);
+        end_of_delay.or_else(|| rules.freeze(&run.stage, self.now).map(|(end, _)| end))
+    }
+
+    /// Sets the suspensions that are in force. A task whose suspension has ended gets its whole timeout again.
     pub fn set_suspensions(&mut self, suspensions: &[Suspension]) {
-        let covering = |run: &Run| suspensions.iter().find(|suspension| suspension.scope.covers(&run.lane()));
+        let covering = |run: &Run| suspensions.iter().find(|suspension| suspension.scope.covers(&run.service_id()));
         let mut changed = Vec::new();
         for run in self.open_runs() {
             let suspension = match run.running_task() {
@@ -57,22 +73,22 @@ impl Machine {
         run.suspension = suspension;
     }
 
-    /// When the run's running task times out, unless something changes first.
+    /// Returns when the run's running task times out, unless something changes first.
     pub(super) fn deadline(&self, run: &Run) -> Option<Time> {
         self.time_after(run, timeout(run.running_task()?)?)
     }
 
-    /// When the running task fails for want of anything that could run it.
+    /// Returns when the running task fails because no executor is known that could run it.
     pub(super) fn executor_deadline(&self, run: &Run, rules: &impl Rules) -> Option<Time> {
         let task = run.running_task()?;
         let is_taken = !task.executors.is_empty() || !task.answers.is_empty();
-        if is_own(task) || task.name == "approval" || is_taken || rules.has_executor(&task.name) {
+        if is_run_by_towpath(task) || task.kind() == TaskKind::Approval || is_taken || rules.has_executor(&task.name) {
             return None;
         }
         self.time_after(run, UNKNOWN_EXECUTOR_TIMEOUT)
     }
 
-    /// When the running task will have had this much time.
+    /// Returns when the running task will have run for `limit`, counted from the last restart of its clock.
     fn time_after(&self, run: &Run, limit: Duration) -> Option<Time> {
         let task = run.running_task()?;
         if run.suspension.is_some() || !can_time_out(task) {

@@ -1,9 +1,9 @@
 //! Runs whose sequence has several triggers. Such a run waits until its version has passed in all of them.
 
-use super::advance::wait;
+use super::advance::{Step, wait};
 use super::evidence::describe;
 use super::{Machine, Rules};
-use crate::history::{EventKind, Run, RunState, SequenceResult, Stamp, UpstreamWait, Verdict, WaitState};
+use crate::history::{DatedVersion, EventKind, Run, RunState, SequenceResult, UpstreamWait, Verdict, WaitState};
 use towpath_config::Shipyard;
 use towpath_config::triggers::{Prerequisite, SequenceId};
 use towpath_core::object::ServiceId;
@@ -13,23 +13,23 @@ use towpath_core::wording::list;
 enum Upstream {
     Passed(Verdict),
     Pending,
-    /// It will not pass, for this reason.
+    /// The version will not pass, for this reason.
     Failed(String),
 }
 
-/// The wait for a sequence's prerequisites, if it has several.
+/// Returns the wait for a sequence's prerequisites, if it has several.
 pub(super) fn wait_of(shipyard: &Shipyard, id: &SequenceId, state: WaitState) -> Option<UpstreamWait> {
     let sequences: Vec<SequenceId> = shipyard.prerequisites(id).into_iter().map(|found| found.id).collect();
-    (sequences.len() > 1).then_some(UpstreamWait { sequences, state })
+    if sequences.len() > 1 { Some(UpstreamWait { sequences, state }) } else { None }
 }
 
 impl Machine {
-    /// Ends the wait if it is over. Returns whether the run can go on.
-    pub(super) fn await_upstream(&mut self, run: &mut Run, rules: &impl Rules) -> bool {
+    /// Ends the run's wait once all upstream sequences have passed, or aborts the run if one of them will not pass.
+    pub(super) fn await_upstream(&mut self, run: &mut Run, rules: &impl Rules) -> Step {
         let shipyard = rules.shipyard();
         if shipyard.sequence(&run.stage, &run.sequence).is_none() {
             self.abort(run, format!("the sequence {} was removed", run.sequence_id()));
-            return false;
+            return Step::Stop;
         }
         let prerequisites = shipyard.prerequisites(&run.sequence_id());
         let sequences: Vec<SequenceId> = prerequisites.iter().map(|found| found.id.clone()).collect();
@@ -46,14 +46,14 @@ impl Machine {
                 Upstream::Failed(reason) => {
                     run.wait = Some(UpstreamWait { sequences, state: WaitState::Failed });
                     self.abort(run, reason);
-                    return false;
+                    return Step::Stop;
                 }
             }
         }
         if pending.is_empty() {
             run.wait = Some(UpstreamWait { sequences, state: WaitState::Passed });
             run.incoming = worst.or(run.incoming);
-            return true;
+            return Step::Continue;
         }
         run.wait = Some(UpstreamWait { sequences, state: WaitState::Waiting });
         let message = format!("waiting for {} to pass {}", run.version, list(&pending, 8));
@@ -63,11 +63,12 @@ impl Machine {
         }
     }
 
+    /// Works out whether the run's version has passed one prerequisite, may still pass it, or will not.
     fn upstream(&self, run: &Run, prerequisite: &Prerequisite, shipyard: &Shipyard) -> Upstream {
         let id = &prerequisite.id;
         let earlier = shipyard.upstream_of(id);
         let newest = self.newest_result(run, id);
-        let may_change_it = |other: &Run| {
+        let may_change_result = |other: &Run| {
             let is_same_delivery = other.context == run.context;
             if other.sequence_id() == *id {
                 is_same_delivery || newest.is_none_or(|newest| other.number > newest.number)
@@ -75,7 +76,7 @@ impl Machine {
                 earlier.contains(&other.sequence_id()) && !other.cause.only && (is_same_delivery || newest.is_none())
             }
         };
-        if self.others_of_version(run).any(may_change_it) {
+        if self.others_of_version(run).any(may_change_result) {
             return Upstream::Pending;
         }
         if let Some(objection) = self.objection(run, id) {
@@ -108,11 +109,11 @@ impl Machine {
     /// A stage also remembers the versions that passed before its oldest result on record, but not how well. Such a
     /// pass counts as a warning, so that it satisfies no selector or automatic approval that asks for more.
     fn older_pass(&self, run: &Run, prerequisite: &Prerequisite) -> Upstream {
-        let Some(lane) = self.lanes.get(&ServiceId::new(&prerequisite.id.stage, &run.service)) else {
+        let Some(stage_record) = self.stage_records.get(&ServiceId::new(&prerequisite.id.stage, &run.service)) else {
             return Upstream::Pending;
         };
-        let has_passed = Stamp::find(&lane.passed, &run.version).is_some();
-        let has_results = lane.results.iter().any(|result| result.version == run.version);
+        let has_passed = DatedVersion::find(&stage_record.passed, &run.version).is_some();
+        let has_results = stage_record.results.iter().any(|result| result.version == run.version);
         let takes_warnings = prerequisite.triggers.iter().any(|trigger| trigger.selects("warning", ""));
         if has_passed && !has_results && takes_warnings {
             Upstream::Passed(Verdict::Warning)
@@ -122,10 +123,10 @@ impl Machine {
     }
 
     fn newest_result(&self, run: &Run, id: &SequenceId) -> Option<&SequenceResult> {
-        self.lanes.get(&ServiceId::new(&id.stage, &run.service))?.result(&run.version, &id.sequence)
+        self.stage_records.get(&ServiceId::new(&id.stage, &run.service))?.result(&run.version, &id.sequence)
     }
 
-    /// The other open runs of the same version of the same service.
+    /// Returns the other open runs of the same version of the same service.
     fn others_of_version<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Run> {
         self.open_runs()
             .filter(|other| other.service == run.service && other.version == run.version && other.number != run.number)
@@ -139,33 +140,33 @@ impl Machine {
         self.runs.values().filter(is_of_it).any(|other| {
             let is_same_delivery = other.context == ended.context;
             match other.wait_state() {
-                // One that a person has aborted while it waited stays aborted.
+                // A run that a person aborted while it waited stays aborted.
                 Some(WaitState::Waiting) => other.is_open() || is_same_delivery,
                 Some(WaitState::Passed) => other.is_open() && !other.has_deployed(),
-                // One that a person let go ahead has stood in for this run.
+                // A run that a person let go ahead takes the place of the new run.
                 Some(WaitState::Bypassed) => !other.cause.only && (other.is_open() || is_same_delivery),
                 Some(WaitState::Failed) | None => false,
             }
         })
     }
 
-    /// Lets a run that a person has asked for in its own stage go ahead of its triggers.
+    /// Lets a run skip the wait for its triggers, because a person has requested the version for this stage.
     pub fn bypass_wait(&mut self, number: i64, actor: &str, rules: &impl Rules) {
         self.update(number, |machine, run| {
-            let is_in_its_way = run.triggered_by.is_none() || run.wait_state() == Some(WaitState::Waiting);
-            if !is_in_its_way || run.wait_state() == Some(WaitState::Bypassed) {
+            let can_bypass = run.triggered_by.is_none() || run.wait_state() == Some(WaitState::Waiting);
+            if !can_bypass || run.wait_state() == Some(WaitState::Bypassed) {
                 return;
             }
             run.wait = wait_of(rules.shipyard(), &run.sequence_id(), WaitState::Bypassed);
             if let Some(note) = run.bypass_note() {
                 // The result of one upstream stage must not approve the version automatically.
                 run.incoming = None;
-                machine.tell(run, EventKind::RunBypassed, format!("{actor} {note}"));
+                machine.record_run_event(run, EventKind::RunBypassed, format!("{actor} {note}"));
             }
         });
     }
 
-    /// The runs whose wait would end if this run were aborted.
+    /// Returns the runs whose wait would end if this run were aborted.
     pub fn waiting_for<'a>(&'a self, run: &'a Run, shipyard: &Shipyard) -> Vec<&'a Run> {
         let own = run.sequence_id();
         let needs_it = |id: &SequenceId| *id == own || shipyard.upstream_of(id).contains(&own);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::history::Event;
 use towpath_config::{NotificationFormat, NotificationSettings, Topic};
 
-const LONGEST_MESSAGE: usize = 1500;
+const MAX_MESSAGE_LENGTH: usize = 1500;
 
 fn topic(event: &Event) -> Option<(Topic, &'static str)> {
     Some(match event.kind.as_str() {
@@ -38,7 +38,7 @@ pub fn body(settings: &NotificationSettings, project: &str, event: &Event) -> Op
             let place: Vec<&str> =
                 [Some(project), event.stage.as_deref(), event.service.as_deref()].into_iter().flatten().collect();
             let subject = format!("{} {}", place.join("/"), event.version.as_deref().unwrap_or(""));
-            let message: String = event.message.chars().take(LONGEST_MESSAGE).collect();
+            let message: String = event.message.chars().take(MAX_MESSAGE_LENGTH).collect();
             json!({"text": format!("*{title}* in {}: {}", inert(subject.trim()), inert(&message)), "unfurl_links": false})
         }
     })

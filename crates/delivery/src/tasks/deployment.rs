@@ -5,8 +5,8 @@ use std::cmp::Ordering;
 use chrono::Utc;
 use serde_json::{Value, json};
 
-use super::moving::{Landed, Scene};
-use super::{Job, Stop, stop};
+use super::pin_change::{Landed, RepositoryView};
+use super::{Stop, TaskWorker, stop};
 use crate::deploy_command;
 use crate::history::{Effect, Verdict};
 use crate::machine::{End, Outcome};
@@ -16,7 +16,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_io::threads::blocking;
 use towpath_render::{Rendered, is_candidate};
 
-impl Job {
+impl TaskWorker {
     pub(super) async fn deploy(&self) -> Result<Outcome, Stop> {
         let strategy = self
             .task
@@ -29,29 +29,29 @@ impl Job {
             other => Err(Problem::new(format!("`{other}` is not a deployment strategy"))
                 .hint("write direct or blue_green_service"))?,
         };
-        let (version, Self { run, .. }) = (self.run.delivered(), self);
+        let (version, Self { run, .. }) = (self.run.target_version(), self);
         let (pin, rendered, Landed { head, commit }) = loop {
-            let scene = self.look().await?;
+            let view = self.read_repository().await?;
             let is_in_place =
-                if is_blue_green { scene.pin.has_candidate(&version.name) } else { scene.pin.runs(&version.name) };
-            let wanted = match &scene.own_commit {
+                if is_blue_green { view.pin.has_candidate(&version.name) } else { view.pin.runs(&version.name) };
+            let wanted = match &view.own_commit {
                 Some(_) if !is_in_place => {
-                    return stop(End::Superseded, format!("someone has changed the pin to {}", scene.pin.summary()));
+                    return stop(End::Superseded, format!("someone has changed the pin to {}", view.pin.summary()));
                 }
-                None if !scene.pin.runs(Version::HEAD) => self.next_pin(&scene, is_blue_green).await?,
-                _ => scene.pin.clone(),
+                None if !view.pin.runs(Version::HEAD) => self.next_pin(&view, is_blue_green).await?,
+                _ => view.pin.clone(),
             };
             self.note("rendering".to_owned());
             let rendered = self
-                .render(&scene, &wanted)
+                .render(&view, &wanted)
                 .await
                 .map_err(|problem| problem.about("it does not render, so nothing was committed"))?;
             let subject = match is_blue_green {
                 true => format!("Try {} {} in {}", run.service, run.version, run.stage),
                 false => format!("Deploy {} {} to {}", run.service, run.version, run.stage),
             };
-            if let Some(landed) = self.commit(&scene, &wanted, subject).await? {
-                break (wanted, rendered, Landed { commit: landed.commit.or(scene.own_commit), ..landed });
+            if let Some(landed) = self.commit(&view, &wanted, subject).await? {
+                break (wanted, rendered, Landed { commit: landed.commit.or(view.own_commit), ..landed });
             }
         };
         let is_at_head = pin.runs(Version::HEAD);
@@ -75,10 +75,10 @@ impl Job {
         Ok(Outcome { data, ..Outcome::new(End::With(Verdict::Pass), message) })
     }
 
-    async fn next_pin(&self, scene: &Scene, is_blue_green: bool) -> Result<Pin, Stop> {
-        self.defer_if_frozen(scene)?;
-        let (pin, version) = (&scene.pin, self.run.delivered());
-        if let Some(newer) = self.newer_in_place(scene).await? {
+    async fn next_pin(&self, view: &RepositoryView, is_blue_green: bool) -> Result<Pin, Stop> {
+        self.defer_if_frozen(view)?;
+        let (pin, version) = (&view.pin, self.run.target_version());
+        if let Some(newer) = self.newer_in_place(view).await? {
             let again = deploy_command(&self.run.service, &version.name, &self.run.stage);
             return stop(End::Superseded, format!("the stage has the newer {newer}; {again} deploys this one anyway"));
         }
@@ -90,8 +90,8 @@ impl Job {
         })
     }
 
-    pub(super) fn defer_if_frozen(&self, scene: &Scene) -> Result<(), Stop> {
-        let is_frozen = scene.project.known_stage(&self.run.stage)?.freeze(Utc::now()).is_some();
+    pub(super) fn defer_if_frozen(&self, view: &RepositoryView) -> Result<(), Stop> {
+        let is_frozen = view.project.known_stage(&self.run.stage)?.freeze(Utc::now()).is_some();
         if is_frozen && !self.run.is_rollback() { stop(End::Deferred, "") } else { Ok(()) }
     }
 
@@ -101,18 +101,18 @@ impl Job {
             .version
             .as_ref()
             .map(|version| &version.name)
-            .filter(|name| **name != self.run.version && self.lane.is_good(name));
-        let previous = replaced.cloned().or_else(|| self.lane.last_good(pin, &self.run.version));
-        Pin { version: Some(self.run.delivered()), previous, ..Pin::default() }
+            .filter(|name| **name != self.run.version && self.stage_record.is_good(name));
+        let previous = replaced.cloned().or_else(|| self.stage_record.last_good(pin, &self.run.version));
+        Pin { version: Some(self.run.target_version()), previous, ..Pin::default() }
     }
 
     /// A newer version that the pin has. One that the asker knew of does not count, nor a candidate that has failed.
-    async fn newer_in_place(&self, scene: &Scene) -> Result<Option<String>> {
+    async fn newer_in_place(&self, view: &RepositoryView) -> Result<Option<String>> {
         let mut known = self.run.cause.known.get(&self.run.stage).cloned().unwrap_or_default();
-        known.extend(self.lane.abandoned.clone().filter(|name| !scene.pin.runs(name)));
+        known.extend(self.stage_record.abandoned.clone().filter(|name| !view.pin.runs(name)));
         known.push(self.run.version.clone());
         let (project, pin, service, own) =
-            (scene.project.clone(), scene.pin.clone(), self.run.service.clone(), self.run.delivered());
+            (view.project.clone(), view.pin.clone(), self.run.service.clone(), self.run.target_version());
         blocking(move || {
             let resolved = |version: Version| match version.commit {
                 Some(_) => version,

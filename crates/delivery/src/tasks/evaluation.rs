@@ -7,12 +7,12 @@ use chrono::{TimeDelta, Utc};
 use futures::{StreamExt, stream};
 use tokio::time::Instant;
 
-use super::{Job, Stop, stop};
+use super::{Stop, TaskWorker, stop};
 use crate::history::{Evaluation, TaskState, Time, Verdict};
 use crate::machine::{End, Outcome, Report};
 use crate::prometheus::QueryResult;
 use crate::query::{Facts, query};
-use crate::score::{Measures, score};
+use crate::score::{Measurements, score};
 use crate::{Prometheus, cloudevents};
 use towpath_config::{Pin, Project, Slo, Version, first_problem, parse_duration};
 use towpath_core::backoff::Backoff;
@@ -25,7 +25,7 @@ use towpath_kube::read_secret;
 
 /// The window of an evaluation that has none of its own, and follows no test.
 const DEFAULT_TIMEFRAME: Duration = Duration::from_secs(300);
-const QUERIES_AT_ONCE: usize = 4;
+const MAX_CONCURRENT_QUERIES: usize = 4;
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(8));
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// A partial answer is asked for again for this long, so that a store that restarts does not cost a rollback.
@@ -33,9 +33,9 @@ const PARTIAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Window = (Time, Time);
 
-impl Job {
+impl TaskWorker {
     pub(super) async fn evaluate(&self) -> Result<Outcome, Stop> {
-        let (project, id, commit) = (self.project()?, self.run.lane(), self.run.commit.clone());
+        let (project, id, commit) = (self.project()?, self.run.service_id(), self.run.commit.clone());
         let read = blocking(move || {
             let (pin, mut problems) = (Pin::read(&project.snapshot, &id)?, Vec::new());
             let slo = Slo::find(
@@ -52,9 +52,9 @@ impl Job {
             self.report(Report::Measuring(window.1));
             tokio::time::sleep(wait).await;
         }
-        let measures = self.measure(&prometheus, &slo, &self.facts(&project, &pin, window), window.1).await;
-        let earlier = self.workshop.history.baselines(&self.run.lane(), slo.comparison).await?;
-        let evaluation = score(&slo, &measures, &earlier, window);
+        let measurements = self.measure(&prometheus, &slo, &self.facts(&project, &pin, window), window.1).await;
+        let earlier = self.shared.history.baselines(&self.run.service_id(), slo.comparison).await?;
+        let evaluation = score(&slo, &measurements, &earlier, window);
         Ok(Outcome {
             end: End::With(evaluation.result),
             message: summary(&evaluation),
@@ -67,11 +67,11 @@ impl Job {
         let Some(named) = &project.known_stage(&self.run.stage)?.prometheus else {
             let none = Problem::new("it has an slo.yaml, and no Prometheus to measure it");
             let hint = "set `prometheus.url` in project.yaml or stage.yaml, or give the server one: `prometheusUrl` in its config file, else --prometheus-url";
-            return self.workshop.delivery.settings.prometheus.clone().ok_or(none.hint(hint));
+            return self.shared.delivery.settings.prometheus.clone().ok_or(none.hint(hint));
         };
-        self.workshop.context.home.tenant().map_or(Ok(()), |tenant| tenant.check_source(&named.url))?;
+        self.shared.context.home.tenant().map_or(Ok(()), |tenant| tenant.check_source(&named.url))?;
         let token = match &named.token_secret {
-            Some(secret) => Some(read_secret(&self.workshop.context.home, secret, "token").await?.trim().to_owned()),
+            Some(secret) => Some(read_secret(&self.shared.context.home, secret, "token").await?.trim().to_owned()),
             None => None,
         };
         Ok(Prometheus { url: named.url.clone(), token })
@@ -97,7 +97,7 @@ impl Job {
                 // No part of the window may be from before the version was in place.
                 let (timeframe, started) =
                     (timeframe.unwrap_or(DEFAULT_TIMEFRAME), self.task.started.unwrap_or(self.run.created));
-                let end = self.lane.settled.map_or(started, |settled| started.max(settled + timeframe));
+                let end = self.stage_record.settled.map_or(started, |settled| started.max(settled + timeframe));
                 (end - timeframe, end)
             }
             _ => {
@@ -121,7 +121,7 @@ impl Job {
     }
 
     fn facts(&self, project: &Project, pin: &Pin, (start, end): Window) -> Facts {
-        let (run, placement) = (&self.run, project.placements.get(&self.run.lane()));
+        let (run, placement) = (&self.run, project.placements.get(&self.run.service_id()));
         let namespace = placement.and_then(|placement| Some(placement.inputs.as_ref().ok()?.namespace.clone()));
         let facts = [
             ("PROJECT", project.name.clone()),
@@ -138,42 +138,44 @@ impl Job {
     }
 
     /// Queries each indicator. While Prometheus is unavailable it keeps trying, until the machine times the task out.
-    async fn measure(&self, prometheus: &Prometheus, slo: &Slo, facts: &Facts, at: Time) -> Measures {
-        let mut measures = Measures::new();
+    async fn measure(&self, prometheus: &Prometheus, slo: &Slo, facts: &Facts, at: Time) -> Measurements {
+        let mut measurements = Measurements::new();
         let mut unanswered = BTreeMap::new();
         for objective in &slo.objectives {
             match query(slo, &objective.sli, facts) {
                 Ok(query) => _ = unanswered.insert(objective.sli.clone(), query),
-                Err(why) => _ = measures.insert(objective.sli.clone(), Err(why)),
+                Err(why) => _ = measurements.insert(objective.sli.clone(), Err(why)),
             }
         }
         let mut backoff = RETRIES;
         let mut partial_since = None;
         loop {
             let ask = |(indicator, query): (String, String)| async move {
-                (indicator, prometheus.query(&self.workshop.http, &query, at).await)
+                (indicator, prometheus.query(&self.shared.http, &query, at).await)
             };
             let answers: Vec<_> =
-                stream::iter(unanswered.clone()).map(ask).buffer_unordered(QUERIES_AT_ONCE).collect().await;
+                stream::iter(unanswered.clone()).map(ask).buffer_unordered(MAX_CONCURRENT_QUERIES).collect().await;
             let mut pause = backoff.next_delay();
             let mut outage = None;
             for (indicator, answer) in answers {
                 match answer {
-                    QueryResult::Value(value) => _ = measures.insert(indicator, Ok(value)),
+                    QueryResult::Value(value) => _ = measurements.insert(indicator, Ok(value)),
                     QueryResult::Partial(why)
                         if partial_since.get_or_insert_with(Instant::now).elapsed() < PARTIAL_ANSWER_TIMEOUT =>
                     {
                         outage = Some(why);
                     }
-                    QueryResult::Missing(why) | QueryResult::Partial(why) => _ = measures.insert(indicator, Err(why)),
+                    QueryResult::Missing(why) | QueryResult::Partial(why) => {
+                        _ = measurements.insert(indicator, Err(why))
+                    }
                     QueryResult::Unavailable { cause, retry_after } => {
                         pause = pause.max(retry_after.unwrap_or_default().min(MAX_RETRY_AFTER));
                         outage = Some(cause);
                     }
                 }
             }
-            let Some(cause) = outage else { return measures };
-            unanswered.retain(|indicator, _| !measures.contains_key(indicator));
+            let Some(cause) = outage else { return measurements };
+            unanswered.retain(|indicator, _| !measurements.contains_key(indicator));
             let url = redact::url(&prometheus.url);
             self.report(Report::Outage(format!("waiting for Prometheus at {url}: {cause}")));
             tokio::time::sleep(pause).await;

@@ -2,8 +2,8 @@
 
 mod deployment;
 mod evaluation;
-mod moving;
-mod proposal;
+mod pin_change;
+mod pull_request;
 mod release;
 mod remediation;
 mod rollback;
@@ -16,34 +16,34 @@ use tokio::sync::mpsc;
 
 use super::Delivery;
 use super::machine::{End, Outcome, Report};
-use super::pins::Pins;
-use super::workflows::Keeper;
-use crate::history::{History, Lane, PullRequest, Run, Task, Verdict};
+use super::pins::PinWriter;
+use super::workflows::WorkflowRunRecorder;
+use crate::history::{History, PullRequest, Run, StageRecord, Task, Verdict};
 use towpath_config::Project;
 use towpath_core::backoff::Backoff;
 use towpath_core::problem::{Problem, Result};
 use towpath_engine::Context;
 
-pub use rollback::way_back;
+pub use rollback::rollback_target;
 pub use workflow::is_declared;
 
 /// What all jobs share.
-pub struct Workshop {
+pub struct TaskContext {
     pub delivery: Arc<Delivery>,
     pub context: Context,
-    pub pins: Pins,
+    pub pins: PinWriter,
     pub http: reqwest::Client,
     pub history: History,
-    pub keeper: Arc<Keeper>,
+    pub recorder: Arc<WorkflowRunRecorder>,
     pub reporter: mpsc::UnboundedSender<(String, Report)>,
 }
 
 /// One task, with its run and its lane as they were when the job began.
-pub struct Job {
-    pub workshop: Arc<Workshop>,
+pub struct TaskWorker {
+    pub shared: Arc<TaskContext>,
     pub run: Run,
     pub task: Task,
-    pub lane: Lane,
+    pub stage_record: StageRecord,
     /// Unlike `task.pull_request`, this is kept up to date.
     pub pull_request: Mutex<Option<PullRequest>>,
 }
@@ -64,9 +64,9 @@ fn stop<T>(end: End, message: impl Into<String>) -> Result<T, Stop> {
     Err(Stop::Early(Box::new(Outcome::new(end, message))))
 }
 
-impl Job {
+impl TaskWorker {
     /// A transient failure is tried again, until the machine times the task out.
-    pub async fn carry_out(self) {
+    pub async fn run_to_completion(self) {
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(15));
         let outcome = loop {
             match self.attempt().await {
@@ -88,8 +88,8 @@ impl Job {
             "evaluation" => self.evaluate().await,
             "get-action" => self.choose_action().await,
             _ if self.task.is_declared => self.run_workflow().await,
-            _ if !self.workshop.delivery.settings.scope.covers(&self.run.lane()) => {
-                stop(End::Superseded, format!("this server does not reconcile {}", self.run.lane()))
+            _ if !self.shared.delivery.settings.scope.covers(&self.run.service_id()) => {
+                stop(End::Superseded, format!("this server does not reconcile {}", self.run.service_id()))
             }
             "deployment" => self.deploy().await,
             "release" => self.release().await,
@@ -98,7 +98,7 @@ impl Job {
     }
 
     fn report(&self, report: Report) {
-        let _ = self.workshop.reporter.send((self.task.id.clone(), report));
+        let _ = self.shared.reporter.send((self.task.id.clone(), report));
     }
 
     fn note(&self, note: String) {
@@ -106,6 +106,6 @@ impl Job {
     }
 
     fn project(&self) -> Result<Arc<Project>> {
-        self.workshop.delivery.settings.source.newest_project()
+        self.shared.delivery.settings.source.newest_project()
     }
 }

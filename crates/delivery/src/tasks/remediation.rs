@@ -3,19 +3,21 @@
 use serde_json::{Value, json};
 
 use super::workflow::commit_of;
-use super::{Job, Stop, stop};
+use super::{Stop, TaskWorker, stop};
 use crate::history::Verdict;
 use crate::machine::{End, Outcome};
 use towpath_config::{Remediation, first_problem};
 use towpath_core::object::Object;
 use towpath_io::threads::blocking;
 
-impl Job {
+impl TaskWorker {
     pub(super) async fn choose_action(&self) -> Result<Outcome, Stop> {
         let (project, run) = (self.project()?, self.run.clone());
         let read = blocking(move || {
-            let (file, mut problems) =
-                (Remediation::file(&project.snapshot, &run.lane(), commit_of(&project, &run).as_deref())?, Vec::new());
+            let (file, mut problems) = (
+                Remediation::file(&project.snapshot, &run.service_id(), commit_of(&project, &run).as_deref())?,
+                Vec::new(),
+            );
             let Some(file) = file else { return Ok(Remediation::default()) };
             Remediation::read(&file, &mut problems).ok_or_else(|| first_problem(problems))
         });

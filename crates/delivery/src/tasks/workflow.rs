@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Job, Stop};
+use super::{Stop, TaskWorker};
 use crate::history::{Run, Task, Verdict, WorkflowRecord};
 use crate::machine::{End, Outcome, Report};
 use crate::workflows::{Launch, as_variable, has_targets, new_record, property_variables};
@@ -18,16 +18,17 @@ use towpath_io::threads::blocking;
 /// Where the stage follows the head, so do the service's files.
 pub(super) fn commit_of(project: &Project, run: &Run) -> Option<String> {
     let follows_head =
-        project.placements.get(&run.lane()).is_some_and(|placement| placement.version.name == Version::HEAD);
+        project.placements.get(&run.service_id()).is_some_and(|placement| placement.version.name == Version::HEAD);
     run.commit.clone().filter(|_| !follows_head)
 }
 
 /// A file that cannot be read counts too, so that a mistake in it fails the gate instead of skipping it.
 pub fn is_declared(project: &Project, run: &Run, task: &Task) -> bool {
     match task.name.as_str() {
-        "get-action" => {
-            !matches!(Remediation::file(&project.snapshot, &run.lane(), commit_of(project, run).as_deref()), Ok(None))
-        }
+        "get-action" => !matches!(
+            Remediation::file(&project.snapshot, &run.service_id(), commit_of(project, run).as_deref()),
+            Ok(None)
+        ),
         name if OWN_TASKS.contains(&name) => false,
         _ => {
             let record = record(project, run, task);
@@ -69,7 +70,7 @@ fn record(project: &Project, run: &Run, task: &Task) -> WorkflowRecord {
         run: Some(run.id.clone()),
         task: Some(task.id.clone()),
         variables,
-        ..new_record(&run.lane())
+        ..new_record(&run.service_id())
     };
     let of_action = (task.name == "action").then(|| format!("action-{}", data.text("/action/action")));
     let one_off = task.property("target").filter(|_| has_targets(project, &record));
@@ -79,19 +80,19 @@ fn record(project: &Project, run: &Run, task: &Task) -> WorkflowRecord {
     record
 }
 
-impl Job {
+impl TaskWorker {
     pub(super) async fn run_workflow(&self) -> Result<Outcome, Stop> {
-        let (project, run, task, keeper) =
-            (self.project()?, self.run.clone(), self.task.clone(), &self.workshop.keeper);
+        let (project, run, task, recorder) =
+            (self.project()?, self.run.clone(), self.task.clone(), &self.shared.recorder);
         let wanted = blocking(move || record(&project, &run, &task)).await?;
-        let mut news = keeper.news.subscribe();
-        keeper.start(&wanted).await?;
+        let mut news = recorder.news.subscribe();
+        recorder.start(&wanted).await?;
         self.report(Report::Workflow(wanted.id.clone()));
         let mut said = String::new();
         let status = loop {
             news.mark_unchanged();
             let gone = || Problem::new("the record of its workflow is gone").transient();
-            let status = self.workshop.history.workflow(&wanted.id).await?.ok_or_else(gone)?.status;
+            let status = self.shared.history.workflow(&wanted.id).await?.ok_or_else(gone)?.status;
             if status.phase.has_ended() {
                 break status;
             } else if said != status.explanation() {

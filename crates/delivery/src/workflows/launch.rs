@@ -16,7 +16,7 @@ use towpath_kube::{Cluster, Query, Resource};
 use towpath_render::targets::StepFiles;
 use towpath_render::{is_candidate, targets};
 
-const ADDRESS: &str = "TOWPATH_SERVICE_URL";
+const SERVICE_URL_VARIABLE: &str = "TOWPATH_SERVICE_URL";
 
 pub struct Launch {
     pub spec: WorkflowRunSpec,
@@ -31,7 +31,7 @@ enum Content {
 /// The service as it is, or would be, at the record's version.
 fn placement(project: &Project, record: &WorkflowRecord) -> Option<Arc<Placement>> {
     if let Some(current) =
-        project.placements.get(&record.lane()).filter(|current| current.version.commit == record.commit)
+        project.placements.get(&record.service_id()).filter(|current| current.version.commit == record.commit)
     {
         return Some(current.clone());
     }
@@ -44,7 +44,7 @@ fn placement(project: &Project, record: &WorkflowRecord) -> Option<Arc<Placement
 
 /// Its one-offs are then unknown, which must not be taken to mean that it has none.
 fn has_broken_targets(project: &Project, record: &WorkflowRecord) -> bool {
-    Workflow::may_have_targets(&project.snapshot, &record.lane(), record.commit.as_deref())
+    Workflow::may_have_targets(&project.snapshot, &record.service_id(), record.commit.as_deref())
         && placement(project, record).is_none_or(|placement| placement.inputs.is_err())
 }
 
@@ -61,7 +61,7 @@ fn one_offs(placement: &Placement) -> Vec<String> {
 impl Launch {
     pub fn exists(project: &Project, record: &WorkflowRecord) -> bool {
         !matches!(
-            Workflow::file(&project.snapshot, &record.lane(), record.commit.as_deref(), &record.workflow),
+            Workflow::file(&project.snapshot, &record.service_id(), record.commit.as_deref(), &record.workflow),
             Ok(None)
         ) || has_broken_targets(project, record)
             || placement(project, record).is_some_and(|placement| one_offs(&placement).contains(&record.workflow))
@@ -70,7 +70,7 @@ impl Launch {
     /// A workflow's file comes before a one-off of its name. This blocks.
     pub fn read(project: &Project, record: &WorkflowRecord) -> Result<Self, Vec<Problem>> {
         let (id, commit, name) =
-            (record.lane(), record.commit.as_deref(), record.workflow.trim_start_matches("one-offs/"));
+            (record.service_id(), record.commit.as_deref(), record.workflow.trim_start_matches("one-offs/"));
         let (stage, placement) = (project.known_stage(&id.stage)?, placement(project, record));
         if !stage.problems.is_empty() {
             return Err(stage.problems.clone());
@@ -116,15 +116,15 @@ impl Launch {
         metadata: Value,
     ) -> Result<Value> {
         let (home, name) = (&context.home, Self::name(&project.name, &record.id));
-        if !self.spec.env.contains_key(ADDRESS) {
+        if !self.spec.env.contains_key(SERVICE_URL_VARIABLE) {
             let address = self.address(context, project, record).await?;
-            self.spec.env.insert(ADDRESS.to_owned(), address);
+            self.spec.env.insert(SERVICE_URL_VARIABLE.to_owned(), address);
         }
         let files = match self.content {
             Content::Files(files) => StepFiles { files, masks: Vec::new() },
             Content::OneOff(placement) => {
                 let (service, inputs) = placement.targets().zip(placement.inputs.as_ref().ok()).ok_or_else(|| {
-                    Problem::new("it has no targets").about(record.lane()).hint("`towpath validate` says why")
+                    Problem::new("it has no targets").about(record.service_id()).hint("`towpath validate` says why")
                 })?;
                 let mut environment = Environments::new(context).of(project, &record.stage, inputs).await?;
                 environment.reading = context.renderer.decrypt(inputs).await?.into();
@@ -178,7 +178,7 @@ impl Launch {
             own.extend(services.get(&target.namespace, &record.service).await?);
         }
         let is_tried = blocking({
-            let (snapshot, id, version) = (project.snapshot.clone(), record.lane(), record.version.clone());
+            let (snapshot, id, version) = (project.snapshot.clone(), record.service_id(), record.version.clone());
             move || Pin::read(&snapshot, &id).is_ok_and(|pin| pin.has_candidate(&version))
         });
         let is_tried = is_tried.await?;

@@ -1,7 +1,7 @@
 //! Runs of workflows, from the side that asks for them: what to run, and the record that is kept of it.
 
-mod keeper;
 mod launch;
+mod recorder;
 
 use std::collections::BTreeMap;
 
@@ -15,10 +15,10 @@ use towpath_core::object::{Object, ServiceId};
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::variable_name;
 
-pub use keeper::Keeper;
 pub use launch::{Launch, has_targets};
+pub use recorder::WorkflowRunRecorder;
 
-const LARGEST_PROPERTIES: usize = 64 << 10;
+const MAX_PROPERTIES_BYTES: usize = 64 << 10;
 
 pub fn new_record(id: &ServiceId) -> WorkflowRecord {
     let (created, stage, service) = (Utc::now(), id.stage.clone(), id.service.clone());
@@ -56,8 +56,8 @@ pub fn by_hand(
         }
     };
     let mut variables = property_variables(properties);
-    if variables.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > LARGEST_PROPERTIES {
-        return Err(Problem::new(format!("the properties are over the limit of {} KiB", LARGEST_PROPERTIES >> 10))
+    if variables.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_PROPERTIES_BYTES {
+        return Err(Problem::new(format!("the properties are over the limit of {} KiB", MAX_PROPERTIES_BYTES >> 10))
             .hint("send less"));
     }
     variables.insert("TOWPATH_TASK".to_owned(), name.to_owned());

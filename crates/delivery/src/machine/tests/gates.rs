@@ -6,8 +6,8 @@ use crate::history::{Approver, WaitState};
 const VERSION: &str = "1.0.0";
 
 /// `dev`, then `eu` and `us`, and then `prod`, which has these triggers.
-fn regions(triggers: &[&str], tasks: &str) -> Bench {
-    Bench::new(vec![
+fn regions(triggers: &[&str], tasks: &str) -> Harness {
+    Harness::new(vec![
         ("dev", vec![sequence("delivery", &[], "deployment")]),
         ("eu", vec![sequence("delivery", &["dev.delivery"], "deployment")]),
         ("us", vec![sequence("delivery", &["dev.delivery"], "deployment")]),
@@ -16,14 +16,14 @@ fn regions(triggers: &[&str], tasks: &str) -> Bench {
 }
 
 /// The version has passed in `dev`, and is being deployed in both regions.
-fn in_both_regions(tasks: &str) -> Bench {
-    let mut bench = regions(&["eu.delivery", "us.delivery"], tasks);
-    bench.tag("carts", VERSION);
-    bench.deployed("dev", Verdict::Pass);
-    bench
+fn in_both_regions(tasks: &str) -> Harness {
+    let mut harness = regions(&["eu.delivery", "us.delivery"], tasks);
+    harness.tag("carts", VERSION);
+    harness.deployed("dev", Verdict::Pass);
+    harness
 }
 
-impl Bench {
+impl Harness {
     #[track_caller]
     fn deployed(&mut self, stage: &str, result: Verdict) {
         self.end(&format!("{stage} {VERSION} deployment"), result);
@@ -55,205 +55,205 @@ impl Bench {
 
     /// As `towpath deploy --stage` does.
     fn deploy(&mut self, stage: &str, only: bool) -> i64 {
-        let sequence = self.yard.shipyard.sequence(stage, "delivery").unwrap();
+        let sequence = self.rules.shipyard.sequence(stage, "delivery").unwrap();
         self.start_with(stage, &sequence, Cause { only, asked: Some(self.machine.now), ..Cause::default() })
     }
 }
 
 #[test]
 fn a_sequence_waits_for_all_of_its_triggers_across_a_restart_and_starts_once() {
-    let mut bench = in_both_regions("deployment");
-    bench.deployed("eu", Verdict::Warning);
-    bench.crash();
-    bench.pass_time(60);
-    assert_eq!(bench.only_run_in("prod").message, "waiting for 1.0.0 to pass us.delivery");
-    bench.deployed("us", Verdict::Pass);
-    assert_eq!(bench.summary(), ["prod 1.0.0 deployment"]);
-    assert_eq!(bench.only_run_in("prod").incoming, Some(Verdict::Warning));
+    let mut harness = in_both_regions("deployment");
+    harness.deployed("eu", Verdict::Warning);
+    harness.crash();
+    harness.pass_time(60);
+    assert_eq!(harness.only_run_in("prod").message, "waiting for 1.0.0 to pass us.delivery");
+    harness.deployed("us", Verdict::Pass);
+    assert_eq!(harness.summary(), ["prod 1.0.0 deployment"]);
+    assert_eq!(harness.only_run_in("prod").incoming, Some(Verdict::Warning));
 }
 
 #[test]
 fn with_wait_for_any_each_trigger_starts_a_run() {
-    let mut bench = in_both_regions("approval");
-    bench.yard.shipyard.spec.stages[3].sequences[0].wait_for = serde_json::from_value(json!("any")).unwrap();
-    bench.deployed("eu", Verdict::Pass);
-    assert_eq!(bench.only_run_in("prod").state, RunState::WaitingForApproval);
-    bench.deployed("us", Verdict::Pass);
-    assert_eq!(bench.runs_in("prod").len(), 2);
+    let mut harness = in_both_regions("approval");
+    harness.rules.shipyard.spec.stages[3].sequences[0].wait_for = serde_json::from_value(json!("any")).unwrap();
+    harness.deployed("eu", Verdict::Pass);
+    assert_eq!(harness.only_run_in("prod").state, RunState::WaitingForApproval);
+    harness.deployed("us", Verdict::Pass);
+    assert_eq!(harness.runs_in("prod").len(), 2);
 }
 
 #[test]
 fn a_failure_ends_the_wait_whether_it_comes_first_or_last_and_a_rerun_can_make_up_for_it() {
     for order in [["eu", "us"], ["us", "eu"]] {
-        let mut bench = in_both_regions("deployment");
+        let mut harness = in_both_regions("deployment");
         for stage in order {
-            bench.deployed(stage, if stage == "us" { Verdict::Fail } else { Verdict::Pass });
+            harness.deployed(stage, if stage == "us" { Verdict::Fail } else { Verdict::Pass });
         }
-        let run = bench.only_run_in("prod");
+        let run = harness.only_run_in("prod");
         assert_eq!(run.state, RunState::Aborted);
         assert!(run.message.starts_with("delivery failed in us"), "{}", run.message);
 
-        bench.crash();
-        bench.deploy("us", false);
-        bench.deployed("us", Verdict::Pass);
-        assert_eq!(bench.summary(), ["prod 1.0.0 deployment"]);
+        harness.crash();
+        harness.deploy("us", false);
+        harness.deployed("us", Verdict::Pass);
+        assert_eq!(harness.summary(), ["prod 1.0.0 deployment"]);
     }
 }
 
 #[test]
 fn an_aborted_or_superseded_upstream_run_ends_the_wait_with_its_reason() {
-    let mut bench = in_both_regions("deployment");
-    bench.deployed("eu", Verdict::Pass);
-    let task = bench.only_run_in("us").tasks[0].id.clone();
-    bench.machine.report(&task, Report::Done(Box::new(Outcome::new(End::Superseded, "the stage has 2.0.0"))));
-    bench.settle();
-    let message = &bench.only_run_in("prod").message;
+    let mut harness = in_both_regions("deployment");
+    harness.deployed("eu", Verdict::Pass);
+    let task = harness.only_run_in("us").tasks[0].id.clone();
+    harness.machine.report(&task, Report::Done(Box::new(Outcome::new(End::Superseded, "the stage has 2.0.0"))));
+    harness.settle();
+    let message = &harness.only_run_in("prod").message;
     assert!(message.starts_with("delivery was aborted in us") && message.ends_with("has 2.0.0"), "{message}");
 }
 
 #[test]
 fn a_failure_further_upstream_ends_the_wait() {
-    let mut bench = Bench::new(vec![
+    let mut harness = Harness::new(vec![
         ("eu", vec![sequence("delivery", &[], "deployment")]),
         ("qa", vec![sequence("delivery", &[], "deployment")]),
         ("us", vec![sequence("delivery", &["qa.delivery"], "deployment")]),
         ("prod", vec![sequence("delivery", &["eu.delivery", "us.delivery"], "deployment")]),
     ]);
-    bench.tag("carts", VERSION);
-    bench.deployed("eu", Verdict::Pass);
-    assert_eq!(bench.only_run_in("prod").state, RunState::WaitingForUpstream);
-    bench.deployed("qa", Verdict::Fail);
-    assert!(bench.only_run_in("prod").message.starts_with("delivery failed in qa"));
+    harness.tag("carts", VERSION);
+    harness.deployed("eu", Verdict::Pass);
+    assert_eq!(harness.only_run_in("prod").state, RunState::WaitingForUpstream);
+    harness.deployed("qa", Verdict::Fail);
+    assert!(harness.only_run_in("prod").message.starts_with("delivery failed in qa"));
 }
 
 #[test]
 fn results_count_whoever_started_their_runs_and_a_rerun_is_waited_for() {
-    let mut bench = regions(&["eu.delivery", "us.delivery"], "deployment");
-    bench.deploy("us", true);
-    bench.deployed("us", Verdict::Pass);
-    bench.deploy("us", true);
-    bench.deploy("eu", false);
-    bench.deployed("eu", Verdict::Pass);
-    assert_eq!(bench.only_run_in("prod").state, RunState::WaitingForUpstream);
-    bench.deployed("us", Verdict::Pass);
-    assert_eq!(bench.summary(), ["prod 1.0.0 deployment"]);
+    let mut harness = regions(&["eu.delivery", "us.delivery"], "deployment");
+    harness.deploy("us", true);
+    harness.deployed("us", Verdict::Pass);
+    harness.deploy("us", true);
+    harness.deploy("eu", false);
+    harness.deployed("eu", Verdict::Pass);
+    assert_eq!(harness.only_run_in("prod").state, RunState::WaitingForUpstream);
+    harness.deployed("us", Verdict::Pass);
+    assert_eq!(harness.summary(), ["prod 1.0.0 deployment"]);
 }
 
 #[test]
 fn a_stage_that_the_service_skips_counts_as_passed() {
     let cause = || Cause { stages: Some(["dev", "eu", "prod"].map(str::to_owned).into()), ..Cause::default() };
     for first in ["dev", "eu"] {
-        let mut bench = regions(&["eu.delivery", "us.delivery deployment.result pass"], "deployment");
-        bench.start_with(first, &bench.yard.shipyard.sequence(first, "delivery").unwrap(), cause());
+        let mut harness = regions(&["eu.delivery", "us.delivery deployment.result pass"], "deployment");
+        harness.start_with(first, &harness.rules.shipyard.sequence(first, "delivery").unwrap(), cause());
         if first == "dev" {
-            bench.deployed("dev", Verdict::Pass);
+            harness.deployed("dev", Verdict::Pass);
         }
-        assert_eq!(bench.summary(), ["eu 1.0.0 deployment"]);
-        bench.deployed("eu", Verdict::Pass);
-        assert_eq!(bench.only_run_in("prod").state, RunState::Running);
+        assert_eq!(harness.summary(), ["eu 1.0.0 deployment"]);
+        harness.deployed("eu", Verdict::Pass);
+        assert_eq!(harness.only_run_in("prod").state, RunState::Running);
     }
 }
 
 #[test]
 fn a_result_that_no_selector_takes_ends_the_wait() {
-    let mut bench = regions(&["eu.delivery", "us.delivery result pass"], "deployment");
-    bench.tag("carts", VERSION);
-    bench.deployed("dev", Verdict::Pass);
-    bench.deployed("eu", Verdict::Pass);
-    bench.deployed("us", Verdict::Warning);
-    assert!(bench.only_run_in("prod").message.starts_with("us.delivery ended with `warning`"));
+    let mut harness = regions(&["eu.delivery", "us.delivery result pass"], "deployment");
+    harness.tag("carts", VERSION);
+    harness.deployed("dev", Verdict::Pass);
+    harness.deployed("eu", Verdict::Pass);
+    harness.deployed("us", Verdict::Warning);
+    assert!(harness.only_run_in("prod").message.starts_with("us.delivery ended with `warning`"));
 }
 
 #[test]
 fn a_trigger_on_a_failure_starts_the_sequence_by_itself() {
-    let mut bench = regions(&["eu.delivery", "us.delivery", "dev.delivery result fail"], "other");
-    bench.tag("carts", VERSION);
-    bench.deployed("dev", Verdict::Fail);
-    assert_eq!(bench.summary(), ["prod 1.0.0 other"]);
+    let mut harness = regions(&["eu.delivery", "us.delivery", "dev.delivery result fail"], "other");
+    harness.tag("carts", VERSION);
+    harness.deployed("dev", Verdict::Fail);
+    assert_eq!(harness.summary(), ["prod 1.0.0 other"]);
 }
 
 #[test]
 fn a_wait_that_a_person_aborts_or_bypasses_does_not_start_again() {
     for is_bypassed in [false, true] {
-        let mut bench = in_both_regions("deployment");
-        bench.deployed("eu", Verdict::Pass);
-        let number = bench.only_run_in("prod").number;
+        let mut harness = in_both_regions("deployment");
+        harness.deployed("eu", Verdict::Pass);
+        let number = harness.only_run_in("prod").number;
         if is_bypassed {
-            bench.machine.bypass_wait(number, "ann", &bench.yard);
-            bench.settle();
-            bench.deployed("prod", Verdict::Pass);
-            assert_eq!(bench.only_run_in("prod").wait_state(), Some(WaitState::Bypassed));
+            harness.machine.bypass_wait(number, "ann", &harness.rules);
+            harness.settle();
+            harness.deployed("prod", Verdict::Pass);
+            assert_eq!(harness.only_run_in("prod").wait_state(), Some(WaitState::Bypassed));
         } else {
-            bench.machine.control(number, Control::Abort, "ann");
+            harness.machine.control(number, Control::Abort, "ann");
         }
-        bench.deployed("us", Verdict::Pass);
-        assert!(!bench.only_run_in("prod").is_open());
+        harness.deployed("us", Verdict::Pass);
+        assert!(!harness.only_run_in("prod").is_open());
     }
 }
 
 #[test]
 fn a_pass_from_before_results_were_kept_still_counts() {
-    let mut bench = in_both_regions("deployment");
-    bench.deployed("eu", Verdict::Pass);
-    bench.runs.retain(|_, run| run.stage != "prod");
-    bench.lanes.values_mut().for_each(|lane| lane.results.clear());
-    bench.crash();
-    bench.deployed("us", Verdict::Pass);
-    assert_eq!(bench.summary(), ["prod 1.0.0 deployment"]);
+    let mut harness = in_both_regions("deployment");
+    harness.deployed("eu", Verdict::Pass);
+    harness.runs.retain(|_, run| run.stage != "prod");
+    harness.stage_records.values_mut().for_each(|stage_record| stage_record.results.clear());
+    harness.crash();
+    harness.deployed("us", Verdict::Pass);
+    assert_eq!(harness.summary(), ["prod 1.0.0 deployment"]);
 }
 
 #[test]
 fn a_second_run_that_fails_in_any_earlier_stage_withdraws_the_approval() {
     for stage in ["dev", "eu", "us"] {
-        let mut bench = in_both_regions("approval deployment");
-        bench.deployed("eu", Verdict::Pass);
-        bench.deployed("us", Verdict::Pass);
-        let rerun = bench.deploy(stage, true);
-        bench.machine.control(rerun, Control::Abort, "ann");
-        bench.deploy(stage, true);
-        assert_eq!(bench.only_run_in("prod").state, RunState::WaitingForApproval);
+        let mut harness = in_both_regions("approval deployment");
+        harness.deployed("eu", Verdict::Pass);
+        harness.deployed("us", Verdict::Pass);
+        let rerun = harness.deploy(stage, true);
+        harness.machine.control(rerun, Control::Abort, "ann");
+        harness.deploy(stage, true);
+        assert_eq!(harness.only_run_in("prod").state, RunState::WaitingForApproval);
 
-        bench.deployed(stage, Verdict::Fail);
-        let run = bench.only_run_in("prod");
+        harness.deployed(stage, Verdict::Fail);
+        let run = harness.only_run_in("prod");
         assert_eq!(run.state, RunState::Aborted);
         assert!(run.message.starts_with(&format!("delivery failed in {stage}")), "{}", run.message);
-        assert!(!bench.lanes[&ServiceId::new(stage, "carts")].is_good(VERSION));
+        assert!(!harness.stage_records[&ServiceId::new(stage, "carts")].is_good(VERSION));
     }
 }
 
 #[test]
 fn a_failure_also_stops_the_runs_that_start_after_it() {
-    let mut bench = regions(&["eu.delivery"], "deployment");
-    bench.tag("carts", VERSION);
-    bench.deployed("dev", Verdict::Pass);
-    bench.start_with("dev", &Sequence::of_one_task("evaluation"), Cause::default());
-    bench.end("dev 1.0.0 evaluation", Verdict::Fail);
-    bench.deployed("eu", Verdict::Pass);
-    assert!(bench.only_run_in("prod").message.starts_with("evaluation failed in dev"));
+    let mut harness = regions(&["eu.delivery"], "deployment");
+    harness.tag("carts", VERSION);
+    harness.deployed("dev", Verdict::Pass);
+    harness.start_with("dev", &Sequence::of_one_task("evaluation"), Cause::default());
+    harness.end("dev 1.0.0 evaluation", Verdict::Fail);
+    harness.deployed("eu", Verdict::Pass);
+    assert!(harness.only_run_in("prod").message.starts_with("evaluation failed in dev"));
 }
 
 #[test]
 fn a_request_overrides_a_newer_version_only_where_the_asker_may_deploy() {
-    let mut bench = regions(&["eu.delivery"], "approval");
-    bench.tag("carts", "2.0.0");
+    let mut harness = regions(&["eu.delivery"], "approval");
+    harness.tag("carts", "2.0.0");
     for stage in ["dev", "eu", "us"] {
-        bench.end(&format!("{stage} 2.0.0 deployment"), Verdict::Pass);
+        harness.end(&format!("{stage} 2.0.0 deployment"), Verdict::Pass);
     }
     let permitted = Some(vec!["dev".to_owned(), "eu".to_owned()]);
-    let cause = Cause { asked: Some(bench.machine.now), permitted, ..Cause::default() };
-    bench.start_with("dev", &bench.yard.shipyard.sequence("dev", "delivery").unwrap(), cause);
-    bench.deployed("dev", Verdict::Pass);
-    assert_eq!(bench.summary(), ["prod 2.0.0 approval", "eu 1.0.0 deployment"]);
+    let cause = Cause { asked: Some(harness.machine.now), permitted, ..Cause::default() };
+    harness.start_with("dev", &harness.rules.shipyard.sequence("dev", "delivery").unwrap(), cause);
+    harness.deployed("dev", Verdict::Pass);
+    assert_eq!(harness.summary(), ["prod 2.0.0 approval", "eu 1.0.0 deployment"]);
 }
 
 #[test]
 fn a_task_that_nothing_can_run_fails() {
     for (task, seconds) in [("test", 0), ("scan", 30)] {
-        let mut bench = Bench::new(vec![("dev", vec![sequence("delivery", &[], &format!("{task} deployment"))])]);
-        bench.yard.unanswered.push(task);
-        bench.tag("carts", VERSION);
-        bench.pass_time(seconds);
-        let run = bench.only_run_in("dev");
+        let mut harness = Harness::new(vec![("dev", vec![sequence("delivery", &[], &format!("{task} deployment"))])]);
+        harness.rules.unanswered.push(task);
+        harness.tag("carts", VERSION);
+        harness.pass_time(seconds);
+        let run = harness.only_run_in("dev");
         assert_eq!(run.result, Some(Verdict::Fail));
         assert!(run.message.contains("nothing runs it"), "{}", run.message);
     }
@@ -266,15 +266,15 @@ fn two_approvals_must_come_from_two_people() {
         needs_second: true,
     };
     let yes = || TaskAnswer::Finished { result: Verdict::Pass, message: String::new(), data: Map::new() };
-    let mut bench = Bench::new(vec![("prod", vec![sequence("delivery", &[], "approval deployment")])]);
-    bench.tag("carts", VERSION);
-    let task = bench.only_run_in("prod").tasks[0].id.clone();
-    bench.machine.decide(&task, &decider("ann", &["ann"]), yes()).unwrap();
-    bench.settle();
-    bench.crash();
-    assert!(bench.machine.decide(&task, &decider("her token", &["ann", "her token"]), yes()).is_err());
-    assert_eq!(bench.summary(), ["prod 1.0.0 approval"]);
-    bench.machine.decide(&task, &decider("bob", &["bob"]), yes()).unwrap();
-    bench.settle();
-    assert_eq!(bench.only_run_in("prod").tasks[0].message, "approved by ann and bob");
+    let mut harness = Harness::new(vec![("prod", vec![sequence("delivery", &[], "approval deployment")])]);
+    harness.tag("carts", VERSION);
+    let task = harness.only_run_in("prod").tasks[0].id.clone();
+    harness.machine.decide(&task, &decider("ann", &["ann"]), yes()).unwrap();
+    harness.settle();
+    harness.crash();
+    assert!(harness.machine.decide(&task, &decider("her token", &["ann", "her token"]), yes()).is_err());
+    assert_eq!(harness.summary(), ["prod 1.0.0 approval"]);
+    harness.machine.decide(&task, &decider("bob", &["bob"]), yes()).unwrap();
+    harness.settle();
+    assert_eq!(harness.only_run_in("prod").tasks[0].message, "approved by ann and bob");
 }

@@ -6,7 +6,7 @@ use towpath_core::object::ServiceId;
 use towpath_core::problem::Result;
 use towpath_git::{CONFIG_FOLDER, Snapshot};
 
-pub struct HandPin {
+pub struct ManualPinChange {
     pub id: ServiceId,
     pub before: Pin,
     pub after: Pin,
@@ -16,21 +16,21 @@ pub struct HandPin {
 }
 
 /// Oldest first. A merged promotion is among them, since a merge need not keep the trailer.
-pub fn since(snapshot: &Snapshot, commit: &str) -> Result<Vec<HandPin>> {
+pub fn since(snapshot: &Snapshot, commit: &str) -> Result<Vec<ManualPinChange>> {
     let mut found = Vec::new();
     for step in snapshot
         .steps_since(commit)?
         .into_iter()
         .filter(|step| !step.message.lines().any(|line| line.starts_with(&trailer(""))))
     {
-        let mut ids: Vec<ServiceId> = step.paths.iter().filter_map(|path| lane_of(path)).collect();
+        let mut ids: Vec<ServiceId> = step.paths.iter().filter_map(|path| service_of_pin_file(path)).collect();
         ids.dedup();
         for id in ids {
             let [before, after] = [&step.parent, &step.commit].map(|commit| Pin::at(snapshot, Some(commit), &id));
             let before = before.unwrap_or_default();
             if let Some(after) = after.ok().filter(|after| after.summary() != before.summary()) {
                 let subject = step.message.lines().next().unwrap_or("").chars().take(200).collect();
-                found.push(HandPin {
+                found.push(ManualPinChange {
                     id,
                     before,
                     after,
@@ -44,7 +44,7 @@ pub fn since(snapshot: &Snapshot, commit: &str) -> Result<Vec<HandPin>> {
     Ok(found)
 }
 
-fn lane_of(path: &str) -> Option<ServiceId> {
+fn service_of_pin_file(path: &str) -> Option<ServiceId> {
     match path.split('/').collect::<Vec<_>>()[..] {
         [CONFIG_FOLDER, "stages", stage, service, "metadata.yaml" | "metadata.yml"] => {
             Some(ServiceId::new(stage, service))

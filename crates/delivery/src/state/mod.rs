@@ -2,17 +2,17 @@
 
 mod answers;
 mod impacts;
-mod orders;
 mod repository;
 mod rollbacks;
 mod rules;
+mod start;
 mod tags;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use impacts::Impact;
-pub use orders::Order;
+pub use start::Order;
 
 use self::rules::ProjectRules;
 use super::machine::{Machine, uuid};
@@ -39,10 +39,10 @@ pub struct DeliveryState {
 impl DeliveryState {
     /// A new or restored history has not begun: it takes the tags of `first` as old, and aborts its open runs.
     pub(super) fn new(stored: Changes, first: Arc<Project>, scope: Scope, now: Time) -> Self {
-        let mut desk = Self {
+        let mut state = Self {
             machine: Machine::new(
                 stored.runs,
-                stored.lanes,
+                stored.stage_records,
                 stored.events.first().map_or(0, |event| event.number),
                 now,
             ),
@@ -52,23 +52,24 @@ impl DeliveryState {
             head: stored.head,
             unsaved: Changes { has_begun: !stored.has_begun, ..Changes::default() },
         };
-        let mut news = tags::compare(&desk.tags, None, &first.snapshot);
-        news.arrivals.retain(|_| stored.has_begun);
-        let doubtful: Vec<i64> = desk.machine.open_runs().filter(|_| !stored.has_begun).map(|run| run.number).collect();
+        let mut news = tags::compare(&state.tags, None, &first.snapshot);
+        news.new_versions.retain(|_| stored.has_begun);
+        let doubtful: Vec<i64> =
+            state.machine.open_runs().filter(|_| !stored.has_begun).map(|run| run.number).collect();
         for number in doubtful {
-            desk.machine.set_aside(number, "it was open in a backup, and may have ended since".to_owned());
+            state.machine.abort_run(number, "it was open in a backup, and may have ended since".to_owned());
         }
-        desk.note_hand_pins();
-        desk.take_in(news);
-        desk
+        state.record_manual_pin_changes();
+        state.take_in(news);
+        state
     }
 
     pub(super) fn advance(&mut self) {
         self.machine.advance(&self.rules);
     }
 
-    pub(super) fn next_alarm(&self) -> Option<Time> {
-        self.machine.next_alarm(&self.rules)
+    pub(super) fn next_wakeup(&self) -> Option<Time> {
+        self.machine.next_wakeup(&self.rules)
     }
 
     pub(super) fn take_changes(&mut self) -> Changes {

@@ -28,19 +28,19 @@ use towpath_kube::{Resource, WatchEvent};
 const RECORD_FINALIZER: &str = "towpath.dev/record";
 const DELETED: &str = "someone has deleted its WorkflowRun";
 
-pub struct Keeper {
+pub struct WorkflowRunRecorder {
     pub context: Context,
     pub history: History,
     source: Source,
     retention: Duration,
     due: mpsc::UnboundedSender<String>,
     /// The tasks that are running, once that is known. The workflow of any other is cancelled.
-    pub tasks: watch::Sender<Option<BTreeSet<String>>>,
+    pub running_tasks: watch::Sender<Option<BTreeSet<String>>>,
     /// Changes whenever a record does.
     pub news: watch::Sender<()>,
 }
 
-impl Keeper {
+impl WorkflowRunRecorder {
     /// It works for as long as the handle is kept.
     pub fn spawn(
         context: Context,
@@ -49,8 +49,8 @@ impl Keeper {
         retention: Duration,
     ) -> (Arc<Self>, AbortOnDropHandle<()>) {
         let ((due, ids), tasks, news) = (mpsc::unbounded_channel(), watch::Sender::default(), watch::Sender::default());
-        let keeper = Arc::new(Self { context, history, source, retention, due, tasks, news });
-        (keeper.clone(), AbortOnDropHandle::new(tokio::spawn(async move { keeper.run(ids).await })))
+        let recorder = Arc::new(Self { context, history, source, retention, due, running_tasks: tasks, news });
+        (recorder.clone(), AbortOnDropHandle::new(tokio::spawn(async move { recorder.run(ids).await })))
     }
 
     /// Returns once the record is stored. One that is there already stays as it is.
@@ -64,7 +64,7 @@ impl Keeper {
 
     async fn run(&self, mut ids: mpsc::UnboundedReceiver<String>) {
         let (sender, mut declared) = mpsc::unbounded_channel();
-        let tell = |seen| {
+        let record_run_event = |seen| {
             let is_gone = matches!(seen, WatchEvent::Gone(_));
             let (WatchEvent::Present(run) | WatchEvent::Gone(run)) = seen else { return };
             match run.label(RUN_ID_LABEL) {
@@ -74,12 +74,12 @@ impl Keeper {
         };
         let note_declared = async {
             while let Some((run, is_gone)) = declared.recv().await {
-                persist(|| self.note_declared(&run, is_gone)).await;
+                retry_until_ok(|| self.note_declared(&run, is_gone)).await;
             }
         };
         let resume = async {
             let open = WorkflowFilter { only_open: true, ..WorkflowFilter::default() };
-            persist(|| self.history.workflows(&open, None, u32::MAX))
+            retry_until_ok(|| self.history.workflows(&open, None, u32::MAX))
                 .await
                 .into_iter()
                 .rev()
@@ -89,20 +89,20 @@ impl Keeper {
             (Resource::workflow_runs(), workflow::ControllerScope::Project(self.history.project().to_owned()).query());
         tokio::join!(
             one_for_each(&mut ids, |id, news| self.keep(id, news)),
-            self.context.home.follow(&kind, &query, None, tell),
+            self.context.home.follow(&kind, &query, None, record_run_event),
             note_declared,
             resume
         );
     }
 
     async fn keep(&self, id: String, news: Arc<Notify>) {
-        let mut tasks = self.tasks.subscribe();
-        while let Some(task) = persist(|| self.look(&id)).await {
+        let mut tasks = self.running_tasks.subscribe();
+        while let Some(task) = retry_until_ok(|| self.look(&id)).await {
             let has_ended = async {
                 drop(tasks.wait_for(|running| running.as_ref().is_some_and(|running| !running.contains(&task))).await)
             };
             tokio::select! {
-                () = has_ended => persist(|| self.history.cancel_workflow(&id, "the end of its task")).await,
+                () = has_ended => retry_until_ok(|| self.history.cancel_workflow(&id, "the end of its task")).await,
                 () = news.notified() => {}
             }
         }
@@ -271,7 +271,7 @@ fn declared_id(run: &Value) -> String {
 }
 
 /// Tries until it succeeds.
-async fn persist<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> T {
+async fn retry_until_ok<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> T {
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(15));
     loop {
         match attempt().await {

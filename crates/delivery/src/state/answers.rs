@@ -18,7 +18,7 @@ impl DeliveryState {
     ) -> Result<Vec<Run>> {
         self.project().known_stage(&id.stage)?;
         let waiting = || self.open_runs().filter(|run| run.state == RunState::WaitingForApproval);
-        let meant = waiting().filter(|run| run.lane() == *id && run.version == version);
+        let meant = waiting().filter(|run| run.service_id() == *id && run.version == version);
         let meant: Vec<(i64, String)> =
             meant.filter_map(|run| Some((run.number, run.running_task()?.id.clone()))).collect();
         if meant.is_empty() {

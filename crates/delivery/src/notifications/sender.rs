@@ -16,15 +16,15 @@ use towpath_core::signing::Signer;
 use towpath_io::outbound;
 use towpath_kube::{Cluster, read_secret};
 
-const DEADLINE: Duration = Duration::from_secs(15);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(300));
 /// An older event is no longer worth a person's attention.
-const OLDEST: TimeDelta = TimeDelta::hours(24);
+const MAX_EVENT_AGE: TimeDelta = TimeDelta::hours(24);
 /// However long a receiver asks it to wait.
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
-const EVENTS_AT_ONCE: u32 = 200;
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
+const EVENTS_PER_QUERY: u32 = 200;
 
-pub struct Courier {
+pub struct NotificationSender {
     pub home: Arc<Cluster>,
     pub history: History,
     pub http: reqwest::Client,
@@ -42,7 +42,7 @@ pub fn bookmark(settings: &NotificationSettings) -> String {
     format!("{} {}", settings.secret, hasher.finish().short(8))
 }
 
-impl Courier {
+impl NotificationSender {
     /// Never returns. With no bookmark yet, it starts after the event `first`.
     pub async fn run(self, mut news: watch::Receiver<()>, first: i64) {
         let (mut backoff, mut done) = (RETRIES, None);
@@ -70,7 +70,7 @@ impl Courier {
                 *done.insert(number)
             }
         };
-        let events = self.history.events_after(after, EVENTS_AT_ONCE).await?;
+        let events = self.history.events_after(after, EVENTS_PER_QUERY).await?;
         for event in &events {
             let body = message::body(&self.settings, &self.project, event);
             if let Some(body) = &body {
@@ -87,7 +87,7 @@ impl Courier {
     /// Until it has arrived, is refused, or is too old.
     async fn deliver(&self, event: &Event, body: String) {
         let (mut backoff, destination) = (RETRIES, &self.settings.secret);
-        while Utc::now() - event.time < OLDEST {
+        while Utc::now() - event.time < MAX_EVENT_AGE {
             let (why, pause) = match self.send(event, &body).await {
                 Ok(response) if response.status().is_success() => return,
                 // Only these are about the message itself. A wrong URL or secret can still be mended.
@@ -104,7 +104,7 @@ impl Courier {
                 Err(problem) => (problem.to_string(), None),
             };
             tracing::warn!(destination, "a notification waits: {why}");
-            tokio::time::sleep(backoff.next_delay().max(pause.unwrap_or_default().min(LONGEST_PAUSE))).await;
+            tokio::time::sleep(backoff.next_delay().max(pause.unwrap_or_default().min(MAX_RETRY_AFTER))).await;
         }
         tracing::warn!(destination, "a notification is dropped, since it is over a day old");
     }
@@ -112,8 +112,11 @@ impl Courier {
     /// The URL is a secret, and stays out of every error.
     async fn send(&self, event: &Event, body: &str) -> Result<reqwest::Response> {
         let secret = |key| read_secret(&self.home, &self.settings.secret, key);
-        let mut request =
-            self.http.post(secret("url").await?.trim()).header("content-type", "application/json").timeout(DEADLINE);
+        let mut request = self
+            .http
+            .post(secret("url").await?.trim())
+            .header("content-type", "application/json")
+            .timeout(REQUEST_TIMEOUT);
         if self.settings.format == NotificationFormat::Webhook {
             // The time tells it from an event of the same number in a database that was lost.
             let id = format!("{}-{}-{}", self.project, event.number, event.time.timestamp());

@@ -1,25 +1,26 @@
-//! What delivery remembers about one service in one stage. It outlives the runs that it comes from.
+//! What delivery remembers about one service in one stage. This record outlives the runs that it comes from.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Run, Time, Verdict};
+use super::{Run, TaskKind, Time, Verdict};
 use towpath_config::{Pin, Version};
 use towpath_core::wording::clipped;
 
-const REMEMBERED_VERSIONS: usize = 50;
-const REMEMBERED_RESULTS: usize = 100;
+const MAX_VERSIONS: usize = 50;
+const MAX_RESULTS: usize = 100;
 const MAX_REASON_LENGTH: usize = 300;
 
+/// The record of one service in one stage. Each of its lists is ordered oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Lane {
-    /// Each list is oldest first.
-    pub passed: Vec<Stamp>,
-    /// Those whose deployment was started, and whose sequence has not passed since.
-    pub unproven: Vec<Stamp>,
-    pub rolled_back: Vec<Stamp>,
+pub struct StageRecord {
+    /// The versions that were live here when their sequence passed.
+    pub passed: Vec<DatedVersion>,
+    /// The versions whose deployment was started, and whose sequence has not passed since.
+    pub unproven: Vec<DatedVersion>,
+    pub rolled_back: Vec<DatedVersion>,
     /// What delivery pinned last, as the version or as the candidate.
-    pub pinned: Option<Stamp>,
+    pub pinned: Option<DatedVersion>,
     /// The version that a rollback put there, until delivery makes another live.
     pub restored: Option<String>,
     /// The last candidate whose run failed or was aborted.
@@ -40,11 +41,11 @@ pub struct SequenceResult {
     pub run: String,
     /// The run's number.
     pub number: i64,
-    /// Absent if the run was aborted.
+    /// The result is absent if the run was aborted.
     pub result: Option<Verdict>,
     /// The tasks that a selector may name.
     pub last_tasks: Vec<String>,
-    /// Why it did not pass, in words that other stages may see.
+    /// Why the run did not pass, in words that other stages may see.
     pub reason: String,
     /// Whether its failure also outweighs an earlier pass of another sequence in the stage.
     pub speaks_for_stage: bool,
@@ -53,10 +54,10 @@ pub struct SequenceResult {
 
 impl SequenceResult {
     fn of(run: &Run, at: Time) -> Self {
-        let is_repair = run.has_task("rollback") || run.has_task("get-action");
-        let is_a_check = run.has_task("evaluation") || run.has_task("test");
+        let is_repair = run.has_task(TaskKind::Rollback) || run.has_task(TaskKind::GetAction);
+        let is_a_check = run.has_task(TaskKind::Evaluation) || run.has_task(TaskKind::Test);
         // A check that the shipyard triggers holds up only the sequences that name it.
-        let judges_anew = run.has_task("deployment") || (is_a_check && run.triggered_by.is_none());
+        let judges_anew = run.has_task(TaskKind::Deployment) || (is_a_check && run.triggered_by.is_none());
         Self {
             version: run.version.clone(),
             sequence: run.sequence.clone(),
@@ -79,25 +80,27 @@ impl SequenceResult {
     }
 }
 
+/// A version, and the time at which something happened to it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct DatedVersion {
     pub version: Version,
     pub at: Time,
 }
 
-impl Stamp {
-    pub fn find<'a>(stamps: &'a [Self], name: &str) -> Option<&'a Self> {
-        stamps.iter().find(|stamp| stamp.version.name == name)
+impl DatedVersion {
+    pub fn find<'a>(entries: &'a [Self], name: &str) -> Option<&'a Self> {
+        entries.iter().find(|entry| entry.version.name == name)
     }
 
-    pub fn add_to(self, stamps: &mut Vec<Self>) {
-        stamps.retain(|stamp| stamp.version.name != self.version.name);
-        stamps.drain(..stamps.len().saturating_sub(REMEMBERED_VERSIONS - 1));
-        stamps.push(self);
+    /// Appends this entry in place of any other for the same version, and drops the oldest entries beyond the limit.
+    pub fn add_to(self, entries: &mut Vec<Self>) {
+        entries.retain(|entry| entry.version.name != self.version.name);
+        entries.drain(..entries.len().saturating_sub(MAX_VERSIONS - 1));
+        entries.push(self);
     }
 }
 
-impl Lane {
+impl StageRecord {
     /// Notes how a run has ended. An aborted run replaces neither a failure nor the result of a later run.
     pub fn note_end(&mut self, run: &Run, at: Time) {
         if let Some(known) = self.result(&run.version, &run.sequence)
@@ -107,7 +110,7 @@ impl Lane {
             return;
         }
         self.results.retain(|known| !known.is_of(&run.version, &run.sequence));
-        self.results.drain(..self.results.len().saturating_sub(REMEMBERED_RESULTS - 1));
+        self.results.drain(..self.results.len().saturating_sub(MAX_RESULTS - 1));
         self.results.push(SequenceResult::of(run, at));
     }
 
@@ -115,49 +118,51 @@ impl Lane {
         self.results.iter().find(|result| result.is_of(version, sequence))
     }
 
-    /// The failure that keeps this sequence from counting as passed: its own, or a later one of the stage.
+    /// Returns the failure that keeps this sequence from counting as passed: its own, or a later one of the stage.
     pub fn failure(&self, version: &str, sequence: &str) -> Option<&SequenceResult> {
         for result in self.results.iter().rev().filter(|result| result.version == version) {
-            let is_own = result.sequence == sequence;
-            if result.has_failed() && (is_own || result.speaks_for_stage) {
+            let is_same_sequence = result.sequence == sequence;
+            if result.has_failed() && (is_same_sequence || result.speaks_for_stage) {
                 return Some(result);
             }
-            if is_own && result.result.is_some() {
+            if is_same_sequence && result.result.is_some() {
                 break;
             }
         }
         None
     }
 
-    pub fn note_pass(&mut self, stamp: Stamp) {
-        self.unproven.retain(|other| other.version.name != stamp.version.name);
-        self.rolled_back.retain(|other| other.version.name != stamp.version.name);
-        stamp.add_to(&mut self.passed);
+    pub fn note_pass(&mut self, entry: DatedVersion) {
+        self.unproven.retain(|other| other.version.name != entry.version.name);
+        self.rolled_back.retain(|other| other.version.name != entry.version.name);
+        entry.add_to(&mut self.passed);
     }
 
-    /// For a version that a later run in the stage has failed.
-    pub fn withdraw_pass(&mut self, stamp: Stamp) {
-        self.passed.retain(|other| other.version.name != stamp.version.name);
-        stamp.add_to(&mut self.unproven);
+    /// Takes back the pass of a version that has failed a later run in the stage.
+    pub fn withdraw_pass(&mut self, entry: DatedVersion) {
+        self.passed.retain(|other| other.version.name != entry.version.name);
+        entry.add_to(&mut self.unproven);
     }
 
-    /// One that a person pinned, or that predates the history, counts as good.
+    /// Whether a rollback may return to a version. A version that a person pinned, or that predates the history,
+    /// counts as good.
     pub fn is_good(&self, name: &str) -> bool {
-        let is_in = |stamps| Stamp::find(stamps, name).is_some();
+        let is_in = |entries| DatedVersion::find(entries, name).is_some();
         !is_in(&self.rolled_back) && (is_in(&self.passed) || !is_in(&self.unproven))
     }
 
-    /// Newest first.
-    pub fn good_passes(&self) -> impl Iterator<Item = &Stamp> {
-        self.passed.iter().rev().filter(|stamp| self.is_good(&stamp.version.name))
+    /// Returns the passes of the versions that are still good, newest first.
+    pub fn good_passes(&self) -> impl Iterator<Item = &DatedVersion> {
+        self.passed.iter().rev().filter(|entry| self.is_good(&entry.version.name))
     }
 
-    /// The last good version before the one that `pin` runs, other than `except`.
+    /// Returns the last good version before the one that `pin` runs, other than `except`.
     pub fn last_good(&self, pin: &Pin, except: &str) -> Option<String> {
-        let passes = self.good_passes().map(|stamp| &stamp.version.name);
+        let passes = self.good_passes().map(|entry| &entry.version.name);
         // A person who edits `version` leaves behind a `previous` that no longer belongs to it.
         let is_current = pin.version.as_ref().is_some_and(|version| version.commit.is_some());
-        let mut names = pin.previous.iter().filter(|_| is_current).chain(passes).chain(&pin.previous);
+        let trusted_previous = if is_current { pin.previous.as_ref() } else { None };
+        let mut names = trusted_previous.into_iter().chain(passes).chain(&pin.previous);
         names.find(|name| *name != except && !pin.runs(name) && self.is_good(name)).cloned()
     }
 }

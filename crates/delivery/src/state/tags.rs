@@ -8,23 +8,23 @@ use crate::history::{Event, EventKind, SeenTag};
 use towpath_config::Version;
 use towpath_git::Snapshot;
 
-pub struct Arrival {
+pub struct NewVersion {
     pub service: String,
     pub version: Version,
     pub maker: String,
 }
 
 #[derive(Default)]
-pub struct News {
+pub struct TagChanges {
     /// Each service's older versions first.
-    pub arrivals: Vec<Arrival>,
+    pub new_versions: Vec<NewVersion>,
     pub changed: BTreeMap<String, SeenTag>,
     pub events: Vec<Event>,
 }
 
 /// A tag that is the same in `before` was looked at then, and is passed over.
-pub fn compare(seen: &BTreeMap<String, SeenTag>, before: Option<&Snapshot>, now: &Snapshot) -> News {
-    let mut news = News::default();
+pub fn compare(seen: &BTreeMap<String, SeenTag>, before: Option<&Snapshot>, now: &Snapshot) -> TagChanges {
+    let mut news = TagChanges::default();
     let is_untouched = |name: &str| before.is_some_and(|before| now.shares_tag(before, name));
     for name in now.tags_starting_with("").filter(|name| !seen.contains_key(*name) && !is_untouched(name)) {
         let (Some((service, version)), Ok(Some(tag))) = (Version::of_tag(now, name), now.tag(name)) else { continue };
@@ -36,7 +36,7 @@ pub fn compare(seen: &BTreeMap<String, SeenTag>, before: Option<&Snapshot>, now:
         let record = SeenTag { service: service.clone(), current: Some(tag.commit.clone()), commit: tag.commit };
         news.changed.insert(name.to_owned(), record);
         if !tag.message.lines().any(|line| line.trim() == NO_DELIVERY) {
-            news.arrivals.push(Arrival { service, version, maker: tag.maker });
+            news.new_versions.push(NewVersion { service, version, maker: tag.maker });
         }
     }
     for (name, record) in seen.iter().filter(|(name, record)| record.current.is_none() || !is_untouched(name)) {
@@ -52,16 +52,16 @@ pub fn compare(seen: &BTreeMap<String, SeenTag>, before: Option<&Snapshot>, now:
         );
         news.changed.insert(name.clone(), SeenTag { current, ..record.clone() });
     }
-    news.arrivals = in_order(news.arrivals, now);
+    news.new_versions = in_order(news.new_versions, now);
     news
 }
 
 /// Versions are only partly ordered, which a general sort does not allow for.
-fn in_order(mut arrivals: Vec<Arrival>, snapshot: &Snapshot) -> Vec<Arrival> {
-    arrivals.sort_by_cached_key(|arrival| (arrival.service.clone(), Version::semver(&arrival.version.name)));
-    let mut ordered: Vec<Arrival> = Vec::new();
-    for arrival in arrivals {
-        let is_newer = |other: &&Arrival| {
+fn in_order(mut new_versions: Vec<NewVersion>, snapshot: &Snapshot) -> Vec<NewVersion> {
+    new_versions.sort_by_cached_key(|arrival| (arrival.service.clone(), Version::semver(&arrival.version.name)));
+    let mut ordered: Vec<NewVersion> = Vec::new();
+    for arrival in new_versions {
+        let is_newer = |other: &&NewVersion| {
             other.service == arrival.service
                 && other.version.order(&arrival.version, snapshot) == Some(Ordering::Greater)
         };

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::moving::Scene;
-use super::{Job, Stop, stop};
+use super::pin_change::RepositoryView;
+use super::{Stop, TaskWorker, stop};
 use crate::history::{Evaluation, PullRequest, Run, RunFilter, Target, Verdict};
 use crate::machine::{End, Report};
-use crate::pins::Move;
+use crate::pins::PinChange;
 use crate::review::markdown::text::{cell, code};
 use crate::review::{Proposal, Reviewer, Trust, markdown};
 use crate::{pins, pull_requests, stopped};
@@ -23,29 +23,29 @@ use towpath_kube::Scope;
 
 const MAX_OBJECTIVES: usize = 30;
 /// A forge moves the branch a moment before it calls the pull request merged.
-const MERGE_GLANCES: usize = 10;
+const MAX_MERGE_POLLS: usize = 10;
 /// A mirror may lag behind its forge, but a merge that a forced push has taken away never arrives.
-const LONGEST_WAIT_FOR_MERGE: Duration = Duration::from_secs(600);
+const MERGE_ARRIVAL_TIMEOUT: Duration = Duration::from_secs(600);
 
-impl Job {
-    pub(super) fn goes_by_pull_request(&self, scene: &Scene) -> Result<bool> {
-        let stage = scene.project.known_stage(&self.run.stage)?;
+impl TaskWorker {
+    pub(super) fn goes_by_pull_request(&self, view: &RepositoryView) -> Result<bool> {
+        let stage = view.project.known_stage(&self.run.stage)?;
         Ok(Promotion::PullRequest == if self.task.name == "rollback" { stage.rollback } else { stage.promotion })
     }
 
     fn pulls(&self) -> Result<&OpenPulls> {
-        self.workshop.delivery.settings.pulls.as_deref().ok_or_else(|| {
+        self.shared.delivery.settings.pulls.as_deref().ok_or_else(|| {
             Problem::new(format!("stage {} asks for a pull request, and this server has no forge", self.run.stage))
                 .hint("name one with --forge or the config's `forge`, or set `promotion: commit`")
         })
     }
 
     /// Afterwards the task must look again: the pull request is merged, or the repository had moved on.
-    pub(super) async fn propose(&self, wanted: Move) -> Result<(), Stop> {
-        let (pulls, source) = (self.pulls()?, &self.workshop.delivery.settings.source);
+    pub(super) async fn propose(&self, wanted: PinChange) -> Result<(), Stop> {
+        let (pulls, source) = (self.pulls()?, &self.shared.delivery.settings.source);
         let (from, to, title) = (wanted.expected.summary(), wanted.wanted.summary(), title(&wanted.subject));
         let base = source.refresh().await.project.unwrap_or(wanted.project.clone());
-        if self.look().await?.pin != wanted.expected {
+        if self.read_repository().await?.pin != wanted.expected {
             return Ok(());
         } else if lock(&self.pull_request).is_some() {
             return stop(End::Superseded, format!("someone has changed the pin to {from}"));
@@ -85,11 +85,11 @@ impl Job {
         );
         let filter =
             RunFilter { service: Some(service.clone()), version: Some(version.clone()), ..RunFilter::default() };
-        let runs = self.workshop.history.runs(&filter, None, 100).await?;
+        let runs = self.shared.history.runs(&filter, None, 100).await?;
         let evaluated =
             |run: &Run| Some(evaluation(&run.stage, run.tasks.iter().rev().find_map(|task| task.evaluation.as_ref())?));
         text += &runs.iter().find_map(evaluated).unwrap_or_else(|| "No stage has evaluated this version.\n".to_owned());
-        let reviewer = Reviewer::online(self.workshop.context.clone(), Scope::default(), Trust::Allowed);
+        let reviewer = Reviewer::online(self.shared.context.clone(), Scope::default(), Trust::Allowed);
         let plan = markdown::render(&reviewer.review(proposal).await, LONGEST_TEXT.saturating_sub(text.len() + 1));
         Ok(format!("{text}\n{plan}"))
     }
@@ -97,12 +97,12 @@ impl Job {
     /// It returns at once unless the task has a pull request that is open.
     pub(super) async fn await_merge(&self) -> Result<(), Stop> {
         let Some(own) = lock(&self.pull_request).clone().filter(|pull| pull.merged.is_none()) else { return Ok(()) };
-        let (pulls, source) = (self.pulls()?, &self.workshop.delivery.settings.source);
+        let (pulls, source) = (self.pulls()?, &self.shared.delivery.settings.source);
         let (mut listing, mut latest) = (pulls.watch(), source.latest.clone());
         loop {
             latest.mark_unchanged();
             let is_listed = listing.borrow_and_update().as_ref().is_some_and(|open| open.contains_key(&own.number));
-            let (project, id) = (self.project()?, self.run.lane());
+            let (project, id) = (self.project()?, self.run.service_id());
             let head = project.snapshot.head_id().map(str::to_owned);
             let pinned = blocking(move || Pin::read(&project.snapshot, &id))
                 .await?
@@ -110,7 +110,7 @@ impl Job {
             if !is_listed || pinned != own.from {
                 // However long the forge fails, the pull request is still there to be merged.
                 let mut pull = pulls.forge.pull(own.number).await.map_err(Problem::transient)?;
-                for _ in 0..MERGE_GLANCES {
+                for _ in 0..MAX_MERGE_POLLS {
                     if pinned == own.to && pull.as_ref().is_some_and(|pull| pull.state == PullState::Open) {
                         tokio::time::sleep(Duration::from_millis(500)).await;
                         pull = pulls.forge.pull(own.number).await.map_err(Problem::transient)?;
@@ -155,9 +155,9 @@ impl Job {
         let (started, mut backoff) =
             (Instant::now(), Backoff::new(Duration::from_millis(250), Duration::from_secs(15)));
         loop {
-            let latest = self.workshop.delivery.settings.source.refresh().await;
+            let latest = self.shared.delivery.settings.source.refresh().await;
             let (project, does_load) = (latest.project, latest.problems.is_empty());
-            let (merge, id, wanted) = (commit.to_owned(), self.run.lane(), pull.to.clone());
+            let (merge, id, wanted) = (commit.to_owned(), self.run.service_id(), pull.to.clone());
             let found = blocking(move || {
                 let snapshot = &project.as_ref()?.snapshot;
                 let head = snapshot.head_id()?.to_owned();
@@ -183,7 +183,7 @@ fn reason_to_wait(url: &str, does_load: bool, waited: Duration) -> Result<String
     if !does_load {
         let problem = Problem::new("its pull request is merged, and no commit that loads has that yet");
         Err(problem.hint("if this lasts, run `towpath validate` on the branch").transient())
-    } else if waited < LONGEST_WAIT_FOR_MERGE {
+    } else if waited < MERGE_ARRIVAL_TIMEOUT {
         Ok("its pull request is merged, and the branch does not have that yet".to_owned())
     } else {
         let problem =
@@ -221,7 +221,7 @@ mod tests {
         let judge =
             |does_load, waited| reason_to_wait("pull/1", does_load, waited).map_err(|problem| problem.is_transient);
         assert!(judge(true, Duration::ZERO).is_ok());
-        assert_eq!(judge(false, LONGEST_WAIT_FOR_MERGE), Err(true));
-        assert_eq!(judge(true, LONGEST_WAIT_FOR_MERGE), Err(false));
+        assert_eq!(judge(false, MERGE_ARRIVAL_TIMEOUT), Err(true));
+        assert_eq!(judge(true, MERGE_ARRIVAL_TIMEOUT), Err(false));
     }
 }

@@ -4,7 +4,7 @@ use serde_json::Map;
 
 use super::{DeliveryState, new_context};
 use crate::history::{Cause, Run};
-use crate::machine::{Trigger, is_on_its_way};
+use crate::machine::{Trigger, has_yet_to_promote};
 use crate::tasks;
 use towpath_config::{Pin, Sequence};
 use towpath_core::object::ServiceId;
@@ -12,21 +12,22 @@ use towpath_core::problem::{Problem, Result};
 
 impl DeliveryState {
     /// The runs that rolling `bad` back aborts.
-    pub(super) fn in_the_way(&self, id: &ServiceId, bad: &str) -> Vec<i64> {
+    pub(super) fn runs_aborted_by_rollback(&self, id: &ServiceId, bad: &str) -> Vec<i64> {
         let is_in_the_way =
             |run: &&Run| run.has_turn || ((run.has_deployed() || run.is_rollback()) && run.version == bad);
-        self.open_runs().filter(|run| run.lane() == *id).filter(is_in_the_way).map(|run| run.number).collect()
+        self.open_runs().filter(|run| run.service_id() == *id).filter(is_in_the_way).map(|run| run.number).collect()
     }
 
     /// The version that a rollback would take out, the pin that it would leave, and the runs that it would abort.
     pub fn foresee_rollback(&self, service: &str, stage: &str) -> Result<(String, Pin, Vec<Run>)> {
         let (id, (pin, bad)) = (ServiceId::new(stage, service), self.pin(stage, service)?);
-        let restored = match tasks::way_back(&pin, &self.machine.lane(&id), &bad.name, &id)? {
+        let restored = match tasks::rollback_target(&pin, &self.machine.stage_record(&id), &bad.name, &id)? {
             Some(name) => Pin { version: Some(self.version(service, &name)?), ..Pin::default() },
             None => Pin { candidate: None, serves_candidate: false, ..pin },
         };
-        let mut aborted = self.runs(&self.in_the_way(&id, &bad.name));
-        aborted.extend(self.machine.relying_on(&id, &bad.name).into_iter().filter(|run| is_on_its_way(run)).cloned());
+        let mut aborted = self.runs(&self.runs_aborted_by_rollback(&id, &bad.name));
+        aborted
+            .extend(self.machine.relying_on(&id, &bad.name).into_iter().filter(|run| has_yet_to_promote(run)).cloned());
         Ok((bad.name, restored, aborted))
     }
 
@@ -46,19 +47,19 @@ impl DeliveryState {
         }
         let is_under_way =
             |run: &&Run| run.version == version.name && run.running_task().is_some_and(|task| task.name == "rollback");
-        if let Some(run) = self.open_runs().filter(|run| run.lane() == id).find(is_under_way) {
+        if let Some(run) = self.open_runs().filter(|run| run.service_id() == id).find(is_under_way) {
             return Ok((run.clone(), Vec::new()));
         }
-        tasks::way_back(&pin, &self.machine.lane(&id), &version.name, &id)?;
-        let in_the_way = self.in_the_way(&id, &version.name);
-        for number in &in_the_way {
-            self.machine.set_aside(*number, format!("{actor} rolled {} back", version.name));
+        tasks::rollback_target(&pin, &self.machine.stage_record(&id), &version.name, &id)?;
+        let runs_aborted_by_rollback = self.runs_aborted_by_rollback(&id, &version.name);
+        for number in &runs_aborted_by_rollback {
+            self.machine.abort_run(*number, format!("{actor} rolled {} back", version.name));
         }
         let cause = Cause { actor, reason, asked: Some(self.machine.now()), only: true, ..Cause::default() };
         let trigger =
             Trigger { context: new_context()?, service: service.to_owned(), version, cause, data: Map::new() };
         let number = self.machine.start(&trigger, stage, &Sequence::of_one_task("rollback"));
         let unstarted = || Problem::new(format!("the rollback did not start in {id}")).hint("try again");
-        Ok((self.machine.run(number).cloned().ok_or_else(unstarted)?, self.runs(&in_the_way)))
+        Ok((self.machine.run(number).cloned().ok_or_else(unstarted)?, self.runs(&runs_aborted_by_rollback)))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Job, Stop, stop};
+use super::{Stop, TaskWorker, stop};
 use crate::history::{Effect, Verdict};
 use crate::machine::{End, Report};
-use crate::pins::{Landing, Move, trailer};
+use crate::pins::{PinChange, WriteOutcome, trailer};
 use crate::stopped;
 use towpath_config::{Pin, Project, Version, first_problem};
 use towpath_core::problem::{Problem, Result};
@@ -15,14 +15,14 @@ use towpath_io::threads::{blocking, lock};
 use towpath_render::{Environment, Rendered};
 
 /// The repository as a task finds it.
-pub struct Scene {
+pub struct RepositoryView {
     pub project: Arc<Project>,
     pub pin: Pin,
     /// The last commit that this task has made.
     pub own_commit: Option<String>,
 }
 
-impl Scene {
+impl RepositoryView {
     pub fn head(&self) -> Option<String> {
         self.project.snapshot.head_id().map(str::to_owned)
     }
@@ -33,54 +33,60 @@ pub struct Landed {
     pub commit: Option<String>,
 }
 
-impl Job {
-    pub(super) async fn look(&self) -> Result<Scene> {
+impl TaskWorker {
+    pub(super) async fn read_repository(&self) -> Result<RepositoryView> {
         let (project, id, line, since) =
-            (self.project()?, self.run.lane(), trailer(&self.task.id), self.task.head.clone());
+            (self.project()?, self.run.service_id(), trailer(&self.task.id), self.task.head.clone());
         let merged = lock(&self.pull_request).as_ref().and_then(|pull| pull.merged.clone());
         blocking(move || {
             let (pin, own_commit) =
                 (Pin::read(&project.snapshot, &id)?, project.snapshot.commit_with_line(&line, &since)?);
-            Ok(Scene { project, pin, own_commit: merged.or(own_commit) })
+            Ok(RepositoryView { project, pin, own_commit: merged.or(own_commit) })
         })
         .await?
     }
 
     /// As the stage's cluster would have it.
-    pub(super) async fn render(&self, scene: &Scene, pin: &Pin) -> Result<Rendered> {
-        let (project, id, wanted) = (scene.project.clone(), self.run.lane(), pin.clone());
+    pub(super) async fn render(&self, view: &RepositoryView, pin: &Pin) -> Result<Rendered> {
+        let (project, id, wanted) = (view.project.clone(), self.run.service_id(), pin.clone());
         let placement =
             blocking(move || project.under_pin(project.known_stage(&id.stage)?, &id.service, &wanted)).await??;
         let unpinned =
-            || Problem::new("the pin names no version").about(self.run.lane()).hint("`towpath deploy` pins one");
+            || Problem::new("the pin names no version").about(self.run.service_id()).hint("`towpath deploy` pins one");
         let inputs = placement.ok_or_else(unpinned)?.inputs.map_err(first_problem)?;
-        let context = &self.workshop.context;
-        let environment = Environments::new(context).of(&scene.project, &self.run.stage, &inputs).await?;
-        let environment = Environment { is_upgrade: scene.pin.version.is_some(), ..environment };
+        let context = &self.shared.context;
+        let environment = Environments::new(context).of(&view.project, &self.run.stage, &inputs).await?;
+        let environment = Environment { is_upgrade: view.pin.version.is_some(), ..environment };
         context.renderer.render(&inputs, &environment).await.map_err(first_problem)
     }
 
     /// `None` if the repository has changed, so that the task must look again.
     /// If `wanted` is the pin as it is, this commits nothing, and only checks for such a change.
-    pub(super) async fn commit(&self, scene: &Scene, wanted: &Pin, subject: String) -> Result<Option<Landed>, Stop> {
+    pub(super) async fn commit(
+        &self,
+        view: &RepositoryView,
+        wanted: &Pin,
+        subject: String,
+    ) -> Result<Option<Landed>, Stop> {
         let cause = &self.run.cause;
         let why = format!("Run {}, started by {}: {}", self.run.id, cause.actor, cause.reason)
             .trim_end_matches([':', ' '])
             .to_owned();
-        let (project, expected, task) = (scene.project.clone(), scene.pin.clone(), self.task.id.clone());
-        let wanted = Move { id: self.run.lane(), project, expected, wanted: wanted.clone(), subject, why, task };
-        if wanted.wanted != scene.pin && self.goes_by_pull_request(scene)? {
+        let (project, expected, task) = (view.project.clone(), view.pin.clone(), self.task.id.clone());
+        let wanted =
+            PinChange { id: self.run.service_id(), project, expected, wanted: wanted.clone(), subject, why, task };
+        if wanted.wanted != view.pin && self.goes_by_pull_request(view)? {
             return self.propose(wanted).await.map(|()| None);
         }
-        match self.workshop.pins.write(wanted).await? {
-            Landing::Landed { head, has_committed } => {
+        match self.shared.pins.write(wanted).await? {
+            WriteOutcome::Landed { head, has_committed } => {
                 Ok(Some(Landed { commit: head.clone().filter(|_| has_committed), head }))
             }
-            Landing::GaveWay if Arc::ptr_eq(&self.project()?, &scene.project) => {
-                let problems = self.workshop.delivery.settings.source.latest.borrow().problems.clone();
+            WriteOutcome::Outdated if Arc::ptr_eq(&self.project()?, &view.project) => {
+                let problems = self.shared.delivery.settings.source.latest.borrow().problems.clone();
                 Err(first_problem(problems).about("the repository's newest commit cannot be used").transient().into())
             }
-            Landing::GaveWay => Ok(None),
+            WriteOutcome::Outdated => Ok(None),
         }
     }
 
@@ -90,15 +96,15 @@ impl Job {
 
     /// Waits until the cluster runs `pin`, which the repository has had since `head`, and is healthy.
     pub(super) async fn await_cluster(&self, pin: &Pin, head: Option<String>) -> Result<(), Stop> {
-        let delivery = &self.workshop.delivery;
+        let delivery = &self.shared.delivery;
         let (mut standing, mut latest) =
-            (delivery.standings.watch(&self.run.lane()), delivery.settings.source.latest.clone());
+            (delivery.standings.watch(&self.run.service_id()), delivery.settings.source.latest.clone());
         latest.mark_changed();
         let mut noted = String::new();
         loop {
             if latest.has_changed().unwrap_or(false) {
                 latest.mark_unchanged();
-                self.give_way_to_others(pin, head.clone()).await?;
+                self.stop_if_pin_changed(pin, head.clone()).await?;
             }
             let progress = standing.borrow_and_update().as_ref().and_then(|standing| progress_of(standing, pin));
             let reason = match (progress, latest.borrow().problems.first()) {
@@ -120,8 +126,8 @@ impl Job {
         }
     }
 
-    async fn give_way_to_others(&self, pin: &Pin, since: Option<String>) -> Result<(), Stop> {
-        let (project, id) = (self.project()?, self.run.lane());
+    async fn stop_if_pin_changed(&self, pin: &Pin, since: Option<String>) -> Result<(), Stop> {
+        let (project, id) = (self.project()?, self.run.service_id());
         let found = blocking(move || {
             let snapshot = &project.snapshot;
             let is_behind = snapshot

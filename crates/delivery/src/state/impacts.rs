@@ -6,8 +6,8 @@
 use std::cmp::Ordering;
 
 use super::{DeliveryState, Order};
-use crate::history::{Run, Stamp};
-use crate::machine::is_on_its_way;
+use crate::history::{DatedVersion, Run};
+use crate::machine::has_yet_to_promote;
 use towpath_config::triggers::{Along, SequenceId};
 use towpath_config::{Pin, Version};
 use towpath_core::object::ServiceId;
@@ -36,7 +36,7 @@ impl DeliveryState {
         let id = ServiceId::new(stage, service);
         let (_, bad) = self.pin(stage, service)?;
         let mut impacts = self.impacts_of_taking_out(&id, &bad.name);
-        for run in self.runs(&self.in_the_way(&id, &bad.name)) {
+        for run in self.runs(&self.runs_aborted_by_rollback(&id, &bad.name)) {
             impacts.extend(self.impacts_of_abort(&run));
         }
         Ok(impacts)
@@ -46,7 +46,7 @@ impl DeliveryState {
     fn impacts_of_taking_out(&self, id: &ServiceId, version: &str) -> Vec<Impact> {
         let mut impacts = Vec::new();
         for run in self.machine.relying_on(id, version) {
-            if is_on_its_way(run) {
+            if has_yet_to_promote(run) {
                 impacts.push(Impact::of_aborting(run));
             }
             if run.cause.only {
@@ -97,7 +97,7 @@ impl DeliveryState {
 
     /// Says how deploying the version would put the stage back, if it would.
     fn step_back(&self, id: &ServiceId, version: &Version) -> Option<String> {
-        if Stamp::find(&self.machine.lane(id).rolled_back, &version.name).is_some() {
+        if DatedVersion::find(&self.machine.stage_record(id).rolled_back, &version.name).is_some() {
             return Some(format!("return {} to {}, where it was rolled back", version.name, id.stage));
         }
         let snapshot = &self.project().snapshot;
