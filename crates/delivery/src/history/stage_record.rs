@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Run, TaskKind, Time, Verdict};
+use towpath_config::triggers::SequenceId;
 use towpath_config::{Pin, Version};
 use towpath_core::wording::clipped;
 
@@ -49,6 +50,8 @@ pub struct SequenceResult {
     pub reason: String,
     /// Whether its failure also outweighs an earlier pass of another sequence in the stage.
     pub speaks_for_stage: bool,
+    /// The sequences whose passes led to the run. A run that waits for this result relies on them too.
+    pub relied_on: Vec<SequenceId>,
     pub at: Time,
 }
 
@@ -67,6 +70,7 @@ impl SequenceResult {
             last_tasks: run.last_tasks(),
             reason: clipped(&run.public_message(), MAX_REASON_LENGTH),
             speaks_for_stage: judges_anew && !is_repair,
+            relied_on: Vec::new(),
             at,
         }
     }
@@ -102,16 +106,19 @@ impl DatedVersion {
 
 impl StageRecord {
     /// Notes how a run has ended. An aborted run replaces neither a failure nor the result of a later run.
-    pub fn note_end(&mut self, run: &Run, at: Time) {
-        if let Some(known) = self.result(&run.version, &run.sequence)
-            && run.result.is_none()
-            && (known.has_failed() || known.number > run.number)
+    pub fn note_end(&mut self, run: &Run, at: Time, mut relied_on: Vec<SequenceId>) {
+        if run.result.is_none()
+            && let Some(known) = self.result(&run.version, &run.sequence)
         {
-            return;
+            if known.has_failed() || known.number > run.number {
+                return;
+            }
+            // The earlier pass still counts for the runs that it let through, and so does what led to it.
+            relied_on.clone_from(&known.relied_on);
         }
         self.results.retain(|known| !known.is_of(&run.version, &run.sequence));
         self.results.drain(..self.results.len().saturating_sub(MAX_RESULTS - 1));
-        self.results.push(SequenceResult::of(run, at));
+        self.results.push(SequenceResult { relied_on, ..SequenceResult::of(run, at) });
     }
 
     pub fn result(&self, version: &str, sequence: &str) -> Option<&SequenceResult> {

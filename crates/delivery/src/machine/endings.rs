@@ -71,7 +71,8 @@ impl Machine {
         run.finished = Some(now);
         run.has_turn = false;
         run.paused_by = None;
-        self.stage_record_mut(run).note_end(run, now);
+        let relied_on = self.relied_on(run);
+        self.stage_record_mut(run).note_end(run, now, relied_on);
         let summary = format!("{} {}: {}", run.sequence, result.map_or("aborted", Verdict::as_str), run.message);
         self.record_run_event(run, EventKind::RunFinished, summary.trim_end_matches([':', ' ']).to_owned());
     }

@@ -1,6 +1,8 @@
 //! A run relies on the passes that led to it. This file aborts the run once its version fails again, or is rolled back,
 //! in one of those earlier stages.
 
+use std::collections::BTreeSet;
+
 use super::{Machine, Rules};
 use crate::history::{DatedVersion, Effect, Run, SequenceResult, TaskKind, Time, Verdict, WaitState};
 use towpath_config::triggers::SequenceId;
@@ -59,28 +61,38 @@ impl Machine {
     }
 
     /// Returns the sequences whose passes led to this run, nearest first.
-    fn relied_on(&self, run: &Run) -> Vec<SequenceId> {
+    pub(super) fn relied_on(&self, run: &Run) -> Vec<SequenceId> {
         let mut found = Vec::new();
         // What follows a failure or a rollback does not rely on the version having passed in that stage.
         let mut failed_stages = Vec::new();
         let mut current = run;
         loop {
             if let Some(wait) = current.wait.as_ref().filter(|wait| wait.state == WaitState::Passed) {
-                found.extend(wait.sequences.iter().cloned());
+                found.extend(self.with_their_sources(run, &wait.sequences));
             }
-            let parent_id = current.triggered_by.as_ref();
-            let Some((_, parent)) = self.runs.range(..current.number).rfind(|(_, other)| Some(&other.id) == parent_id)
-            else {
-                break;
-            };
+            let Some(parent) = self.parent(current) else { break };
             if parent.result == Some(Verdict::Fail) || parent.has_task(TaskKind::Rollback) {
                 failed_stages.push(&parent.stage);
             }
             found.push(parent.sequence_id());
             current = parent;
         }
-        found.retain(|id| !failed_stages.contains(&&id.stage) && *id != run.sequence_id());
+        let own = run.sequence_id();
+        let mut seen = BTreeSet::new();
+        found.retain(|id| !failed_stages.contains(&&id.stage) && *id != own && seen.insert(id.clone()));
         found
+    }
+
+    /// Returns the run whose end triggered `run`.
+    pub(super) fn parent(&self, run: &Run) -> Option<&Run> {
+        let id = run.triggered_by.as_ref()?;
+        self.runs.range(..run.number).map(|(_, earlier)| earlier).rfind(|earlier| earlier.id == *id)
+    }
+
+    /// Returns the sequences of a wait, followed by the sequences that their newest results relied on.
+    fn with_their_sources(&self, run: &Run, awaited: &[SequenceId]) -> Vec<SequenceId> {
+        let results = awaited.iter().filter_map(|id| self.newest_result(run, id));
+        awaited.iter().chain(results.flat_map(|result| &result.relied_on)).cloned().collect()
     }
 
     /// Returns why the run's version no longer counts as having passed the sequence `id`, if it does not.
@@ -102,7 +114,7 @@ impl Machine {
         let relies = |run: &&Run| {
             let mut sequences = self.relied_on(run);
             if let Some(wait) = run.wait.as_ref().filter(|wait| wait.state == WaitState::Waiting) {
-                sequences.extend(wait.sequences.iter().cloned());
+                sequences.extend(self.with_their_sources(run, &wait.sequences));
             }
             sequences.iter().any(|id| id.stage == source.stage)
         };

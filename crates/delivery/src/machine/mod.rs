@@ -112,9 +112,10 @@ impl Machine {
     fn fill_in_results(&mut self) {
         for run in self.runs.values().filter(|run| !run.tasks.is_empty()) {
             let Some(finished) = run.finished else { continue };
-            let stage_record = self.stage_records.entry(run.service_id()).or_default();
-            if stage_record.result(&run.version, &run.sequence).is_none_or(|known| known.at < finished) {
-                stage_record.note_end(run, finished);
+            let known = self.newest_result(run, &run.sequence_id());
+            if known.is_none_or(|known| known.at < finished) {
+                let relied_on = self.relied_on(run);
+                self.stage_records.entry(run.service_id()).or_default().note_end(run, finished, relied_on);
                 self.changed_stage_records.insert(run.service_id());
             }
         }

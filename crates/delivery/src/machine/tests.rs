@@ -1,4 +1,5 @@
 mod gates;
+mod several_triggers;
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap, HashSet};

@@ -122,7 +122,7 @@ impl Machine {
         }
     }
 
-    fn newest_result(&self, run: &Run, id: &SequenceId) -> Option<&SequenceResult> {
+    pub(super) fn newest_result(&self, run: &Run, id: &SequenceId) -> Option<&SequenceResult> {
         self.stage_records.get(&ServiceId::new(&id.stage, &run.service))?.result(&run.version, &id.sequence)
     }
 

@@ -3,10 +3,10 @@
 use super::*;
 use crate::history::{Approver, WaitState};
 
-const VERSION: &str = "1.0.0";
+pub(super) const VERSION: &str = "1.0.0";
 
 /// `dev`, then `eu` and `us`, and then `prod`, which has these triggers.
-fn regions(triggers: &[&str], tasks: &str) -> Harness {
+pub(super) fn regions(triggers: &[&str], tasks: &str) -> Harness {
     Harness::new(vec![
         ("dev", vec![sequence("delivery", &[], "deployment")]),
         ("eu", vec![sequence("delivery", &["dev.delivery"], "deployment")]),
@@ -16,7 +16,7 @@ fn regions(triggers: &[&str], tasks: &str) -> Harness {
 }
 
 /// The version has passed in `dev`, and is being deployed in both regions.
-fn in_both_regions(tasks: &str) -> Harness {
+pub(super) fn in_both_regions(tasks: &str) -> Harness {
     let mut harness = regions(&["eu.delivery", "us.delivery"], tasks);
     harness.tag("carts", VERSION);
     harness.deployed("dev", Verdict::Pass);
@@ -25,16 +25,16 @@ fn in_both_regions(tasks: &str) -> Harness {
 
 impl Harness {
     #[track_caller]
-    fn deployed(&mut self, stage: &str, result: Verdict) {
+    pub(super) fn deployed(&mut self, stage: &str, result: Verdict) {
         self.end(&format!("{stage} {VERSION} deployment"), result);
     }
 
-    fn runs_in(&self, stage: &str) -> Vec<&Run> {
+    pub(super) fn runs_in(&self, stage: &str) -> Vec<&Run> {
         self.runs.values().filter(|run| run.stage == stage).collect()
     }
 
     #[track_caller]
-    fn only_run_in(&self, stage: &str) -> &Run {
+    pub(super) fn only_run_in(&self, stage: &str) -> &Run {
         let runs = self.runs_in(stage);
         assert_eq!(runs.len(), 1, "{runs:#?}");
         runs[0]
@@ -54,7 +54,7 @@ impl Harness {
     }
 
     /// As `towpath deploy --stage` does.
-    fn deploy(&mut self, stage: &str, only: bool) -> i64 {
+    pub(super) fn deploy(&mut self, stage: &str, only: bool) -> i64 {
         let sequence = self.rules.shipyard.sequence(stage, "delivery").unwrap();
         self.start_with(stage, &sequence, Cause { only, asked: Some(self.machine.now), ..Cause::default() })
     }
