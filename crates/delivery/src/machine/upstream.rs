@@ -1,9 +1,12 @@
 //! Runs whose sequence has several triggers. Such a run waits until its version has passed in all of them.
 
+use std::collections::BTreeMap;
+
 use super::advance::{Step, wait};
 use super::evidence::describe;
 use super::{Machine, Rules};
 use crate::history::{DatedVersion, EventKind, Run, RunState, SequenceResult, UpstreamWait, Verdict, WaitState};
+use crate::history::{TaskKind, TaskState};
 use towpath_config::Shipyard;
 use towpath_config::triggers::{Prerequisite, SequenceId};
 use towpath_core::object::ServiceId;
@@ -148,6 +151,37 @@ impl Machine {
                 Some(WaitState::Failed) | None => false,
             }
         })
+    }
+
+    /// Makes open runs wait that one trigger started although their sequence has several, as release 0.1.0 did.
+    /// Where that left several such runs of one delivery, the first stays. A run that is already at work is left alone.
+    pub fn add_missing_waits(&mut self, rules: &impl Rules) {
+        let mut found = Vec::new();
+        for run in self.open_runs() {
+            let is_at_work = run.running_task().is_some_and(|task| task.kind() != TaskKind::Approval);
+            if run.wait.is_some() || run.incoming == Some(Verdict::Fail) || run.has_deployed() || is_at_work {
+                continue;
+            }
+            if let Some(parent) = self.parent(run)
+                && let Some(wait) = wait_of(rules.shipyard(), &run.sequence_id(), WaitState::Waiting)
+                && wait.sequences.contains(&parent.sequence_id())
+            {
+                found.push((run.number, wait));
+            }
+        }
+        let mut first_runs = BTreeMap::new();
+        for (number, wait) in found {
+            self.update(number, |machine, run| {
+                let first = first_runs.entry((run.context.clone(), run.sequence_id())).or_insert(run.id.clone());
+                if *first != run.id {
+                    return machine.abort(run, format!("run {first} delivers the same version"));
+                }
+                if let Some(approval) = run.running_index() {
+                    run.tasks[approval].state = TaskState::Pending;
+                }
+                run.wait = Some(wait);
+            });
+        }
     }
 
     /// Lets a run skip the wait for its triggers, because a person has requested the version for this stage.

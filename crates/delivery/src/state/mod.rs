@@ -59,6 +59,7 @@ impl DeliveryState {
         for number in doubtful {
             state.machine.abort_run(number, "it was open in a backup, and may have ended since".to_owned());
         }
+        state.machine.add_missing_waits(&state.rules);
         state.record_manual_pin_changes();
         state.take_in(news);
         state

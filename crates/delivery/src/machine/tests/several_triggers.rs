@@ -29,3 +29,25 @@ fn a_second_failure_in_any_branch_before_a_wait_withdraws_the_approval() {
         assert!(message.starts_with(&format!("delivery failed in {failing}")), "{message}");
     }
 }
+
+#[test]
+fn runs_that_the_first_release_started_on_one_trigger_each_become_one_that_waits() {
+    for has_us_passed in [false, true] {
+        let mut harness = in_both_regions("approval deployment");
+        let wait_for = |word: &str| serde_json::from_value(json!(word)).unwrap();
+        harness.rules.shipyard.spec.stages[3].sequences[0].wait_for = wait_for("any");
+        harness.deployed("eu", Verdict::Pass);
+        if has_us_passed {
+            harness.deployed("us", Verdict::Pass);
+        }
+        harness.rules.shipyard.spec.stages[3].sequences[0].wait_for = wait_for("all");
+        harness.machine.add_missing_waits(&harness.rules);
+        harness.settle();
+        if !has_us_passed {
+            assert_eq!(harness.only_run_in("prod").state, RunState::WaitingForUpstream);
+            harness.deployed("us", Verdict::Pass);
+        }
+        assert_eq!(harness.summary(), ["prod 1.0.0 approval"]);
+        assert_eq!(harness.runs_in("prod")[0].state, RunState::WaitingForApproval);
+    }
+}
