@@ -8,7 +8,7 @@ use super::{Machine, Rules};
 use crate::history::{DatedVersion, EventKind, Run, RunState, SequenceResult, UpstreamWait, Verdict, WaitState};
 use crate::history::{TaskKind, TaskState};
 use towpath_config::Shipyard;
-use towpath_config::triggers::{Prerequisite, SequenceId};
+use towpath_config::triggers::{Along, Prerequisite, SequenceId};
 use towpath_core::object::ServiceId;
 use towpath_core::wording::list;
 
@@ -95,7 +95,15 @@ impl Machine {
                     return Upstream::Failed(describe(&before.stage, ended));
                 }
             }
-            return if is_skipped { Upstream::Passed(Verdict::Pass) } else { self.older_pass(run, prerequisite) };
+            if is_skipped {
+                return Upstream::Passed(Verdict::Pass);
+            }
+            if let Upstream::Passed(result) = self.older_pass(run, prerequisite) {
+                return Upstream::Passed(result);
+            }
+            let never_started =
+                [id].into_iter().chain(&earlier).find_map(|id| self.why_never_started(run, id, shipyard));
+            return never_started.map_or(Upstream::Pending, Upstream::Failed);
         };
         let is_selected = |result: Verdict| {
             prerequisite.triggers.iter().any(|trigger| trigger.selects_any(result.as_str(), &newest.last_tasks))
@@ -107,6 +115,31 @@ impl Machine {
             }
             None => Upstream::Failed(describe(&id.stage, newest)),
         }
+    }
+
+    /// Says why a sequence has not run for the version, if every sequence that could trigger it has ended without
+    /// doing so.
+    fn why_never_started(&self, run: &Run, id: &SequenceId, shipyard: &Shipyard) -> Option<String> {
+        if self.newest_result(run, id).is_some() {
+            return None;
+        }
+        let followers = shipyard.downstream_of(id, Along::Passes);
+        let mut reason = None;
+        for trigger in shipyard.sequence(&id.stage, &id.sequence)?.triggered_on {
+            let source = trigger.source();
+            let ended = self.newest_result(run, &source);
+            if ended.is_none() && (source == *id || followers.contains(&source)) {
+                // A trigger that loops back cannot start the sequence for the first time.
+                continue;
+            }
+            let ended = ended?;
+            let result = ended.result?;
+            if trigger.selects_any(result.as_str(), &ended.last_tasks) {
+                return None;
+            }
+            reason = Some(format!("{id} was not started: {source} ended with `{result}` (run {})", ended.run));
+        }
+        reason
     }
 
     /// A stage also remembers the versions that passed before its oldest result on record, but not how well. Such a

@@ -51,3 +51,26 @@ fn runs_that_the_first_release_started_on_one_trigger_each_become_one_that_waits
         assert_eq!(harness.runs_in("prod")[0].state, RunState::WaitingForApproval);
     }
 }
+
+#[test]
+fn the_wait_for_a_sequence_that_no_trigger_has_started_ends() {
+    for (awaited, result) in
+        [("us.delivery", Verdict::Warning), ("ap.delivery", Verdict::Warning), ("ap.delivery", Verdict::Pass)]
+    {
+        let mut harness = Harness::new(vec![
+            stage("dev", &[], "deployment"),
+            stage("eu", &["dev.delivery"], "deployment"),
+            stage("us", &["dev.delivery result pass"], "deployment"),
+            stage("ap", &["us.delivery"], "deployment"),
+            stage("prod", &["eu.delivery", awaited], "deployment"),
+        ]);
+        harness.tag("carts", VERSION);
+        harness.deployed("dev", result);
+        harness.deployed("eu", Verdict::Pass);
+        let run = harness.only_run_in("prod");
+        assert_eq!(run.is_open(), result == Verdict::Pass);
+        assert!(
+            run.is_open() || run.message.starts_with("us.delivery was not started: dev.delivery ended with `warning`")
+        );
+    }
+}
