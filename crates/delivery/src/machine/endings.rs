@@ -141,7 +141,7 @@ impl Machine {
         for (stage, sequence) in sequences {
             let id = SequenceId::new(stage, &sequence.name);
             let wait = follower_wait(ended, result, &id, sequence, rules);
-            if wait.is_some() && self.has_started_once(ended, &id) {
+            if wait.is_some() && self.has_started_once(ended, &id, rules.shipyard()) {
                 continue;
             }
             let number = self.start(&trigger, stage, sequence);

@@ -169,7 +169,7 @@ impl Machine {
     }
 
     /// Whether the end of `ended` must start no further run of a sequence that waits for several.
-    pub(super) fn has_started_once(&self, ended: &Run, id: &SequenceId) -> bool {
+    pub(super) fn has_started_once(&self, ended: &Run, id: &SequenceId, shipyard: &Shipyard) -> bool {
         let is_of_it = |other: &&Run| {
             other.service == ended.service && other.version == ended.version && other.sequence_id() == *id
         };
@@ -181,9 +181,18 @@ impl Machine {
                 Some(WaitState::Passed) => other.is_open() && !other.has_deployed(),
                 // A run that a person let go ahead takes the place of the new run.
                 Some(WaitState::Bypassed) => !other.cause.only && (other.is_open() || is_same_delivery),
-                Some(WaitState::Failed) | None => false,
+                // While the cause of a failed wait stands, a new run would only be aborted in the same way.
+                Some(WaitState::Failed) => is_same_delivery && self.has_failed_prerequisite(other, shipyard),
+                None => false,
             }
         })
+    }
+
+    fn has_failed_prerequisite(&self, run: &Run, shipyard: &Shipyard) -> bool {
+        let prerequisites = shipyard.prerequisites(&run.sequence_id());
+        prerequisites
+            .iter()
+            .any(|prerequisite| matches!(self.upstream(run, prerequisite, shipyard), Upstream::Failed(_)))
     }
 
     /// Makes open runs wait that one trigger started although their sequence has several, as release 0.1.0 did.

@@ -74,3 +74,22 @@ fn the_wait_for_a_sequence_that_no_trigger_has_started_ends() {
         );
     }
 }
+
+#[test]
+fn one_failed_branch_aborts_one_run_however_many_others_pass() {
+    let mut harness = Harness::new(vec![
+        stage("eu", &[], "deployment"),
+        stage("us", &[], "deployment"),
+        stage("ap", &[], "deployment"),
+        stage("prod", &["eu.delivery", "us.delivery", "ap.delivery"], "deployment"),
+    ]);
+    harness.tag("carts", VERSION);
+    harness.deployed("us", Verdict::Fail);
+    harness.deployed("eu", Verdict::Pass);
+    harness.deployed("ap", Verdict::Pass);
+    assert_eq!(harness.only_run_in("prod").state, RunState::Aborted);
+
+    harness.deploy("us", false);
+    harness.deployed("us", Verdict::Pass);
+    assert_eq!(harness.summary(), ["prod 1.0.0 deployment"]);
+}
