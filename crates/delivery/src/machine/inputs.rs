@@ -253,6 +253,11 @@ impl Machine {
                 let undo = format!("towpath rollback {} --stage {}", run.service, run.stage);
                 let stays = "what it pinned stays, a candidate or half a release too";
                 machine.abort(run, format!("aborted by {by}; {stays}, until `{undo}` or the next version"));
+                // The advice is about this stage, so the runs that waited for this one must not repeat it.
+                let results = &mut machine.stage_record_mut(run).results;
+                if let Some(result) = results.iter_mut().find(|result| result.number == run.number) {
+                    result.reason = format!("aborted by {by}");
+                }
             }
             Control::Abort => machine.abort(run, format!("aborted by {by}")),
             Control::Pause | Control::Resume => {}

@@ -93,3 +93,16 @@ fn one_failed_branch_aborts_one_run_however_many_others_pass() {
     harness.deployed("us", Verdict::Pass);
     assert_eq!(harness.summary(), ["prod 1.0.0 deployment"]);
 }
+
+#[test]
+fn a_run_does_not_repeat_the_advice_of_an_aborted_upstream_run() {
+    let mut harness = in_both_regions("deployment");
+    harness.deployed("eu", Verdict::Pass);
+    let us = harness.only_run_in("us").clone();
+    let pinned = Report::Pinned { effect: Effect::Live, version: us.target_version(), commit: None };
+    harness.machine.report(&us.tasks[0].id, pinned);
+    harness.machine.control(us.number, Control::Abort, "ann");
+    harness.settle();
+    assert!(harness.only_run_in("us").message.contains("what it pinned stays"));
+    assert!(harness.only_run_in("prod").message.ends_with("aborted by ann"));
+}
