@@ -31,6 +31,9 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// A partial answer is asked for again for this long, so that a store that restarts does not cost a rollback.
 const PARTIAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// How long objectives that only inform are retried once the scored ones are measured. They must not fail the gate.
+const INFORMATIVE_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
+
 type Window = (Time, Time);
 
 impl TaskWorker {
@@ -149,6 +152,7 @@ impl TaskWorker {
         }
         let mut backoff = RETRIES;
         let mut partial_since = None;
+        let mut scored_since = None;
         loop {
             let ask = |(indicator, query): (String, String)| async move {
                 (indicator, prometheus.query(&self.shared.http, &query, at).await)
@@ -176,11 +180,26 @@ impl TaskWorker {
             }
             let Some(cause) = outage else { return measurements };
             unanswered.retain(|indicator, _| !measurements.contains_key(indicator));
+            if has_all_scored(slo, &measurements) {
+                let waited = scored_since.get_or_insert_with(Instant::now).elapsed();
+                if waited + pause > INFORMATIVE_RETRY_TIMEOUT {
+                    for indicator in unanswered.into_keys() {
+                        measurements.insert(indicator, Err(cause.clone()));
+                    }
+                    return measurements;
+                }
+            }
             let url = redact::url(&prometheus.url);
             self.report(Report::Outage(format!("waiting for Prometheus at {url}: {cause}")));
             tokio::time::sleep(pause).await;
         }
     }
+}
+
+/// Whether some objectives count towards the score, and Prometheus has answered for all of them.
+fn has_all_scored(slo: &Slo, measurements: &Measurements) -> bool {
+    let mut scored = slo.objectives.iter().filter(|objective| !objective.pass.is_empty()).peekable();
+    scored.peek().is_some() && scored.all(|objective| measurements.contains_key(&objective.sli))
 }
 
 /// An event can name any start, and adding to the last times that there are would panic.
@@ -207,6 +226,19 @@ fn summary(evaluation: &Evaluation) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_objective_that_only_informs_is_not_waited_for() {
+        use towpath_config::{Criterion, Objective};
+        let informs = || Objective { sli: "informs".to_owned(), ..Objective::default() };
+        let pass = vec![vec![Criterion::parse("<1").unwrap()]];
+        let scored = Objective { sli: "scored".to_owned(), pass, ..Objective::default() };
+        let slo = Slo { objectives: vec![informs(), scored], ..Slo::default() };
+        let measured = |sli: &str| Measurements::from([(sli.to_owned(), Ok(0.0))]);
+        assert!(has_all_scored(&slo, &measured("scored")));
+        assert!(!has_all_scored(&slo, &measured("informs")));
+        assert!(!has_all_scored(&Slo { objectives: vec![informs()], ..Slo::default() }, &Measurements::new()));
+    }
 
     #[test]
     fn a_window_that_would_end_beyond_all_times_is_refused() {
