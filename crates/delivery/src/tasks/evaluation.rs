@@ -208,24 +208,49 @@ fn end_of(start: Time, timeframe: Duration) -> Result<Time> {
     end.ok_or_else(|| Problem::new(format!("the window from {start} ends too far ahead")).hint("mend `start`"))
 }
 
+/// Describes the score, and the objectives that fell short or have no value.
 fn summary(evaluation: &Evaluation) -> String {
-    let short = evaluation
-        .objectives
-        .iter()
-        .filter(|objective| objective.value.is_none() || objective.result > Some(Verdict::Pass));
-    let short: Vec<String> = short
-        .map(|objective| match objective.value.map(figure) {
-            Some(value) => format!("{} is {value}", objective.sli),
-            None => format!("{} has no value ({})", objective.sli, objective.problem.as_deref().unwrap_or("")),
-        })
-        .collect();
-    let score = format!("score {}%, and {}% passes", (evaluation.score * 10.0).round() / 10.0, evaluation.pass_score);
-    if short.is_empty() { score } else { format!("{score}: {}", list(&short, 3)) }
+    let objectives = &evaluation.objectives;
+    let mut shortfalls = Vec::new();
+    for objective in objectives {
+        let sli = &objective.sli;
+        match objective.value {
+            None => shortfalls.push(format!("{sli} has no value ({})", objective.problem.as_deref().unwrap_or(""))),
+            Some(value) if objective.result > Some(Verdict::Pass) => {
+                shortfalls.push(format!("{sli} is {}", figure(value)))
+            }
+            Some(_) => {}
+        }
+    }
+    let rounded = (evaluation.score * 10.0).round() / 10.0;
+    let mut text = format!("score {rounded}%, and {}% passes", evaluation.pass_score);
+    if objectives.iter().any(|objective| objective.result.is_some() && objective.value.is_none()) {
+        text = format!("evidence is missing, which fails it at any score; {text}");
+    }
+    if !shortfalls.is_empty() {
+        text = format!("{text}: {}", list(&shortfalls, 3));
+    }
+    text
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_summary_starts_with_missing_evidence() {
+        let unmeasured = crate::history::ObjectiveResult { result: Some(Verdict::Fail), ..Default::default() };
+        let evaluation = Evaluation {
+            start: Time::UNIX_EPOCH,
+            end: Time::UNIX_EPOCH,
+            result: Verdict::Fail,
+            score: 95.0,
+            pass_score: 90.0,
+            warning_score: None,
+            objectives: vec![unmeasured],
+        };
+        assert!(summary(&evaluation).starts_with("evidence is missing"));
+    }
 
     #[test]
     fn an_objective_that_only_informs_is_not_waited_for() {
