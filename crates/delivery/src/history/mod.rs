@@ -30,7 +30,7 @@ pub use store::{Changes, History, SeenTag};
 pub use task_kind::TaskKind;
 pub use tokens::{Role, StoredToken, TokenView};
 pub use transfer::{Dump, Piece, Restoring};
-pub use workflows::{WorkflowFilter, WorkflowRecord};
+pub use workflows::{IfExists, WorkflowFilter, WorkflowRecord};
 
 pub type Time = DateTime<Utc>;
 

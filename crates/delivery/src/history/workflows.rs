@@ -58,15 +58,24 @@ pub struct WorkflowFilter {
     pub only_open: bool,
 }
 
+/// What saving a workflow record does when one with the same id exists.
+#[derive(Clone, Copy)]
+pub enum IfExists {
+    Keep,
+    /// The stored record is updated, unless it has ended.
+    UpdateIfOpen,
+}
+
 impl History {
-    /// It writes nothing if the record has ended. Unless `replaces`, it writes nothing if there is one at all.
-    pub async fn save_workflow(&self, record: &WorkflowRecord, replaces: bool) -> Result<()> {
-        let sql = match replaces {
-            true => {
+    pub async fn save_workflow(&self, record: &WorkflowRecord, if_exists: IfExists) -> Result<()> {
+        let sql = match if_exists {
+            IfExists::UpdateIfOpen => {
                 "INSERT INTO workflows VALUES ($1, $2, $3, $4, $5, $6, $7, NULL, $8) ON CONFLICT (project, id)
                 DO UPDATE SET finished = excluded.finished, body = excluded.body WHERE workflows.finished IS NULL"
             }
-            false => "INSERT INTO workflows VALUES ($1, $2, $3, $4, $5, $6, $7, NULL, $8) ON CONFLICT DO NOTHING",
+            IfExists::Keep => {
+                "INSERT INTO workflows VALUES ($1, $2, $3, $4, $5, $6, $7, NULL, $8) ON CONFLICT DO NOTHING"
+            }
         };
         let query = sqlx::query(sql)
             .bind(&self.project)
@@ -86,7 +95,7 @@ impl History {
         self.database.execute(sqlx::query(sql).bind(&self.project).bind(id).bind(by)).await.map(drop)
     }
 
-    /// Newest first.
+    /// Returns a page of records, newest first.
     pub async fn workflows(
         &self,
         filter: &WorkflowFilter,
@@ -110,7 +119,7 @@ impl History {
         self.database.attempt(async { query.fetch_one(&self.database.pool).await?.try_get(0) }).await
     }
 
-    /// Some of those that ended before `cutoff`.
+    /// Returns a batch of the records that ended before `cutoff`.
     pub async fn old_workflows(&self, cutoff: Time) -> Result<Vec<WorkflowRecord>> {
         let query = sqlx::query("SELECT body FROM workflows WHERE project = $1 AND finished < $2 LIMIT 200");
         self.records(query.bind(&self.project).bind(cutoff.timestamp_millis())).await

@@ -384,8 +384,8 @@ impl Harness {
             assert!(busy.insert(run.service_id()), "two tasks at once in {}", run.service_id());
             if started.insert(task.id.clone()) && task.name == "deployment" {
                 let stage_record = &self.stage_records[&run.service_id()];
-                let is_older = |stamp: &crate::history::DatedVersion| {
-                    self.rules.order(&run.target_version(), &stamp.version) == Some(Ordering::Less)
+                let is_older = |entry: &crate::history::DatedVersion| {
+                    self.rules.order(&run.target_version(), &entry.version) == Some(Ordering::Less)
                 };
                 assert!(
                     !stage_record.good_passes().next().is_some_and(is_older),
@@ -393,7 +393,7 @@ impl Harness {
                     run.version
                 );
                 assert!(
-                    stage_record.rolled_back.iter().all(|stamp| stamp.version.name != run.version),
+                    stage_record.rolled_back.iter().all(|entry| entry.version.name != run.version),
                     "{} came back",
                     run.version
                 );

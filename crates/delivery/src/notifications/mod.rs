@@ -1,5 +1,7 @@
-//! Tells people of what needs them. The queue is the history's own events, so no delivery waits for a receiver.
+//! Sends notifications to Slack and to webhooks. The queue is the history's own list of events, so no delivery waits
+//! for a receiver.
 
+mod bookmark;
 mod message;
 mod sender;
 
@@ -9,6 +11,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::bookmark::bookmark;
 use self::sender::NotificationSender;
 use crate::history::History;
 use towpath_config::{NotificationSettings, Project};
@@ -18,35 +21,34 @@ pub struct Notifier {
     home: Arc<Cluster>,
     history: History,
     http: reqwest::Client,
-    news: watch::Receiver<()>,
-    couriers: HashMap<NotificationSettings, AbortOnDropHandle<()>>,
+    new_events: watch::Receiver<()>,
+    senders: HashMap<NotificationSettings, AbortOnDropHandle<()>>,
 }
 
 impl Notifier {
-    /// `news` must change whenever new events are stored.
-    pub fn new(home: Arc<Cluster>, history: History, http: reqwest::Client, news: watch::Receiver<()>) -> Self {
-        Self { home, history, http, news, couriers: HashMap::new() }
+    /// `new_events` must change whenever new events are stored.
+    pub fn new(home: Arc<Cluster>, history: History, http: reqwest::Client, new_events: watch::Receiver<()>) -> Self {
+        Self { home, history, http, new_events, senders: HashMap::new() }
     }
 
-    /// Has one courier for each of the project's destinations. A new one starts after the event `last_event`.
+    /// Keeps one sender running for each of the project's destinations. A new sender starts after `last_event`.
     pub fn update_destinations(&mut self, project: &Project, last_event: i64) {
-        for (settings, courier) in self.couriers.extract_if(|settings, _| !project.notifications.contains(settings)) {
-            drop(courier);
-            // If it comes back, what has happened meanwhile is no news.
+        for (settings, sender) in self.senders.extract_if(|settings, _| !project.notifications.contains(settings)) {
+            drop(sender);
+            // If the destination comes back, it must not get the events from the time in between.
             let history = self.history.clone();
-            tokio::spawn(async move { history.set_notified(&sender::bookmark(&settings), None).await });
+            tokio::spawn(async move { history.set_notified(&bookmark(&settings), None).await });
         }
         for settings in &project.notifications {
-            self.couriers.entry(settings.clone()).or_insert_with(|| {
-                let (home, history, http) = (self.home.clone(), self.history.clone(), self.http.clone());
-                let courier = NotificationSender {
-                    home,
-                    history,
-                    http,
+            self.senders.entry(settings.clone()).or_insert_with(|| {
+                let sender = NotificationSender {
+                    home: self.home.clone(),
+                    history: self.history.clone(),
+                    http: self.http.clone(),
                     project: project.name.clone(),
                     settings: settings.clone(),
                 };
-                AbortOnDropHandle::new(tokio::spawn(courier.run(self.news.clone(), last_event)))
+                AbortOnDropHandle::new(tokio::spawn(sender.run(self.new_events.clone(), last_event)))
             });
         }
     }

@@ -1,4 +1,4 @@
-//! Takes the events to one destination, in order, and at least once.
+//! Sends the events to one destination, in order, and at least once.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,11 +6,11 @@ use std::time::Duration;
 use chrono::{TimeDelta, Utc};
 use tokio::sync::watch;
 
+use super::bookmark::bookmark;
 use super::message;
 use crate::history::{Event, History};
 use towpath_config::{NotificationFormat, NotificationSettings};
 use towpath_core::backoff::Backoff;
-use towpath_core::digest::Hasher;
 use towpath_core::problem::{Problem, Result, root_cause};
 use towpath_core::signing::Signer;
 use towpath_io::outbound;
@@ -20,7 +20,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(300));
 /// An older event is no longer worth a person's attention.
 const MAX_EVENT_AGE: TimeDelta = TimeDelta::hours(24);
-/// However long a receiver asks it to wait.
+/// The sender pauses no longer than this, whatever a receiver's `Retry-After` says.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const EVENTS_PER_QUERY: u32 = 200;
 
@@ -32,25 +32,18 @@ pub struct NotificationSender {
     pub settings: NotificationSettings,
 }
 
-/// The name under which a destination's progress is stored.
-pub fn bookmark(settings: &NotificationSettings) -> String {
-    let mut hasher = Hasher::default();
-    hasher
-        .part([settings.format as u8])
-        .part(settings.events.iter().flatten().map(|topic| *topic as u8).collect::<Vec<_>>());
-    settings.stages.iter().flatten().for_each(|stage| _ = hasher.part(stage));
-    format!("{} {}", settings.secret, hasher.finish().short(8))
-}
-
 impl NotificationSender {
-    /// Never returns. With no bookmark yet, it starts after the event `first`.
-    pub async fn run(self, mut news: watch::Receiver<()>, first: i64) {
-        let (mut backoff, mut done) = (RETRIES, None);
+    /// Sends events for ever. A destination that has no bookmark yet starts after the event `first`.
+    pub async fn run(self, mut new_events: watch::Receiver<()>, first: i64) {
+        let mut backoff = RETRIES;
+        let mut last_handled = None;
         loop {
-            news.mark_unchanged();
-            match self.catch_up(&mut done, first).await {
-                Ok(true) => backoff.reset(),
-                Ok(false) => _ = news.changed().await,
+            new_events.mark_unchanged();
+            match self.send_next_batch(&mut last_handled, first).await {
+                Ok(1..) => backoff.reset(),
+                Ok(0) => {
+                    let _ = new_events.changed().await;
+                }
                 Err(problem) => {
                     tracing::warn!("notifications wait: {problem}");
                     tokio::time::sleep(backoff.next_delay()).await;
@@ -59,15 +52,15 @@ impl NotificationSender {
         }
     }
 
-    /// False if there was nothing new.
-    async fn catch_up(&self, done: &mut Option<i64>, first: i64) -> Result<bool> {
+    /// Sends the events that follow `last_handled`. Returns how many events it read.
+    async fn send_next_batch(&self, last_handled: &mut Option<i64>, first: i64) -> Result<usize> {
         let bookmark = bookmark(&self.settings);
-        let after = match *done {
+        let after = match *last_handled {
             Some(number) => number,
             None => {
                 let number = self.history.notified(&bookmark).await?.unwrap_or(first);
                 self.history.set_notified(&bookmark, Some(number)).await?;
-                *done.insert(number)
+                *last_handled.insert(number)
             }
         };
         let events = self.history.events_after(after, EVENTS_PER_QUERY).await?;
@@ -76,21 +69,22 @@ impl NotificationSender {
             if let Some(body) = &body {
                 self.deliver(event, body.to_string()).await;
             }
-            *done = Some(event.number);
+            *last_handled = Some(event.number);
             if body.is_some() {
-                self.history.set_notified(&bookmark, *done).await?;
+                self.history.set_notified(&bookmark, *last_handled).await?;
             }
         }
-        Ok(!events.is_empty())
+        Ok(events.len())
     }
 
-    /// Until it has arrived, is refused, or is too old.
+    /// Retries one notification until it has arrived, is refused, or is too old.
     async fn deliver(&self, event: &Event, body: String) {
-        let (mut backoff, destination) = (RETRIES, &self.settings.secret);
+        let mut backoff = RETRIES;
+        let destination = &self.settings.secret;
         while Utc::now() - event.time < MAX_EVENT_AGE {
             let (why, pause) = match self.send(event, &body).await {
                 Ok(response) if response.status().is_success() => return,
-                // Only these are about the message itself. A wrong URL or secret can still be mended.
+                // Only these statuses are about the message itself. A wrong URL or secret can still be fixed.
                 Ok(response) if matches!(response.status().as_u16(), 400 | 413 | 422) => {
                     return tracing::warn!(
                         destination,
@@ -109,7 +103,7 @@ impl NotificationSender {
         tracing::warn!(destination, "a notification is dropped, since it is over a day old");
     }
 
-    /// The URL is a secret, and stays out of every error.
+    /// Makes one request. The URL is a secret, and stays out of every error.
     async fn send(&self, event: &Event, body: &str) -> Result<reqwest::Response> {
         let secret = |key| read_secret(&self.home, &self.settings.secret, key);
         let mut request = self
@@ -118,7 +112,7 @@ impl NotificationSender {
             .header("content-type", "application/json")
             .timeout(REQUEST_TIMEOUT);
         if self.settings.format == NotificationFormat::Webhook {
-            // The time tells it from an event of the same number in a database that was lost.
+            // The time distinguishes this event from one with the same number in a database that was lost.
             let id = format!("{}-{}-{}", self.project, event.number, event.time.timestamp());
             let now = Utc::now().timestamp().to_string();
             let mut signer = Signer::standard(secret("secret").await?.trim(), &id, &now);

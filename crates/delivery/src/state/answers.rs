@@ -1,4 +1,4 @@
-//! What people and executors say to runs that are open: decisions, results, and pausing or aborting.
+//! Requests that concern open runs: approvals, executors' results, and pausing, resuming or aborting.
 
 use super::DeliveryState;
 use crate::history::{Run, RunState};
@@ -18,31 +18,37 @@ impl DeliveryState {
     ) -> Result<Vec<Run>> {
         self.project().known_stage(&id.stage)?;
         let waiting = || self.open_runs().filter(|run| run.state == RunState::WaitingForApproval);
-        let meant = waiting().filter(|run| run.service_id() == *id && run.version == version);
-        let meant: Vec<(i64, String)> =
-            meant.filter_map(|run| Some((run.number, run.running_task()?.id.clone()))).collect();
-        if meant.is_empty() {
+        let matching: Vec<(i64, String)> = waiting()
+            .filter(|run| run.service_id() == *id && run.version == version)
+            .filter_map(|run| Some((run.number, run.running_task()?.id.clone())))
+            .collect();
+        if matching.is_empty() {
             let others: Vec<String> =
                 waiting().map(|run| format!("{} {} in {}", run.service, run.version, run.stage)).collect();
-            let hint = match others.is_empty() {
-                true => format!("none waits anywhere; `towpath history --service {}` shows where it is", id.service),
-                false => format!("these wait: {}", list(&others, 8)),
+            let hint = if others.is_empty() {
+                format!("none waits anywhere; `towpath history --service {}` shows where it is", id.service)
+            } else {
+                format!("these wait: {}", list(&others, 8))
             };
-            return Err(
-                Problem::new(format!("no approval waits for {} {version} in {}", id.service, id.stage)).hint(hint)
-            );
+            let message = format!("no approval waits for {} {version} in {}", id.service, id.stage);
+            return Err(Problem::new(message).hint(hint));
+        }
+        let mut problems = Vec::new();
+        for (_, task) in &matching {
+            if let Err(problem) = self.machine.decide(task, decider, answer()) {
+                problems.push(problem);
+            }
         }
         // A person who has given the first approval to some of the runs can still give it to the others.
-        let outcomes: Vec<Result<()>> =
-            meant.iter().map(|(_, task)| self.machine.decide(task, decider, answer())).collect();
-        if outcomes.iter().all(Result::is_err) {
-            outcomes.into_iter().collect::<Result<()>>()?;
+        if problems.len() == matching.len() {
+            return Err(problems.remove(0));
         }
         self.advance();
-        Ok(self.runs(&meant.iter().map(|(number, _)| *number).collect::<Vec<_>>()))
+        let numbers: Vec<i64> = matching.iter().map(|(number, _)| *number).collect();
+        Ok(self.runs(&numbers))
     }
 
-    /// `id` finds the task. Its `name`, and its `context` unless that is empty, must agree. Returns the context.
+    /// Answers the task `id`, and returns its context. `name` must match the task, and so must a non-empty `context`.
     ///
     /// An approval is answered by `decider`, and any other task by `source`.
     pub fn answer(
@@ -55,8 +61,8 @@ impl DeliveryState {
     ) -> Result<String> {
         let run = self.open_runs().find(|run| run.running_task().is_some_and(|task| task.id == id));
         let found = run.and_then(|run| Some((run.running_task()?.name.clone(), run.context.clone())));
-        if let Some((own_name, own_context)) =
-            found.as_ref().filter(|found| found.0 != name || (!context.is_empty() && found.1 != context))
+        if let Some((own_name, own_context)) = &found
+            && (own_name != name || (!context.is_empty() && own_context != context))
         {
             let problem = Problem::new(format!("that id is of a `{own_name}` task in the context {own_context}"));
             return Err(problem.hint("mend `type`, `shkeptncontext` or `triggeredid`"));
@@ -68,16 +74,19 @@ impl DeliveryState {
         Ok(found.unwrap_or_default().1)
     }
 
-    pub fn control(&mut self, is_meant: impl Fn(&Run) -> bool, control: Control, by: &str) -> Result<Vec<Run>> {
-        let is_fit = |run: &Run| control != Control::Resume || run.paused_by.is_some();
-        let meant: Vec<i64> =
-            self.open_runs().filter(|run| is_meant(run) && is_fit(run)).map(|run| run.number).collect();
-        if meant.is_empty() {
+    /// Pauses, resumes or aborts the open runs that `matches` selects, and returns them.
+    pub fn control(&mut self, matches: impl Fn(&Run) -> bool, control: Control, by: &str) -> Result<Vec<Run>> {
+        let applies = |run: &Run| control != Control::Resume || run.paused_by.is_some();
+        let numbers: Vec<i64> =
+            self.open_runs().filter(|run| matches(run) && applies(run)).map(|run| run.number).collect();
+        if numbers.is_empty() {
             let state = if control == Control::Resume { "paused" } else { "open" };
             return Err(Problem::new(format!("no {state} run matches")).hint("`towpath history --open` lists them"));
         }
-        meant.iter().for_each(|number| self.machine.control(*number, control, by));
+        for number in &numbers {
+            self.machine.control(*number, control, by);
+        }
         self.advance();
-        Ok(self.runs(&meant))
+        Ok(self.runs(&numbers))
     }
 }

@@ -1,12 +1,12 @@
 //! Works out what a request would do beyond its own stage, so that the caller's role can be checked there too.
 //!
-//! A version that moves forward through the shipyard's triggers is no such thing. Stopping a delivery is, and so is
-//! putting a stage back.
+//! Stopping a delivery in another stage is an impact, and so is putting another stage back to an older version. A
+//! version that moves forward through the shipyard's triggers is not.
 
 use std::cmp::Ordering;
 
 use super::{DeliveryState, Order};
-use crate::history::{DatedVersion, Run};
+use crate::history::{DatedVersion, Run, TaskKind};
 use crate::machine::has_yet_to_promote;
 use towpath_config::triggers::{Along, SequenceId};
 use towpath_config::{Pin, Version};
@@ -27,7 +27,7 @@ impl Impact {
 }
 
 impl DeliveryState {
-    /// Aborting a run ends the wait of the runs that need its result.
+    /// Returns the impacts of aborting a run: the runs that wait for its result are aborted too.
     pub fn impacts_of_abort(&self, run: &Run) -> Vec<Impact> {
         self.machine.waiting_for(run, &self.project().shipyard).into_iter().map(Impact::of_aborting).collect()
     }
@@ -42,7 +42,7 @@ impl DeliveryState {
         Ok(impacts)
     }
 
-    /// A version that is taken out of a stage goes no further on the strength of having passed there.
+    /// Returns the impacts of removing a version from a stage: its pass there no longer lets it into later stages.
     fn impacts_of_taking_out(&self, id: &ServiceId, version: &str) -> Vec<Impact> {
         let mut impacts = Vec::new();
         for run in self.machine.relying_on(id, version) {
@@ -69,7 +69,7 @@ impl DeliveryState {
         let meant_for = self.project().stages_of(&order.service, &version);
         let mut impacts = Vec::new();
         for (stage, sequence) in &sequences {
-            let rolls_back = sequence.has_task("rollback");
+            let rolls_back = TaskKind::Rollback.is_in(sequence);
             if rolls_back {
                 impacts.extend(self.impacts_of_taking_out(&ServiceId::new(stage, &order.service), &version.name));
             }
@@ -82,21 +82,23 @@ impl DeliveryState {
                 if meant_for.as_ref().is_some_and(|stages| !stages.contains(&later.stage)) {
                     continue;
                 }
-                let effect = if follower.has_task("rollback") {
+                let effect = if TaskKind::Rollback.is_in(&follower) {
                     Some(format!("roll {} back in {}", version.name, later.stage))
-                } else if follower.has_task("deployment") {
-                    self.step_back(&ServiceId::new(&later.stage, &order.service), &version)
+                } else if TaskKind::Deployment.is_in(&follower) {
+                    self.describe_downgrade(&ServiceId::new(&later.stage, &order.service), &version)
                 } else {
                     None
                 };
-                impacts.extend(effect.map(|effect| Impact { stage: later.stage, effect }));
+                if let Some(effect) = effect {
+                    impacts.push(Impact { stage: later.stage, effect });
+                }
             }
         }
         Ok(impacts)
     }
 
     /// Says how deploying the version would put the stage back, if it would.
-    fn step_back(&self, id: &ServiceId, version: &Version) -> Option<String> {
+    fn describe_downgrade(&self, id: &ServiceId, version: &Version) -> Option<String> {
         if DatedVersion::find(&self.machine.stage_record(id).rolled_back, &version.name).is_some() {
             return Some(format!("return {} to {}, where it was rolled back", version.name, id.stage));
         }

@@ -1,4 +1,4 @@
-//! The machine together with the project and its tags: where requests are checked and become runs.
+//! The state machine together with the project and its tags. Requests are checked here, and become the machine's runs.
 
 mod answers;
 mod impacts;
@@ -37,7 +37,9 @@ pub struct DeliveryState {
 }
 
 impl DeliveryState {
-    /// A new or restored history has not begun: it takes the tags of `first` as old, and aborts its open runs.
+    /// Builds the state from the stored history.
+    ///
+    /// A new or restored history has not begun. It treats the tags of `first` as old, and aborts its open runs.
     pub(super) fn new(stored: Changes, first: Arc<Project>, scope: Scope, now: Time) -> Self {
         let mut state = Self {
             machine: Machine::new(
@@ -52,16 +54,17 @@ impl DeliveryState {
             head: stored.head,
             unsaved: Changes { has_begun: !stored.has_begun, ..Changes::default() },
         };
-        let mut news = tags::compare(&state.tags, None, &first.snapshot);
-        news.new_versions.retain(|_| stored.has_begun);
-        let doubtful: Vec<i64> =
-            state.machine.open_runs().filter(|_| !stored.has_begun).map(|run| run.number).collect();
-        for number in doubtful {
-            state.machine.abort_run(number, "it was open in a backup, and may have ended since".to_owned());
+        let mut tag_changes = tags::compare(&state.tags, None, &first.snapshot);
+        if !stored.has_begun {
+            tag_changes.new_versions.clear();
+            let open: Vec<i64> = state.machine.open_runs().map(|run| run.number).collect();
+            for number in open {
+                state.machine.abort_run(number, "it was open in a backup, and may have ended since".to_owned());
+            }
         }
         state.machine.add_missing_waits(&state.rules);
         state.record_manual_pin_changes();
-        state.take_in(news);
+        state.apply_tag_changes(tag_changes);
         state
     }
 
@@ -90,13 +93,15 @@ impl DeliveryState {
         self.machine.record(event);
     }
 
+    /// Remembers that an outside executor has polled for tasks of this name.
     pub fn note_executor(&mut self, task: &str) {
         if self.rules.executors.len() < MAX_EXECUTOR_TASKS && self.rules.executors.insert(task.to_owned()) {
             self.unsaved.executors.insert(task.to_owned());
         }
     }
 
-    /// At the commit that its tag had when it was first seen, unless the repository has lost that commit.
+    /// Resolves a version to the commit that its tag had when it was first seen. If the repository has lost that
+    /// commit, the tag's current commit is used.
     pub fn version(&self, service: &str, name: &str) -> Result<Version> {
         let snapshot = &self.project().snapshot;
         let tag = format!("{service}-{name}");
@@ -108,7 +113,7 @@ impl DeliveryState {
         }
     }
 
-    /// The pin, and its candidate or else its version.
+    /// Returns the service's pin in the stage, and the pin's candidate or else its version.
     fn pin(&self, stage: &str, service: &str) -> Result<(Pin, Version)> {
         self.project().known_stage(stage)?;
         self.project().known_service(service)?;
@@ -127,6 +132,7 @@ impl DeliveryState {
     }
 }
 
+/// Makes a random id for the runs that one request leads to.
 fn new_context() -> Result<String> {
     Ok(uuid(&[&random_hex(16)?]))
 }

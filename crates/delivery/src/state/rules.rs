@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::history::{Run, Task, Time};
+use crate::history::{Run, Task, TaskKind, Time};
 use crate::machine::Rules;
 use crate::tasks;
 use towpath_config::{Project, Shipyard, Version};
@@ -12,7 +12,7 @@ use towpath_core::object::ServiceId;
 
 pub struct ProjectRules {
     pub project: Arc<Project>,
-    /// The tasks that some executor has asked for.
+    /// The tasks that some outside executor has polled for.
     pub executors: BTreeSet<String>,
 }
 
@@ -48,7 +48,9 @@ impl Rules for ProjectRules {
         let has_polled = self.executors.contains(task);
         match &self.project.executors {
             // Leaving `test` out of the list is how a project retires its executor.
-            Some(listed) => listed.iter().any(|name| name == task) || (has_polled && task != "test"),
+            Some(listed) => {
+                listed.iter().any(|name| name == task) || (has_polled && TaskKind::from_name(task) != TaskKind::Test)
+            }
             None => has_polled,
         }
     }

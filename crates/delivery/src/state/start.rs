@@ -1,33 +1,33 @@
-//! Checks an order to run a sequence, and starts its runs or joins those that are open.
+//! Checks a request to run a sequence, and starts its runs or joins those that are open.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
 use super::{DeliveryState, new_context};
-use crate::history::{Cause, Event, EventKind, Run};
+use crate::history::{Cause, Event, EventKind, Run, TaskKind};
 use crate::machine::Trigger;
 use towpath_config::{DELIVERY, Pin, Sequence, Stage, Version};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::{list, suggest};
 
-/// For one service in one stage.
+/// The limit applies to each service in each stage.
 const MAX_OPEN_RUNS: usize = 100;
 
 /// A request to run a sequence, from a person, an event or an alert.
 #[derive(Clone, Default)]
 pub struct Order {
     pub service: String,
-    /// By default, what the stage runs.
+    /// The default is the version that the stage runs.
     pub version: Option<String>,
-    /// By default, each one where the sequence has no trigger.
+    /// The default is every stage where the sequence has no trigger.
     pub stage: Option<String>,
     pub sequence: Option<String>,
-    /// Whether it goes on to no other stage.
+    /// Whether the run triggers nothing in other stages.
     pub only: bool,
     pub actor: String,
-    /// The stages where the actor may deploy. Absent for all.
+    /// The stages where the actor may deploy. `None` stands for all stages.
     pub permitted: Option<Vec<String>>,
     pub reason: String,
     pub context: Option<String>,
@@ -35,7 +35,7 @@ pub struct Order {
 }
 
 impl DeliveryState {
-    /// Returns the first runs. An order that repeats an open run joins it.
+    /// Starts the order's first runs, and returns them. An order that repeats open runs joins them instead.
     pub fn start(&mut self, order: Order) -> Result<Vec<Run>> {
         let sequences = self.sequences_for(&order)?;
         let version = self.version_for(&order, &sequences)?;
@@ -59,7 +59,8 @@ impl DeliveryState {
             let message = format!("{} asked for it too: {}", order.actor, order.reason);
             for number in &repeated {
                 self.machine.update(*number, |machine, run| {
-                    (run.cause.asked, run.cause.known) = (asked, known.clone());
+                    run.cause.asked = asked;
+                    run.cause.known.clone_from(&known);
                     run.cause.permitted.clone_from(&order.permitted);
                     machine.record(Event::new(EventKind::RunJoined, message.clone()).of_run(run));
                 });
@@ -69,13 +70,17 @@ impl DeliveryState {
             return Ok(self.runs(&repeated));
         }
 
-        sequences.iter().try_for_each(|(stage, _)| self.check_room(stage, &order.service))?;
+        for (stage, _) in &sequences {
+            self.check_open_run_limit(stage, &order.service)?;
+        }
         let Order { actor, reason, permitted, only, .. } = order;
         let cause = Cause { actor, reason, asked, permitted, known, only, stages };
         let context = order.context.map_or_else(new_context, Ok)?;
         let trigger = Trigger { context, service: order.service, version, cause, data: order.data };
-        let started: Vec<i64> =
-            sequences.iter().map(|(stage, sequence)| self.machine.start(&trigger, stage, sequence)).collect();
+        let mut started = Vec::new();
+        for (stage, sequence) in &sequences {
+            started.push(self.machine.start(&trigger, stage, sequence));
+        }
         for number in &started {
             self.machine.bypass_wait(*number, &trigger.cause.actor, &self.rules);
         }
@@ -85,16 +90,17 @@ impl DeliveryState {
     pub(super) fn version_for(&self, order: &Order, sequences: &[(String, Sequence)]) -> Result<Version> {
         match (&order.version, sequences.first()) {
             (Some(name), _) => self.version(&order.service, name),
-            (None, Some((stage, sequence))) if !sequence.has_task("deployment") => {
+            (None, Some((stage, sequence))) if !TaskKind::Deployment.is_in(sequence) => {
                 Ok(self.pin(stage, &order.service)?.1)
             }
             _ => Err(Problem::new("a sequence that deploys needs a version").hint("name one in `version`")),
         }
     }
 
-    /// Each with its stage.
+    /// Returns the sequences that the order starts, each with the name of its stage.
     pub(super) fn sequences_for(&self, order: &Order) -> Result<Vec<(String, Sequence)>> {
-        let (shipyard, name) = (&self.project().shipyard, order.sequence.as_deref().unwrap_or(DELIVERY));
+        let shipyard = &self.project().shipyard;
+        let name = order.sequence.as_deref().unwrap_or(DELIVERY);
         let Some(stage) = &order.stage else {
             let stages = shipyard.first_stages(name).into_iter();
             let first: Vec<_> =
@@ -113,7 +119,7 @@ impl DeliveryState {
         Ok(vec![(stage.clone(), sequence)])
     }
 
-    /// The names of the version and the candidate in each stage.
+    /// Returns the names of the pinned version and the candidate in each stage.
     fn pinned_by_stage(&self, service: &str) -> BTreeMap<String, Vec<String>> {
         let pinned = |stage: &Stage| {
             let pin = Pin::read(&self.project().snapshot, &ServiceId::new(&stage.name, service)).ok()?;
@@ -123,7 +129,7 @@ impl DeliveryState {
         self.project().stages.iter().filter_map(pinned).collect()
     }
 
-    /// The numbers of the open runs that already do what the order asks for.
+    /// Returns the numbers of the open runs that already do what the order asks for.
     fn repeated_by(&self, order: &Order, version: &str, sequences: &[(String, Sequence)]) -> Vec<i64> {
         let is_the_same = |run: &&Run| {
             run.service == order.service
@@ -134,7 +140,7 @@ impl DeliveryState {
         self.open_runs().filter(is_the_same).map(|run| run.number).collect()
     }
 
-    fn check_room(&self, stage: &str, service: &str) -> Result<()> {
+    fn check_open_run_limit(&self, stage: &str, service: &str) -> Result<()> {
         if self.open_runs().filter(|run| run.stage == stage && run.service == service).count() < MAX_OPEN_RUNS {
             return Ok(());
         }

@@ -16,27 +16,28 @@ pub struct NewVersion {
 
 #[derive(Default)]
 pub struct TagChanges {
-    /// Each service's older versions first.
+    /// Each service's older versions come first.
     pub new_versions: Vec<NewVersion>,
     pub changed: BTreeMap<String, SeenTag>,
     pub events: Vec<Event>,
 }
 
-/// A tag that is the same in `before` was looked at then, and is passed over.
+/// Compares the repository's tags with those on record. A tag that is the same in `before` was checked then, and is
+/// skipped.
 pub fn compare(seen: &BTreeMap<String, SeenTag>, before: Option<&Snapshot>, now: &Snapshot) -> TagChanges {
-    let mut news = TagChanges::default();
+    let mut changes = TagChanges::default();
     let is_untouched = |name: &str| before.is_some_and(|before| now.shares_tag(before, name));
     for name in now.tags_starting_with("").filter(|name| !seen.contains_key(*name) && !is_untouched(name)) {
         let (Some((service, version)), Ok(Some(tag))) = (Version::of_tag(now, name), now.tag(name)) else { continue };
-        // It leaves no record, so that it is new once it is signed, and nobody can ask for its commit.
+        // The tag is not recorded, so that it counts as new once it is signed, and nobody can request it.
         if let Err(problem) = now.check_tag(name) {
             tracing::warn!(%service, "{}", problem.about("not delivered"));
             continue;
         }
         let record = SeenTag { service: service.clone(), current: Some(tag.commit.clone()), commit: tag.commit };
-        news.changed.insert(name.to_owned(), record);
+        changes.changed.insert(name.to_owned(), record);
         if !tag.message.lines().any(|line| line.trim() == NO_DELIVERY) {
-            news.new_versions.push(NewVersion { service, version, maker: tag.maker });
+            changes.new_versions.push(NewVersion { service, version, maker: tag.maker });
         }
     }
     for (name, record) in seen.iter().filter(|(name, record)| record.current.is_none() || !is_untouched(name)) {
@@ -47,16 +48,16 @@ pub fn compare(seen: &BTreeMap<String, SeenTag>, before: Option<&Snapshot>, now:
             Some(commit) => (EventKind::TagMoved, format!("has moved to {commit:.10}")),
         };
         let message = format!("the tag {name} {fate}; the version stays commit {:.10}", record.commit);
-        news.events.push(
+        changes.events.push(
             Event::new(kind, message).of_version(&record.service, name.get(record.service.len() + 1..).unwrap_or("")),
         );
-        news.changed.insert(name.clone(), SeenTag { current, ..record.clone() });
+        changes.changed.insert(name.clone(), SeenTag { current, ..record.clone() });
     }
-    news.new_versions = in_order(news.new_versions, now);
-    news
+    changes.new_versions = in_order(changes.new_versions, now);
+    changes
 }
 
-/// Versions are only partly ordered, which a general sort does not allow for.
+/// Puts each service's older versions first. Versions are only partly ordered, which a general sort does not allow.
 fn in_order(mut new_versions: Vec<NewVersion>, snapshot: &Snapshot) -> Vec<NewVersion> {
     new_versions.sort_by_cached_key(|arrival| (arrival.service.clone(), Version::semver(&arrival.version.name)));
     let mut ordered: Vec<NewVersion> = Vec::new();

@@ -1,4 +1,4 @@
-//! `deployment`: pins the version, or a candidate, and waits for it to be healthy.
+//! The `deployment` task pins the version as live or as the candidate, and waits for it to be healthy.
 
 use std::cmp::Ordering;
 
@@ -29,7 +29,8 @@ impl TaskWorker {
             other => Err(Problem::new(format!("`{other}` is not a deployment strategy"))
                 .hint("write direct or blue_green_service"))?,
         };
-        let (version, Self { run, .. }) = (self.run.target_version(), self);
+        let run = &self.run;
+        let version = run.target_version();
         let (pin, rendered, Landed { head, commit }) = loop {
             let view = self.read_repository().await?;
             let is_in_place =
@@ -46,9 +47,10 @@ impl TaskWorker {
                 .render(&view, &wanted)
                 .await
                 .map_err(|problem| problem.about("it does not render, so nothing was committed"))?;
-            let subject = match is_blue_green {
-                true => format!("Try {} {} in {}", run.service, run.version, run.stage),
-                false => format!("Deploy {} {} to {}", run.service, run.version, run.stage),
+            let subject = if is_blue_green {
+                format!("Try {} {} in {}", run.service, run.version, run.stage)
+            } else {
+                format!("Deploy {} {} to {}", run.service, run.version, run.stage)
             };
             if let Some(landed) = self.commit(&view, &wanted, subject).await? {
                 break (wanted, rendered, Landed { commit: landed.commit.or(view.own_commit), ..landed });
@@ -60,10 +62,12 @@ impl TaskWorker {
             self.report_pin(if has_candidate { Effect::Candidate } else { Effect::Live }, &version, commit);
         }
         self.await_cluster(&pin, head).await?;
-        let message = match (is_at_head, has_candidate) {
-            (true, _) => "the stage follows HEAD, so its pin stays as it is",
-            (_, true) => "the candidate is healthy",
-            _ => "it is healthy",
+        let message = if is_at_head {
+            "the stage follows HEAD, so its pin stays as it is"
+        } else if has_candidate {
+            "the candidate is healthy"
+        } else {
+            "it is healthy"
         };
         let names = [if has_candidate { "canary" } else { "direct" }];
         let data = json!({
@@ -75,19 +79,23 @@ impl TaskWorker {
         Ok(Outcome { data, ..Outcome::new(End::With(Verdict::Pass), message) })
     }
 
+    /// Returns the pin to commit, unless the stage is frozen or has a newer version.
     async fn next_pin(&self, view: &RepositoryView, is_blue_green: bool) -> Result<Pin, Stop> {
         self.defer_if_frozen(view)?;
-        let (pin, version) = (&view.pin, self.run.target_version());
+        let pin = &view.pin;
+        let version = self.run.target_version();
         if let Some(newer) = self.newer_in_place(view).await? {
             let again = deploy_command(&self.run.service, &version.name, &self.run.stage);
             return stop(End::Superseded, format!("the stage has the newer {newer}; {again} deploys this one anyway"));
         }
-        Ok(match (is_blue_green, &pin.version) {
-            (true, Some(_)) => Pin { candidate: Some(version), serves_candidate: false, ..pin.clone() },
-            // With nothing to run beside, it still gets a candidate, so that the tasks after it find what they expect.
-            (true, None) => Pin { candidate: Some(version), ..self.live_pin(pin) },
-            (false, _) => self.live_pin(pin),
-        })
+        if !is_blue_green {
+            return Ok(self.live_pin(pin));
+        }
+        if pin.version.is_some() {
+            return Ok(Pin { candidate: Some(version), serves_candidate: false, ..pin.clone() });
+        }
+        // A stage's first version is live at once. It is also the candidate, because the later tasks expect one.
+        Ok(Pin { candidate: Some(version), ..self.live_pin(pin) })
     }
 
     pub(super) fn defer_if_frozen(&self, view: &RepositoryView) -> Result<(), Stop> {
@@ -95,7 +103,7 @@ impl TaskWorker {
         if is_frozen && !self.run.is_rollback() { stop(End::Deferred, "") } else { Ok(()) }
     }
 
-    /// The pin with this run's version live, and the way back noted.
+    /// Returns the pin with this run's version live, and with the version to roll back to as `previous`.
     pub(super) fn live_pin(&self, pin: &Pin) -> Pin {
         let replaced = pin
             .version
@@ -106,13 +114,20 @@ impl TaskWorker {
         Pin { version: Some(self.run.target_version()), previous, ..Pin::default() }
     }
 
-    /// A newer version that the pin has. One that the asker knew of does not count, nor a candidate that has failed.
+    /// Returns a newer version that is pinned. A version that the requester knew of does not count, and neither does a
+    /// candidate that has failed.
     async fn newer_in_place(&self, view: &RepositoryView) -> Result<Option<String>> {
         let mut known = self.run.cause.known.get(&self.run.stage).cloned().unwrap_or_default();
-        known.extend(self.stage_record.abandoned.clone().filter(|name| !view.pin.runs(name)));
+        if let Some(abandoned) = &self.stage_record.abandoned
+            && !view.pin.runs(abandoned)
+        {
+            known.push(abandoned.clone());
+        }
         known.push(self.run.version.clone());
-        let (project, pin, service, own) =
-            (view.project.clone(), view.pin.clone(), self.run.service.clone(), self.run.target_version());
+        let project = view.project.clone();
+        let pin = view.pin.clone();
+        let service = self.run.service.clone();
+        let own = self.run.target_version();
         blocking(move || {
             let resolved = |version: Version| match version.commit {
                 Some(_) => version,
@@ -129,7 +144,7 @@ impl TaskWorker {
     }
 }
 
-/// Where tests reach the version, from inside the cluster.
+/// Returns the URLs at which tests reach the version from inside the cluster.
 fn addresses(rendered: &Rendered, of_candidate: bool) -> Vec<String> {
     let services = rendered
         .objects

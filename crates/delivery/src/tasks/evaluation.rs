@@ -1,4 +1,4 @@
-//! `evaluation`: measures the indicators over a window, and scores them.
+//! The `evaluation` task measures the indicators over a window, and scores them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use futures::{StreamExt, stream};
 use tokio::time::Instant;
 
 use super::{Stop, TaskWorker, stop};
-use crate::history::{Evaluation, TaskState, Time, Verdict};
+use crate::history::{Evaluation, TaskKind, TaskState, Time, Verdict};
 use crate::machine::{End, Outcome, Report};
 use crate::prometheus::QueryResult;
 use crate::query::{Facts, query};
@@ -38,24 +38,26 @@ type Window = (Time, Time);
 
 impl TaskWorker {
     pub(super) async fn evaluate(&self) -> Result<Outcome, Stop> {
-        let (project, id, commit) = (self.project()?, self.run.service_id(), self.run.commit.clone());
+        let project = self.project()?;
+        let id = self.run.service_id();
+        let commit = self.run.commit.clone();
         let read = blocking(move || {
-            let (pin, mut problems) = (Pin::read(&project.snapshot, &id)?, Vec::new());
-            let slo = Slo::find(
-                &project.snapshot,
-                &id,
-                commit.as_deref().filter(|_| !pin.runs(Version::HEAD)),
-                &mut problems,
-            );
+            let pin = Pin::read(&project.snapshot, &id)?;
+            let commit = if pin.runs(Version::HEAD) { None } else { commit.as_deref() };
+            let mut problems = Vec::new();
+            let slo = Slo::find(&project.snapshot, &id, commit, &mut problems);
             if problems.iter().any(Problem::is_error) { Err(first_problem(problems)) } else { Ok((project, pin, slo)) }
         });
-        let (project, pin, Some(slo)) = read.await?? else { return stop(End::Skipped, "no slo.yaml applies to it") };
-        let (prometheus, window) = (self.prometheus(&project).await?, self.window()?);
-        if let Ok(wait) = (window.1 - Utc::now()).to_std() {
-            self.report(Report::Measuring(window.1));
+        let (project, pin, slo) = read.await??;
+        let Some(slo) = slo else { return stop(End::Skipped, "no slo.yaml applies to it") };
+        let prometheus = self.prometheus(&project).await?;
+        let window = self.window()?;
+        let (_, end) = window;
+        if let Ok(wait) = (end - Utc::now()).to_std() {
+            self.report(Report::Measuring(end));
             tokio::time::sleep(wait).await;
         }
-        let measurements = self.measure(&prometheus, &slo, &self.facts(&project, &pin, window), window.1).await;
+        let measurements = self.measure(&prometheus, &slo, &self.facts(&project, &pin, window), end).await;
         let earlier = self.shared.history.baselines(&self.run.service_id(), slo.comparison).await?;
         let evaluation = score(&slo, &measurements, &earlier, window);
         Ok(Outcome {
@@ -72,7 +74,9 @@ impl TaskWorker {
             let hint = "set `prometheus.url` in project.yaml or stage.yaml, or give the server one: `prometheusUrl` in its config file, else --prometheus-url";
             return self.shared.delivery.settings.prometheus.clone().ok_or(none.hint(hint));
         };
-        self.shared.context.home.tenant().map_or(Ok(()), |tenant| tenant.check_source(&named.url))?;
+        if let Some(tenant) = self.shared.context.home.tenant() {
+            tenant.check_source(&named.url)?;
+        }
         let token = match &named.token_secret {
             Some(secret) => Some(read_secret(&self.shared.context.home, secret, "token").await?.trim().to_owned()),
             None => None,
@@ -80,12 +84,11 @@ impl TaskWorker {
         Ok(Prometheus { url: named.url.clone(), token })
     }
 
-    /// The task's own, else the one that the trigger names, else the test's before it, else the default.
+    /// Returns the window to measure: the task's own, else the one that the triggering event names, else that of the
+    /// test before it, else the default.
     fn window(&self) -> Result<Window> {
-        let asked = self.run.data.get("evaluation").filter(|_| self.run.triggered_by.is_none());
-        let setting = |key: &str| {
-            self.task.property(key).or_else(|| Some(asked?[key].as_str()?.to_owned()).filter(|text| !text.is_empty()))
-        };
+        let requested = if self.run.triggered_by.is_none() { self.run.data.get("evaluation") } else { None };
+        let setting = |key: &str| self.task.property(key).or_else(|| crate::non_empty(requested?[key].as_str()?));
         let time = |text: Option<String>| {
             let malformed =
                 |text: &str| Problem::new(format!("`{text}` is not a time")).hint("write it like 2026-01-31T12:00:00Z");
@@ -98,8 +101,8 @@ impl TaskWorker {
             (None, None, None, Some(window)) => window,
             (None, None, timeframe, _) => {
                 // No part of the window may be from before the version was in place.
-                let (timeframe, started) =
-                    (timeframe.unwrap_or(DEFAULT_TIMEFRAME), self.task.started.unwrap_or(self.run.created));
+                let timeframe = timeframe.unwrap_or(DEFAULT_TIMEFRAME);
+                let started = self.task.started.unwrap_or(self.run.created);
                 let end = self.stage_record.settled.map_or(started, |settled| started.max(settled + timeframe));
                 (end - timeframe, end)
             }
@@ -108,23 +111,35 @@ impl TaskWorker {
                     .hint("give `timeframe`, or `start` with one of `end` and `timeframe`"));
             }
         };
-        (start < end).then_some((start, end)).ok_or_else(|| {
-            Problem::new("the window does not end after it starts").hint("mend `start`, `end` or `timeframe`")
-        })
+        if start >= end {
+            return Err(
+                Problem::new("the window does not end after it starts").hint("mend `start`, `end` or `timeframe`")
+            );
+        }
+        Ok((start, end))
     }
 
+    /// Returns when the last test ran. The times that its executor reported are preferred, if they are plausible.
     fn test_window(&self) -> Option<Window> {
-        let ran = self.run.tasks.iter().rfind(|task| task.name == "test" && task.state == TaskState::Finished);
-        let reported = self.run.data.get("test").filter(|_| ran.is_some() || self.run.triggered_by.is_none());
-        let reported =
-            reported.and_then(|test| Some((test.text("/start").parse().ok()?, test.text("/end").parse().ok()?)));
-        reported
-            .filter(|(start, end): &Window| start < end && ran.is_none_or(|ran| Some(*end) >= ran.started))
-            .or_else(|| ran?.started.zip(ran?.finished))
+        let test =
+            self.run.tasks.iter().rfind(|task| task.kind() == TaskKind::Test && task.state == TaskState::Finished);
+        // With no test of its own, a triggered run has only the data of an earlier run's test.
+        if (test.is_some() || self.run.triggered_by.is_none())
+            && let Some(reported) = self.run.data.get("test")
+            && let Ok(start) = reported.text("/start").parse::<Time>()
+            && let Ok(end) = reported.text("/end").parse::<Time>()
+            && start < end
+            && test.is_none_or(|test| Some(end) >= test.started)
+        {
+            return Some((start, end));
+        }
+        Some((test?.started?, test?.finished?))
     }
 
+    /// Returns the values of the placeholders that queries may use.
     fn facts(&self, project: &Project, pin: &Pin, (start, end): Window) -> Facts {
-        let (run, placement) = (&self.run, project.placements.get(&self.run.service_id()));
+        let run = &self.run;
+        let placement = project.placements.get(&run.service_id());
         let namespace = placement.and_then(|placement| Some(placement.inputs.as_ref().ok()?.namespace.clone()));
         let facts = [
             ("PROJECT", project.name.clone()),
@@ -146,8 +161,12 @@ impl TaskWorker {
         let mut unanswered = BTreeMap::new();
         for objective in &slo.objectives {
             match query(slo, &objective.sli, facts) {
-                Ok(query) => _ = unanswered.insert(objective.sli.clone(), query),
-                Err(why) => _ = measurements.insert(objective.sli.clone(), Err(why)),
+                Ok(query) => {
+                    unanswered.insert(objective.sli.clone(), query);
+                }
+                Err(why) => {
+                    measurements.insert(objective.sli.clone(), Err(why));
+                }
             }
         }
         let mut backoff = RETRIES;
@@ -163,14 +182,16 @@ impl TaskWorker {
             let mut outage = None;
             for (indicator, answer) in answers {
                 match answer {
-                    QueryResult::Value(value) => _ = measurements.insert(indicator, Ok(value)),
+                    QueryResult::Value(value) => {
+                        measurements.insert(indicator, Ok(value));
+                    }
                     QueryResult::Partial(why)
                         if partial_since.get_or_insert_with(Instant::now).elapsed() < PARTIAL_ANSWER_TIMEOUT =>
                     {
                         outage = Some(why);
                     }
                     QueryResult::Missing(why) | QueryResult::Partial(why) => {
-                        _ = measurements.insert(indicator, Err(why))
+                        measurements.insert(indicator, Err(why));
                     }
                     QueryResult::Unavailable { cause, retry_after } => {
                         pause = pause.max(retry_after.unwrap_or_default().min(MAX_RETRY_AFTER));
@@ -202,7 +223,7 @@ fn has_all_scored(slo: &Slo, measurements: &Measurements) -> bool {
     scored.peek().is_some() && scored.all(|objective| measurements.contains_key(&objective.sli))
 }
 
-/// An event can name any start, and adding to the last times that there are would panic.
+/// Adds the timeframe to the start without overflowing, since an event can name any start.
 fn end_of(start: Time, timeframe: Duration) -> Result<Time> {
     let end = TimeDelta::from_std(timeframe).ok().and_then(|timeframe| start.checked_add_signed(timeframe));
     end.ok_or_else(|| Problem::new(format!("the window from {start} ends too far ahead")).hint("mend `start`"))

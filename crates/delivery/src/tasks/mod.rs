@@ -1,4 +1,4 @@
-//! The tasks that Towpath carries out itself. Each can be started again at any point, and then finishes its work.
+//! The workers for the tasks that Towpath runs itself. After a crash at any point, a new worker finishes the task.
 
 mod deployment;
 mod evaluation;
@@ -18,7 +18,7 @@ use super::Delivery;
 use super::machine::{End, Outcome, Report};
 use super::pins::PinWriter;
 use super::workflows::WorkflowRunRecorder;
-use crate::history::{History, PullRequest, Run, StageRecord, Task, Verdict};
+use crate::history::{History, PullRequest, Run, StageRecord, Task, TaskKind, Verdict};
 use towpath_config::Project;
 use towpath_core::backoff::Backoff;
 use towpath_core::problem::{Problem, Result};
@@ -27,7 +27,7 @@ use towpath_engine::Context;
 pub use rollback::rollback_target;
 pub use workflow::is_declared;
 
-/// What all jobs share.
+/// The connections and services that all workers share.
 pub struct TaskContext {
     pub delivery: Arc<Delivery>,
     pub context: Context,
@@ -38,7 +38,7 @@ pub struct TaskContext {
     pub reporter: mpsc::UnboundedSender<(String, Report)>,
 }
 
-/// One task, with its run and its lane as they were when the job began.
+/// Runs one task. The run, the task and the stage's record are copies from when the worker started.
 pub struct TaskWorker {
     pub shared: Arc<TaskContext>,
     pub run: Run,
@@ -48,8 +48,9 @@ pub struct TaskWorker {
     pub pull_request: Mutex<Option<PullRequest>>,
 }
 
-/// Why a task ends before its last line.
+/// Why an attempt at a task returns early.
 enum Stop {
+    /// The task is over, with this outcome.
     Early(Box<Outcome>),
     Problem(Problem),
 }
@@ -65,7 +66,7 @@ fn stop<T>(end: End, message: impl Into<String>) -> Result<T, Stop> {
 }
 
 impl TaskWorker {
-    /// A transient failure is tried again, until the machine times the task out.
+    /// Runs the task and reports its outcome. A transient failure is retried until the machine times the task out.
     pub async fn run_to_completion(self) {
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(15));
         let outcome = loop {
@@ -84,16 +85,18 @@ impl TaskWorker {
 
     async fn attempt(&self) -> Result<Outcome, Stop> {
         self.await_merge().await?;
-        match self.task.name.as_str() {
-            "evaluation" => self.evaluate().await,
-            "get-action" => self.choose_action().await,
-            _ if self.task.is_declared => self.run_workflow().await,
-            _ if !self.shared.delivery.settings.scope.covers(&self.run.service_id()) => {
-                stop(End::Superseded, format!("this server does not reconcile {}", self.run.service_id()))
+        let id = self.run.service_id();
+        match self.task.kind() {
+            TaskKind::Evaluation => self.evaluate().await,
+            TaskKind::GetAction => self.choose_action().await,
+            // These get a worker only if the repository has a workflow for them, which it never has for an approval.
+            TaskKind::Test | TaskKind::Action | TaskKind::Custom | TaskKind::Approval => self.run_workflow().await,
+            _ if !self.shared.delivery.settings.scope.covers(&id) => {
+                stop(End::Superseded, format!("this server does not reconcile {id}"))
             }
-            "deployment" => self.deploy().await,
-            "release" => self.release().await,
-            _ => self.roll_back().await,
+            TaskKind::Deployment => self.deploy().await,
+            TaskKind::Release => self.release().await,
+            TaskKind::Rollback => self.roll_back().await,
         }
     }
 

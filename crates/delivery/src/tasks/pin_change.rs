@@ -1,4 +1,4 @@
-//! The steps that every move of a pin takes: render, commit, and wait for the cluster.
+//! The steps that every change of a pin takes: render, commit, and wait for the cluster.
 
 use std::sync::Arc;
 
@@ -28,27 +28,34 @@ impl RepositoryView {
     }
 }
 
+/// The repository has the desired pin.
 pub struct Landed {
+    /// The head of the branch at that moment.
     pub head: Option<String>,
+    /// The commit that changed the pin, if one was needed.
     pub commit: Option<String>,
 }
 
 impl TaskWorker {
     pub(super) async fn read_repository(&self) -> Result<RepositoryView> {
-        let (project, id, line, since) =
-            (self.project()?, self.run.service_id(), trailer(&self.task.id), self.task.head.clone());
+        let project = self.project()?;
+        let id = self.run.service_id();
+        let line = trailer(&self.task.id);
+        let since = self.task.head.clone();
         let merged = lock(&self.pull_request).as_ref().and_then(|pull| pull.merged.clone());
         blocking(move || {
-            let (pin, own_commit) =
-                (Pin::read(&project.snapshot, &id)?, project.snapshot.commit_with_line(&line, &since)?);
+            let pin = Pin::read(&project.snapshot, &id)?;
+            let own_commit = project.snapshot.commit_with_line(&line, &since)?;
             Ok(RepositoryView { project, pin, own_commit: merged.or(own_commit) })
         })
         .await?
     }
 
-    /// As the stage's cluster would have it.
+    /// Renders the service as the stage's cluster would get it under `pin`.
     pub(super) async fn render(&self, view: &RepositoryView, pin: &Pin) -> Result<Rendered> {
-        let (project, id, wanted) = (view.project.clone(), self.run.service_id(), pin.clone());
+        let project = view.project.clone();
+        let id = self.run.service_id();
+        let wanted = pin.clone();
         let placement =
             blocking(move || project.under_pin(project.known_stage(&id.stage)?, &id.service, &wanted)).await??;
         let unpinned =
@@ -60,7 +67,8 @@ impl TaskWorker {
         context.renderer.render(&inputs, &environment).await.map_err(first_problem)
     }
 
-    /// `None` if the repository has changed, so that the task must look again.
+    /// Commits a pin, or proposes it in a pull request. Returns `None` if the task must read the repository again.
+    ///
     /// If `wanted` is the pin as it is, this commits nothing, and only checks for such a change.
     pub(super) async fn commit(
         &self,
@@ -72,15 +80,23 @@ impl TaskWorker {
         let why = format!("Run {}, started by {}: {}", self.run.id, cause.actor, cause.reason)
             .trim_end_matches([':', ' '])
             .to_owned();
-        let (project, expected, task) = (view.project.clone(), view.pin.clone(), self.task.id.clone());
-        let wanted =
-            PinChange { id: self.run.service_id(), project, expected, wanted: wanted.clone(), subject, why, task };
-        if wanted.wanted != view.pin && self.goes_by_pull_request(view)? {
-            return self.propose(wanted).await.map(|()| None);
+        let change = PinChange {
+            id: self.run.service_id(),
+            project: view.project.clone(),
+            expected: view.pin.clone(),
+            wanted: wanted.clone(),
+            subject,
+            why,
+            task: self.task.id.clone(),
+        };
+        if *wanted != view.pin && self.goes_by_pull_request(view)? {
+            self.propose(change).await?;
+            return Ok(None);
         }
-        match self.shared.pins.write(wanted).await? {
+        match self.shared.pins.write(change).await? {
             WriteOutcome::Landed { head, has_committed } => {
-                Ok(Some(Landed { commit: head.clone().filter(|_| has_committed), head }))
+                let commit = if has_committed { head.clone() } else { None };
+                Ok(Some(Landed { head, commit }))
             }
             WriteOutcome::Outdated if Arc::ptr_eq(&self.project()?, &view.project) => {
                 let problems = self.shared.delivery.settings.source.latest.borrow().problems.clone();
@@ -97,8 +113,8 @@ impl TaskWorker {
     /// Waits until the cluster runs `pin`, which the repository has had since `head`, and is healthy.
     pub(super) async fn await_cluster(&self, pin: &Pin, head: Option<String>) -> Result<(), Stop> {
         let delivery = &self.shared.delivery;
-        let (mut standing, mut latest) =
-            (delivery.standings.watch(&self.run.service_id()), delivery.settings.source.latest.clone());
+        let mut updates = delivery.standings.watch(&self.run.service_id());
+        let mut latest = delivery.settings.source.latest.clone();
         latest.mark_changed();
         let mut noted = String::new();
         loop {
@@ -106,7 +122,7 @@ impl TaskWorker {
                 latest.mark_unchanged();
                 self.stop_if_pin_changed(pin, head.clone()).await?;
             }
-            let progress = standing.borrow_and_update().as_ref().and_then(|standing| progress_of(standing, pin));
+            let progress = updates.borrow_and_update().as_ref().and_then(|reported| progress_of(reported, pin));
             let reason = match (progress, latest.borrow().problems.first()) {
                 (Some(Progress::Ready), _) => return Ok(()),
                 (Some(Progress::Failed(why)), _) => return stop(End::With(Verdict::Fail), why),
@@ -119,23 +135,27 @@ impl TaskWorker {
                 self.note(reason);
             }
             let changed = tokio::select! {
-                changed = standing.changed() => changed,
+                changed = updates.changed() => changed,
                 changed = latest.changed() => changed.map(|()| latest.mark_changed()),
             };
             changed.map_err(|_| stopped("the engine has stopped"))?;
         }
     }
 
+    /// Ends the task as superseded if someone has pinned another version after the commit `since`.
     async fn stop_if_pin_changed(&self, pin: &Pin, since: Option<String>) -> Result<(), Stop> {
-        let (project, id) = (self.project()?, self.run.service_id());
+        let project = self.project()?;
+        let id = self.run.service_id();
         let found = blocking(move || {
             let snapshot = &project.snapshot;
-            let is_behind = snapshot
-                .head
-                .as_ref()
-                .zip(since)
-                .is_some_and(|(head, since)| snapshot.descent(&head.id, &since).is_known_not_to_descend());
-            Pin::read(snapshot, &id).ok().filter(|_| !is_behind)
+            // A snapshot that lacks the task's commit still has the old pin, which is nobody's change.
+            if let Some(head) = &snapshot.head
+                && let Some(since) = since
+                && snapshot.descent(&head.id, &since).is_known_not_to_descend()
+            {
+                return None;
+            }
+            Pin::read(snapshot, &id).ok()
         });
         let names = |pin: &Pin| {
             [&pin.version, &pin.candidate].map(|version| version.as_ref().map(|version| version.name.clone()))
@@ -150,11 +170,16 @@ impl TaskWorker {
     }
 }
 
-/// `None` while the engine is still at another pin.
-fn progress_of(standing: &ServiceProgress, pin: &Pin) -> Option<Progress> {
-    let version = pin.version.as_ref().filter(|version| version.name == standing.version)?;
-    let is_same_commit =
-        version.commit.as_ref().zip(standing.commit.as_ref()).is_none_or(|(wanted, seen)| seen.starts_with(wanted));
+/// Returns the engine's progress with `pin`, or `None` while the engine is still at another pin.
+fn progress_of(reported: &ServiceProgress, pin: &Pin) -> Option<Progress> {
+    let version = pin.version.as_ref()?;
+    let is_same_commit = match (&version.commit, &reported.commit) {
+        (Some(pinned), Some(applied)) => applied.starts_with(pinned),
+        _ => true,
+    };
     let candidate = pin.candidate.as_ref().map(|candidate| (candidate.name.clone(), pin.serves_candidate));
-    (is_same_commit && candidate == standing.candidate).then(|| standing.progress.clone())
+    if version.name != reported.version || !is_same_commit || candidate != reported.candidate {
+        return None;
+    }
+    Some(reported.progress.clone())
 }

@@ -1,4 +1,4 @@
-//! Moves a pin by a pull request, in a stage that asks for that.
+//! Changes a pin through a pull request, in a stage that requires one.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::pin_change::RepositoryView;
 use super::{Stop, TaskWorker, stop};
-use crate::history::{Evaluation, PullRequest, Run, RunFilter, Target, Verdict};
+use crate::history::{Evaluation, PullRequest, Run, RunFilter, Target, TaskKind, Verdict};
 use crate::machine::{End, Report};
 use crate::pins::PinChange;
 use crate::review::markdown::text::{cell, code};
@@ -30,7 +30,8 @@ const MERGE_ARRIVAL_TIMEOUT: Duration = Duration::from_secs(600);
 impl TaskWorker {
     pub(super) fn goes_by_pull_request(&self, view: &RepositoryView) -> Result<bool> {
         let stage = view.project.known_stage(&self.run.stage)?;
-        Ok(Promotion::PullRequest == if self.task.name == "rollback" { stage.rollback } else { stage.promotion })
+        let promotion = if self.task.kind() == TaskKind::Rollback { stage.rollback } else { stage.promotion };
+        Ok(promotion == Promotion::PullRequest)
     }
 
     fn pulls(&self) -> Result<&OpenPulls> {
@@ -40,24 +41,31 @@ impl TaskWorker {
         })
     }
 
-    /// Afterwards the task must look again: the pull request is merged, or the repository had moved on.
+    /// Opens a pull request and waits for its merge, unless the pin has changed meanwhile. Either way, the task must
+    /// read the repository again afterwards.
     pub(super) async fn propose(&self, wanted: PinChange) -> Result<(), Stop> {
-        let (pulls, source) = (self.pulls()?, &self.shared.delivery.settings.source);
-        let (from, to, title) = (wanted.expected.summary(), wanted.wanted.summary(), title(&wanted.subject));
+        let pulls = self.pulls()?;
+        let source = &self.shared.delivery.settings.source;
+        let from = wanted.expected.summary();
+        let to = wanted.wanted.summary();
+        let title = title(&wanted.subject);
         let base = source.refresh().await.project.unwrap_or(wanted.project.clone());
         if self.read_repository().await?.pin != wanted.expected {
             return Ok(());
-        } else if lock(&self.pull_request).is_some() {
+        }
+        if lock(&self.pull_request).is_some() {
             return stop(End::Superseded, format!("someone has changed the pin to {from}"));
         }
         let target = base.snapshot.followed_branch()?.to_owned();
         let branch = pull_requests::branch(&base.name, &self.run, self.run.running_index().unwrap_or(0));
-        let (origin, names) = (source.origin.clone(), (branch.clone(), target.clone()));
+        let origin = source.origin.clone();
+        let head_branch = branch.clone();
+        let base_branch = target.clone();
         let proposal = blocking(move || {
             let mut draft = Draft { message: pins::message(&[&wanted]), ..Draft::default() };
             wanted.add_to(&mut draft, &base.snapshot)?;
-            let commit = origin.branch_off(&base.snapshot, &names.0, &draft, &Author::named("Towpath"))?;
-            Proposal::new(&names.1, &base.snapshot, Some(base.clone()), &base.snapshot.at_commit(&commit)?)
+            let commit = origin.branch_off(&base.snapshot, &head_branch, &draft, &Author::named("Towpath"))?;
+            Proposal::new(&base_branch, &base.snapshot, Some(base.clone()), &base.snapshot.at_commit(&commit)?)
         });
         let body = self.description(&proposal.await??).await?;
         let Pull { number, url, .. } = pulls.forge.open_pull((&branch, &target), &title, &body).await?;
@@ -73,7 +81,7 @@ impl TaskWorker {
 
     async fn description(&self, proposal: &Proposal) -> Result<String> {
         let Run { service, version, stage, id, cause, .. } = &self.run;
-        let closing = if self.task.name == "rollback" { "leaves it in place" } else { "rejects it" };
+        let closing = if self.task.kind() == TaskKind::Rollback { "leaves it in place" } else { "rejects it" };
         let mut text = format!(
             "Run {} for {} {} in {} goes on when this is merged. Closing this {closing}.\n\nStarted by {}: {}\n\n",
             code(id),
@@ -86,61 +94,33 @@ impl TaskWorker {
         let filter =
             RunFilter { service: Some(service.clone()), version: Some(version.clone()), ..RunFilter::default() };
         let runs = self.shared.history.runs(&filter, None, 100).await?;
-        let evaluated =
-            |run: &Run| Some(evaluation(&run.stage, run.tasks.iter().rev().find_map(|task| task.evaluation.as_ref())?));
+        let evaluated = |run: &Run| {
+            Some(evaluation_table(&run.stage, run.tasks.iter().rev().find_map(|task| task.evaluation.as_ref())?))
+        };
         text += &runs.iter().find_map(evaluated).unwrap_or_else(|| "No stage has evaluated this version.\n".to_owned());
         let reviewer = Reviewer::online(self.shared.context.clone(), Scope::default(), Trust::Allowed);
         let plan = markdown::render(&reviewer.review(proposal).await, LONGEST_TEXT.saturating_sub(text.len() + 1));
         Ok(format!("{text}\n{plan}"))
     }
 
-    /// It returns at once unless the task has a pull request that is open.
+    /// Waits until the task's pull request is merged. Returns at once if the task has no open pull request.
     pub(super) async fn await_merge(&self) -> Result<(), Stop> {
         let Some(own) = lock(&self.pull_request).clone().filter(|pull| pull.merged.is_none()) else { return Ok(()) };
-        let (pulls, source) = (self.pulls()?, &self.shared.delivery.settings.source);
-        let (mut listing, mut latest) = (pulls.watch(), source.latest.clone());
+        let pulls = self.pulls()?;
+        let mut listing = pulls.watch();
+        let mut latest = self.shared.delivery.settings.source.latest.clone();
         loop {
             latest.mark_unchanged();
             let is_listed = listing.borrow_and_update().as_ref().is_some_and(|open| open.contains_key(&own.number));
-            let (project, id) = (self.project()?, self.run.service_id());
+            let project = self.project()?;
+            let id = self.run.service_id();
             let head = project.snapshot.head_id().map(str::to_owned);
             let pinned = blocking(move || Pin::read(&project.snapshot, &id))
                 .await?
                 .map_or(own.from.clone(), |pin| pin.summary());
-            if !is_listed || pinned != own.from {
-                // However long the forge fails, the pull request is still there to be merged.
-                let mut pull = pulls.forge.pull(own.number).await.map_err(Problem::transient)?;
-                for _ in 0..MAX_MERGE_POLLS {
-                    if pinned == own.to && pull.as_ref().is_some_and(|pull| pull.state == PullState::Open) {
-                        tokio::time::sleep(Duration::from_millis(500)).await;
-                        pull = pulls.forge.pull(own.number).await.map_err(Problem::transient)?;
-                    }
-                }
-                let (state, branch) =
-                    pull.map_or((PullState::Closed, None), |pull| (pull.state, Some(pull.head_branch)));
-                let merged = match &state {
-                    PullState::Merged { commit, by } => {
-                        Some((self.await_commit(commit, &own).await?, Some(by.clone())))
-                    }
-                    _ if pinned == own.to => head.map(|head| (head, None)),
-                    _ => None,
-                };
-                if let Some(branch) = branch.filter(|branch| state != PullState::Open && !branch.is_empty()) {
-                    pulls.forge.try_to_delete_branch(&branch).await;
-                }
-                match (merged, state) {
-                    (Some((commit, by)), _) => {
-                        self.note_pull_request(PullRequest { merged: Some(commit), ..own }, by);
-                        return Ok(());
-                    }
-                    (_, PullState::Closed) => {
-                        return stop(End::With(Verdict::Fail), format!("rejected: {} was closed", own.url));
-                    }
-                    _ if pinned != own.from => {
-                        return stop(End::Superseded, format!("someone has changed the pin to {pinned}"));
-                    }
-                    _ => {}
-                }
+            let may_have_ended = !is_listed || pinned != own.from;
+            if may_have_ended && self.check_merge(&own, &pinned, head).await? {
+                return Ok(());
             }
             tokio::select! {
                 Ok(()) = listing.changed() => {}
@@ -150,14 +130,55 @@ impl TaskWorker {
         }
     }
 
+    /// Asks the forge what became of the pull request, and returns whether it is merged. `pinned` describes the pin at
+    /// `head`. The task ends if the pull request was closed, or if someone has pinned something else.
+    async fn check_merge(&self, own: &PullRequest, pinned: &str, head: Option<String>) -> Result<bool, Stop> {
+        let forge = &self.pulls()?.forge;
+        // Every error counts as transient: however long the forge fails, the pull request can still be merged.
+        let mut pull = forge.pull(own.number).await.map_err(Problem::transient)?;
+        for _ in 0..MAX_MERGE_POLLS {
+            if pinned != own.to || pull.as_ref().is_none_or(|pull| pull.state != PullState::Open) {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            pull = forge.pull(own.number).await.map_err(Problem::transient)?;
+        }
+        let (state, branch) = match pull {
+            Some(pull) => (pull.state, pull.head_branch),
+            None => (PullState::Closed, String::new()),
+        };
+        let merge = match &state {
+            PullState::Merged { commit, by } => Some((self.await_commit(commit, own).await?, Some(by.clone()))),
+            _ if pinned == own.to => head.map(|head| (head, None)),
+            _ => None,
+        };
+        if state != PullState::Open && !branch.is_empty() {
+            forge.try_to_delete_branch(&branch).await;
+        }
+        if let Some((commit, merged_by)) = merge {
+            self.note_pull_request(PullRequest { merged: Some(commit), ..own.clone() }, merged_by);
+            return Ok(true);
+        }
+        if state == PullState::Closed {
+            return stop(End::With(Verdict::Fail), format!("rejected: {} was closed", own.url));
+        }
+        if pinned != own.from {
+            return stop(End::Superseded, format!("someone has changed the pin to {pinned}"));
+        }
+        Ok(false)
+    }
+
     /// Waits until the project that is in force has the merge, or else the pin that the merge brought.
     async fn await_commit(&self, commit: &str, pull: &PullRequest) -> Result<String> {
-        let (started, mut backoff) =
-            (Instant::now(), Backoff::new(Duration::from_millis(250), Duration::from_secs(15)));
+        let started = Instant::now();
+        let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(15));
         loop {
             let latest = self.shared.delivery.settings.source.refresh().await;
-            let (project, does_load) = (latest.project, latest.problems.is_empty());
-            let (merge, id, wanted) = (commit.to_owned(), self.run.service_id(), pull.to.clone());
+            let project = latest.project;
+            let does_load = latest.problems.is_empty();
+            let merge = commit.to_owned();
+            let id = self.run.service_id();
+            let wanted = pull.to.clone();
             let found = blocking(move || {
                 let snapshot = &project.as_ref()?.snapshot;
                 let head = snapshot.head_id()?.to_owned();
@@ -165,8 +186,10 @@ impl TaskWorker {
                     Some(head)
                 } else if snapshot.descent(&head, &merge) == Ancestry::Descends {
                     Some(merge)
+                } else if Pin::read(snapshot, &id).is_ok_and(|pin| pin.summary() == wanted) {
+                    Some(head)
                 } else {
-                    Pin::read(snapshot, &id).is_ok_and(|pin| pin.summary() == wanted).then_some(head)
+                    None
                 }
             });
             if let Some(found) = found.await? {
@@ -178,7 +201,8 @@ impl TaskWorker {
     }
 }
 
-/// For a merged pull request that the project lacks. A head that does not load may have it, so that has no limit.
+/// Says why the task still waits for a merge that the project lacks, or gives up. A head that does not load may have
+/// the merge, so that wait has no limit.
 fn reason_to_wait(url: &str, does_load: bool, waited: Duration) -> Result<String> {
     if !does_load {
         let problem = Problem::new("its pull request is merged, and no commit that loads has that yet");
@@ -192,12 +216,12 @@ fn reason_to_wait(url: &str, does_load: bool, waited: Duration) -> Result<String
     }
 }
 
-/// A version can hold an `@` or a `#`, which a forge would take for a mention or a link.
+/// Makes a pull request's title. A version can hold an `@` or a `#`, which a forge would take for a mention or a link.
 fn title(subject: &str) -> String {
     clipped(subject, 200).replace('@', "@\u{200b}").replace('#', "#\u{200b}")
 }
 
-fn evaluation(stage: &str, evaluation: &Evaluation) -> String {
+fn evaluation_table(stage: &str, evaluation: &Evaluation) -> String {
     let Evaluation { result, score, pass_score, objectives, .. } = evaluation;
     let mut text = format!(
         "### Evaluation in {}: {result}\n\nThe score is {score:.0}%, and {pass_score}% passes.\n\n| Objective | Value | Passes if | Result |\n|---|---|---|---|\n",

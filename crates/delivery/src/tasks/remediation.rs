@@ -1,4 +1,4 @@
-//! `get-action`: picks the next thing to try against a problem, as Keptn's remediation does.
+//! The `get-action` task picks the next thing to try against a problem, as Keptn's remediation does.
 
 use serde_json::{Value, json};
 
@@ -12,18 +12,20 @@ use towpath_io::threads::blocking;
 
 impl TaskWorker {
     pub(super) async fn choose_action(&self) -> Result<Outcome, Stop> {
-        let (project, run) = (self.project()?, self.run.clone());
+        let project = self.project()?;
+        let run = self.run.clone();
         let read = blocking(move || {
-            let (file, mut problems) = (
-                Remediation::file(&project.snapshot, &run.service_id(), commit_of(&project, &run).as_deref())?,
-                Vec::new(),
-            );
-            let Some(file) = file else { return Ok(Remediation::default()) };
+            let commit = commit_of(&project, &run);
+            let Some(file) = Remediation::file(&project.snapshot, &run.service_id(), commit.as_deref())? else {
+                return Ok(Remediation::default());
+            };
+            let mut problems = Vec::new();
             Remediation::read(&file, &mut problems).ok_or_else(|| first_problem(problems))
         });
-        let (remediation, data) = (read.await??, Value::from(self.run.data.clone()));
-        let (title, index) =
-            (data.text("/problem/problemTitle"), data["get-action"]["actionIndex"].as_u64().unwrap_or(0));
+        let remediation = read.await??;
+        let data = Value::from(self.run.data.clone());
+        let title = data.text("/problem/problemTitle");
+        let index = data["get-action"]["actionIndex"].as_u64().unwrap_or(0);
         let Some(remedy) = remediation.remedy(&data["problem"]) else {
             return stop(
                 End::With(Verdict::Fail),

@@ -1,45 +1,52 @@
-//! Any task that the repository has a workflow or a one-off for. That one's result is the task's.
+//! Runs a task for which the repository has a workflow or a one-off. The workflow's result becomes the task's.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
 use super::{Stop, TaskWorker};
-use crate::history::{Run, Task, Verdict, WorkflowRecord};
+use crate::history::{Run, Task, TaskKind, Verdict, WorkflowRecord};
 use crate::machine::{End, Outcome, Report};
 use crate::workflows::{Launch, as_variable, has_targets, new_record, property_variables};
-use towpath_config::workflow::OWN_TASKS;
 use towpath_config::{Project, Remediation, Version};
 use towpath_core::object::Object;
 use towpath_core::problem::Problem;
 use towpath_crds::RunPhase;
 use towpath_io::threads::blocking;
 
-/// Where the stage follows the head, so do the service's files.
+/// Returns the commit to read the service's files from, or `None` if the stage follows the head of the branch.
 pub(super) fn commit_of(project: &Project, run: &Run) -> Option<String> {
     let follows_head =
         project.placements.get(&run.service_id()).is_some_and(|placement| placement.version.name == Version::HEAD);
-    run.commit.clone().filter(|_| !follows_head)
+    if follows_head { None } else { run.commit.clone() }
 }
 
+/// Whether the repository says how to run a task.
+///
 /// A file that cannot be read counts too, so that a mistake in it fails the gate instead of skipping it.
 pub fn is_declared(project: &Project, run: &Run, task: &Task) -> bool {
-    match task.name.as_str() {
-        "get-action" => !matches!(
+    match task.kind() {
+        TaskKind::GetAction => !matches!(
             Remediation::file(&project.snapshot, &run.service_id(), commit_of(project, run).as_deref()),
             Ok(None)
         ),
-        name if OWN_TASKS.contains(&name) => false,
-        _ => {
+        TaskKind::Deployment | TaskKind::Evaluation | TaskKind::Release | TaskKind::Rollback | TaskKind::Approval => {
+            false
+        }
+        TaskKind::Test | TaskKind::Action | TaskKind::Custom => {
             let record = record(project, run, task);
             (task.property("target").is_some() && has_targets(project, &record)) || Launch::exists(project, &record)
         }
     }
 }
 
-fn record(project: &Project, run: &Run, task: &Task) -> WorkflowRecord {
-    let data = Value::from(run.data.clone());
-    let mut properties = data[&task.name].as_object().cloned().filter(|_| task.name != "action").unwrap_or_default();
+/// Returns the environment variables that the task's workflow gets.
+fn variables(run: &Run, task: &Task, data: &Value) -> BTreeMap<String, String> {
+    let mut properties = match task.kind() {
+        // The action's data is passed in variables of its own.
+        TaskKind::Action => serde_json::Map::new(),
+        _ => data[&task.name].as_object().cloned().unwrap_or_default(),
+    };
     properties.retain(|name, _| !["start", "end", "outputs"].contains(&name.as_str()));
     properties.extend(task.properties.clone());
     let mut variables = property_variables(&properties);
@@ -49,18 +56,24 @@ fn record(project: &Project, run: &Run, task: &Task) -> WorkflowRecord {
     let facts = [
         ("TASK", json!(task.name)),
         ("RUN", json!(run.id)),
-        ("SERVICE_URL", json!(address.filter(|_| run.has_deployed()))),
+        ("SERVICE_URL", if run.has_deployed() { json!(address) } else { Value::Null }),
         ("PROBLEM", data["problem"]["problemTitle"].clone()),
         ("ACTION", data["action"]["action"].clone()),
         ("ACTION_NAME", data["action"]["name"].clone()),
         ("ACTION_VALUE", data["action"]["value"].clone()),
     ];
-    variables.extend(
-        facts
-            .into_iter()
-            .filter(|(_, value)| !value.is_null())
-            .map(|(name, value)| (format!("TOWPATH_{name}"), as_variable(&value))),
-    );
+    for (name, value) in facts {
+        if !value.is_null() {
+            variables.insert(format!("TOWPATH_{name}"), as_variable(&value));
+        }
+    }
+    variables
+}
+
+/// Builds the record of the task's workflow. A one-off that the task names as its `target` comes first, then the
+/// workflow for a remediation's action, and then the workflow with the task's name.
+fn record(project: &Project, run: &Run, task: &Task) -> WorkflowRecord {
+    let data = Value::from(run.data.clone());
     let mut record = WorkflowRecord {
         id: task.id.replace('-', "").chars().take(10).collect(),
         workflow: task.name.clone(),
@@ -69,37 +82,46 @@ fn record(project: &Project, run: &Run, task: &Task) -> WorkflowRecord {
         actor: run.cause.actor.clone(),
         run: Some(run.id.clone()),
         task: Some(task.id.clone()),
-        variables,
+        variables: variables(run, task, &data),
         ..new_record(&run.service_id())
     };
-    let of_action = (task.name == "action").then(|| format!("action-{}", data.text("/action/action")));
-    let one_off = task.property("target").filter(|_| has_targets(project, &record));
-    let special =
-        of_action.filter(|name| Launch::exists(project, &WorkflowRecord { workflow: name.clone(), ..record.clone() }));
-    record.workflow = one_off.or(special).unwrap_or(record.workflow);
+    if let Some(target) = task.property("target")
+        && has_targets(project, &record)
+    {
+        record.workflow = target;
+    } else if task.kind() == TaskKind::Action {
+        let workflow = format!("action-{}", data.text("/action/action"));
+        let for_action = WorkflowRecord { workflow, ..record.clone() };
+        if Launch::exists(project, &for_action) {
+            return for_action;
+        }
+    }
     record
 }
 
 impl TaskWorker {
     pub(super) async fn run_workflow(&self) -> Result<Outcome, Stop> {
-        let (project, run, task, recorder) =
-            (self.project()?, self.run.clone(), self.task.clone(), &self.shared.recorder);
+        let project = self.project()?;
+        let run = self.run.clone();
+        let task = self.task.clone();
+        let recorder = &self.shared.recorder;
         let wanted = blocking(move || record(&project, &run, &task)).await?;
-        let mut news = recorder.news.subscribe();
+        let mut changes = recorder.record_changes.subscribe();
         recorder.start(&wanted).await?;
         self.report(Report::Workflow(wanted.id.clone()));
-        let mut said = String::new();
+        let mut last_note = String::new();
         let status = loop {
-            news.mark_unchanged();
+            changes.mark_unchanged();
             let gone = || Problem::new("the record of its workflow is gone").transient();
             let status = self.shared.history.workflow(&wanted.id).await?.ok_or_else(gone)?.status;
             if status.phase.has_ended() {
                 break status;
-            } else if said != status.explanation() {
-                status.explanation().clone_into(&mut said);
-                self.note(said.clone());
             }
-            let _ = news.changed().await;
+            if last_note != status.explanation() {
+                status.explanation().clone_into(&mut last_note);
+                self.note(last_note.clone());
+            }
+            let _ = changes.changed().await;
         };
         let last_attempts = || status.steps.iter().filter_map(|step| step.attempts.last());
         let outputs: BTreeMap<&String, &String> = last_attempts().flat_map(|attempt| &attempt.outputs).collect();

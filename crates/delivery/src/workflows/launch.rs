@@ -1,4 +1,4 @@
-//! Makes a WorkflowRun of what the repository says, for one version in one stage.
+//! Builds and creates a WorkflowRun from what the repository says, for one version in one stage.
 
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ enum Content {
     OneOff(Arc<Placement>),
 }
 
-/// The service as it is, or would be, at the record's version.
+/// Returns the service as it is, or would be, at the record's version.
 fn placement(project: &Project, record: &WorkflowRecord) -> Option<Arc<Placement>> {
     if let Some(current) =
         project.placements.get(&record.service_id()).filter(|current| current.version.commit == record.commit)
@@ -42,7 +42,8 @@ fn placement(project: &Project, record: &WorkflowRecord) -> Option<Arc<Placement
     project.under_pin(project.stage(&record.stage)?, &record.service, &pin).ok()?.map(Arc::new)
 }
 
-/// Its one-offs are then unknown, which must not be taken to mean that it has none.
+/// Whether the service may have script targets, and does not load. Its one-offs are then unknown, which must not be
+/// taken to mean that it has none.
 fn has_broken_targets(project: &Project, record: &WorkflowRecord) -> bool {
     Workflow::may_have_targets(&project.snapshot, &record.service_id(), record.commit.as_deref())
         && placement(project, record).is_none_or(|placement| placement.inputs.is_err())
@@ -60,18 +61,19 @@ fn one_offs(placement: &Placement) -> Vec<String> {
 
 impl Launch {
     pub fn exists(project: &Project, record: &WorkflowRecord) -> bool {
-        !matches!(
-            Workflow::file(&project.snapshot, &record.service_id(), record.commit.as_deref(), &record.workflow),
-            Ok(None)
-        ) || has_broken_targets(project, record)
+        let file = Workflow::file(&project.snapshot, &record.service_id(), record.commit.as_deref(), &record.workflow);
+        !matches!(file, Ok(None))
+            || has_broken_targets(project, record)
             || placement(project, record).is_some_and(|placement| one_offs(&placement).contains(&record.workflow))
     }
 
-    /// A workflow's file comes before a one-off of its name. This blocks.
+    /// Reads the record's workflow from the repository. A workflow file wins over a one-off of its name. This blocks.
     pub fn read(project: &Project, record: &WorkflowRecord) -> Result<Self, Vec<Problem>> {
-        let (id, commit, name) =
-            (record.service_id(), record.commit.as_deref(), record.workflow.trim_start_matches("one-offs/"));
-        let (stage, placement) = (project.known_stage(&id.stage)?, placement(project, record));
+        let id = record.service_id();
+        let commit = record.commit.as_deref();
+        let name = record.workflow.trim_start_matches("one-offs/");
+        let stage = project.known_stage(&id.stage)?;
+        let placement = placement(project, record);
         if !stage.problems.is_empty() {
             return Err(stage.problems.clone());
         }
@@ -89,7 +91,8 @@ impl Launch {
                 (WorkflowRunSpec { target: Some(stage.run_target(namespace)), ..spec }, Content::Files(files))
             }
             (None, Some(placement))
-                if let Some(service) = placement.targets().filter(|_| known.iter().any(|known| known == name)) =>
+                if let Some(service) = placement.targets()
+                    && known.iter().any(|known| known == name) =>
             {
                 (
                     targets::spec(service, &targets::prepared(service, &[&format!("one-offs/{name}")]))?,
@@ -115,7 +118,8 @@ impl Launch {
         record: &WorkflowRecord,
         metadata: Value,
     ) -> Result<Value> {
-        let (home, name) = (&context.home, Self::name(&project.name, &record.id));
+        let home = &context.home;
+        let name = Self::name(&project.name, &record.id);
         if !self.spec.env.contains_key(SERVICE_URL_VARIABLE) {
             let address = self.address(context, project, record).await?;
             self.spec.env.insert(SERVICE_URL_VARIABLE.to_owned(), address);
@@ -123,9 +127,10 @@ impl Launch {
         let files = match self.content {
             Content::Files(files) => StepFiles { files, masks: Vec::new() },
             Content::OneOff(placement) => {
-                let (service, inputs) = placement.targets().zip(placement.inputs.as_ref().ok()).ok_or_else(|| {
-                    Problem::new("it has no targets").about(record.service_id()).hint("`towpath validate` says why")
-                })?;
+                let (Some(service), Ok(inputs)) = (placement.targets(), &placement.inputs) else {
+                    let problem = Problem::new("it has no targets").about(record.service_id());
+                    return Err(problem.hint("`towpath validate` says why"));
+                };
                 let mut environment = Environments::new(context).of(project, &record.stage, inputs).await?;
                 environment.reading = context.renderer.decrypt(inputs).await?.into();
                 targets::files(service, &environment)?
@@ -143,7 +148,8 @@ impl Launch {
         }
         let spec = self.spec.to_json();
         let mut run = json!({"apiVersion": API_VERSION, "kind": "WorkflowRun", "metadata": metadata, "spec": spec});
-        (run["metadata"]["name"], run["metadata"]["namespace"]) = (name.into(), SYSTEM_NAMESPACE.into());
+        run["metadata"]["name"] = name.into();
+        run["metadata"]["namespace"] = SYSTEM_NAMESPACE.into();
         run.set_metadata("labels", RUN_ID_LABEL, &record.id);
         let made = home.objects(Resource::workflow_runs()).create(&run).await?;
         made.ok_or_else(|| Problem::new(format!("{} has just been made", run.id())).transient())
@@ -162,12 +168,14 @@ impl Launch {
         Ok(())
     }
 
-    /// The URL of the service's own Service: the candidate's while this version is one, and by preference that of its
-    /// name. Without any, it is where one would be.
+    /// Returns the URL of the service's Kubernetes Service. It prefers the candidate's Service while this version is the
+    /// candidate, and then the Service with the service's name. If there is none, it returns the URL that one would have.
     async fn address(&self, context: &Context, project: &Project, record: &WorkflowRecord) -> Result<String> {
         let target = self.spec.target.clone().unwrap_or_default();
         let cluster = context.home.reach(target.kubeconfig_secret.as_deref(), context.allow_exec_plugins).await?;
-        cluster.tenant().map_or(Ok(()), |tenant| tenant.check_namespace(&target.namespace))?;
+        if let Some(tenant) = cluster.tenant() {
+            tenant.check_namespace(&target.namespace)?;
+        }
         let services = cluster.objects(Resource::known("v1", "Service", "services", true));
         let labels = format!(
             "{PROJECT_LABEL}={},{STAGE_LABEL}={},{SERVICE_LABEL}={}",
@@ -177,14 +185,14 @@ impl Launch {
         if own.is_empty() {
             own.extend(services.get(&target.namespace, &record.service).await?);
         }
-        let is_tried = blocking({
-            let (snapshot, id, version) = (project.snapshot.clone(), record.service_id(), record.version.clone());
-            move || Pin::read(&snapshot, &id).is_ok_and(|pin| pin.has_candidate(&version))
-        });
-        let is_tried = is_tried.await?;
+        let snapshot = project.snapshot.clone();
+        let id = record.service_id();
+        let version = record.version.clone();
+        let wants_candidate =
+            blocking(move || Pin::read(&snapshot, &id).is_ok_and(|pin| pin.has_candidate(&version))).await?;
         let best = own
             .iter()
-            .min_by_key(|service| (is_candidate(service.name()) != is_tried, service.name() != record.service));
+            .min_by_key(|service| (is_candidate(service.name()) != wants_candidate, service.name() != record.service));
         let port = best
             .and_then(|service| service.number("/spec/ports/0/port"))
             .map(|port| format!(":{port}"))

@@ -1,4 +1,4 @@
-//! Runs of workflows, from the side that asks for them: what to run, and the record that is kept of it.
+//! Starts workflows and keeps a record of each run. The workflow controller turns a WorkflowRun into Pods.
 
 mod launch;
 mod recorder;
@@ -21,11 +21,13 @@ pub use recorder::WorkflowRunRecorder;
 const MAX_PROPERTIES_BYTES: usize = 64 << 10;
 
 pub fn new_record(id: &ServiceId) -> WorkflowRecord {
-    let (created, stage, service) = (Utc::now(), id.stage.clone(), id.service.clone());
+    let created = Utc::now();
+    let stage = id.stage.clone();
+    let service = id.service.clone();
     WorkflowRecord { number: created.timestamp_micros(), created, stage, service, ..WorkflowRecord::default() }
 }
 
-/// Text stays as it is, and anything else becomes JSON.
+/// Formats a value for an environment variable. Text stays as it is, and anything else becomes JSON.
 pub fn as_variable(value: &Value) -> String {
     value.to_text().replace('\0', " ")
 }
@@ -37,7 +39,7 @@ pub fn property_variables(properties: &Map<String, Value>) -> BTreeMap<String, S
         .collect()
 }
 
-/// The record of a run that a person asks for. With no version it is for the one that the stage runs. This blocks.
+/// Builds the record of a run that a person requests, by default for the version that the stage runs. This blocks.
 pub fn by_hand(
     project: &Project,
     id: &ServiceId,

@@ -1,4 +1,4 @@
-//! Gives each record its WorkflowRun, copies the status back, and deletes the run once its end is saved.
+//! Creates a WorkflowRun for each workflow record, copies its status back, and deletes it once its end is saved.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Launch, new_record};
-use crate::history::{History, WorkflowFilter, WorkflowRecord};
+use crate::history::{History, IfExists, WorkflowFilter, WorkflowRecord};
 use towpath_config::first_problem;
 use towpath_controllers::workflow;
 use towpath_core::backoff::Backoff;
@@ -24,7 +24,7 @@ use towpath_io::threads::blocking;
 use towpath_io::workers::one_for_each;
 use towpath_kube::{Resource, WatchEvent};
 
-/// Held until the run's last status is in the history.
+/// This finalizer keeps a WorkflowRun until its last status is in the history.
 const RECORD_FINALIZER: &str = "towpath.dev/record";
 const DELETED: &str = "someone has deleted its WorkflowRun";
 
@@ -33,43 +33,57 @@ pub struct WorkflowRunRecorder {
     pub history: History,
     source: Source,
     retention: Duration,
-    due: mpsc::UnboundedSender<String>,
-    /// The tasks that are running, once that is known. The workflow of any other is cancelled.
+    /// The queue of the ids of the records to reconcile.
+    queue: mpsc::UnboundedSender<String>,
+    /// The tasks that are running, once that is known. The workflow of any other task is cancelled.
     pub running_tasks: watch::Sender<Option<BTreeSet<String>>>,
-    /// Changes whenever a record does.
-    pub news: watch::Sender<()>,
+    /// This channel changes whenever a record does.
+    pub record_changes: watch::Sender<()>,
 }
 
 impl WorkflowRunRecorder {
-    /// It works for as long as the handle is kept.
+    /// Starts the recorder, which works for as long as the returned handle is kept.
     pub fn spawn(
         context: Context,
         history: History,
         source: Source,
         retention: Duration,
     ) -> (Arc<Self>, AbortOnDropHandle<()>) {
-        let ((due, ids), tasks, news) = (mpsc::unbounded_channel(), watch::Sender::default(), watch::Sender::default());
-        let recorder = Arc::new(Self { context, history, source, retention, due, running_tasks: tasks, news });
+        let (queue, ids) = mpsc::unbounded_channel();
+        let running_tasks = watch::Sender::default();
+        let record_changes = watch::Sender::default();
+        let recorder = Arc::new(Self { context, history, source, retention, queue, running_tasks, record_changes });
         (recorder.clone(), AbortOnDropHandle::new(tokio::spawn(async move { recorder.run(ids).await })))
     }
 
-    /// Returns once the record is stored. One that is there already stays as it is.
+    /// Stores a record, and has its workflow started. A record that exists already stays as it is.
     pub async fn start(&self, record: &WorkflowRecord) -> Result<()> {
-        self.history.save_workflow(record, false).await.map(|()| _ = self.due.send(record.id.clone()))
+        self.history.save_workflow(record, IfExists::Keep).await?;
+        self.enqueue(&record.id);
+        Ok(())
     }
 
     pub async fn cancel(&self, id: &str, by: &str) -> Result<()> {
-        self.history.cancel_workflow(id, by).await.map(|()| _ = self.due.send(id.to_owned()))
+        self.history.cancel_workflow(id, by).await?;
+        self.enqueue(id);
+        Ok(())
+    }
+
+    fn enqueue(&self, id: &str) {
+        // If the recorder has stopped, the next one finds the open record in the history.
+        let _ = self.queue.send(id.to_owned());
     }
 
     async fn run(&self, mut ids: mpsc::UnboundedReceiver<String>) {
         let (sender, mut declared) = mpsc::unbounded_channel();
-        let record_run_event = |seen| {
+        let on_watch_event = |seen| {
             let is_gone = matches!(seen, WatchEvent::Gone(_));
             let (WatchEvent::Present(run) | WatchEvent::Gone(run)) = seen else { return };
             match run.label(RUN_ID_LABEL) {
-                Some(id) => _ = self.due.send(id.to_owned()),
-                None => _ = sender.send((run, is_gone)),
+                Some(id) => self.enqueue(id),
+                None => {
+                    let _ = sender.send((run, is_gone));
+                }
             }
         };
         let note_declared = async {
@@ -79,50 +93,51 @@ impl WorkflowRunRecorder {
         };
         let resume = async {
             let open = WorkflowFilter { only_open: true, ..WorkflowFilter::default() };
-            retry_until_ok(|| self.history.workflows(&open, None, u32::MAX))
-                .await
-                .into_iter()
-                .rev()
-                .for_each(|record| _ = self.due.send(record.id));
+            let newest_first = retry_until_ok(|| self.history.workflows(&open, None, u32::MAX)).await;
+            for record in newest_first.iter().rev() {
+                self.enqueue(&record.id);
+            }
         };
-        let (kind, query) =
-            (Resource::workflow_runs(), workflow::ControllerScope::Project(self.history.project().to_owned()).query());
+        let kind = Resource::workflow_runs();
+        let query = workflow::ControllerScope::Project(self.history.project().to_owned()).query();
         tokio::join!(
-            one_for_each(&mut ids, |id, news| self.keep(id, news)),
-            self.context.home.follow(&kind, &query, None, record_run_event),
+            one_for_each(&mut ids, |id, changed| self.follow_record(id, changed)),
+            self.context.home.follow(&kind, &query, None, on_watch_event),
             note_declared,
             resume
         );
     }
 
-    async fn keep(&self, id: String, news: Arc<Notify>) {
+    /// Reconciles one record whenever it changes, and cancels its workflow if its task ends first.
+    async fn follow_record(&self, id: String, changed: Arc<Notify>) {
         let mut tasks = self.running_tasks.subscribe();
-        while let Some(task) = retry_until_ok(|| self.look(&id)).await {
+        while let Some(task) = retry_until_ok(|| self.reconcile(&id)).await {
             let has_ended = async {
                 drop(tasks.wait_for(|running| running.as_ref().is_some_and(|running| !running.contains(&task))).await)
             };
             tokio::select! {
                 () = has_ended => retry_until_ok(|| self.history.cancel_workflow(&id, "the end of its task")).await,
-                () = news.notified() => {}
+                () = changed.notified() => {}
             }
         }
     }
 
     /// Takes a record and its WorkflowRun one step on. Returns the task whose end would cancel it.
-    async fn look(&self, id: &str) -> Result<Option<String>> {
-        let (home, record) = (&self.context.home, self.history.workflow(id).await?);
-        let (runs, own_name) = (home.objects(Resource::workflow_runs()), Launch::name(self.history.project(), id));
+    async fn reconcile(&self, id: &str) -> Result<Option<String>> {
+        let home = &self.context.home;
+        let record = self.history.workflow(id).await?;
+        let runs = home.objects(Resource::workflow_runs());
+        let own_name = Launch::name(self.history.project(), id);
         let name = record.as_ref().and_then(|record| record.object.as_ref()).unwrap_or(&own_name);
         let mut run = runs.get(SYSTEM_NAMESPACE, name).await?;
         let has_record = record.is_some();
         let mut record = match record {
             Some(record) if record.is_declared => {
                 let is_there = run.is_some_and(|run| declared_id(&run) == id);
-                return if is_there {
-                    Ok(None)
-                } else {
-                    self.end(record, RunPhase::Cancelled, DELETED).await.map(|()| None)
-                };
+                if !is_there {
+                    self.end(record, RunPhase::Cancelled, DELETED).await?;
+                }
+                return Ok(None);
             }
             record => record.unwrap_or_default(),
         };
@@ -131,28 +146,34 @@ impl WorkflowRunRecorder {
         }
         let Some(run) = run else { return Ok(None) };
         let mut status = WorkflowStatus::of(&run);
-        if let Some(by) = record.cancelled_by.as_ref().filter(|_| status.outcome == Some(RunPhase::Cancelled)) {
+        if status.outcome == Some(RunPhase::Cancelled)
+            && let Some(by) = &record.cancelled_by
+        {
             status.message = status.message.replacen("it was cancelled", &format!("cancelled by {by}"), 1);
         }
         let has_ended = status.phase.has_ended();
         if has_record && (record.object.is_none() || record.status != status) {
-            (record.object, record.workflow_hash, record.status) =
-                (Some(run.name().to_owned()), run.part("/spec/workflowHash"), status);
+            record.object = Some(run.name().to_owned());
+            record.workflow_hash = run.part("/spec/workflowHash");
+            record.status = status;
             self.save(record.clone()).await?;
         }
         if has_ended {
             Launch::remove_files(home, id).await?;
         }
-        // One whose record was lost with the database is nobody's.
+        // A WorkflowRun whose record was lost with the database belongs to nobody, and is deleted too.
         if !run.is_terminating() && (has_ended || record.cancelled_by.is_some() || !has_record) {
             runs.delete(&run).await?;
         } else if has_ended {
             runs.set_finalizer(&run, RECORD_FINALIZER, false).await?;
         }
-        Ok(record.task.filter(|_| !has_ended && record.cancelled_by.is_none()))
+        if has_ended || record.cancelled_by.is_some() {
+            return Ok(None);
+        }
+        Ok(record.task)
     }
 
-    /// For an open record with no WorkflowRun: makes that, or else ends the record.
+    /// Creates the missing WorkflowRun of an open record. If that must not or cannot be done, it ends the record.
     async fn launch_or_end(&self, record: &WorkflowRecord) -> Result<Option<Value>> {
         let (phase, why) = match (&record.object, &record.cancelled_by) {
             (None, None) => match self.launch(record).await {
@@ -174,7 +195,8 @@ impl WorkflowRunRecorder {
 
     async fn launch(&self, record: &WorkflowRecord) -> Result<Value> {
         let project = self.source.newest_project()?;
-        let (read, wanted) = (project.clone(), record.clone());
+        let read = project.clone();
+        let wanted = record.clone();
         let launch = blocking(move || Launch::read(&read, &wanted)).await?.map_err(first_problem)?;
         let metadata = json!({"labels": {PROJECT_LABEL: project.name}, "finalizers": [RECORD_FINALIZER]});
         launch.create(&self.context, &project, record, metadata).await
@@ -184,7 +206,7 @@ impl WorkflowRunRecorder {
         self.context.home.check_tenure()?;
         let has_just_ended = record.status.phase.has_ended()
             && self.history.workflow(&record.id).await?.is_some_and(|before| !before.status.phase.has_ended());
-        self.history.save_workflow(&record, true).await?;
+        self.history.save_workflow(&record, IfExists::UpdateIfOpen).await?;
         if has_just_ended {
             metrics::add(
                 Count::Workflows,
@@ -193,7 +215,7 @@ impl WorkflowRunRecorder {
                 1,
             );
         }
-        self.news.send_replace(());
+        self.record_changes.send_replace(());
         Ok(())
     }
 
@@ -208,13 +230,14 @@ impl WorkflowRunRecorder {
         self.save(record).await
     }
 
-    /// The engine makes and deletes these, so they are recorded as the watch shows them.
+    /// Records a WorkflowRun that a service declares. The engine creates and deletes those, so they are only observed.
     async fn note_declared(&self, run: &Value, is_gone: bool) -> Result<()> {
         let status = WorkflowStatus::of(run);
         let is_too_old = status.finished_at.is_some_and(|end| end + self.retention < Utc::now());
-        let Some(created) = status.started_at.filter(|_| !is_too_old && run.namespace() == SYSTEM_NAMESPACE) else {
+        if is_too_old || run.namespace() != SYSTEM_NAMESPACE {
             return Ok(());
-        };
+        }
+        let Some(created) = status.started_at else { return Ok(()) };
         let id = ServiceId::new(run.label(STAGE_LABEL).unwrap_or(""), run.label(SERVICE_LABEL).unwrap_or(""));
         let version = self
             .source
@@ -242,7 +265,7 @@ impl WorkflowRunRecorder {
         }
     }
 
-    /// Logs go first, so that none is left with no record of it.
+    /// Deletes the records that are past retention. Their logs go first, so that no log is left without a record.
     pub async fn prune(&self) -> Result<()> {
         loop {
             let old = self.history.old_workflows(Utc::now() - self.retention).await?;
@@ -253,12 +276,11 @@ impl WorkflowRunRecorder {
                 let locations: Vec<&String> =
                     record.status.attempts().flat_map(|attempt| attempt.log.iter().chain(&attempt.artifacts)).collect();
                 for location in locations {
-                    self.context
-                        .workflows
-                        .logs
-                        .delete(location)
-                        .await
-                        .or_else(|problem| if problem.is_transient { Err(problem) } else { Ok(()) })?;
+                    if let Err(problem) = self.context.workflows.logs.delete(location).await
+                        && problem.is_transient
+                    {
+                        return Err(problem);
+                    }
                 }
                 self.history.forget_workflow(&record.id).await?;
             }
@@ -270,7 +292,7 @@ fn declared_id(run: &Value) -> String {
     Hasher::default().part(run.uid()).part(run.text("/status/request")).finish().short(10)
 }
 
-/// Tries until it succeeds.
+/// Repeats `attempt`, with growing delays, until it succeeds.
 async fn retry_until_ok<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> T {
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(15));
     loop {
