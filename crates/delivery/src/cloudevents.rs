@@ -8,11 +8,12 @@ use serde_json::{Map, Value, json};
 use super::machine::is_run_by_towpath;
 use super::{Order, TaskAnswer};
 use crate::history::{Evaluation, ObjectiveResult, Run, Target, Time, Verdict};
+use crate::non_empty;
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
 
 const PREFIX: &str = "sh.keptn.event.";
-/// Fields of `data` that say who and how, and that no executor passes on.
+/// These fields of `data` belong to every event, so they are not passed on from one task to the next.
 const COMMON_FIELDS: [&str; 7] = ["project", "stage", "service", "version", "status", "result", "message"];
 const MAX_TRIGGER_BYTES: usize = 64 << 10;
 
@@ -37,13 +38,14 @@ pub struct CloudEvent {
     pub data: Value,
 }
 
+/// What an incoming event asks Towpath to do.
 pub enum Meaning {
     Trigger(Order),
     Answer {
         task: String,
         answer: TaskAnswer,
     },
-    /// An evaluation is to be no baseline.
+    /// An evaluation must no longer serve as a baseline.
     Invalidation,
 }
 
@@ -51,7 +53,7 @@ fn timestamp(time: Time) -> String {
     time.to_rfc3339_opts(SecondsFormat::Millis, true)
 }
 
-/// The task that a `triggered` type is about.
+/// Returns the name of the task that a `triggered` event type is about.
 pub fn task_of(kind: &str) -> Option<&str> {
     kind.strip_prefix(PREFIX)?
         .strip_suffix(".triggered")
@@ -59,7 +61,7 @@ pub fn task_of(kind: &str) -> Option<&str> {
 }
 
 impl CloudEvent {
-    /// The event of the run's open task, unless Towpath carries that out itself.
+    /// Builds the `triggered` event of the run's running task, unless Towpath runs that task itself.
     pub fn triggered(project: &str, run: &Run) -> Option<Self> {
         let task = run.running_task().filter(|task| !is_run_by_towpath(task))?;
         let mut data = Value::from(run.data.clone());
@@ -73,7 +75,8 @@ impl CloudEvent {
             data[key] = value.into();
         }
         if let Some(result) = run.result_so_far() {
-            (data["result"], data["status"]) = (result.as_str().into(), "succeeded".into());
+            data["result"] = result.as_str().into();
+            data["status"] = "succeeded".into();
         }
         let mut own = data[&task.name].as_object().cloned().unwrap_or_default();
         own.extend(task.properties.clone());
@@ -126,11 +129,11 @@ impl CloudEvent {
     }
 
     fn order(&self, place: &str, actor: &str, data: Map<String, Value>) -> Result<Order> {
-        let given = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
         if self.data.entries("/configurationChange/values").next().is_some() {
             return Err(Problem::new("`configurationChange` would deploy what no version holds")
                 .hint("make a version with `towpath publish --image` or `--set`, and name it in `data.version`"));
-        } else if self.data.to_string().len() > MAX_TRIGGER_BYTES
+        }
+        if self.data.to_string().len() > MAX_TRIGGER_BYTES
             || self.shkeptncontext.len() > 100
             || self.shkeptncontext.contains(char::is_control)
         {
@@ -139,26 +142,27 @@ impl CloudEvent {
                 MAX_TRIGGER_BYTES >> 10
             ))
             .hint("send less"));
-        } else if self.data["version"].is_number() {
+        }
+        if self.data["version"].is_number() {
             return Err(Problem::new("`data.version` is a number, so 1.10 would be 1.1").hint("put it in quotes"));
         }
         let (stage, sequence) = place.split_once('.').unwrap_or_default();
         Ok(Order {
             permitted: None,
             service: self.data.text("/service").to_owned(),
-            version: given(self.data.text("/version")).or_else(|| given(self.data.text("/labels/version"))),
+            version: non_empty(self.data.text("/version")).or_else(|| non_empty(self.data.text("/labels/version"))),
             stage: Some(stage.to_owned()),
             sequence: Some(sequence.to_owned()),
             only: false,
             actor: actor.to_owned(),
             reason: format!("an event from {:.200}", self.source),
-            context: given(&self.shkeptncontext),
+            context: non_empty(&self.shkeptncontext),
             data,
         })
     }
 }
 
-/// An evaluation in the form that Keptn's executors expect of it.
+/// Converts an evaluation to the form that Keptn's executors expect of it.
 pub fn evaluation_data(evaluation: &Evaluation) -> Value {
     let targets = |alternatives: &[Vec<Target>]| -> Value {
         let target = |target: &Target| {

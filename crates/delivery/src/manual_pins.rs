@@ -1,4 +1,4 @@
-//! Finds the pins that people have moved themselves, for the history.
+//! Finds the pins that people have changed in their own commits, for the history.
 
 use super::pins::trailer;
 use towpath_config::Pin;
@@ -15,20 +15,22 @@ pub struct ManualPinChange {
     pub subject: String,
 }
 
-/// Oldest first. A merged promotion is among them, since a merge need not keep the trailer.
+/// Returns the changes after `commit`, oldest first. They may include a merged promotion, since a merge need not keep
+/// the task's trailer.
 pub fn since(snapshot: &Snapshot, commit: &str) -> Result<Vec<ManualPinChange>> {
     let mut found = Vec::new();
-    for step in snapshot
-        .steps_since(commit)?
-        .into_iter()
-        .filter(|step| !step.message.lines().any(|line| line.starts_with(&trailer(""))))
-    {
+    for step in snapshot.steps_since(commit)? {
+        let is_by_a_task = step.message.lines().any(|line| line.starts_with(&trailer("")));
+        if is_by_a_task {
+            continue;
+        }
         let mut ids: Vec<ServiceId> = step.paths.iter().filter_map(|path| service_of_pin_file(path)).collect();
         ids.dedup();
         for id in ids {
-            let [before, after] = [&step.parent, &step.commit].map(|commit| Pin::at(snapshot, Some(commit), &id));
-            let before = before.unwrap_or_default();
-            if let Some(after) = after.ok().filter(|after| after.summary() != before.summary()) {
+            let before = Pin::at(snapshot, Some(&step.parent), &id).unwrap_or_default();
+            if let Ok(after) = Pin::at(snapshot, Some(&step.commit), &id)
+                && after.summary() != before.summary()
+            {
                 let subject = step.message.lines().next().unwrap_or("").chars().take(200).collect();
                 found.push(ManualPinChange {
                     id,

@@ -1,4 +1,4 @@
-//! Turns the engine's holds and repairs into events of the history, one for what belongs together.
+//! Turns the engine's holds and repairs into events of the history. Those that belong together become one event.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Mutex;
@@ -8,13 +8,15 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::history::{Event, EventKind};
+use crate::non_empty;
 use towpath_core::object::{ObjectId, ServiceId};
 use towpath_core::wording::list;
 use towpath_crds::events::Event as Observation;
 use towpath_io::threads::lock;
 
-/// One repair is several objects, and one hold can span many services.
+/// Observations are collected for this long, because one repair has several objects and one hold can span services.
 const BATCH_DELAY: Duration = Duration::from_millis(300);
+/// The same hold is not announced again within this time.
 const HOLD_REPEAT_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -23,14 +25,22 @@ pub struct Observations {
     arrived: Notify,
 }
 
-/// It is bounded by the project's size, however long the database is away.
+/// The observations that are not yet events. The project's size bounds them, however long the database is down.
 #[derive(Default)]
 struct Pending {
     repairs: BTreeMap<ServiceId, BTreeSet<ObjectId>>,
-    /// By stage and id: the reason, and the services.
-    holds: BTreeMap<(String, String), (String, BTreeSet<String>)>,
-    told: HashMap<(String, String), Instant>,
+    holds: BTreeMap<HoldKey, PendingHold>,
+    announced: HashMap<HoldKey, Instant>,
+    /// When the oldest pending observation arrived.
     since: Option<Instant>,
+}
+
+/// A hold's stage and its id.
+type HoldKey = (String, String);
+
+struct PendingHold {
+    reason: String,
+    services: BTreeSet<String>,
 }
 
 impl Observations {
@@ -38,15 +48,11 @@ impl Observations {
         let mut pending = lock(&self.pending);
         match observation {
             Observation::Changed { service, object, is_repair: true, .. } => {
-                _ = pending.repairs.entry(service).or_default().insert(object)
+                pending.repairs.entry(service).or_default().insert(object);
             }
             Observation::Held { service, hold } => {
-                _ = pending
-                    .holds
-                    .entry((service.stage, hold.id))
-                    .or_insert((hold.reason, BTreeSet::new()))
-                    .1
-                    .insert(service.service)
+                let new = PendingHold { reason: hold.reason, services: BTreeSet::new() };
+                pending.holds.entry((service.stage, hold.id)).or_insert(new).services.insert(service.service);
             }
             _ => return,
         }
@@ -54,7 +60,7 @@ impl Observations {
         self.arrived.notify_one();
     }
 
-    /// Nothing is lost if this is dropped while it waits.
+    /// Waits for the next batch of events. Nothing is lost if the future is dropped while it waits.
     pub async fn next(&self) -> Vec<Event> {
         loop {
             let since = lock(&self.pending).since;
@@ -63,22 +69,29 @@ impl Observations {
                 None => self.arrived.notified().await,
             }
         }
-        let Pending { repairs, holds, told, since } = &mut *lock(&self.pending);
+        let Pending { repairs, holds, announced, since } = &mut *lock(&self.pending);
         *since = None;
-        told.retain(|_, time| time.elapsed() < HOLD_REPEAT_INTERVAL);
-        let named = |name: String| Some(name).filter(|name| !name.is_empty());
-        let holds =
-            std::mem::take(holds).into_iter().filter(|(key, _)| told.insert(key.clone(), Instant::now()).is_none());
-        let holds = holds.map(|((stage, id), (reason, mut services))| Event {
-            stage: named(stage),
-            service: services.pop_first().filter(|_| services.is_empty()).and_then(named),
-            ..Event::new(EventKind::HoldWaiting, format!("{reason}; to go ahead, run `towpath confirm {id}`"))
-        });
-        let repairs = std::mem::take(repairs).into_iter().map(|(id, objects)| Event {
-            stage: named(id.stage),
-            service: named(id.service),
-            ..Event::new(EventKind::DriftRepaired, format!("put back {}", list(&Vec::from_iter(objects), 5)))
-        });
-        holds.chain(repairs).collect()
+        announced.retain(|_, time| time.elapsed() < HOLD_REPEAT_INTERVAL);
+        let mut events = Vec::new();
+        for (key, PendingHold { reason, services }) in std::mem::take(holds) {
+            if announced.insert(key.clone(), Instant::now()).is_some() {
+                continue;
+            }
+            let (stage, id) = key;
+            let only_service = if services.len() == 1 { services.first() } else { None };
+            events.push(Event {
+                stage: non_empty(&stage),
+                service: only_service.and_then(|service| non_empty(service)),
+                ..Event::new(EventKind::HoldWaiting, format!("{reason}; to go ahead, run `towpath confirm {id}`"))
+            });
+        }
+        for (id, objects) in std::mem::take(repairs) {
+            events.push(Event {
+                stage: non_empty(&id.stage),
+                service: non_empty(&id.service),
+                ..Event::new(EventKind::DriftRepaired, format!("put back {}", list(&Vec::from_iter(objects), 5)))
+            });
+        }
+        events
     }
 }

@@ -1,4 +1,4 @@
-//! The one writer of pins. Moves that come together share a commit.
+//! The only writer of pins. Changes that arrive together share a commit.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -18,13 +18,14 @@ use towpath_git::{Author, CONFIG_FOLDER, Draft, Snapshot};
 use towpath_io::threads::blocking;
 use towpath_kube::Cluster;
 
-/// A commit waits for more moves until none has come for this long, and no longer than `LONGEST_GATHERING`.
+/// A commit waits for more changes until none has come for this long, and at most for `MAX_BATCH_DELAY`.
 const BATCH_QUIET_PERIOD: Duration = Duration::from_millis(40);
 const MAX_BATCH_DELAY: Duration = Duration::from_secs(1);
 
 pub struct PinChange {
     pub id: ServiceId,
-    /// What it was decided from. It gives way if the pin, the stage's settings or the shipyard have changed since.
+    /// The project that the change was decided from. The change is outdated if the pin, the stage's settings or the
+    /// shipyard have changed since.
     pub project: Arc<Project>,
     pub expected: Pin,
     pub wanted: Pin,
@@ -36,14 +37,12 @@ pub struct PinChange {
 #[derive(Clone)]
 pub enum WriteOutcome {
     /// As of this head, the pin is as wanted.
-    Landed {
-        head: Option<String>,
-        has_committed: bool,
-    },
+    Landed { head: Option<String>, has_committed: bool },
+    /// Nothing was written. The task must read the repository and decide again.
     Outdated,
 }
 
-/// What a draft does with one move.
+/// What a draft does with one change.
 #[derive(Clone, Copy)]
 enum DraftOutcome {
     Drafted,
@@ -58,7 +57,7 @@ pub struct PinWriter {
     _task: AbortOnDropHandle<()>,
 }
 
-/// The line by which a task's commit is found again.
+/// Returns the line of a commit message by which a task's commit is found again.
 pub fn trailer(task: &str) -> String {
     format!("Towpath-Task: {task}")
 }
@@ -69,7 +68,7 @@ impl PinWriter {
         Self { queue, _task: AbortOnDropHandle::new(tokio::spawn(keep_writing(source, home, receiver))) }
     }
 
-    /// When it answers, the source has been read again.
+    /// Commits a change. When this returns, the source has been read again.
     pub async fn write(&self, wanted: PinChange) -> Result<WriteOutcome> {
         let (sender, answer) = oneshot::channel();
         let _ = self.queue.send((wanted, sender));
@@ -79,11 +78,13 @@ impl PinWriter {
 
 async fn keep_writing(source: Source, home: Arc<Cluster>, mut queue: mpsc::UnboundedReceiver<QueuedChange>) {
     while let Some(first) = queue.recv().await {
-        let (mut batch, latest) = (vec![first], Instant::now() + MAX_BATCH_DELAY);
+        let mut batch = vec![first];
+        let latest = Instant::now() + MAX_BATCH_DELAY;
         while let Ok(Some(next)) = timeout_at(latest.min(Instant::now() + BATCH_QUIET_PERIOD), queue.recv()).await {
             batch.push(next);
         }
-        let (origin, home) = (source.origin.clone(), home.clone());
+        let origin = source.origin.clone();
+        let home = home.clone();
         let write = blocking(move || {
             let written =
                 origin.write(&Author::named("Towpath"), |base| home.check_tenure().map(|()| draft(base, &batch)));
@@ -101,37 +102,47 @@ async fn keep_writing(source: Source, home: Arc<Cluster>, mut queue: mpsc::Unbou
         });
         let answers = write.await.unwrap_or_default();
         source.refresh().await;
-        answers.into_iter().for_each(|(sender, landing)| _ = sender.send(landing));
+        for (sender, outcome) in answers {
+            let _ = sender.send(outcome);
+        }
     }
 }
 
-/// The commit for a batch, and the fate of each of its moves.
+/// Drafts the commit for a batch, and says what became of each change.
 fn draft<'a>(base: &Snapshot, batch: &'a [QueuedChange]) -> (Draft, Vec<Result<DraftOutcome>>) {
-    let (mut draft, mut made, mut stage_records) = (Draft::default(), Vec::new(), HashSet::new());
-    let mut add = |(wanted, asker): &'a QueuedChange| {
-        let pin = Pin::read(base, &wanted.id);
-        // The task of a move that nobody awaits was aborted, or has timed out.
-        if asker.is_closed() || !stage_records.insert(wanted.id.clone()) || !has_same_rules(base, wanted) {
-            return Ok(DraftOutcome::Outdated);
-        } else if pin.as_ref() == Ok(&wanted.wanted) {
-            return Ok(DraftOutcome::AlreadyInPlace);
-        } else if pin? != wanted.expected {
+    let mut draft = Draft::default();
+    let mut drafted = Vec::new();
+    let mut services = HashSet::new();
+    let mut add = |(change, requester): &'a QueuedChange| {
+        let pin = Pin::read(base, &change.id);
+        // If nobody waits for the change, its task was aborted or has timed out.
+        if requester.is_closed() || !services.insert(change.id.clone()) || !has_same_rules(base, change) {
             return Ok(DraftOutcome::Outdated);
         }
-        wanted.add_to(&mut draft, base)?;
-        made.push(wanted);
+        let pin = pin?;
+        if pin == change.wanted {
+            return Ok(DraftOutcome::AlreadyInPlace);
+        }
+        if pin != change.expected {
+            return Ok(DraftOutcome::Outdated);
+        }
+        change.add_to(&mut draft, base)?;
+        drafted.push(change);
         Ok(DraftOutcome::Drafted)
     };
-    let fates = batch.iter().map(&mut add).collect();
+    let mut outcomes = Vec::new();
+    for queued in batch {
+        outcomes.push(add(queued));
+    }
     draft.made_from.push(stages_folder());
-    draft.message = message(&made);
-    (draft, fates)
+    draft.message = message(&drafted);
+    (draft, outcomes)
 }
 
 impl PinChange {
     pub fn add_to(&self, draft: &mut Draft, base: &Snapshot) -> Result<()> {
         let edits = self.wanted.edits(base, &self.id)?;
-        // Edits that cannot be made must fail this move alone, and not its whole batch.
+        // Edits that cannot be made must fail this change alone, and not its whole batch.
         base.edited(&edits)?;
         draft.edits.extend(edits);
         let versions = self.wanted.version.iter().chain(&self.wanted.candidate);
@@ -140,6 +151,7 @@ impl PinChange {
     }
 }
 
+/// Builds the commit message for some changes, with one trailer for each task.
 pub fn message(moves: &[&PinChange]) -> String {
     let trailers: String = moves.iter().map(|made| format!("{}\n", trailer(&made.task))).collect();
     match moves {
@@ -152,6 +164,7 @@ pub fn message(moves: &[&PinChange]) -> String {
     }
 }
 
+/// Whether the shipyard and the stage's settings are still those that the change was decided from.
 fn has_same_rules(base: &Snapshot, wanted: &PinChange) -> bool {
     [(CONFIG_FOLDER.to_owned(), "shipyard"), (stage_folder(&wanted.id.stage), "stage")].iter().all(|(folder, name)| {
         let digest =
@@ -160,7 +173,7 @@ fn has_same_rules(base: &Snapshot, wanted: &PinChange) -> bool {
     })
 }
 
-/// A reason must not be able to pose as a trailer.
+/// Removes line breaks, so that a reason cannot pose as a trailer.
 fn one_line(text: &str) -> String {
     text.chars().take(500).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -1,4 +1,4 @@
-//! The branches of promotions, and closing the pull requests whose tasks have ended without them.
+//! Names the branches of promotions, and closes the pull requests whose tasks have ended without a merge.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use towpath_config::to_label;
 use towpath_core::problem::Result;
 use towpath_forge::{OpenPulls, Pull, PullState};
 
-/// It ends in the run's id, by which the run is found again.
+/// Returns the name of a task's branch. It ends in the run's id, by which the run is found again.
 pub fn branch(project: &str, run: &Run, task: usize) -> String {
     format!(
         "towpath/{project}/{}-{task}-{}",
@@ -20,14 +20,15 @@ pub fn branch(project: &str, run: &Run, task: usize) -> String {
     )
 }
 
-/// Never returns. `in_use` has the branch of each task that is running, once that is known.
+/// Keeps closing the pull requests that no task waits for. `in_use` has the branch of each running task, once known.
 pub async fn close_abandoned(
     pulls: Arc<OpenPulls>,
     history: History,
     project: String,
     mut in_use: watch::Receiver<Option<BTreeSet<String>>>,
 ) {
-    let (mut listing, prefix) = (pulls.watch(), format!("towpath/{project}/"));
+    let mut listing = pulls.watch();
+    let prefix = format!("towpath/{project}/");
     let mut closed = BTreeSet::new();
     loop {
         tokio::select! {
@@ -44,7 +45,9 @@ pub async fn close_abandoned(
                 continue;
             }
             match close(&pulls, &history, pull).await {
-                Ok(()) => _ = closed.insert(pull.number),
+                Ok(()) => {
+                    closed.insert(pull.number);
+                }
                 Err(problem) => tracing::warn!(pull_request = pull.number, "{problem}"),
             }
         }
@@ -53,10 +56,11 @@ pub async fn close_abandoned(
 
 async fn close(pulls: &OpenPulls, history: &History, pull: &Pull) -> Result<()> {
     let id = pull.head_branch.rsplit('-').next().map(str::to_owned);
-    // One that no run on record has opened may be a person's, and the listing may be from before its merge.
+    // A pull request that no run on record has opened may be a person's.
     let Some(run) = history.runs(&RunFilter { id, ..RunFilter::default() }, None, 1).await?.pop() else {
         return Ok(());
     };
+    // The listing may be from before the merge.
     if pulls.forge.pull(pull.number).await?.is_none_or(|now| now.state != PullState::Open) {
         return Ok(());
     }

@@ -1,10 +1,10 @@
-//! Turns an indicator into PromQL, by Keptn's placeholders. What comes from a tag or an event stays text.
+//! Builds an indicator's PromQL by filling in Keptn's placeholders. Values from a tag or an event are escaped.
 
 use std::collections::BTreeMap;
 
 use towpath_config::Slo;
 
-/// By placeholder, without its `$`.
+/// The value of each placeholder, by its name without the `$`.
 pub type Facts = BTreeMap<String, String>;
 
 pub fn query(slo: &Slo, indicator: &str, facts: &Facts) -> Result<String, String> {
@@ -19,13 +19,16 @@ pub fn query(slo: &Slo, indicator: &str, facts: &Facts) -> Result<String, String
     fill(&template, facts.iter(), as_text)
 }
 
-/// Replaces each `$NAME` by the longest name that fits. `write` is told the quote that it stands in.
+/// Replaces each `$NAME` by the longest name that fits. `write` is told which quotes the placeholder is in.
 fn fill<'a>(
     template: &str,
     values: impl Iterator<Item = (&'a String, &'a String)> + Clone,
     write: fn(&str, Option<char>) -> Result<String, String>,
 ) -> Result<String, String> {
-    let (mut filled, mut rest, mut quote, mut is_escaped) = (String::new(), template, None, false);
+    let mut filled = String::new();
+    let mut rest = template;
+    let mut quote = None;
+    let mut is_escaped = false;
     while let Some(next) = rest.chars().next() {
         rest = &rest[next.len_utf8()..];
         let fits =
@@ -47,6 +50,7 @@ fn fill<'a>(
     Ok(filled)
 }
 
+/// Escapes a value for the quotes that it is in, or refuses a value that could change the query.
 fn as_text(value: &str, quote: Option<char>) -> Result<String, String> {
     let escaped = |c: char| {
         if c.is_ascii_control() || "\\\"'".contains(c) { format!("\\x{:02x}", c as u32) } else { c.to_string() }
@@ -59,14 +63,19 @@ fn as_text(value: &str, quote: Option<char>) -> Result<String, String> {
     }
 }
 
+/// Returns Keptn's default query for one of its five built-in indicators.
 fn built_in(indicator: &str, filter: &BTreeMap<String, String>) -> Option<String> {
     let matcher = |(label, value): (&String, &String)| {
         let operator = ["=~", "!~", "!=", "="].into_iter().find(|operator| value.starts_with(operator));
         let text = value[operator.map_or(0, str::len)..].replace(['"', '\''], "");
         format!("{label}{}'{text}'", operator.unwrap_or("="))
     };
-    let job = (!filter.contains_key("job")).then(|| "job='$SERVICE-$PROJECT-$STAGE-canary'".to_owned());
-    let series = job.into_iter().chain(filter.iter().map(matcher)).collect::<Vec<_>>().join(",");
+    let mut matchers = Vec::new();
+    if !filter.contains_key("job") {
+        matchers.push("job='$SERVICE-$PROJECT-$STAGE-canary'".to_owned());
+    }
+    matchers.extend(filter.iter().map(matcher));
+    let series = matchers.join(",");
     let requests = |more: &str| format!("sum(rate(http_requests_total{{{series}{more}}}[$DURATION_SECONDS]))");
     Some(match indicator {
         "throughput" => requests(""),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::history::{Evaluation, ObjectiveResult, Target, Time, Verdict};
 use towpath_config::{Criterion, Objective, Slo};
 
-/// By indicator: its value, or why it has none.
+/// Each indicator's value, or the reason why it has none.
 pub type Measurements = BTreeMap<String, Result<f64, String>>;
 
 pub fn score(slo: &Slo, measurements: &Measurements, earlier: &[Evaluation], (start, end): (Time, Time)) -> Evaluation {
@@ -24,9 +24,11 @@ pub fn score(slo: &Slo, measurements: &Measurements, earlier: &[Evaluation], (st
     Evaluation { start, end, result, score, pass_score: slo.pass, warning_score: slo.warning, objectives }
 }
 
+/// Combines earlier values into a baseline: their average, or a percentile that is interpolated as Keptn does it.
 fn aggregate(mut values: Vec<f64>, percentile: Option<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
-    let (count, largest) = (values.len() as f64, *values.last()?);
+    let count = values.len() as f64;
+    let largest = *values.last()?;
     let Some(percentile) = percentile else { return Some(values.iter().sum::<f64>() / count) };
     let rank = (percentile * (count + 1.0)).max(1.0);
     match (values.get(rank as usize - 1), values.get(rank as usize)) {
@@ -45,13 +47,17 @@ fn judge(objective: &Objective, measure: Result<f64, String>, baseline: Option<f
     let targets = |alternatives: &[Vec<Criterion>]| -> Vec<Vec<Target>> {
         alternatives.iter().map(|all| all.iter().map(target).collect()).collect()
     };
-    let (pass, warning) = (targets(&objective.pass), targets(&objective.warning));
+    let pass = targets(&objective.pass);
+    let warning = targets(&objective.warning);
     let holds = |alternatives: &[Vec<Target>]| alternatives.iter().any(|all| all.iter().all(|target| target.met));
-    let (result, points) = match () {
-        () if pass.is_empty() => (None, 0.0),
-        () if holds(&pass) => (Some(Verdict::Pass), objective.weight),
-        () if holds(&warning) => (Some(Verdict::Warning), objective.weight / 2.0),
-        () => (Some(Verdict::Fail), 0.0),
+    let (result, points) = if pass.is_empty() {
+        (None, 0.0)
+    } else if holds(&pass) {
+        (Some(Verdict::Pass), objective.weight)
+    } else if holds(&warning) {
+        (Some(Verdict::Warning), objective.weight / 2.0)
+    } else {
+        (Some(Verdict::Fail), 0.0)
     };
     ObjectiveResult {
         sli: objective.sli.clone(),
@@ -68,22 +74,32 @@ fn judge(objective: &Objective, measure: Result<f64, String>, baseline: Option<f
     }
 }
 
+/// Returns the score in percent, and the result. `pass` and `warning` are the least scores for those results.
 fn total(objectives: &[ObjectiveResult], pass: f64, warning: Option<f64>) -> (f64, Verdict) {
     let scored = || objectives.iter().filter(|objective| objective.result.is_some());
-    let (points, most) =
-        scored().fold((0.0, 0.0), |(points, most), objective| (points + objective.points, most + objective.weight));
+    let mut points = 0.0;
+    let mut max_points = 0.0;
+    for objective in scored() {
+        points += objective.points;
+        max_points += objective.weight;
+    }
     if objectives.iter().all(|objective| objective.value.is_none()) {
         return (0.0, Verdict::Fail);
-    } else if most == 0.0 {
+    }
+    if max_points == 0.0 {
         return (100.0, Verdict::Pass);
     }
-    let score = 100.0 * (points / most);
-    let result = match () {
-        () if scored().any(|objective| objective.key && objective.result == Some(Verdict::Fail)) => Verdict::Fail,
-        () if scored().any(|objective| objective.value.is_none()) => Verdict::Fail,
-        () if score >= pass => Verdict::Pass,
-        () if warning.is_some_and(|warning| score >= warning) => Verdict::Warning,
-        () => Verdict::Fail,
+    let score = 100.0 * (points / max_points);
+    let has_failed_key_objective = scored().any(|objective| objective.key && objective.result == Some(Verdict::Fail));
+    let lacks_evidence = scored().any(|objective| objective.value.is_none());
+    let result = if has_failed_key_objective || lacks_evidence {
+        Verdict::Fail
+    } else if score >= pass {
+        Verdict::Pass
+    } else if warning.is_some_and(|warning| score >= warning) {
+        Verdict::Warning
+    } else {
+        Verdict::Fail
     };
     (score, result)
 }
@@ -94,7 +110,7 @@ mod tests {
 
     use super::*;
 
-    /// `|` between alternatives, and `&` between criteria.
+    /// Parses an objective in which `|` separates alternatives, and `&` separates criteria.
     fn objective(pass: &str, warning: &str) -> Objective {
         let read = |text: &str| {
             text.split('|')
@@ -107,7 +123,8 @@ mod tests {
 
     #[test]
     fn criteria_hold_as_in_keptns_worked_cases() {
-        let (tens, median) = (vec![10.0, 10.0], Some(0.5));
+        let tens = vec![10.0, 10.0];
+        let median = Some(0.5);
         for (case, value, criteria, earlier, percentile, is_met) in [
             (1, 10.0, "<=+10%", &tens, None, true),
             (2, 11.01, "<=+10%", &tens, None, false),
@@ -163,7 +180,8 @@ mod tests {
 
     #[test]
     fn totals_are_as_in_keptns_worked_cases() {
-        let (good, info) = (scored(1.0, Some(Pass)), scored(0.0, None));
+        let good = scored(1.0, Some(Pass));
+        let info = scored(0.0, None);
         for (case, objectives, score, result) in [
             (1, vec![good.clone()], 100.0, Pass),
             (2, vec![good.clone(), ObjectiveResult { key: true, ..scored(0.0, Some(Fail)) }], 50.0, Fail),

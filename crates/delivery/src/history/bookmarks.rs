@@ -1,4 +1,4 @@
-//! How far the work beside delivery has come: the pull requests that are followed, and the notifications that are sent.
+//! Stores which pull requests are being followed, and how far each destination's notifications have come.
 
 use std::collections::BTreeSet;
 
@@ -26,7 +26,7 @@ impl History {
         self.set_fact("pull", &number.to_string(), pairs).await
     }
 
-    /// The number of the last event that a destination is done with.
+    /// Returns the number of the last event that a destination is done with.
     pub async fn notified(&self, destination: &str) -> Result<Option<i64>> {
         self.fact("notified", destination).await
     }

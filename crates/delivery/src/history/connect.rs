@@ -12,28 +12,28 @@ use tokio::sync::OnceCell;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact;
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a server's start waits for the database. Reconciling needs no history.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// A frozen server would keep its transaction's locks for ever. Postgres must end it before the server's Lease lapses,
 /// which takes 15 s.
 const LIMIT_IDLE_TIME: &str = "SET LOCAL idle_in_transaction_session_timeout = '10s'";
 
-/// One for each version of the schema, in SQL that both databases read. A released one never changes.
+/// Each version of the schema has one migration, in SQL that both databases read. A released one never changes.
 pub(super) const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 
 #[derive(Clone)]
 pub struct Database {
     pub(super) pool: AnyPool,
-    /// With no password.
+    /// The path or URL for messages, without any password.
     pub(super) name: String,
     pub(super) is_sqlite: bool,
-    /// Filled once the tables are those of this release. `None` for a database that is used as it is.
+    /// The cell is filled once the tables are those of this release. A database that is never migrated has no cell.
     migrated: Option<Arc<OnceCell<()>>>,
 }
 
 impl Database {
-    /// SQLite's, in the data folder.
+    /// The name of SQLite's file in the data folder.
     pub const FILE: &str = "history.db";
 
     pub async fn in_folder(folder: &Path) -> Result<Self> {
@@ -44,7 +44,7 @@ impl Database {
         Self::as_it_is_at(url)?.migrating().await
     }
 
-    /// Not migrated, since a server of an earlier release may be using it.
+    /// Opens SQLite without migrating it, since a server of an earlier release may be using it.
     pub fn as_it_is_in(folder: &Path) -> Result<Self> {
         let path = folder.join(Self::FILE);
         let path = std::path::absolute(&path).unwrap_or(path);
@@ -103,7 +103,7 @@ impl Database {
         migrated.get_or_try_init(migrate).await.copied()
     }
 
-    /// Returns the version that it found. It writes nothing to a database that is up to date, which may be full.
+    /// Returns the schema version from before. It writes nothing to a database that is up to date, which may be full.
     async fn migrate_if_behind(&self) -> sqlx::Result<usize> {
         let found = self.version(&mut *self.pool.acquire().await?).await?;
         if found >= MIGRATIONS.len() {
@@ -115,11 +115,12 @@ impl Database {
         Ok(found)
     }
 
-    /// The version of the schema. It is 0 for a database that Towpath has never used.
+    /// Returns the version of the schema, which is 0 for a database that Towpath has never used.
     pub(super) async fn version(&self, connection: &mut AnyConnection) -> sqlx::Result<usize> {
-        let find = match self.is_sqlite {
-            true => "SELECT COUNT(*) FROM sqlite_master WHERE name = 'towpath_migrations'",
-            false => "SELECT COUNT(to_regclass('towpath_migrations'))",
+        let find = if self.is_sqlite {
+            "SELECT COUNT(*) FROM sqlite_master WHERE name = 'towpath_migrations'"
+        } else {
+            "SELECT COUNT(to_regclass('towpath_migrations'))"
         };
         if connection.fetch_one(find).await?.try_get::<i64, _>(0)? == 0 {
             return Ok(0);
@@ -146,7 +147,7 @@ impl Database {
             .hint("run the newer Towpath that wrote it, or restore a backup"))
     }
 
-    /// Up to the version `last`. Returns the version that it found.
+    /// Applies the migrations up to the version `last`, and returns the version from before.
     pub(super) async fn migrate(&self, transaction: &mut AnyConnection, last: usize) -> sqlx::Result<usize> {
         if !self.is_sqlite {
             // Servers that start together take turns.
@@ -161,7 +162,7 @@ impl Database {
         Ok(found as usize)
     }
 
-    /// Returns the number of rows that it changed.
+    /// Runs one statement, and returns the number of rows that it changed.
     pub(super) async fn execute(&self, query: Query<'_, Any, AnyArguments>) -> Result<u64> {
         Ok(self.attempt(query.execute(&self.pool)).await?.rows_affected())
     }
@@ -173,9 +174,7 @@ impl Database {
             Box::pin(self.ensure_migrated()).await?;
             work.await.map_err(|error| self.failure(error))
         };
-        tokio::time::timeout(REQUEST_TIMEOUT, both)
-            .await
-            .unwrap_or_else(|_| Err(self.failure(sqlx::Error::PoolTimedOut)))
+        tokio::time::timeout(QUERY_TIMEOUT, both).await.unwrap_or_else(|_| Err(self.failure(sqlx::Error::PoolTimedOut)))
     }
 
     fn failure(&self, error: sqlx::Error) -> Problem {

@@ -54,13 +54,17 @@ pub struct Target {
 }
 
 impl Target {
-    /// `<600 and <=+10% (550) or <100`, where a relative criterion has what it came to. `None` if there are none.
+    /// Describes criteria, as in `<600 and <=+10% (550) or <100`. A relative criterion is followed by its target.
+    /// Returns `None` if there are no criteria.
     pub fn describe(alternatives: &[Vec<Self>]) -> Option<String> {
         let one = |Self { criterion, target, .. }: &Self| match target {
             Some(target) if criterion.contains(['+', '-', '%']) => format!("{criterion} ({})", figure(*target)),
             _ => criterion.clone(),
         };
         let all_of = |targets: &Vec<Self>| targets.iter().map(one).collect::<Vec<_>>().join(" and ");
-        (!alternatives.is_empty()).then(|| alternatives.iter().map(all_of).collect::<Vec<_>>().join(" or "))
+        if alternatives.is_empty() {
+            return None;
+        }
+        Some(alternatives.iter().map(all_of).collect::<Vec<_>>().join(" or "))
     }
 }

@@ -105,7 +105,8 @@ impl Event {
     }
 
     pub fn of_run(self, run: &Run) -> Self {
-        let (stage, context) = (Some(run.stage.clone()), Some(run.context.clone()));
+        let stage = Some(run.stage.clone());
+        let context = Some(run.context.clone());
         Self { stage, context, run: Some(run.id.clone()), ..self.of_version(&run.service, &run.version) }
     }
 }

@@ -1,4 +1,4 @@
-//! Facts: small records that are found by a kind and a name, and that retention never removes.
+//! Facts are small records that are found by a kind and a name, and that retention never removes.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,7 +17,7 @@ impl History {
         Ok(self.records(query.bind(&self.project).bind(kind).bind(name.replace('\0', " "))).await?.pop())
     }
 
-    /// `None` deletes it.
+    /// Stores a fact, or deletes it if `fact` is `None`.
     pub(super) async fn set_fact(&self, kind: &str, name: &str, fact: Option<impl Serialize>) -> Result<()> {
         let query = |sql: &'static str| sqlx::query(sql).bind(&self.project).bind(kind).bind(name);
         let write = async {

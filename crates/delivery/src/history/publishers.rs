@@ -1,4 +1,4 @@
-//! Who published a version through the server, which has therefore authenticated them.
+//! Stores who published a version through the server. Unlike a tag's author, that person was authenticated.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,11 +1,11 @@
-//! Questions about the past.
+//! Queries for past runs, events, evaluations and tags.
 
 use serde::de::DeserializeOwned;
 use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe};
 
-use super::store::decode;
+use super::store::{TAG_FACT, decode};
 use super::{Evaluation, Event, History, Run, SeenTag};
 use towpath_config::Comparison;
 use towpath_core::object::ServiceId;
@@ -26,14 +26,14 @@ impl History {
         self.database.attempt(async { query.fetch_all(&self.database.pool).await?.iter().map(decode).collect() }).await
     }
 
-    /// Newest first, from the run before the one with the number `before`.
+    /// Returns a page of the runs whose numbers are below `before`, newest first.
     pub async fn runs(&self, filter: &RunFilter, before: Option<i64>, limit: u32) -> Result<Vec<Run>> {
         let RunFilter { id, context, stage, service, version, only_open } = filter;
         let columns = [("id", id), ("context", context), ("stage", stage), ("service", service), ("version", version)];
         self.newest("body FROM runs", &columns, *only_open, (before, limit), decode).await
     }
 
-    /// A page of the rows that have the values of those `columns` that are given.
+    /// Returns a page of rows, newest first. Each entry of `columns` that has a value must match.
     pub(super) async fn newest<T>(
         &self,
         selection: &'static str,
@@ -60,18 +60,19 @@ impl History {
         self.database.attempt(async { query.fetch_all(&self.database.pool).await?.iter().map(read).collect() }).await
     }
 
-    /// Newest first.
+    /// Returns a page of events, newest first.
     pub async fn events_before(&self, before: Option<i64>, limit: u32) -> Result<Vec<Event>> {
         let sql = "SELECT body FROM events WHERE project = $1 AND number < $2 ORDER BY number DESC LIMIT $3";
         self.records(sqlx::query(sql).bind(&self.project).bind(before.unwrap_or(i64::MAX)).bind(i64::from(limit))).await
     }
 
-    /// Oldest first.
+    /// Returns a page of events, oldest first.
     pub async fn events_after(&self, after: i64, limit: u32) -> Result<Vec<Event>> {
         let sql = "SELECT body FROM events WHERE project = $1 AND number > $2 ORDER BY number LIMIT $3";
         self.records(sqlx::query(sql).bind(&self.project).bind(after).bind(i64::from(limit))).await
     }
 
+    /// Returns the earlier evaluations that relative criteria compare with, newest first.
     pub async fn baselines(&self, id: &ServiceId, comparison: Comparison) -> Result<Vec<Evaluation>> {
         let sql = "SELECT body FROM evaluations WHERE project = $1 AND stage = $2 AND service = $3
                      AND result IN ('pass', $4, $5) ORDER BY happened DESC LIMIT $6";
@@ -82,6 +83,6 @@ impl History {
     }
 
     pub async fn tag(&self, name: &str) -> Result<Option<SeenTag>> {
-        self.fact("tag", name).await
+        self.fact(TAG_FACT, name).await
     }
 }

@@ -48,8 +48,9 @@ pub struct SequenceResult {
     pub last_tasks: Vec<String>,
     /// Why the run did not pass, in words that other stages may see.
     pub reason: String,
-    /// Whether its failure also outweighs an earlier pass of another sequence in the stage.
-    pub speaks_for_stage: bool,
+    /// Whether a failure also outweighs an earlier pass of another sequence in the stage.
+    #[serde(rename = "speaksForStage")]
+    pub failure_counts_for_stage: bool,
     /// The sequences whose passes led to the run. A run that waits for this result relies on them too.
     pub relied_on: Vec<SequenceId>,
     pub at: Time,
@@ -60,7 +61,7 @@ impl SequenceResult {
         let is_repair = run.has_task(TaskKind::Rollback) || run.has_task(TaskKind::GetAction);
         let is_a_check = run.has_task(TaskKind::Evaluation) || run.has_task(TaskKind::Test);
         // A check that the shipyard triggers holds up only the sequences that name it.
-        let judges_anew = run.has_task(TaskKind::Deployment) || (is_a_check && run.triggered_by.is_none());
+        let retests_the_stage = run.has_task(TaskKind::Deployment) || (is_a_check && run.triggered_by.is_none());
         Self {
             version: run.version.clone(),
             sequence: run.sequence.clone(),
@@ -69,7 +70,7 @@ impl SequenceResult {
             result: run.result,
             last_tasks: run.last_tasks(),
             reason: clipped(&run.public_message(), MAX_REASON_LENGTH),
-            speaks_for_stage: judges_anew && !is_repair,
+            failure_counts_for_stage: retests_the_stage && !is_repair,
             relied_on: Vec::new(),
             at,
         }
@@ -129,7 +130,7 @@ impl StageRecord {
     pub fn failure(&self, version: &str, sequence: &str) -> Option<&SequenceResult> {
         for result in self.results.iter().rev().filter(|result| result.version == version) {
             let is_same_sequence = result.sequence == sequence;
-            if result.has_failed() && (is_same_sequence || result.speaks_for_stage) {
+            if result.has_failed() && (is_same_sequence || result.failure_counts_for_stage) {
                 return Some(result);
             }
             if is_same_sequence && result.result.is_some() {

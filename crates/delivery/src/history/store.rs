@@ -1,4 +1,4 @@
-//! One project's records: loading what delivery needs, and saving what it changes, all or nothing.
+//! Loads the records that delivery needs for one project, and saves its changes in one transaction.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,6 +15,14 @@ use towpath_core::problem::Result;
 /// This many evaluations of a service in a stage stay as baselines, however old they are.
 const KEPT_EVALUATIONS: i64 = 100;
 
+// These kinds of fact are stored, so their texts never change.
+const STAGE_RECORD_FACT: &str = "lane";
+pub(super) const TAG_FACT: &str = "tag";
+const HEAD_FACT: &str = "head";
+const EXECUTOR_FACT: &str = "executor";
+const BEGUN_FACT: &str = "begun";
+
+/// One project's part of the database.
 #[derive(Clone)]
 pub struct History {
     pub(super) database: Database,
@@ -25,47 +33,71 @@ pub struct History {
 #[serde(rename_all = "camelCase")]
 pub struct SeenTag {
     pub service: String,
-    /// The commit that it had when it was first seen, which is the version.
+    /// The commit that the tag had when it was first seen, which is the version.
     pub commit: String,
-    /// The one that it has now. `None` if it is deleted.
+    /// The commit that the tag has now, or `None` if the tag is deleted.
     pub current: Option<String>,
 }
 
-/// What to save together. Loaded, it is all that delivery needs to go on.
+/// The records to save in one transaction. `History::load` returns this type too, with all that delivery needs.
 #[derive(Default)]
 pub struct Changes {
     pub runs: Vec<Run>,
     pub stage_records: Vec<(ServiceId, StageRecord)>,
     pub tags: BTreeMap<String, SeenTag>,
-    /// Set once the tags from before the first start are on record.
+    /// Whether the tags from before the first start are on record.
     pub has_begun: bool,
     /// The last commit that was searched for pins that people have edited.
     pub head: Option<String>,
     /// Tasks that an outside executor has asked for.
     pub executors: BTreeSet<String>,
     pub events: Vec<Event>,
-    /// By the id of the task.
+    /// Each evaluation comes with the id of its task.
     pub evaluations: Vec<(String, ServiceId, Evaluation)>,
 }
 
 impl Changes {
+    /// Returns the rows for the table `facts`, each as its kind, its name and its body.
     fn facts(&self) -> sqlx::Result<Vec<(&'static str, String, String)>> {
-        let stage_records = self
-            .stage_records
-            .iter()
-            .map(|(id, stage_record)| Ok(("lane", format!("{}/{}", id.stage, id.service), encode(stage_record)?)));
-        let tags = self.tags.iter().map(|(name, tag)| Ok(("tag", name.clone(), encode(tag)?)));
-        let marks = self
-            .executors
-            .iter()
-            .map(|task| ("executor", task.clone()))
-            .chain(self.has_begun.then(|| ("begun", String::new())));
-        let head = self.head.iter().map(|head| Ok(("head", String::new(), encode(head)?)));
-        stage_records
-            .chain(tags)
-            .chain(head)
-            .chain(marks.map(|(kind, name)| Ok((kind, name, "true".to_owned()))))
-            .collect()
+        let mut facts = Vec::new();
+        for (id, record) in &self.stage_records {
+            facts.push((STAGE_RECORD_FACT, format!("{}/{}", id.stage, id.service), encode(record)?));
+        }
+        for (name, tag) in &self.tags {
+            facts.push((TAG_FACT, name.clone(), encode(tag)?));
+        }
+        if let Some(head) = &self.head {
+            facts.push((HEAD_FACT, String::new(), encode(head)?));
+        }
+        for task in &self.executors {
+            facts.push((EXECUTOR_FACT, task.clone(), "true".to_owned()));
+        }
+        if self.has_begun {
+            facts.push((BEGUN_FACT, String::new(), "true".to_owned()));
+        }
+        Ok(facts)
+    }
+
+    fn add_fact(&mut self, row: &AnyRow) -> sqlx::Result<()> {
+        let name: String = row.try_get("name")?;
+        match row.try_get::<String, _>("kind")?.as_str() {
+            STAGE_RECORD_FACT => {
+                if let Some((stage, service)) = name.split_once('/') {
+                    self.stage_records.push((ServiceId::new(stage, service), decode(row)?));
+                }
+            }
+            TAG_FACT => {
+                self.tags.insert(name, decode(row)?);
+            }
+            HEAD_FACT => self.head = Some(decode(row)?),
+            EXECUTOR_FACT => {
+                self.executors.insert(name);
+            }
+            BEGUN_FACT => self.has_begun = true,
+            // Tokens, bookmarks and other facts are read when they are needed.
+            _ => {}
+        }
+        Ok(())
     }
 }
 
@@ -86,7 +118,7 @@ impl History {
         &self.project
     }
 
-    /// The runs of every open context, and the newest run and event, whose numbers the next ones follow.
+    /// Loads the runs of every open context, and the newest run and event, whose numbers the next ones follow.
     pub async fn load(&self) -> Result<Changes> {
         let rows = |sql: &'static str| sqlx::query(sql).bind(&self.project).fetch_all(&self.database.pool);
         let load = async {
@@ -103,16 +135,7 @@ impl History {
                 ..Changes::default()
             };
             for row in rows("SELECT kind, name, body FROM facts WHERE project = $1").await? {
-                let name: String = row.try_get("name")?;
-                match (row.try_get::<String, _>("kind")?.as_str(), name.split_once('/')) {
-                    ("lane", Some((stage, service))) => {
-                        stored.stage_records.push((ServiceId::new(stage, service), decode(&row)?))
-                    }
-                    ("tag", _) => _ = stored.tags.insert(name, decode(&row)?),
-                    ("head", _) => stored.head = Some(decode(&row)?),
-                    ("executor", _) => _ = stored.executors.insert(name),
-                    (kind, _) => stored.has_begun |= kind == "begun",
-                }
+                stored.add_fact(&row)?;
             }
             Ok(stored)
         };
@@ -166,7 +189,7 @@ impl History {
         Ok(())
     }
 
-    /// Takes a task's evaluation out of the baselines. False if it was not among them.
+    /// Takes a task's evaluation out of the baselines. Returns false if it was not among them.
     pub async fn invalidate(&self, task: &str) -> Result<bool> {
         let query =
             sqlx::query("DELETE FROM evaluations WHERE project = $1 AND task = $2").bind(&self.project).bind(task);

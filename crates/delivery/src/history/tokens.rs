@@ -54,7 +54,7 @@ pub struct TokenView {
 }
 
 impl TokenView {
-    /// When it expires, if it still works and that is within two weeks.
+    /// Returns when the token expires, if it still works and that is within two weeks.
     pub fn expires_soon(&self, now: Time) -> Option<Time> {
         if self.disabled {
             return None;
@@ -85,7 +85,7 @@ impl History {
         .await
     }
 
-    /// False if the token is gone. Unlike `set_token`, it cannot bring back one that was revoked meanwhile.
+    /// Updates a token, and returns false if it is gone. Unlike `set_token`, this cannot bring back a revoked token.
     pub async fn update_token(&self, token: &StoredToken) -> Result<bool> {
         let update = async {
             let sql = "UPDATE facts SET body = $1 WHERE project = $2 AND kind = 'token' AND name = $3";

@@ -12,10 +12,10 @@ use super::connect::MIGRATIONS;
 use super::{Database, tokens};
 use towpath_core::problem::{Problem, Result};
 
-/// Well below both databases' limits on the parameters of one statement.
+/// This keeps well below both databases' limits on the parameters of one statement.
 const ROWS_PER_INSERT: usize = 200;
 
-/// The schema comes first, and then each table, followed by its rows.
+/// One line of a dump. The schema comes first, and then each table, followed by its rows.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Piece {
@@ -38,7 +38,7 @@ pub struct Dump {
 
 #[derive(Clone, Copy)]
 pub struct Restoring {
-    /// Whether what the database has may go.
+    /// Whether the database's current history may be dropped.
     pub replaces: bool,
     /// Whether no server has run since the dump, so that what was open in it still is.
     pub resumes: bool,
@@ -47,13 +47,17 @@ pub struct Restoring {
 }
 
 impl Dump {
-    /// `None` if the piece does not belong here.
+    /// Adds the next piece. Returns `None` for a row that does not fit the last table.
     pub fn add(&mut self, piece: Piece) -> Option<()> {
         match piece {
             Piece::Schema(schema) => self.schema = schema,
             Piece::Table(table) => self.tables.push((table, Vec::new())),
             Piece::Row(row) => {
-                self.tables.last_mut().filter(|(table, _)| table.columns.len() == row.len())?.1.push(row)
+                let (table, rows) = self.tables.last_mut()?;
+                if table.columns.len() != row.len() {
+                    return None;
+                }
+                rows.push(row);
             }
         }
         Some(())
@@ -64,21 +68,19 @@ impl Dump {
     }
 
     pub fn projects(&self) -> BTreeSet<String> {
-        let named = self.tables.iter().filter_map(|(table, rows)| {
-            let place = table.columns.iter().position(|column| column == "project")?;
-            Some(rows.iter().filter_map(move |row| row.get(place)?.as_str()))
-        });
-        named
-            .flatten()
-            .filter(|name| !name.is_empty())
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .map(str::to_owned)
-            .collect()
+        let mut projects = BTreeSet::new();
+        for (table, rows) in &self.tables {
+            if let Some(column) = table.columns.iter().position(|column| column == "project") {
+                projects.extend(rows.iter().filter_map(|row| row.get(column)?.as_str()));
+            }
+        }
+        projects.remove("");
+        projects.into_iter().map(str::to_owned).collect()
     }
 }
 
-/// What the migrations make, found by running them. So no list needs keeping, and others' tables are never touched.
+/// Finds the tables of a schema version by running its migrations in memory. This way no list has to be maintained,
+/// and the tables of other programs are never touched.
 async fn tables_of(schema: usize) -> sqlx::Result<Vec<Table>> {
     let mut scratch = AnyConnection::connect("sqlite::memory:").await?;
     for migration in MIGRATIONS.into_iter().take(schema) {
@@ -88,7 +90,8 @@ async fn tables_of(schema: usize) -> sqlx::Result<Vec<Table>> {
                WHERE t.type = 'table' ORDER BY t.rowid, c.cid";
     let mut tables: Vec<Table> = Vec::new();
     for row in scratch.fetch_all(sql).await? {
-        let (name, column) = (row.try_get(0)?, row.try_get(1)?);
+        let name = row.try_get(0)?;
+        let column = row.try_get(1)?;
         match tables.last_mut().filter(|table| table.name == name) {
             Some(table) => table.columns.push(column),
             None => tables.push(Table { name, columns: vec![column] }),
@@ -132,18 +135,19 @@ fn cells(row: &AnyRow) -> sqlx::Result<Vec<Value>> {
 }
 
 impl Database {
-    /// 0 for one that Towpath has never used.
+    /// Returns the schema version, which is 0 for a database that Towpath has never used.
     async fn schema(&self, connection: &mut AnyConnection) -> Result<usize> {
         self.attempt(self.version(connection)).await
     }
 
-    /// As of one moment, while a server goes on writing. Returns the number of rows.
+    /// Passes a consistent snapshot to `each`, while a server may go on writing. Returns the number of rows.
     pub async fn export(&self, mut each: impl FnMut(Piece)) -> Result<usize> {
         let mut transaction = self.attempt(self.begin()).await?;
         if !self.is_sqlite {
             self.attempt(transaction.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")).await?;
         }
-        let (schema, mut count) = (self.schema(&mut transaction).await?, 0);
+        let schema = self.schema(&mut transaction).await?;
+        let mut count = 0;
         self.check_schema(schema)?;
         if schema == 0 {
             return Err(Problem::new(format!("the database {} holds no history", self.name))
@@ -163,7 +167,7 @@ impl Database {
         Ok(count)
     }
 
-    /// Whether `import` would go ahead.
+    /// Fails if `import` would refuse the dump.
     pub async fn check_import(&self, dump: &Dump, how: Restoring) -> Result<()> {
         self.tables_to_drop(dump, how, &mut *self.attempt(self.pool.acquire()).await?).await.map(drop)
     }
@@ -181,7 +185,10 @@ impl Database {
                 .hint("restore into an empty database, or an empty data folder"));
         }
         let tables = self.attempt(tables_of(found)).await?;
-        for table in tables.iter().filter(|_| !how.replaces) {
+        if how.replaces {
+            return Ok(tables);
+        }
+        for table in &tables {
             let any = sqlx::query(AssertSqlSafe(format!("SELECT 1 FROM \"{}\" LIMIT 1", table.name)));
             if self.attempt(any.fetch_optional(&mut *connection)).await?.is_some() {
                 return Err(Problem::new(format!("the database {} has a history, which may be newer", self.name))
@@ -191,7 +198,7 @@ impl Database {
         Ok(tables)
     }
 
-    /// All or nothing. The rows go into the schema that they came from, which is then migrated.
+    /// Restores a dump in one transaction. The rows go into the schema that they came from, which is then migrated.
     ///
     /// Returns the number of tokens that it disabled.
     pub async fn import(&self, dump: &Dump, how: Restoring) -> Result<usize> {
@@ -218,7 +225,7 @@ impl Database {
         Ok(disabled)
     }
 
-    /// Leaves SQLite's file whole, with no log beside it.
+    /// Closes the connections, which leaves SQLite's file whole, with no log beside it.
     pub async fn close(&self) {
         let _ = self.attempt(self.pool.close().map(Ok)).await;
     }

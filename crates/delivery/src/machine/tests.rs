@@ -1,12 +1,13 @@
+//! Tests of the state machine, and the harness that drives it.
+
 mod gates;
+mod properties;
 mod several_triggers;
 
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use super::endings::MAX_ROUNDS;
@@ -32,7 +33,7 @@ impl Rules for FakeRules {
     }
 
     fn freeze(&self, _: &str, now: Time) -> Option<(Time, String)> {
-        (now < self.frozen_until).then(|| (self.frozen_until, String::new()))
+        if now < self.frozen_until { Some((self.frozen_until, String::new())) } else { None }
     }
 
     fn order(&self, one: &Version, other: &Version) -> Option<Ordering> {
@@ -52,7 +53,7 @@ impl Rules for FakeRules {
     }
 }
 
-/// A machine, with a stand-in for the database and a log of every task that was started.
+/// Drives a machine. It has a stand-in for the database and a log of every task that was started.
 struct Harness {
     rules: FakeRules,
     machine: Machine,
@@ -61,7 +62,8 @@ struct Harness {
     events: Vec<Event>,
 }
 
-/// `tasks` are names with spaces between. A trigger is `EVENT` or `EVENT KEY VALUE`.
+/// Builds a sequence. `tasks` are names separated by spaces, where `NAME+DELAY` sets `triggeredAfter`. A trigger is
+/// `EVENT` or `EVENT KEY VALUE`.
 fn sequence(name: &str, triggers: &[&str], tasks: &str) -> Value {
     let trigger = |text: &&str| match text.split(' ').collect::<Vec<_>>()[..] {
         [event, key, value] => json!({"event": format!("{event}.finished"), "selector": {"match": {key: value}}}),
@@ -89,6 +91,7 @@ impl Harness {
         }
     }
 
+    /// Advances the machine, and saves its changes.
     fn settle(&mut self) {
         self.machine.advance(&self.rules);
         let changes = self.machine.take_changes();
@@ -97,9 +100,10 @@ impl Harness {
         self.events.extend(changes.events);
     }
 
+    /// Replaces the machine with one that is loaded from what was saved.
     fn crash(&mut self) {
-        let (runs, stage_records) =
-            (self.runs.values().cloned().collect(), self.stage_records.clone().into_iter().collect());
+        let runs = self.runs.values().cloned().collect();
+        let stage_records = self.stage_records.clone().into_iter().collect();
         self.machine = Machine::new(runs, stage_records, self.events.len() as i64, self.machine.now);
         self.settle();
     }
@@ -132,21 +136,20 @@ impl Harness {
     }
 
     fn complete(&mut self, run: &Run, task: &Task, result: Verdict) {
-        let effect = match task.name.as_str() {
-            "deployment" => Some((Effect::Live, run.target_version())),
-            "rollback" => Some((Effect::RolledBack, Version::default())),
+        let effect = match task.kind() {
+            TaskKind::Deployment => Some((Effect::Live, run.target_version())),
+            TaskKind::Rollback => Some((Effect::RolledBack, Version::default())),
             _ => None,
         };
-        self.rules.pins.extend(effect.iter().map(|(_, version)| (run.service_id(), vec![version.name.clone()])));
-        effect.into_iter().for_each(|(effect, version)| {
-            self.machine.report(&task.id, Report::Pinned { effect, version, commit: None })
-        });
-        match is_run_by_towpath(task) {
-            true => self.machine.report(&task.id, Report::Done(Box::new(Outcome::new(End::With(result), "")))),
-            false => {
-                let answer = TaskAnswer::Finished { result, message: String::new(), data: Map::new() };
-                self.machine.answer(&task.id, "someone", answer).unwrap();
-            }
+        if let Some((effect, version)) = effect {
+            self.rules.pins.insert(run.service_id(), vec![version.name.clone()]);
+            self.machine.report(&task.id, Report::Pinned { effect, version, commit: None });
+        }
+        if is_run_by_towpath(task) {
+            self.machine.report(&task.id, Report::Done(Box::new(Outcome::new(End::With(result), ""))));
+        } else {
+            let answer = TaskAnswer::Finished { result, message: String::new(), data: Map::new() };
+            self.machine.answer(&task.id, "someone", answer).unwrap();
         }
         self.settle();
     }
@@ -263,7 +266,8 @@ fn a_run_says_that_its_service_is_suspended_whatever_its_task_reports() {
 fn a_gate_in_a_sequence_of_its_own_judges_its_own_version_and_withdraws_the_pass() {
     let gate = sequence("gate", &["dev.delivery"], "evaluation");
     let mut harness = Harness::new(vec![("dev", vec![sequence("delivery", &[], "deployment"), gate])]);
-    ["1.0.0", "2.0.0"].into_iter().for_each(|version| harness.tag("carts", version));
+    harness.tag("carts", "1.0.0");
+    harness.tag("carts", "2.0.0");
     harness.end("dev 1.0.0 deployment", Verdict::Pass);
     harness.end("dev 1.0.0 evaluation", Verdict::Fail);
     assert!(!harness.stage_records[&ServiceId::new("dev", "carts")].is_good("1.0.0"));
@@ -280,7 +284,8 @@ fn a_version_that_is_unpinned_or_rolled_back_goes_no_further() {
     assert!(harness.runs[&1].message.contains("the stage runs 0.9.0") && harness.runs.len() == 1);
 
     harness.tag("carts", "1.1.0");
-    ["deployment", "evaluation"].into_iter().for_each(|task| harness.end(&format!("dev 1.1.0 {task}"), Verdict::Pass));
+    harness.end("dev 1.1.0 deployment", Verdict::Pass);
+    harness.end("dev 1.1.0 evaluation", Verdict::Pass);
     let trigger =
         Trigger { service: "carts".to_owned(), version: harness.runs[&2].target_version(), ..Trigger::default() };
     harness.machine.start(&trigger, "dev", &Sequence::of_one_task("rollback"));
@@ -314,129 +319,4 @@ fn a_loop_ends() {
     }
     assert_eq!(harness.runs.len(), 1 + MAX_ROUNDS);
     assert!(harness.runs.values().last().unwrap().message.contains("ends the loop"));
-}
-
-#[derive(Clone, Debug)]
-enum Move {
-    Tag(usize, u8),
-    Complete(usize, Verdict),
-    Control(usize, u8),
-    Wait(u64),
-    Freeze,
-    Crash,
-}
-
-fn any_move() -> impl Strategy<Value = Move> {
-    let verdict =
-        prop::sample::select(vec![Verdict::Pass, Verdict::Pass, Verdict::Pass, Verdict::Warning, Verdict::Fail]);
-    prop_oneof![
-        3 => (0..2_usize, 0..9_u8).prop_map(|(service, version)| Move::Tag(service, version)),
-        12 => (any::<usize>(), verdict).prop_map(|(which, verdict)| Move::Complete(which, verdict)),
-        2 => (any::<usize>(), 0..3_u8).prop_map(|(which, control)| Move::Control(which, control)),
-        2 => (0..700_u64).prop_map(Move::Wait),
-        1 => Just(Move::Freeze),
-        2 => Just(Move::Crash),
-    ]
-}
-
-fn any_shipyard() -> impl Strategy<Value = Vec<(&'static str, Vec<Value>)>> {
-    let stage = |name: &'static str, is_first: bool| {
-        let tasks =
-            prop::collection::vec(prop::sample::select(vec!["approval", "test+30s", "evaluation", "other"]), 0..3);
-        let events =
-            prop::sample::select(vec!["a.delivery", "b.delivery", "c.delivery", "a.delivery result pass", "b.undo"]);
-        (tasks, 0..3_usize, prop::collection::vec(events, 1..3)).prop_map(move |(mut tasks, place, triggers)| {
-            tasks.insert(place.min(tasks.len()), "deployment");
-            let undone = [format!("{name}.delivery result fail"), format!("{name}.undo result fail")];
-            let delivery = sequence("delivery", if is_first { &[] } else { &triggers }, &tasks.join(" "));
-            (name, vec![delivery, sequence("undo", &[&undone[0], &undone[1]], "rollback")])
-        })
-    };
-    vec![stage("a", true), stage("b", false), stage("c", false)]
-}
-
-impl Harness {
-    fn make(&mut self, step: Move) {
-        let open: Vec<i64> = self.machine.open_runs().map(|run| run.number).collect();
-        match step {
-            Move::Tag(service, version) => self.tag(["carts", "orders"][service], &format!("1.{version}.0")),
-            Move::Complete(which, verdict) if !self.running().is_empty() => {
-                let (run, task) = self.running().remove(which % self.running().len());
-                self.complete(&run, &task, verdict);
-            }
-            Move::Control(which, control) if !open.is_empty() => {
-                self.machine.control(
-                    open[which % open.len()],
-                    [Control::Pause, Control::Resume, Control::Abort][control as usize],
-                    "x",
-                );
-                self.settle();
-            }
-            Move::Wait(seconds) => self.pass_time(seconds),
-            Move::Freeze => self.rules.frozen_until = self.machine.now + Duration::from_secs(500),
-            _ => self.crash(),
-        }
-    }
-
-    fn check(&self, started: &mut HashSet<String>) {
-        let mut busy = HashSet::new();
-        for (run, task) in self.running().into_iter().filter(|(_, task)| task.name != "approval") {
-            assert!(busy.insert(run.service_id()), "two tasks at once in {}", run.service_id());
-            if started.insert(task.id.clone()) && task.name == "deployment" {
-                let stage_record = &self.stage_records[&run.service_id()];
-                let is_older = |entry: &crate::history::DatedVersion| {
-                    self.rules.order(&run.target_version(), &entry.version) == Some(Ordering::Less)
-                };
-                assert!(
-                    !stage_record.good_passes().next().is_some_and(is_older),
-                    "{} overtook a newer version",
-                    run.version
-                );
-                assert!(
-                    stage_record.rolled_back.iter().all(|entry| entry.version.name != run.version),
-                    "{} came back",
-                    run.version
-                );
-                assert!(self.machine.now >= self.rules.frozen_until && run.paused_by.is_none());
-            }
-        }
-        for run in self.runs.values() {
-            let holds_it_up = |other: &Run| other.has_turn && other.service_id() == run.service_id();
-            assert!(run.state != RunState::Queued || self.runs.values().any(holds_it_up), "{run:#?} waits for nothing");
-            let parent = self.runs.values().find(|other| Some(&other.id) == run.triggered_by.as_ref());
-            assert!(
-                parent.is_none_or(|parent| parent.result.is_some() && !(parent.is_rollback() && run.is_rollback()))
-            );
-            assert!(run.tasks.is_sorted_by_key(|task| (task.state == TaskState::Pending, task.started)));
-        }
-    }
-}
-
-proptest! {
-    #![proptest_config(Config { cases: 60, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
-
-    #[test]
-    fn whatever_happens_the_rules_hold_and_every_run_ends(stages in any_shipyard(), moves in prop::collection::vec(any_move(), 1..50)) {
-        let (mut harness, mut started) = (Harness::new(stages), HashSet::new());
-        for step in moves {
-            harness.make(step);
-            harness.check(&mut started);
-        }
-        for _ in 0..5000 {
-            let open: Vec<i64> = harness.machine.open_runs().map(|run| run.number).collect();
-            if open.is_empty() {
-                break;
-            }
-            open.iter().for_each(|number| harness.machine.control(*number, Control::Resume, "x"));
-            // A sequence that a selector has passed over never runs, so only a person ends the wait for it.
-            if harness.machine.open_runs().all(|run| run.state == RunState::WaitingForUpstream) {
-                harness.machine.control(open[0], Control::Abort, "x");
-            }
-            harness.make(if harness.running().is_empty() { Move::Wait(500) } else { Move::Complete(0, Verdict::Pass) });
-        }
-        prop_assert!(harness.runs.values().all(|run| !run.is_open()));
-        let tasks = harness.runs.values().flat_map(|run| &run.tasks);
-        let starts = harness.events.iter().filter(|event| event.kind == "task.started").count();
-        prop_assert_eq!(starts, tasks.filter(|task| task.started.is_some() && task.name != "approval").count());
-    }
 }

@@ -1,6 +1,6 @@
 //! Runs whose sequence has several triggers. Such a run waits until its version has passed in all of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::advance::{Step, wait};
 use super::evidence::describe;
@@ -24,6 +24,26 @@ enum Upstream {
 pub(super) fn wait_of(shipyard: &Shipyard, id: &SequenceId, state: WaitState) -> Option<UpstreamWait> {
     let sequences: Vec<SequenceId> = shipyard.prerequisites(id).into_iter().map(|found| found.id).collect();
     if sequences.len() > 1 { Some(UpstreamWait { sequences, state }) } else { None }
+}
+
+/// Whether `waiting` must wait for the open run `other` before it judges the prerequisite `id`.
+///
+/// `earlier` are the sequences that lead to the prerequisite, and `newest` is its newest result so far.
+fn may_change_result(
+    other: &Run,
+    waiting: &Run,
+    id: &SequenceId,
+    earlier: &BTreeSet<SequenceId>,
+    newest: Option<&SequenceResult>,
+) -> bool {
+    let is_same_delivery = other.context == waiting.context;
+    if other.sequence_id() == *id {
+        // A run of the prerequisite itself counts unless another delivery started it before the newest result's run.
+        return is_same_delivery || newest.is_none_or(|newest| other.number > newest.number);
+    }
+    // An earlier sequence may still trigger the prerequisite. Another delivery counts only while there is no result.
+    let leads_to_it = earlier.contains(&other.sequence_id()) && !other.cause.only;
+    leads_to_it && (is_same_delivery || newest.is_none())
 }
 
 impl Machine {
@@ -71,15 +91,7 @@ impl Machine {
         let id = &prerequisite.id;
         let earlier = shipyard.upstream_of(id);
         let newest = self.newest_result(run, id);
-        let may_change_result = |other: &Run| {
-            let is_same_delivery = other.context == run.context;
-            if other.sequence_id() == *id {
-                is_same_delivery || newest.is_none_or(|newest| other.number > newest.number)
-            } else {
-                earlier.contains(&other.sequence_id()) && !other.cause.only && (is_same_delivery || newest.is_none())
-            }
-        };
-        if self.others_of_version(run).any(may_change_result) {
+        if self.others_of_version(run).any(|other| may_change_result(other, run, id, &earlier, newest)) {
             return Upstream::Pending;
         }
         if let Some(objection) = self.objection(run, id) {

@@ -44,7 +44,9 @@ impl DeliveryState {
             && order.only
             && !stages.contains(stage)
         {
-            let (service, name, stages) = (&order.service, &version.name, list(stages, 8));
+            let service = &order.service;
+            let name = &version.name;
+            let stages = list(stages, 8);
             let problem = Problem::new(format!("{service} {name} is not meant for {stage}: its `stages` are {stages}"));
             return Err(problem.hint("publish a version whose metadata.yaml lists that stage"));
         }

@@ -168,8 +168,8 @@ impl Launch {
         Ok(())
     }
 
-    /// Returns the URL of the service's Kubernetes Service. It prefers the candidate's Service while this version is the
-    /// candidate, and then the Service with the service's name. If there is none, it returns the URL that one would have.
+    /// Returns the URL of the service's Kubernetes Service. It prefers the candidate's Service while this version is
+    /// the candidate, and then the Service with the service's name. With none, it returns the URL that one would have.
     async fn address(&self, context: &Context, project: &Project, record: &WorkflowRecord) -> Result<String> {
         let target = self.spec.target.clone().unwrap_or_default();
         let cluster = context.home.reach(target.kubeconfig_secret.as_deref(), context.allow_exec_plugins).await?;

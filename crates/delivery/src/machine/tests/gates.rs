@@ -5,7 +5,7 @@ use crate::history::{Approver, WaitState};
 
 pub(super) const VERSION: &str = "1.0.0";
 
-/// `dev`, then `eu` and `us`, and then `prod`, which has these triggers.
+/// Builds the stages `dev`, then `eu` and `us`, and then `prod`, which has these triggers.
 pub(super) fn regions(triggers: &[&str], tasks: &str) -> Harness {
     Harness::new(vec![
         ("dev", vec![sequence("delivery", &[], "deployment")]),
@@ -53,7 +53,7 @@ impl Harness {
         number
     }
 
-    /// As `towpath deploy --stage` does.
+    /// Starts a delivery as `towpath deploy --stage` does.
     pub(super) fn deploy(&mut self, stage: &str, only: bool) -> i64 {
         let sequence = self.rules.shipyard.sequence(stage, "delivery").unwrap();
         self.start_with(stage, &sequence, Cause { only, asked: Some(self.machine.now), ..Cause::default() })
@@ -196,7 +196,9 @@ fn a_pass_from_before_results_were_kept_still_counts() {
     let mut harness = in_both_regions("deployment");
     harness.deployed("eu", Verdict::Pass);
     harness.runs.retain(|_, run| run.stage != "prod");
-    harness.stage_records.values_mut().for_each(|stage_record| stage_record.results.clear());
+    for record in harness.stage_records.values_mut() {
+        record.results.clear();
+    }
     harness.crash();
     harness.deployed("us", Verdict::Pass);
     assert_eq!(harness.summary(), ["prod 1.0.0 deployment"]);
