@@ -43,16 +43,34 @@ impl SessionKey {
     }
 
     pub async fn keep_loading(&self) -> Infallible {
-        let mut has_warned = false;
+        let mut log = ReloadLog::default();
         loop {
-            tokio::time::sleep(if self.get().is_ok() { RELOAD_INTERVAL } else { RETRY_INTERVAL }).await;
-            if let Err(problem) = self.load().await
-                && self.get().is_err()
-                && !has_warned
-            {
-                tracing::warn!("nobody can sign in yet: {problem}");
-                has_warned = true;
+            let has_key = self.get().is_ok();
+            tokio::time::sleep(if has_key { RELOAD_INTERVAL } else { RETRY_INTERVAL }).await;
+            if let Some(warning) = log.warning_for(self.load().await, has_key) {
+                tracing::warn!("{warning}");
             }
+        }
+    }
+}
+
+/// Decides which failed reloads are logged: the first one, and the first one after each success.
+#[derive(Default)]
+struct ReloadLog {
+    is_failing: bool,
+}
+
+impl ReloadLog {
+    fn warning_for(&mut self, reload: Result<()>, has_key: bool) -> Option<String> {
+        let was_failing = self.is_failing;
+        self.is_failing = reload.is_err();
+        let problem = reload.err()?;
+        if was_failing {
+            None
+        } else if has_key {
+            Some(format!("cannot reload the session key, so the old key and its sessions stay valid: {problem}"))
+        } else {
+            Some(format!("nobody can sign in yet: {problem}"))
         }
     }
 }
@@ -87,5 +105,21 @@ async fn read_or_create(cluster: &Cluster) -> Result<String> {
             "the Secret {SYSTEM_NAMESPACE}/{SECRET} has no `key` of {KEY_BYTES} bytes or more"
         ))
         .hint("delete it, and Towpath makes a new one")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_failed_reload_after_each_success_is_logged() {
+        let failure = || Err(Problem::new("no key"));
+        let mut log = ReloadLog::default();
+        assert!(log.warning_for(failure(), false).unwrap().contains("nobody can sign in yet"));
+        assert_eq!(log.warning_for(failure(), false), None);
+        assert_eq!(log.warning_for(Ok(()), false), None);
+        assert!(log.warning_for(failure(), true).unwrap().contains("the old key and its sessions stay valid"));
+        assert_eq!(log.warning_for(failure(), true), None);
     }
 }
