@@ -21,6 +21,8 @@ use towpath_io::threads::lock;
 
 const NAMED: &str = "towpath.";
 const PASS: &str = "pass.";
+/// A caller who holds a named token goes by the token's name with this suffix.
+const TOKEN_NAME_SUFFIX: &str = " (token)";
 /// A database that has not answered by then counts as away, and the cluster's copy of the tokens is asked.
 const DATABASE_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -91,7 +93,7 @@ impl Identity {
             );
         }
         let expires_soon = view.expires_soon(now);
-        let name = format!("{} (token)", view.name);
+        let name = format!("{}{TOKEN_NAME_SUFFIX}", view.name);
         let grant = Grant { role: view.role, project: Some(project.to_owned()), stages: view.stages };
         let identities = makers.into_iter().chain([name.clone()]).collect();
         Ok(Self { caller: Caller { name, identities, grants: vec![grant] }, proof, expires_soon })
@@ -218,6 +220,11 @@ impl Caller {
 
     pub fn is_admins_name(name: &str) -> bool {
         name == Self::ADMIN || name.ends_with(" (admin)")
+    }
+
+    /// Returns the name of the caller's token, if the caller holds a named token.
+    pub fn token_name(&self) -> Option<&str> {
+        self.name.strip_suffix(TOKEN_NAME_SUFFIX)
     }
 
     pub fn admin(name: String) -> Self {

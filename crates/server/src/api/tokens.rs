@@ -12,7 +12,7 @@ use super::identity::{hash_of, new_token};
 use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route};
 use towpath_config::{check_label, parse_duration};
 use towpath_core::problem::Problem;
-use towpath_delivery::history::{History, Role, StoredToken, TokenView, format_time};
+use towpath_delivery::history::{History, Role, StoredToken, Time, TokenView, format_time};
 
 const MAX_TOKENS: usize = 500;
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
@@ -68,23 +68,19 @@ impl Operation for CreateToken {
     }
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<NewToken> {
-        let (project, history, Self { name, role, stages, .. }) =
-            (api.project(&self.project).await?, api.history(&self.project).await?, &self);
+        let project = api.project(&self.project).await?;
+        let history = api.history(&self.project).await?;
+        let Self { name, role, stages, .. } = &self;
         check_label(name, "token name")?;
-        stages.iter().flatten().try_for_each(|stage| project.known_stage(stage).map(drop))?;
+        for stage in stages.iter().flatten() {
+            project.known_stage(stage)?;
+        }
         let known = history.tokens().await?;
         if known.iter().any(|token| token.view.name == *name) || known.len() >= MAX_TOKENS {
             let problem = Problem::new(format!("the project has a token {name} already, or the limit of {MAX_TOKENS}"));
             return Err(Refusal::new(409, problem.hint("revoke one, or choose another name")));
         }
-        let expires = match self.lifetime.as_deref() {
-            None => Some(Utc::now() + DEFAULT_LIFETIME),
-            Some("never") => None,
-            Some(text) => {
-                let lifetime = parse_duration(text).map_err(|problem| problem.hint("write it like 30d, or `never`"))?;
-                Some(Utc::now() + lifetime)
-            }
-        };
+        let expires = expiry_of_new_token(self.lifetime.as_deref(), expiry_of_maker(&caller, &known)?, Utc::now())?;
         let view = TokenView {
             name: name.clone(),
             role: *role,
@@ -100,6 +96,40 @@ impl Operation for CreateToken {
         api.refresh_token_copy(&history).await;
         Ok(NewToken { token, view })
     }
+}
+
+/// Returns when the caller's own named token expires. People and the admin token have no expiry.
+fn expiry_of_maker(caller: &Caller, tokens: &[StoredToken]) -> Answer<Option<Time>> {
+    let Some(name) = caller.token_name() else { return Ok(None) };
+    let maker = tokens.iter().find(|token| token.view.name == name).ok_or_else(|| unknown(name))?;
+    Ok(maker.view.expires)
+}
+
+/// Returns when a new token expires, which is no later than the token that makes it. `None` means never.
+fn expiry_of_new_token(lifetime: Option<&str>, maker_expiry: Option<Time>, now: Time) -> Result<Option<Time>, Problem> {
+    const HINT: &str = "write it like 30d, or `never`";
+    let lifetime = match lifetime {
+        None => DEFAULT_LIFETIME,
+        Some("never") => return Ok(maker_expiry),
+        Some(text) => parse_duration(text).map_err(|problem| problem.hint(HINT))?,
+    };
+    if lifetime.is_zero() {
+        return Err(Problem::new("a token with a lifetime of zero would never work").hint(HINT));
+    }
+    let requested = now + lifetime;
+    Ok(Some(maker_expiry.map_or(requested, |limit| requested.min(limit))))
+}
+
+fn has_expired(token: &TokenView, now: Time) -> bool {
+    token.expires.is_some_and(|end| end <= now)
+}
+
+/// An expired token is not listed as disabled, because enabling it would not make it work.
+fn as_listed(mut token: TokenView, now: Time) -> TokenView {
+    if has_expired(&token, now) {
+        token.disabled = false;
+    }
+    token
 }
 
 /// List a project's tokens.
@@ -122,7 +152,7 @@ impl Operation for ListTokens {
 
     async fn run(self, api: &Api, _: Caller) -> Answer<Tokens> {
         let stored = api.history(&self.project).await?.tokens().await?;
-        Ok(Tokens { tokens: stored.into_iter().map(|token| token.view).collect() })
+        Ok(Tokens { tokens: stored.into_iter().map(|token| as_listed(token.view, Utc::now())).collect() })
     }
 }
 
@@ -170,6 +200,10 @@ impl Operation for EnableToken {
     async fn run(self, api: &Api, _: Caller) -> Answer<TokenView> {
         let history = api.history(&self.project).await?;
         let mut token = history.token(&self.name).await?.ok_or_else(|| unknown(&self.name))?;
+        if has_expired(&token.view, Utc::now()) {
+            let problem = Problem::new(format!("the token {} has expired, so it cannot be enabled", token.view.name));
+            return Err(problem.hint("revoke it, and make a new one with `towpath token create`").into());
+        }
         token.view.disabled = false;
         if !history.update_token(&token).await? {
             return Err(unknown(&self.name));
@@ -210,5 +244,66 @@ impl Api {
         if let Err(problem) = self.token_copy.refresh(history).await {
             tracing::warn!("{}", problem.about(COPY_IS_BEHIND));
         }
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use chrono::TimeDelta;
+
+    use super::*;
+
+    pub fn stored_token(name: &str, hash: &str) -> StoredToken {
+        let view = TokenView {
+            name: name.to_owned(),
+            role: Role::Admin,
+            stages: None,
+            created: Utc::now(),
+            created_by: Caller::ADMIN.to_owned(),
+            expires: None,
+            disabled: false,
+        };
+        StoredToken { view, hash: hash.to_owned(), makers: Vec::new() }
+    }
+
+    #[test]
+    fn a_token_expires_no_later_than_the_token_that_made_it() {
+        let now = Utc::now();
+        let in_days = |days| Some(now + TimeDelta::days(days));
+        for (lifetime, maker_expiry, expected) in [
+            (None, None, in_days(90)),
+            (Some("never"), None, None),
+            (None, in_days(3), in_days(3)),
+            (Some("never"), in_days(3), in_days(3)),
+            (Some("30d"), in_days(3), in_days(3)),
+            (Some("1d"), in_days(3), in_days(1)),
+        ] {
+            assert_eq!(expiry_of_new_token(lifetime, maker_expiry, now).unwrap(), expected, "{lifetime:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_named_token_limits_the_tokens_that_it_makes() {
+        let mut maker = stored_token("short", "00");
+        maker.view.expires = Some(Utc::now());
+        let tokens = [maker];
+        let limit = |name: &str| expiry_of_maker(&Caller::admin(name.to_owned()), &tokens).ok();
+        assert_eq!(limit("short (token)"), Some(tokens[0].view.expires));
+        assert_eq!(limit("short (admin)"), Some(None));
+        assert_eq!(limit("revoked (token)"), None);
+    }
+
+    #[test]
+    fn a_lifetime_of_zero_is_refused() {
+        assert!(expiry_of_new_token(Some("0s"), None, Utc::now()).is_err());
+        assert!(expiry_of_new_token(Some("1ms"), None, Utc::now()).is_ok());
+    }
+
+    #[test]
+    fn an_expired_token_is_not_listed_as_waiting_to_be_enabled() {
+        let now = Utc::now();
+        let disabled = TokenView { disabled: true, ..stored_token("ci", "00").view };
+        assert!(as_listed(disabled.clone(), now).disabled);
+        assert!(!as_listed(TokenView { expires: Some(now), ..disabled }, now).disabled);
     }
 }
