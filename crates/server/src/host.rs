@@ -38,7 +38,7 @@ impl Host {
     pub async fn run(&mut self, named: Option<ProjectSettings>) -> Result<Infallible, Vec<Problem>> {
         let (sender, mut fatal) = mpsc::unbounded_channel();
         if let Some(settings) = named {
-            self.running.insert(NAMED.to_owned(), Running::start(&self.shared, settings, sender.clone()).await?);
+            self.running.insert(NAMED.to_owned(), self.start(settings, &sender).await?);
         }
         let mut said = None;
         loop {
@@ -61,6 +61,10 @@ impl Host {
                 return Err(problem.into());
             }
         }
+    }
+
+    async fn start(&self, settings: ProjectSettings, fatal: &mpsc::UnboundedSender<Problem>) -> Result<Running> {
+        Running::start(&self.shared, settings, self.hub.identities.database_health.clone(), fatal.clone()).await
     }
 
     async fn load(&self) -> Result<Option<Config>, Vec<Problem>> {
@@ -89,7 +93,7 @@ impl Host {
                     Problem::new(format!("project {name} is also the command line's")).hint("name it once")
                 }
                 Ok(_) if self.running.contains_key(&name) => continue,
-                Ok(settings) => match Running::start(&self.shared, settings, fatal.clone()).await {
+                Ok(settings) => match self.start(settings, fatal).await {
                     Ok(project) => {
                         self.running.insert(name, project);
                         continue;

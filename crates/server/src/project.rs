@@ -10,6 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
 use crate::api::Api;
+use crate::api::database_health::DatabaseHealth;
 use crate::api::home::Home;
 use crate::api::hub::Hosted;
 use towpath_controllers::workflow;
@@ -80,6 +81,7 @@ impl Running {
     pub async fn start(
         shared: &Shared,
         settings: ProjectSettings,
+        database_health: Arc<DatabaseHealth>,
         fatal: mpsc::UnboundedSender<Problem>,
     ) -> Result<Self> {
         let (name, scope, tenant) = (&settings.name, &settings.scope, &settings.tenant);
@@ -133,7 +135,13 @@ impl Running {
                 .or(shared.prometheus.clone().filter(|_| tenant.is_none())),
             retention: shared.retention,
         });
-        let api = Arc::new(Api::new(delivery.clone(), renderer.clone(), settings.sources, shared.home.clone()));
+        let api = Arc::new(Api::new(
+            delivery.clone(),
+            renderer.clone(),
+            settings.sources,
+            shared.home.clone(),
+            database_health,
+        ));
         let held_api = api.clone();
         let (observer, standings, database) = (delivery.clone(), delivery.standings.clone(), shared.database.clone());
         let bot = Arc::new(Bot { source: source.clone(), database, standings, scope: scope.clone(), pulls });

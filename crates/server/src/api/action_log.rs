@@ -11,8 +11,6 @@ use towpath_delivery::history::{Event, Time, format_time};
 use towpath_delivery::{Delivery, DeliveryState};
 
 const MAX_WAITING: usize = 1000;
-/// A request waits this long, so that the history usually shows its action as soon as it is answered.
-const STORE_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// An event has the time at which it is stored. After this delay its message also says when it happened.
 const NOTABLE_DELAY: TimeDelta = TimeDelta::seconds(10);
@@ -35,12 +33,14 @@ impl ActionLog {
     }
 
     /// An event that cannot be stored now waits in memory, and goes to the server's log in case the server stops.
-    pub async fn record(&self, event: Event) {
+    ///
+    /// The request waits for up to `timeout`, so that the history usually shows its action as soon as it is answered.
+    pub async fn record(&self, event: Event, timeout: Duration) {
         let message = event.message.replace(char::is_control, " ");
         let (stored, is_stored) = oneshot::channel();
         if self.queue.try_send(Waiting { event, happened: Utc::now(), stored }).is_err() {
             tracing::warn!("too many actions wait for the database, so this one is not in the history: {message}");
-        } else if tokio::time::timeout(STORE_TIMEOUT, is_stored).await.is_err() {
+        } else if tokio::time::timeout(timeout, is_stored).await.is_err() {
             tracing::warn!("this action is not in the history yet: {message}");
         }
     }

@@ -9,6 +9,7 @@ use chrono::Utc;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::database_health::DatabaseHealth;
 use super::home::Home;
 use super::session_key::SessionKey;
 use super::{Caller, Grant, token_copy};
@@ -23,8 +24,6 @@ const NAMED: &str = "towpath.";
 const PASS: &str = "pass.";
 /// A caller who holds a named token goes by the token's name with this suffix.
 const TOKEN_NAME_SUFFIX: &str = " (token)";
-/// A database that has not answered by then counts as away, and the cluster's copy of the tokens is asked.
-const DATABASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A role for those whom the OIDC provider names so.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,6 +58,7 @@ pub enum Claim {
 pub struct Identities {
     admin_token: String,
     database: Database,
+    pub database_health: Arc<DatabaseHealth>,
     pub home: Arc<Home>,
     pub session_key: SessionKey,
     pub bindings: Mutex<Vec<Binding>>,
@@ -128,7 +128,14 @@ pub fn hash_of(token: &str) -> String {
 
 impl Identities {
     pub fn new(admin_token: String, database: Database, home: Arc<Home>) -> Self {
-        Self { admin_token, database, session_key: SessionKey::new(home.clone()), home, bindings: Mutex::default() }
+        Self {
+            admin_token,
+            database,
+            database_health: Arc::default(),
+            session_key: SessionKey::new(home.clone()),
+            home,
+            bindings: Mutex::default(),
+        }
     }
 
     /// A secret for one purpose, which all replicas share. Its strength comes from the random session key.
@@ -186,7 +193,7 @@ impl Identities {
         }
         let is_genuine = |stored: &StoredToken| are_equal(&stored.hash, &hash_of(token));
         let history = History::new(&self.database, project);
-        if let Ok(Ok(stored)) = tokio::time::timeout(DATABASE_TIMEOUT, history.token(name)).await {
+        if let Ok(stored) = self.database_health.query_briefly(history.token(name)).await {
             let stored = stored.filter(is_genuine);
             return stored.map(|stored| Identity::of_token(project, stored, Proof::Checked)).transpose();
         }

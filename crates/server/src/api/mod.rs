@@ -6,6 +6,7 @@ mod access;
 mod action_log;
 pub mod alerts;
 pub mod board;
+pub(crate) mod database_health;
 pub mod deliveries;
 pub mod holds;
 pub mod home;
@@ -39,6 +40,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use self::action_log::ActionLog;
+use self::database_health::DatabaseHealth;
 use self::home::Home;
 use self::token_copy::TokenCopy;
 use towpath_config::Project;
@@ -69,6 +71,7 @@ pub struct Api {
     /// The engine's way to the clusters, while this server holds the project. It does not depend on the database.
     context: watch::Sender<Option<Context>>,
     actions: ActionLog,
+    database_health: Arc<DatabaseHealth>,
     token_copy: TokenCopy,
 }
 
@@ -242,11 +245,13 @@ impl Api {
         renderer: Arc<Renderer>,
         allowed_sources: Vec<AllowedSource>,
         home: Arc<Home>,
+        database_health: Arc<DatabaseHealth>,
     ) -> Self {
         Self {
             actions: ActionLog::start(delivery.clone()),
             token_copy: TokenCopy::new(home),
             context: watch::Sender::new(None),
+            database_health,
             delivery,
             renderer,
             allowed_sources,
@@ -294,7 +299,7 @@ impl Api {
 
     /// For what is done already, so that a failure to record it is not the caller's.
     async fn record(&self, event: Event) {
-        self.actions.record(event).await;
+        self.actions.record(event, self.database_health.timeout()).await;
     }
 
     /// For a change that is in Git already, and stands whether or not this server is delivering.
