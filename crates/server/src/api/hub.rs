@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use url::Url;
 
-use super::identity::{Claim, Identities, Identity, Proof, unchecked_token};
+use super::identity::{Claim, Identities, Identity, Proof, not_allowed_in_outage};
 use super::oidc::Provider;
 use super::remote::Remote;
 use super::{Answer, Api, Caller, Operation, Permission, Refusal};
@@ -132,7 +132,7 @@ impl Hub {
         Identity { caller, proof, .. }: Identity,
     ) -> Answer<O::Output> {
         if proof == Proof::TokenCopy && !O::route().is_allowed_in_outage {
-            return Err(unchecked_token().into());
+            return Err(not_allowed_in_outage().into());
         }
         let unnamed = match self.projects.borrow().as_slice() {
             [only] if only.name().is_none() => Some(only.api.clone()),

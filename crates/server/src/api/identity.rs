@@ -22,6 +22,8 @@ use towpath_io::threads::lock;
 
 const NAMED: &str = "towpath.";
 const PASS: &str = "pass.";
+/// Tokens must work while the cluster is unreachable, so a request waits only this long for the cluster's revocations.
+const REVOCATION_CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 /// A caller who holds a named token goes by the token's name with this suffix.
 const TOKEN_NAME_SUFFIX: &str = " (token)";
 
@@ -111,8 +113,20 @@ pub enum Proof {
     TokenCopy,
 }
 
-/// It gives no cause, since the caller may be anyone.
-pub fn unchecked_token() -> Problem {
+/// Refuses a token that neither the database nor the cluster's copy can confirm. The caller may be anyone, so the
+/// database's own error is left out.
+fn unconfirmed_token() -> Problem {
+    Problem::new("the token cannot be checked now")
+        .hint("it may be revoked or mistyped; use another token, or try again when the database is back")
+        .transient()
+}
+
+fn revoked_token(name: &str) -> Problem {
+    Problem::new(format!("the token {name} has been revoked")).hint("ask an admin of the project for a new one")
+}
+
+/// Refuses an operation that a valid named token may not request while the database is down.
+pub fn not_allowed_in_outage() -> Problem {
     Problem::new("the token cannot be checked now")
         .hint("try again; while the database is away, a named token can only read, suspend, resume and confirm")
         .transient()
@@ -191,15 +205,29 @@ impl Identities {
         if [project, name].iter().any(|label| check_label(label, "").is_err()) {
             return Ok(None);
         }
-        let is_genuine = |stored: &StoredToken| are_equal(&stored.hash, &hash_of(token));
+        let hash = hash_of(token);
+        let is_genuine = |stored: &StoredToken| are_equal(&stored.hash, &hash);
         let history = History::new(&self.database, project);
         if let Ok(stored) = self.database_health.query_briefly(history.token(name)).await {
-            let stored = stored.filter(is_genuine);
-            return stored.map(|stored| Identity::of_token(project, stored, Proof::Checked)).transpose();
+            let Some(stored) = stored.filter(is_genuine) else { return Ok(None) };
+            // A database that has just come back, or whose disk is full, still has the tokens that were revoked meanwhile.
+            let copy = tokio::time::timeout(REVOCATION_CHECK_TIMEOUT, token_copy::read(&self.home, project)).await;
+            if let Ok(Ok(copy)) = copy
+                && copy.is_revoked(&hash)
+            {
+                return Err(revoked_token(name));
+            }
+            return Identity::of_token(project, stored, Proof::Checked).map(Some);
         }
-        match token_copy::find(&self.home, project, name).await {
-            Ok(Some(stored)) if is_genuine(&stored) => Identity::of_token(project, stored, Proof::TokenCopy).map(Some),
-            _ => Err(unchecked_token()),
+        let copy = token_copy::read(&self.home, project).await.map_err(|_| unconfirmed_token())?;
+        if copy.is_revoked(&hash) {
+            return Err(revoked_token(name));
+        }
+        match copy.find(name) {
+            Some(stored) if is_genuine(stored) => {
+                Identity::of_token(project, stored.clone(), Proof::TokenCopy).map(Some)
+            }
+            _ => Err(unconfirmed_token()),
         }
     }
 

@@ -249,7 +249,7 @@ impl Api {
     ) -> Self {
         Self {
             actions: ActionLog::start(delivery.clone()),
-            token_copy: TokenCopy::new(home),
+            token_copy: TokenCopy::new(home, database_health.clone()),
             context: watch::Sender::new(None),
             database_health,
             delivery,

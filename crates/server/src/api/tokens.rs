@@ -172,15 +172,40 @@ impl Operation for RevokeToken {
 
     async fn run(self, api: &Api, _: Caller) -> Answer<TokenView> {
         let history = api.history(&self.project).await?;
-        // This comes first, so that it holds even if the database is away and the rest fails.
-        if let Err(problem) = api.token_copy.remove(history.project(), &self.name).await {
+        // The cluster's copy comes first, so that the revocation holds even if the database is down.
+        let revoked_in_copy = api.token_copy.revoke(history.project(), &self.name).await.unwrap_or_else(|problem| {
             tracing::warn!("{}", problem.about(COPY_IS_BEHIND));
+            None
+        });
+        let deletion = delete_from_database(&history, &self.name);
+        let deleted = if revoked_in_copy.is_some() {
+            api.database_health.query_briefly(deletion).await
+        } else {
+            api.database_health.query(deletion).await
+        };
+        match deleted {
+            Ok(deleted) => {
+                api.refresh_token_copy(&history).await;
+                deleted.or(revoked_in_copy).ok_or_else(|| unknown(&self.name))
+            }
+            Err(problem) => {
+                let Some(view) = revoked_in_copy else {
+                    let problem = problem.about(format_args!("the token `{:.100}` is not revoked", self.name));
+                    return Err(problem.hint("check its name, and run this again when the database is back").into());
+                };
+                tracing::warn!("the token {} is revoked, and leaves the database later: {problem}", view.name);
+                api.token_copy.request_refresh();
+                Ok(view)
+            }
         }
-        let view = history.token(&self.name).await?.ok_or_else(|| unknown(&self.name))?.view;
-        history.set_token(&view.name, None).await?;
-        api.refresh_token_copy(&history).await;
-        Ok(view)
     }
+}
+
+/// Returns the deleted token, or `None` if the database has no token of that name.
+async fn delete_from_database(history: &History, name: &str) -> Result<Option<TokenView>, Problem> {
+    let Some(token) = history.token(name).await? else { return Ok(None) };
+    history.set_token(name, None).await?;
+    Ok(Some(token.view))
 }
 
 /// Let a token work again that a restore has disabled.
