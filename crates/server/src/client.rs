@@ -1,4 +1,4 @@
-//! The command line's side of the API.
+//! The client that the command line uses to call a server's API.
 
 use serde_json::json;
 use url::Url;
@@ -29,7 +29,7 @@ pub fn server_url(server: &str) -> Result<Url> {
 }
 
 impl Client {
-    /// It has no project yet.
+    /// Makes a client that has no project yet. `of_project` chooses one.
     pub async fn new(server: Url, token: Option<String>, user: String) -> Result<Self> {
         Ok(Self {
             remote: Remote { http: blocking(outbound::client).await??, server, token, user, hint: CHECK_THE_SERVER },
@@ -37,7 +37,7 @@ impl Client {
         })
     }
 
-    /// With no project named, it takes the only one that the server has.
+    /// Chooses the project. If none is named, the server must have exactly one that the caller may see.
     pub async fn of_project(mut self, project: Option<String>) -> Result<Self, Vec<Problem>> {
         self.project = match project.filter(|name| !name.is_empty()) {
             Some(name) => name,

@@ -1,4 +1,4 @@
-//! The operator's file: the projects that a server serves, what each may reach, and who has which role.
+//! Loads the server's config file: its projects, what each project may reach, and who has which role.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -29,7 +29,7 @@ use towpath_kube::Scope;
 use towpath_kube::tenant::Tenant;
 use towpath_render::Keys;
 
-const LARGEST_FILE: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -94,6 +94,17 @@ enum PodSecurity {
     Restricted,
 }
 
+impl PodSecurity {
+    /// Returns the standard's name as Kubernetes spells it in a namespace's label.
+    fn label_value(self) -> &'static str {
+        match self {
+            Self::Privileged => "privileged",
+            Self::Baseline => "baseline",
+            Self::Restricted => "restricted",
+        }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct ForgeEntry {
@@ -136,24 +147,25 @@ struct OidcEntry {
 }
 
 pub struct Config {
-    /// A mistake in one project's entry, or in a file that it names, is that project's alone.
+    /// A mistake in one project's entry, or in a file that the entry names, affects only that project.
     pub projects: BTreeMap<String, Result<ProjectSettings>>,
-    /// The projects as they are written.
+    /// The projects' entries as they are written in the file.
     pub entries: BTreeMap<String, Value>,
     pub bindings: Vec<Binding>,
     pub provider: Option<Provider>,
 }
 
+/// Turns one entry into settings, and reads the files that the entry names.
 struct Reader<'a> {
     folder: &'a Path,
-    /// Of all that was read for the project at hand, so that a new token starts it anew.
+    /// This hashes every secret that is read, so that a project restarts when one of its secrets changes.
     hasher: Hasher,
 }
 
 impl Reader<'_> {
-    /// The error has the key and not its value, where people sometimes paste the secret itself.
+    /// Reads a file. The error names the key and not the path, because people sometimes paste the secret in its place.
     fn file_at(&self, key: &str, path: &Path) -> Result<Vec<u8>> {
-        read_at_most(path, LARGEST_FILE).map_err(|cause| {
+        read_at_most(path, MAX_FILE_BYTES).map_err(|cause| {
             Problem::new(format!("cannot read the file that `{key}` names: {cause}"))
                 .hint("check its mode and its path; a relative one starts at the config file's folder")
         })
@@ -166,21 +178,24 @@ impl Reader<'_> {
             .trim()
             .replace("\r\n", "\n");
         self.hasher.part(&text);
-        Some(text)
-            .filter(|text| !text.is_empty())
-            .map(Some)
-            .ok_or_else(|| Problem::new(format!("{} is empty", path.display())).hint("put the secret in it"))
+        if text.is_empty() {
+            return Err(Problem::new(format!("{} is empty", path.display())).hint("put the secret in it"));
+        }
+        Ok(Some(text))
     }
 
-    /// Such a file is read again at each use. It is read here only so that a wrong path is told at once.
+    /// Returns the path of a file that is read at each use. It is read here only to report a wrong path at once.
     fn key_file(&self, key: &str, path: &Option<PathBuf>) -> Result<Option<PathBuf>> {
-        path.as_ref().map(|path| self.folder.join(path)).map(|path| self.file_at(key, &path).map(|_| path)).transpose()
+        let Some(path) = path else { return Ok(None) };
+        let path = self.folder.join(path);
+        self.file_at(key, &path)?;
+        Ok(Some(path))
     }
 
     fn project(&mut self, name: &str, entry: &ProjectEntry) -> Result<ProjectSettings> {
         check_label(name, "project name")?;
-        let (token, key) =
-            (self.secret("tokenFile", &entry.token_file)?, self.secret("sshKeyFile", &entry.ssh_key_file)?);
+        let token = self.secret("tokenFile", &entry.token_file)?;
+        let key = self.secret("sshKeyFile", &entry.ssh_key_file)?;
         let sources: Vec<AllowedSource> =
             entry.sources.iter().map(|url| url.parse()).collect::<Result<_>>().map_err(|why| why.about("sources"))?;
         let repository = match entry.repository.as_str() {
@@ -188,17 +203,13 @@ impl Reader<'_> {
             url if url.contains(':') => url.to_owned(),
             folder => self.folder.join(folder).display().to_string(),
         };
+        let invalid_interval = |why| Problem::new(why).about("interval").hint("write it like 30s");
+        let interval = entry.interval.as_deref().map(parse_interval).transpose().map_err(invalid_interval)?;
         let password = |password| Login::Password { user: "x-access-token".to_owned(), password };
         Ok(ProjectSettings {
             name: Some(name.to_owned()),
             revision: entry.rev.clone(),
-            interval: entry
-                .interval
-                .as_deref()
-                .map(|text| {
-                    parse_interval(text).map_err(|why| Problem::new(why).about("interval").hint("write it like 30s"))
-                })
-                .transpose()?,
+            interval,
             forge: entry.forge.as_ref().map(|forge| self.forge(forge, &repository, token.clone())).transpose()?,
             login: key.map(|key| Login::Key(key + "\n")).or(token.map(password)),
             webhook_secret: self.secret("webhookSecretFile", &entry.webhook_secret_file)?,
@@ -223,10 +234,14 @@ impl Reader<'_> {
             |_| Problem::new(format!("`{}` is not a forge", entry.kind)).hint("write github, gitlab, gitea or forgejo");
         let kind = forge::Kind::from_str(&entry.kind, false).map_err(unknown)?;
         self.secret("githubAppKeyFile", &entry.github_app_key_file)?;
-        let credentials = match (entry.github_app_id.clone().zip(entry.github_app_key_file.as_ref()), token) {
-            (Some((id, key_file)), _) => forge::Credentials::GitHubApp { id, key_file: self.folder.join(key_file) },
-            (_, Some(token)) => forge::Credentials::Token(token),
-            _ => return Err(Problem::new("there is no token for its forge").hint("add `tokenFile`")),
+        let credentials = if let Some(id) = &entry.github_app_id
+            && let Some(key_file) = &entry.github_app_key_file
+        {
+            forge::Credentials::GitHubApp { id: id.clone(), key_file: self.folder.join(key_file) }
+        } else if let Some(token) = token {
+            forge::Credentials::Token(token)
+        } else {
+            return Err(Problem::new("there is no token for its forge").hint("add `tokenFile`"));
         };
         let settings =
             forge::Settings::new(kind, (entry.url.clone(), entry.repository.clone()), Some(repository), credentials)?;
@@ -262,18 +277,16 @@ fn tenant(name: &str, entry: &ProjectEntry, sources: &[AllowedSource]) -> Result
             Problem::new("it is trusted, so its bounds would bind nothing").hint("remove `trusted`, or the bounds");
         return if has_bounds { Err(ambiguous) } else { Ok(None) };
     }
-    let account = |text: String| {
-        let parts = text.split_once('/').map(|(namespace, name)| (namespace.to_owned(), name.to_owned()));
-        parts
-            .filter(|_| text.is_ascii())
-            .ok_or_else(|| Problem::new("`serviceAccount` is not NAMESPACE/NAME").hint("write it so"))
+    let account = |text: String| match text.split_once('/') {
+        Some((namespace, name)) if text.is_ascii() => Ok((namespace.to_owned(), name.to_owned())),
+        _ => Err(Problem::new("`serviceAccount` is not NAMESPACE/NAME").hint("write it so")),
     };
     Ok(Some(Tenant {
         project: name.to_owned(),
         namespaces: namespaces.unwrap_or_else(|| vec![format!("{name}-*")]),
         sources: sources.to_vec(),
         service_account: service_account.map(account).transpose()?,
-        pod_security: format!("{:?}", pod_security.unwrap_or_default()).to_lowercase(),
+        pod_security: pod_security.unwrap_or_default().label_value().to_owned(),
         clusters,
         secrets,
         pools,
@@ -284,10 +297,12 @@ fn tenant(name: &str, entry: &ProjectEntry, sources: &[AllowedSource]) -> Result
 pub fn parse_interval(text: &str) -> Result<Duration, String> {
     let interval = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let is_sensible = (Duration::from_millis(100)..=Duration::from_secs(24 * 3600)).contains(&interval);
-    is_sensible.then_some(interval).ok_or_else(|| "it must be between 100ms and 24h".to_owned())
+    if is_sensible { Ok(interval) } else { Err("it must be between 100ms and 24h".to_owned()) }
 }
 
-/// Both projects of a pair are at fault, so one that runs goes on as it was, and the other does not start beside it.
+/// Finds projects whose namespaces overlap.
+///
+/// Both projects of a pair get the problem. One that is running then keeps running, and the other does not start.
 fn overlaps(projects: &BTreeMap<String, Result<ProjectSettings>>) -> Vec<(String, Problem)> {
     let usable = || projects.iter().filter_map(|(name, settings)| Some((name, &settings.as_ref().ok()?.tenant)));
     let mut found = Vec::new();
@@ -308,26 +323,29 @@ fn overlaps(projects: &BTreeMap<String, Result<ProjectSettings>>) -> Vec<(String
     found
 }
 
-/// This blocks.
+/// Reads the config file and the files that it names. This blocks the thread.
 pub fn load(path: &Path, public_url: Option<&Url>) -> Result<Config, Vec<Problem>> {
     let name = path.display().to_string();
     let unreadable = |cause| Problem::new(format!("cannot read {name}: {cause}")).hint("check its path and its mode");
-    let (file, mut problems) =
-        (yaml::File::new(&name, &read_at_most(path, LARGEST_FILE).map_err(unreadable)?)?, Vec::new());
-    // An editor that is saving it shows the same.
+    let file = yaml::File::new(&name, &read_at_most(path, MAX_FILE_BYTES).map_err(unreadable)?)?;
+    let mut problems = Vec::new();
+    // An empty file is refused, because a file also looks empty while an editor is saving it.
     let empty = || Problem::new("it is empty").in_file(&name).hint("write `projects: {}` to serve none");
     let root = file.document()?.ok_or_else(empty)?;
-    let Some(ServerFile::<Value> { projects: entries, roles, oidc }) =
-        file.read(&root, UnknownKeys::Refuse, &mut problems).filter(|_| problems.is_empty())
-    else {
-        return Err(problems);
-    };
+    let ServerFile::<Value> { projects: entries, roles, oidc } =
+        match file.read(&root, UnknownKeys::Refuse, &mut problems) {
+            Some(content) if problems.is_empty() => content,
+            _ => return Err(problems),
+        };
     let place = |keys: &[&str]| Location { source: None, ..file.locate(root.closest(keys)) };
     let reader = || Reader { folder: path.parent().unwrap_or(path), hasher: Hasher::default() };
     let read_project = |name: &String| {
         let mut problems = Vec::new();
-        let entry = file.read(root.closest(&["projects", name]), UnknownKeys::Refuse, &mut problems);
-        let entry: ProjectEntry = entry.filter(|_| problems.is_empty()).ok_or_else(|| first_problem(problems))?;
+        let entry: ProjectEntry = match file.read(root.closest(&["projects", name]), UnknownKeys::Refuse, &mut problems)
+        {
+            Some(entry) if problems.is_empty() => entry,
+            _ => return Err(first_problem(problems)),
+        };
         reader().project(name, &entry).map_err(|problem| problem.at(place(&["projects", name])))
     };
     let mut projects: BTreeMap<_, _> = entries.keys().map(|name| (name.clone(), read_project(name))).collect();

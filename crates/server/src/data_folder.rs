@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use towpath_core::digest::random_hex;
 use towpath_core::problem::{Problem, Result};
 
-/// Locked for as long as it is held, so that two servers never share an identity.
+/// The folder stays locked for as long as this value lives, so that two servers never share an identity.
 pub struct DataFolder {
     pub path: PathBuf,
     _lock: File,

@@ -1,4 +1,4 @@
-//! Keeps the projects that run equal to the operator's file.
+//! Starts, restarts and stops projects, so that the running ones match the server's config file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -12,15 +12,15 @@ use tokio::sync::{mpsc, watch};
 use url::Url;
 
 use super::config_file::Config;
-use super::project::{ProjectSettings, Running, Shared};
-use super::{config_file, faults};
+use super::project::{ProjectSettings, RunningProject, Shared};
+use super::{config_errors, config_file};
 use crate::api::Hub;
 use towpath_core::problem::{Problem, Result};
 use towpath_io::threads::{blocking, lock};
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const CONFIG_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// The key of the project that the command line names, which no project in the file can have.
-const NAMED: &str = "";
+const COMMAND_LINE_PROJECT: &str = "";
 
 pub struct Host {
     pub shared: Shared,
@@ -28,68 +28,77 @@ pub struct Host {
     pub config: Option<PathBuf>,
     pub public_url: Option<Url>,
     pub is_config_ok: Arc<AtomicBool>,
-    pub running: BTreeMap<String, Running>,
-    /// Which projects other replicas should have.
-    pub others_turns: watch::Receiver<BTreeSet<String>>,
+    pub running: BTreeMap<String, RunningProject>,
+    /// The projects that other replicas should hold.
+    pub assigned_elsewhere: watch::Receiver<BTreeSet<String>>,
 }
 
 impl Host {
-    /// It fails only at the start, or for what no project could work with.
-    pub async fn run(&mut self, named: Option<ProjectSettings>) -> Result<Infallible, Vec<Problem>> {
+    /// Follows the config file for ever. It fails only at the start, or on a problem that affects every project.
+    pub async fn run(&mut self, command_line_project: Option<ProjectSettings>) -> Result<Infallible, Vec<Problem>> {
         let (sender, mut fatal) = mpsc::unbounded_channel();
-        if let Some(settings) = named {
-            self.running.insert(NAMED.to_owned(), self.start(settings, &sender).await?);
+        if let Some(settings) = command_line_project {
+            self.running.insert(COMMAND_LINE_PROJECT.to_owned(), self.start(settings, &sender).await?);
         }
-        let mut said = None;
+        let mut logged_problems = None;
         loop {
+            let is_first_load = logged_problems.is_none();
             let problems = match self.load().await {
-                Ok(Some(config)) => self.adopt(config, &sender).await,
+                Ok(Some(config)) => self.apply_config(config, &sender).await,
                 Ok(None) => Vec::new(),
-                Err(problems) if said.is_none() => return Err(problems),
+                Err(problems) if is_first_load => return Err(problems),
                 Err(problems) => problems,
             };
             self.is_config_ok.store(problems.is_empty(), Ordering::Relaxed);
-            if said.replace(problems.clone()).as_ref() != Some(&problems) {
-                problems.iter().for_each(|problem| tracing::error!("{problem}"));
+            if logged_problems.as_ref() != Some(&problems) {
+                for problem in &problems {
+                    tracing::error!("{problem}");
+                }
+                logged_problems = Some(problems);
             }
             self.hub.projects.send_replace(self.running.values().map(|project| project.hosted.clone()).collect());
             for project in self.running.values() {
-                let is_its_turn = project.hosted.name().is_none_or(|name| !self.others_turns.borrow().contains(&name));
+                let is_its_turn =
+                    project.hosted.name().is_none_or(|name| !self.assigned_elsewhere.borrow().contains(&name));
                 project.is_its_turn.send_if_modified(|before| std::mem::replace(before, is_its_turn) != is_its_turn);
             }
-            if let Ok(Some(problem)) = tokio::time::timeout(LOOK_EVERY, fatal.recv()).await {
+            if let Ok(Some(problem)) = tokio::time::timeout(CONFIG_POLL_INTERVAL, fatal.recv()).await {
                 return Err(problem.into());
             }
         }
     }
 
-    async fn start(&self, settings: ProjectSettings, fatal: &mpsc::UnboundedSender<Problem>) -> Result<Running> {
-        Running::start(&self.shared, settings, self.hub.identities.database_health.clone(), fatal.clone()).await
+    async fn start(&self, settings: ProjectSettings, fatal: &mpsc::UnboundedSender<Problem>) -> Result<RunningProject> {
+        RunningProject::start(&self.shared, settings, self.hub.identities.database_health.clone(), fatal.clone()).await
     }
 
     async fn load(&self) -> Result<Option<Config>, Vec<Problem>> {
-        let (Some(path), public_url) = (self.config.clone(), self.public_url.clone()) else { return Ok(None) };
+        let Some(path) = self.config.clone() else { return Ok(None) };
+        let public_url = self.public_url.clone();
         blocking(move || config_file::load(&path, public_url.as_ref())).await?.map(Some)
     }
 
-    /// A project whose entry is broken goes on as it was.
-    async fn adopt(&mut self, config: Config, fatal: &mpsc::UnboundedSender<Problem>) -> Vec<Problem> {
+    /// Applies the config and returns its problems. A project whose entry is broken keeps running as it was.
+    async fn apply_config(&mut self, config: Config, fatal: &mpsc::UnboundedSender<Problem>) -> Vec<Problem> {
         *lock(&self.hub.identities.bindings) = config.bindings;
         self.hub.provider.send_replace(config.provider);
-        let is_outdated = |name: &String, project: &mut Running| match config.projects.get(name) {
+        let is_outdated = |name: &String, project: &mut RunningProject| match config.projects.get(name) {
             Some(Ok(settings)) => settings.fingerprint != project.fingerprint || project.has_ended(),
-            entry => entry.is_none() && name != NAMED,
+            Some(Err(_)) => false,
+            None => name != COMMAND_LINE_PROJECT,
         };
-        let stopping = self
-            .running
-            .extract_if(.., is_outdated)
-            .inspect(|(project, _)| tracing::info!(project, "its entry has changed, so it stops"));
-        join_all(stopping.map(|(_, project)| project.stop()).collect::<Vec<_>>()).await;
-        let (mut problems, mut broken) = (Vec::new(), BTreeMap::new());
+        let mut stopping = Vec::new();
+        for (project, running) in self.running.extract_if(.., is_outdated) {
+            tracing::info!(project, "its entry has changed, so it stops");
+            stopping.push(running.stop());
+        }
+        join_all(stopping).await;
+        let mut problems = Vec::new();
+        let mut broken = BTreeMap::new();
         for (name, settings) in config.projects {
-            let is_named = self.running.get(NAMED).is_some_and(|project| project.hosted.name().as_ref() == Some(&name));
+            let command_line_name = self.running.get(COMMAND_LINE_PROJECT).and_then(|project| project.hosted.name());
             let problem = match settings {
-                _ if is_named => {
+                _ if command_line_name.as_ref() == Some(&name) => {
                     Problem::new(format!("project {name} is also the command line's")).hint("name it once")
                 }
                 Ok(_) if self.running.contains_key(&name) => continue,
@@ -103,7 +112,7 @@ impl Host {
                 Err(problem) => problem,
             };
             if let Some(entry) = config.entries.get(&name) {
-                broken.insert(name.clone(), faults::for_users(&name, &problem, entry));
+                broken.insert(name.clone(), config_errors::for_users(&name, &problem, entry));
             }
             problems.push(problem);
         }
@@ -112,6 +121,6 @@ impl Host {
     }
 
     pub async fn stop(self) {
-        join_all(self.running.into_values().map(Running::stop)).await;
+        join_all(self.running.into_values().map(RunningProject::stop)).await;
     }
 }

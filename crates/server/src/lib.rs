@@ -1,12 +1,13 @@
-//! `towpath serve`: its routes, and the projects behind them.
+//! The server behind `towpath serve`: the HTTP API, sign-in, the web console, and the projects that they serve.
 //!
-//! Start with `api/mod.rs`, which defines what an operation is, and then read `routes.rs`.
+//! Start with `api/mod.rs`, which defines what an operation is. Then follow a request from `routes.rs` to
+//! `api/hub.rs`. `host.rs` starts and stops projects, and `web/` is the console.
 
 pub mod api;
 pub mod client;
+mod config_errors;
 mod config_file;
 mod data_folder;
-mod faults;
 mod host;
 mod memory;
 mod probes;
@@ -51,38 +52,42 @@ pub use project::{ProjectSettings, Shared};
 pub struct Options {
     pub listen: String,
     pub admin_token: String,
-    /// The one that the command line names.
+    /// The project that the command line names. The others come from the file `config`.
     pub project: Option<ProjectSettings>,
     pub config: Option<PathBuf>,
     pub public_url: Option<Url>,
-    /// Where other replicas reach this one.
+    /// The URL at which other replicas reach this server.
     pub peer_url: Option<Url>,
 }
 
+/// Serves the projects until `stop` is cancelled, or until a failure that no retry can fix.
 pub async fn run(options: Options, shared: Shared, stop: CancellationToken) -> Result<(), Vec<Problem>> {
     let Options { listen, admin_token, project, config, public_url, peer_url } = options;
     let identities = Identities::new(admin_token, shared.database.clone(), shared.home.clone());
     let hub = Arc::new(Hub::new(identities, blocking(outbound::client).await??));
-    let (is_config_ok, (turns, others_turns)) = (Arc::new(AtomicBool::new(true)), watch::channel(BTreeSet::new()));
+    let is_config_ok = Arc::new(AtomicBool::new(true));
+    let (assignment_sender, assigned_elsewhere) = watch::channel(BTreeSet::new());
     let console = Console::new(hub.clone());
     let routes = routes::api(hub.clone())
         .merge(probes::routes(hub.clone(), is_config_ok.clone()))
         .merge(webhook::routes(hub.clone()))
         .merge(console.routes())
         .merge(sign_on::routes(hub.clone(), console));
-    let (terraform, identity) = (shared.terraform.clone(), shared.identity.clone());
+    let terraform = shared.terraform.clone();
+    let identity = shared.identity.clone();
     let controllers =
         tokio::spawn(controllers::serve(terraform.clone(), shared.workflows.clone(), identity.clone(), stop.clone()));
-    let replica = peer_url.map(|url| Replica { identity, url, hub: hub.clone(), others_turns: turns });
-    let signing = hub.clone();
-    let mut first_look = hub.projects.subscribe();
-    let mut host = Host { shared, hub, config, public_url, is_config_ok, running: BTreeMap::new(), others_turns };
+    let replica =
+        peer_url.map(|url| Replica { identity, url, hub: hub.clone(), assigned_elsewhere: assignment_sender });
+    let listener_hub = hub.clone();
+    let mut projects_loaded = hub.projects.subscribe();
+    let mut host = Host { shared, hub, config, public_url, is_config_ok, running: BTreeMap::new(), assigned_elsewhere };
     let serve = async {
         let listen = async {
             // No request may find a server that does not know its projects yet.
-            let _ = first_look.changed().await;
-            // A failure is tried again below. Tokens work without the key.
-            let session_key = &signing.identities.session_key;
+            let _ = projects_loaded.changed().await;
+            // If the key cannot be loaded now, `keep_loading` tries again. Tokens work without the key.
+            let session_key = &listener_hub.identities.session_key;
             let _ = session_key.load().await;
             tokio::select! {
                 ended = listen_on(&listen, routes) => ended,
@@ -94,13 +99,13 @@ pub async fn run(options: Options, shared: Shared, stop: CancellationToken) -> R
         let _ = tokio::join!(host.stop(), controllers);
         ended.and_then(Result::err)
     };
-    let (failure, _) =
-        tokio::join!(serve, OptionFuture::from(replica.map(|replica| replica.run(&terraform.home, &stop))));
+    let announce_replica = OptionFuture::from(replica.map(|replica| replica.run(&terraform.home, &stop)));
+    let (failure, _) = tokio::join!(serve, announce_replica);
     tracing::info!("stopped");
     failure.map_or(Ok(()), Err)
 }
 
-/// For a server with no project.
+/// Runs only the controllers for Terraform states, pools and workflows. A server with no project does this.
 pub async fn run_controllers(
     listen: &str,
     settings: terraform::Settings,
@@ -122,7 +127,9 @@ async fn listen_on(listen: &str, routes: Router) -> Result<(), Vec<Problem>> {
     };
     let listener = TcpListener::bind(listen).await.map_err(cannot_listen)?;
     tracing::info!(address = %listener.local_addr().map_err(cannot_listen)?, "listening");
-    let listener = axum::serve::ListenerExt::tap_io(listener, |stream| _ = stream.set_nodelay(true));
-    let _giving_back = AbortOnDropHandle::new(tokio::spawn(memory::keep_giving_back()));
+    let listener = axum::serve::ListenerExt::tap_io(listener, |stream| {
+        let _ = stream.set_nodelay(true);
+    });
+    let _memory_trimmer = AbortOnDropHandle::new(tokio::spawn(memory::keep_trimming()));
     Ok(axum::serve(listener, routes).await.map_err(cannot_listen)?)
 }

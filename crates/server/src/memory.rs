@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use towpath_io::threads::blocking;
 
-const EVERY: Duration = Duration::from_secs(20);
+const TRIM_INTERVAL: Duration = Duration::from_secs(20);
 
-pub async fn keep_giving_back() {
+pub async fn keep_trimming() {
     loop {
-        tokio::time::sleep(EVERY).await;
-        let _ = blocking(give_back).await;
+        tokio::time::sleep(TRIM_INTERVAL).await;
+        let _ = blocking(trim).await;
     }
 }
 
-fn give_back() {
+fn trim() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it takes the allocator's own locks, and touches only free pages.
+    // SAFETY: `malloc_trim` takes the allocator's own locks, and touches only free pages.
     unsafe {
         nix::libc::malloc_trim(0);
     }

@@ -1,4 +1,4 @@
-//! What anyone may ask a server: whether it is alive and ready, and its metrics.
+//! The routes that need no token: the liveness probe, the readiness probe and the metrics.
 
 use std::env;
 use std::sync::Arc;
@@ -12,9 +12,11 @@ use axum::routing::get;
 use chrono::Utc;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
 use serde_json::json;
 
 use crate::api::Hub;
+use crate::api::hub::HostedProject;
 use towpath_core::object::Object;
 use towpath_crds::events::ServiceProgress;
 use towpath_delivery::Delivery;
@@ -24,18 +26,7 @@ use towpath_io::metrics;
 use towpath_io::metrics::Labels;
 
 const MAX_COUNTED_RUNS: u32 = 5000;
-const DATABASE_PATIENCE: Duration = Duration::from_secs(3);
-const GAUGES: [(&str, &str); 9] = [
-    ("build_info", "The version of Towpath"),
-    ("config_ok", "Whether all of the config file is in force"),
-    ("database_ok", "Whether the database answers"),
-    ("project_held", "Whether this replica holds the project"),
-    ("repository_ok", "Whether the newest commit was fetched and loads"),
-    ("services", "Services by their state, on the replica that holds them"),
-    ("holds", "Services that wait for a confirmation"),
-    ("runs_open", "Runs of sequences that have not ended"),
-    ("tokens_expiring", "Named tokens that expire within two weeks"),
-];
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn alive() -> Router {
     Router::new().route("/healthz", get(async || "ok\n"))
@@ -51,7 +42,7 @@ pub fn routes(hub: Arc<Hub>, is_config_ok: Arc<AtomicBool>) -> Router {
     Router::new().route("/readyz", get(ready)).route("/metrics", get(measure)).with_state(hub).merge(alive())
 }
 
-/// One project that is not ready must not take the others' API away.
+/// The server is ready if any project is, because one project that is not must not take the others' API away.
 async fn ready(State(hub): State<Arc<Hub>>) -> (StatusCode, String) {
     let states: Vec<Readiness> = hub.projects.borrow().iter().map(|hosted| hosted.readiness.borrow().clone()).collect();
     let is_ready = states.is_empty() || states.iter().any(|state| !matches!(state, Readiness::Unready(_)));
@@ -63,59 +54,104 @@ async fn ready(State(hub): State<Arc<Hub>>) -> (StatusCode, String) {
     (if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, text)
 }
 
-async fn measure(hub: &Hub, is_config_ok: bool) -> String {
-    let (mut registry, gauges): (_, [Family<Labels, Gauge>; 9]) = (metrics::registry(), Default::default());
-    GAUGES.iter().zip(&gauges).for_each(|((name, help), family)| registry.register(*name, *help, family.clone()));
-    let [build, config, database, held, repository, services, holds, runs, expiring] = &gauges;
-    let add = |family: &Family<Labels, Gauge>, labels: &[(&'static str, &str)], counts: bool| {
-        family
-            .get_or_create(&labels.iter().map(|(name, value)| (*name, (*value).to_owned())).collect())
-            .inc_by(counts.into());
-    };
-    let (projects, mut is_database_ok) = (hub.projects.borrow().clone(), true);
-    for hosted in projects {
-        let (Some(name), Delivery { settings, standings, .. }) = (hosted.name(), &*hosted.api.delivery) else {
-            continue;
-        };
-        let (project, is_held) =
-            (("project", name.as_str()), matches!(*hosted.readiness.borrow(), Readiness::Reconciling { .. }));
-        add(held, &[project], is_held);
-        add(repository, &[project], settings.source.latest.borrow().problems.is_empty());
-        let (history, open) =
-            (History::new(&settings.database, &name), RunFilter { only_open: true, ..RunFilter::default() });
-        if is_database_ok {
-            let open = tokio::time::timeout(
-                DATABASE_PATIENCE,
-                history.runs(&open, None, if is_held { MAX_COUNTED_RUNS } else { 0 }),
-            )
-            .await;
-            is_database_ok = matches!(open, Ok(Ok(_)));
-            open.into_iter()
-                .flatten()
-                .flatten()
-                .for_each(|run| add(runs, &[project, ("state", json!(run.state).text(""))], true));
-        }
-        if is_database_ok && let Ok(Ok(tokens)) = tokio::time::timeout(DATABASE_PATIENCE, history.tokens()).await {
-            let soon = tokens.iter().filter(|token| token.view.expires_soon(Utc::now()).is_some()).count();
-            expiring.get_or_create(&vec![("project", name.clone())]).set(soon as i64);
-        }
-        let Some(loaded) = settings.source.project().filter(|_| is_held) else { continue };
+type GaugeFamily = Family<Labels, Gauge>;
 
-        standings.each(|ServiceProgress { service, sync, health, .. }| {
+/// The gauges that are computed anew for each scrape.
+struct Gauges {
+    build_info: GaugeFamily,
+    config_ok: GaugeFamily,
+    database_ok: GaugeFamily,
+    project_held: GaugeFamily,
+    repository_ok: GaugeFamily,
+    services: GaugeFamily,
+    holds: GaugeFamily,
+    runs_open: GaugeFamily,
+    tokens_expiring: GaugeFamily,
+}
+
+fn add(family: &GaugeFamily, labels: &[(&'static str, &str)], amount: impl Into<i64>) {
+    let labels = labels.iter().map(|(name, value)| (*name, (*value).to_owned())).collect();
+    family.get_or_create(&labels).inc_by(amount.into());
+}
+
+fn set_for_project(family: &GaugeFamily, project: &str, count: usize) {
+    family.get_or_create(&vec![("project", project.to_owned())]).set(count as i64);
+}
+
+impl Gauges {
+    fn register(registry: &mut Registry) -> Self {
+        let mut gauge = |name: &str, help: &str| {
+            let family = GaugeFamily::default();
+            registry.register(name, help, family.clone());
+            family
+        };
+        Self {
+            build_info: gauge("build_info", "The version of Towpath"),
+            config_ok: gauge("config_ok", "Whether all of the config file is in force"),
+            database_ok: gauge("database_ok", "Whether the database answers"),
+            project_held: gauge("project_held", "Whether this replica holds the project"),
+            repository_ok: gauge("repository_ok", "Whether the newest commit was fetched and loads"),
+            services: gauge("services", "Services by their state, on the replica that holds them"),
+            holds: gauge("holds", "Services that wait for a confirmation"),
+            runs_open: gauge("runs_open", "Runs of sequences that have not ended"),
+            tokens_expiring: gauge("tokens_expiring", "Named tokens that expire within two weeks"),
+        }
+    }
+
+    /// Counts a project's open runs and expiring tokens. Returns whether the database answered.
+    async fn measure_history(&self, history: &History, is_held: bool) -> bool {
+        let project = history.project();
+        let open = RunFilter { only_open: true, ..RunFilter::default() };
+        // Only the holder counts the runs. On other replicas the query only tests the database.
+        let limit = if is_held { MAX_COUNTED_RUNS } else { 0 };
+        let Ok(Ok(runs)) = tokio::time::timeout(DATABASE_TIMEOUT, history.runs(&open, None, limit)).await else {
+            return false;
+        };
+        for run in runs {
+            add(&self.runs_open, &[("project", project), ("state", json!(run.state).text(""))], 1);
+        }
+        if let Ok(Ok(tokens)) = tokio::time::timeout(DATABASE_TIMEOUT, history.tokens()).await {
+            let expiring = tokens.iter().filter(|token| token.view.expires_soon(Utc::now()).is_some());
+            set_for_project(&self.tokens_expiring, project, expiring.count());
+        }
+        true
+    }
+
+    fn measure_services(&self, delivery: &Delivery, project: &str) {
+        let Some(loaded) = delivery.settings.source.project() else { return };
+        delivery.standings.each(|ServiceProgress { service, sync, health, .. }| {
             if loaded.placements.contains_key(service) && !service.is_stage() {
-                add(
-                    services,
-                    &[project, ("stage", &service.stage), ("sync", &sync.to_string()), ("health", &health.to_string())],
-                    true,
-                );
+                let sync = sync.to_string();
+                let health = health.to_string();
+                let labels = [("project", project), ("stage", &service.stage), ("sync", &sync), ("health", &health)];
+                add(&self.services, &labels, 1);
             }
         });
-        let held = hosted.api.delivery.held_services();
-        holds.get_or_create(&vec![("project", name.clone())]).set(held as i64);
+        set_for_project(&self.holds, project, delivery.held_services());
     }
-    add(build, &[("version", env!("CARGO_PKG_VERSION"))], true);
-    add(config, &[], is_config_ok);
-    add(database, &[], is_database_ok);
+}
+
+async fn measure(hub: &Hub, is_config_ok: bool) -> String {
+    let mut registry = metrics::registry();
+    let gauges = Gauges::register(&mut registry);
+    let projects: Vec<HostedProject> = hub.projects.borrow().clone();
+    let mut is_database_ok = true;
+    for hosted in projects {
+        let Some(name) = hosted.name() else { continue };
+        let settings = &hosted.api.delivery.settings;
+        let is_held = matches!(*hosted.readiness.borrow(), Readiness::Reconciling { .. });
+        add(&gauges.project_held, &[("project", &name)], is_held);
+        add(&gauges.repository_ok, &[("project", &name)], settings.source.latest.borrow().problems.is_empty());
+        if is_database_ok {
+            is_database_ok = gauges.measure_history(&History::new(&settings.database, &name), is_held).await;
+        }
+        if is_held {
+            gauges.measure_services(&hosted.api.delivery, &name);
+        }
+    }
+    add(&gauges.build_info, &[("version", env!("CARGO_PKG_VERSION"))], 1);
+    add(&gauges.config_ok, &[], is_config_ok);
+    add(&gauges.database_ok, &[], is_database_ok);
     let mut text = String::new();
     let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
     text

@@ -1,4 +1,4 @@
-//! One project on a server: its repository, its engine and its delivery, with nothing that another could use up.
+//! Runs one project on a server. Each project has its own repository, engine and delivery, so none can starve another.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use tracing::{Instrument, Span};
 use crate::api::Api;
 use crate::api::database_health::DatabaseHealth;
 use crate::api::home::Home;
-use crate::api::hub::Hosted;
+use crate::api::hub::HostedProject;
 use towpath_controllers::workflow;
 use towpath_core::digest::Digest;
 use towpath_core::problem::{Problem, Result};
@@ -35,7 +35,7 @@ use towpath_render::{Keys, Renderer};
 use towpath_terraform as terraform;
 
 pub struct ProjectSettings {
-    /// With none, the repository tells.
+    /// If this is `None`, the name is read from the repository.
     pub name: Option<String>,
     pub repository: String,
     pub revision: Option<String>,
@@ -50,14 +50,14 @@ pub struct ProjectSettings {
     pub prometheus_url: Option<String>,
     pub sources: Vec<AllowedSource>,
     pub tenant: Option<Arc<Tenant>>,
-    /// Differs whenever any of the rest does.
+    /// A hash of the other settings. The project restarts when it changes.
     pub fingerprint: Digest,
 }
 
-/// What all projects of a server have alike.
+/// The settings and connections that all projects of a server share.
 pub struct Shared {
     pub data: PathBuf,
-    /// The same across restarts on one data folder.
+    /// The server's identity, which stays the same across restarts on one data folder.
     pub identity: String,
     pub database: Database,
     pub home: Arc<Home>,
@@ -68,33 +68,33 @@ pub struct Shared {
     pub workflows: workflow::Settings,
 }
 
-pub struct Running {
-    pub hosted: Hosted,
+pub struct RunningProject {
+    pub hosted: HostedProject,
     pub fingerprint: Digest,
     pub is_its_turn: watch::Sender<bool>,
     stop: CancellationToken,
     task: AbortOnDropHandle<()>,
 }
 
-impl Running {
-    /// `fatal` gets what no waiting will mend, such as a kubeconfig that does not read.
+impl RunningProject {
+    /// Starts the project. Problems that no retry can fix, such as an unreadable kubeconfig, are sent to `fatal`.
     pub async fn start(
         shared: &Shared,
         settings: ProjectSettings,
         database_health: Arc<DatabaseHealth>,
         fatal: mpsc::UnboundedSender<Problem>,
     ) -> Result<Self> {
-        let (name, scope, tenant) = (&settings.name, &settings.scope, &settings.tenant);
+        let name = &settings.name;
+        let scope = &settings.scope;
+        let tenant = &settings.tenant;
         let cache = shared.data.join("cache");
         let cache = if settings.fingerprint == Digest::default() {
             cache
         } else {
             cache.join("projects").join(name.as_deref().unwrap_or(""))
         };
-        let (mut origin, interval) = (
-            Origin::new(&settings.repository, settings.revision.as_deref(), &cache),
-            settings.interval.unwrap_or(shared.interval),
-        );
+        let mut origin = Origin::new(&settings.repository, settings.revision.as_deref(), &cache);
+        let interval = settings.interval.unwrap_or(shared.interval);
         if let Some(folder) = origin.folder() {
             if !tokio::fs::metadata(folder).await.is_ok_and(|found| found.is_dir()) {
                 return Err(Problem::new(format!("there is no folder {origin}")).hint("name a folder or a Git URL"));
@@ -104,12 +104,17 @@ impl Running {
                 );
             }
         }
-        origin = settings.allowed_signers.iter().fold(origin, |origin, file| origin.requiring(file));
-        origin = settings.signing_key.iter().fold(origin, |origin, file| origin.signing_with(file));
+        if let Some(file) = &settings.allowed_signers {
+            origin = origin.requiring(file);
+        }
+        if let Some(file) = &settings.signing_key {
+            origin = origin.signing_with(file);
+        }
         let mut pulls = None;
         if let Some(forge) = settings.forge {
             let forge = Forge::connect(forge).await?;
-            (origin, pulls) = (origin.borrowing(forge.lender()), Some(OpenPulls::new(forge, interval)));
+            origin = origin.borrowing(forge.lender());
+            pulls = Some(OpenPulls::new(forge, interval));
         }
         if let Some(login) = settings.login {
             origin = origin.signing_in(login);
@@ -123,16 +128,18 @@ impl Running {
             .with_keys(settings.keys)
             .with_git_environment(blocking(move || origin.git_environment()).await?);
         let renderer = Arc::new(renderer);
+        let prometheus = match settings.prometheus_url {
+            Some(url) => Some(Prometheus { url, token: None }),
+            // The server's Prometheus has every project's metrics, so a project with bounds must not use it.
+            None if tenant.is_some() => None,
+            None => shared.prometheus.clone(),
+        };
         let delivery = Delivery::new(delivery::Settings {
             source: source.clone(),
             database: shared.database.clone(),
             pulls: pulls.clone(),
             scope: scope.clone(),
-            // The server's own has every project's metrics.
-            prometheus: settings
-                .prometheus_url
-                .map(|url| Prometheus { url, token: None })
-                .or(shared.prometheus.clone().filter(|_| tenant.is_none())),
+            prometheus,
             retention: shared.retention,
         });
         let api = Arc::new(Api::new(
@@ -143,10 +150,13 @@ impl Running {
             database_health,
         ));
         let held_api = api.clone();
-        let (observer, standings, database) = (delivery.clone(), delivery.standings.clone(), shared.database.clone());
+        let observer = delivery.clone();
+        let standings = delivery.standings.clone();
+        let database = shared.database.clone();
         let bot = Arc::new(Bot { source: source.clone(), database, standings, scope: scope.clone(), pulls });
-        let ((sender, readiness), is_its_turn, stop) =
-            (watch::channel(Readiness::Unready("starting")), watch::Sender::new(true), CancellationToken::new());
+        let (sender, readiness) = watch::channel(Readiness::Unready("starting"));
+        let is_its_turn = watch::Sender::new(true);
+        let stop = CancellationToken::new();
         let span = name.as_ref().map_or_else(Span::none, |project| tracing::info_span!("serve", project));
         let options = ServeOptions {
             home: shared.terraform.home.clone(),
@@ -186,9 +196,11 @@ impl Running {
         };
         let serve = engine::serve(options, sender, stop.clone()).instrument(span);
         let task = AbortOnDropHandle::new(tokio::spawn(async move {
-            serve.await.unwrap_or_else(|problem| _ = fatal.send(problem))
+            if let Err(problem) = serve.await {
+                let _ = fatal.send(problem);
+            }
         }));
-        let hosted = Hosted { api, readiness, webhook_secret: settings.webhook_secret };
+        let hosted = HostedProject { api, readiness, webhook_secret: settings.webhook_secret };
         Ok(Self { hosted, fingerprint: settings.fingerprint, is_its_turn, stop, task })
     }
 
@@ -196,7 +208,7 @@ impl Running {
         self.task.is_finished()
     }
 
-    /// It releases its Lease, and deletes nothing.
+    /// Stops the project and releases its Lease. Nothing is deleted from the cluster.
     pub async fn stop(self) {
         self.stop.cancel();
         let _ = self.task.await;
@@ -210,7 +222,8 @@ fn log(event: &Event) {
             tracing::info!(stage = %service.stage, service = %service.service, "{} {object}{cause}", verb.done());
         }
         Event::State { service, sync, health, message } => {
-            let (stage, service) = (&service.stage, &service.service);
+            let stage = &service.stage;
+            let service = &service.service;
             let message =
                 if message.is_empty() { "in sync and healthy" } else { message }.replace(char::is_control, " ");
             match (sync, health) {

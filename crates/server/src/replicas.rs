@@ -1,6 +1,6 @@
-//! Replicas find each other by a Lease each, and agree on which should have which project.
+//! Spreads projects over replicas. Each replica announces itself with a Lease, and all compute the same assignment.
 //!
-//! That is only advice: a project's own Lease alone says who may write.
+//! The assignment is only advice. A project's own Lease alone decides which replica may write.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use crate::api::Hub;
-use crate::api::hub::Hosted;
+use crate::api::hub::HostedProject;
 use towpath_core::digest::Hasher;
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
@@ -23,35 +23,38 @@ use towpath_kube::{Cluster, HomeOptions, Lease, Query};
 
 const LABEL: &str = "towpath.dev/replica";
 const URL: &str = "towpath.dev/peer-url";
-/// The projects that it holds or stands by for.
+/// This annotation lists the projects that the replica holds or stands by for.
 const PROJECTS: &str = "towpath.dev/projects";
-const RENEW_EVERY: Duration = Duration::from_secs(2);
-const LAPSES_AFTER: Duration = Duration::from_secs(8);
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
+const LEASE_DURATION: Duration = Duration::from_secs(8);
+const LEASE_RETENTION: Duration = Duration::from_secs(3600);
 
-type Offers = BTreeMap<String, BTreeSet<String>>;
+/// The projects that each replica is able to hold, by the replica's identity.
+type ProjectsByReplica = BTreeMap<String, BTreeSet<String>>;
 
 pub struct Replica {
     pub identity: String,
     pub url: Url,
     pub hub: Arc<Hub>,
-    pub others_turns: watch::Sender<BTreeSet<String>>,
+    pub assigned_elsewhere: watch::Sender<BTreeSet<String>>,
 }
 
 /// Each project goes to the replica that ranks highest for it and has less than its share, so a change moves few.
-fn assign(offers: &Offers) -> BTreeMap<&String, &String> {
-    let projects: BTreeSet<&String> = offers.values().flatten().collect();
-    let share = projects.len().div_ceil(offers.values().filter(|offered| !offered.is_empty()).count().max(1));
-    let (mut loads, mut assigned) = (BTreeMap::<&String, usize>::new(), BTreeMap::new());
+fn assign(projects_by_replica: &ProjectsByReplica) -> BTreeMap<&String, &String> {
+    let projects: BTreeSet<&String> = projects_by_replica.values().flatten().collect();
+    let share =
+        projects.len().div_ceil(projects_by_replica.values().filter(|offered| !offered.is_empty()).count().max(1));
+    let mut loads = BTreeMap::<&String, usize>::new();
+    let mut assigned = BTreeMap::new();
     for project in projects {
-        let able = offers.iter().filter(|(_, offered)| offered.contains(project)).map(|(replica, _)| replica);
+        let candidates =
+            projects_by_replica.iter().filter(|(_, offered)| offered.contains(project)).map(|(replica, _)| replica);
         let rank = |replica: &&String| {
-            (
-                loads.get(*replica).is_none_or(|load| *load < share),
-                Hasher::default().part(project).part(replica).finish().short(16),
-            )
+            let has_room = loads.get(*replica).is_none_or(|load| *load < share);
+            let affinity = Hasher::default().part(project).part(replica).finish().short(16);
+            (has_room, affinity)
         };
-        if let Some(replica) = able.max_by_key(rank) {
+        if let Some(replica) = candidates.max_by_key(rank) {
             *loads.entry(replica).or_default() += 1;
             assigned.insert(project, replica);
         }
@@ -60,21 +63,22 @@ fn assign(offers: &Offers) -> BTreeMap<&String, &String> {
 }
 
 impl Replica {
-    /// Returns when `stop` is cancelled.
+    /// Renews this replica's Lease until `stop` is cancelled, and then deletes the Lease.
     pub async fn run(self, options: &HomeOptions, stop: &CancellationToken) {
         let mut home = None;
         let keep = async {
             loop {
                 if let Err(problem) = self.renew(options, &mut home).await {
                     tracing::debug!("{problem}");
-                    self.others_turns.send_replace(BTreeSet::new());
+                    self.assigned_elsewhere.send_replace(BTreeSet::new());
                 }
-                tokio::time::sleep(RENEW_EVERY).await;
+                tokio::time::sleep(RENEW_INTERVAL).await;
             }
         };
         stop.run_until_cancelled::<_>(keep).await;
         if let Some(home) = home {
-            let (leases, name) = (home.objects(Lease::resource()), self.lease_name());
+            let leases = home.objects(Lease::resource());
+            let name = self.lease_name();
             let _ = tokio::time::timeout(Duration::from_secs(3), leases.delete_named(SYSTEM_NAMESPACE, &name)).await;
         }
     }
@@ -88,8 +92,9 @@ impl Replica {
             Some(home) => home,
             None => home.insert(Cluster::home(options).await?),
         };
-        let is_able = |hosted: &&Hosted| !matches!(*hosted.readiness.borrow(), Readiness::Unready(_));
-        let offered: Vec<String> = self.hub.projects.borrow().iter().filter(is_able).filter_map(Hosted::name).collect();
+        let is_able = |hosted: &&HostedProject| !matches!(*hosted.readiness.borrow(), Readiness::Unready(_));
+        let offered: Vec<String> =
+            self.hub.projects.borrow().iter().filter(is_able).filter_map(HostedProject::name).collect();
         let annotations = json!({URL: self.url.as_str(), PROJECTS: offered.join(",")});
         let lease = json!({
             "apiVersion": "coordination.k8s.io/v1",
@@ -100,28 +105,30 @@ impl Replica {
         home.apply(&Lease::resource(), &lease, false)
             .await
             .map_err(|error| error.while_trying("tell the other replicas of this one"))?;
-        let (leases, mut offers, mut peers) = (home.objects(Lease::resource()), Offers::new(), BTreeMap::new());
+        let leases = home.objects(Lease::resource());
+        let mut projects_by_replica = ProjectsByReplica::new();
+        let mut peers = BTreeMap::new();
         for lease in leases.list(&Query::within(SYSTEM_NAMESPACE).labelled(LABEL)).await? {
-            let (identity, renewed) = (
-                lease.text("/spec/holderIdentity"),
-                lease.text("/spec/renewTime").parse::<DateTime<Utc>>().unwrap_or_default(),
-            );
-            if Utc::now() > renewed + FORGOTTEN_AFTER {
+            let identity = lease.text("/spec/holderIdentity");
+            let renewed = lease.text("/spec/renewTime").parse::<DateTime<Utc>>().unwrap_or_default();
+            if Utc::now() > renewed + LEASE_RETENTION {
                 leases.delete(&lease).await?;
-            } else if Utc::now() < renewed + LAPSES_AFTER {
-                offers.insert(
+            } else if Utc::now() < renewed + LEASE_DURATION {
+                projects_by_replica.insert(
                     identity.to_owned(),
                     lease.annotation(PROJECTS).unwrap_or("").split_terminator(',').map(str::to_owned).collect(),
                 );
-                peers.extend(lease.annotation(URL).and_then(|url| Some((identity.to_owned(), url.parse().ok()?))));
+                if let Some(url) = lease.annotation(URL).and_then(|url| url.parse().ok()) {
+                    peers.insert(identity.to_owned(), url);
+                }
             }
         }
-        // Another installation on this cluster has other projects.
-        offers.retain(|_, theirs| offered.iter().any(|project| theirs.contains(project)));
-        let elsewhere = assign(&offers)
+        // A replica that shares no project with this one belongs to another installation on this cluster.
+        projects_by_replica.retain(|_, theirs| offered.iter().any(|project| theirs.contains(project)));
+        let elsewhere = assign(&projects_by_replica)
             .into_iter()
             .filter(|(project, replica)| **replica != self.identity && offered.contains(project));
-        self.others_turns.send_replace(elsewhere.map(|(project, _)| project.clone()).collect());
+        self.assigned_elsewhere.send_replace(elsewhere.map(|(project, _)| project.clone()).collect());
         self.hub.peers.send_replace(peers);
         Ok(())
     }
@@ -134,15 +141,15 @@ mod tests {
     #[test]
     fn no_replica_gets_more_than_its_share_or_a_project_that_it_does_not_offer() {
         let all: BTreeSet<String> = (0..10).map(|number| format!("p{number}")).collect();
-        let mut offers: Offers = ["a", "b", "c"].map(|name| (name.to_owned(), all.clone())).into();
-        let assigned = assign(&offers);
-        assert!(
-            assigned.len() == 10
-                && offers
-                    .keys()
-                    .all(|replica| (2..=4).contains(&assigned.values().filter(|own| **own == replica).count()))
-        );
-        offers.get_mut("b").unwrap().insert("rare".to_owned());
-        assert_eq!(assign(&offers)[&"rare".to_owned()], "b");
+        let mut projects_by_replica: ProjectsByReplica =
+            ["a", "b", "c"].map(|name| (name.to_owned(), all.clone())).into();
+        let assigned = assign(&projects_by_replica);
+        assert_eq!(assigned.len(), 10);
+        for replica in projects_by_replica.keys() {
+            let load = assigned.values().filter(|holder| **holder == replica).count();
+            assert!((2..=4).contains(&load));
+        }
+        projects_by_replica.get_mut("b").unwrap().insert("rare".to_owned());
+        assert_eq!(assign(&projects_by_replica)[&"rare".to_owned()], "b");
     }
 }

@@ -1,4 +1,4 @@
-//! Puts each operation on its route, behind the token.
+//! Gives each API operation its HTTP route, and authenticates every request before it reaches one.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -21,8 +21,8 @@ use towpath_core::problem::Problem;
 use towpath_delivery::history;
 use towpath_delivery::history::format_time;
 
-/// Requests whose bodies may be large take turns, which bounds the memory that they hold.
-const UPLOADS_AT_ONCE: usize = 4;
+/// Only this many requests with large bodies run at once, which limits the memory that they hold.
+const MAX_CONCURRENT_UPLOADS: usize = 4;
 
 pub fn api(hub: Arc<Hub>) -> Router {
     let mut routes = Routes(Router::new().route(STREAM_PATH, get(stream_events)));
@@ -66,7 +66,8 @@ async fn authenticate(State(hub): State<Arc<Hub>>, mut request: Request, next: N
 async fn identity_of(hub: &Hub, headers: &HeaderMap) -> Result<Option<Identity>, Problem> {
     let header = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
     let bearer = header("authorization").and_then(|value| {
-        Some(value.split_once(' ').filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"))?.1.to_owned())
+        let (scheme, token) = value.split_once(' ')?;
+        if scheme.eq_ignore_ascii_case("bearer") { Some(token.to_owned()) } else { None }
     });
     for token in [bearer, header("x-token")].into_iter().flatten() {
         if let Some(identity) = hub.identities.identify(&token, &header(USER_HEADER).unwrap_or_default()).await? {
@@ -81,21 +82,22 @@ struct Routes(Router<Arc<Hub>>);
 impl Visitor for Routes {
     fn visit<O: Operation>(&mut self) {
         let route = O::route();
-        let turns = Arc::new(Semaphore::new(if route.is_upload() { UPLOADS_AT_ONCE } else { Semaphore::MAX_PERMITS }));
+        let max_at_once = if route.is_upload() { MAX_CONCURRENT_UPLOADS } else { Semaphore::MAX_PERMITS };
+        let permits = Arc::new(Semaphore::new(max_at_once));
         let success = StatusCode::from_u16(route.success).unwrap_or_default();
         let handle =
             async move |State(hub): State<Arc<Hub>>, Extension(identity): Extension<Identity>, request: Request| {
-                // Before the body is read. An answer that is for anyone has none.
+                // The role is checked before the body is read. A GET has no body, and some need no role.
                 if O::route().method != Method::GET {
                     identity.caller.require_somewhere(O::route().permission)?;
                 }
-                let _turn = turns.acquire_owned().await;
+                let _permit = permits.acquire_owned().await;
                 let output = hub.call(requests::read::<O>(request).await?, identity).await?;
                 Ok::<_, Refusal>((success, Json(output)))
             };
         let filter = MethodFilter::try_from(route.method).unwrap_or(MethodFilter::GET);
         self.0 = std::mem::take(&mut self.0)
-            .route(route.path, on(filter, handle).layer(DefaultBodyLimit::max(route.largest_body)));
+            .route(route.path, on(filter, handle).layer(DefaultBodyLimit::max(route.max_body_bytes)));
     }
 }
 
@@ -106,14 +108,19 @@ async fn stream_events(
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
     let after = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
-    let pages = hub.find(&project, identity.caller)?.0.api.follow_events(&project, after).await?;
-    // A token that is revoked, or has lost its role, must not go on hearing. A page is read before this is asked.
+    let (hosted, _) = hub.find(&project, identity.caller)?;
+    let pages = hosted.api.follow_events(&project, after).await?;
+    // The token is checked again after each page is read, so the stream ends once it is revoked or has lost its role.
     let as_visible = move |mut page: Vec<history::Event>| {
-        let (hub, headers, project) = (hub.clone(), headers.clone(), project.clone());
+        let hub = hub.clone();
+        let headers = headers.clone();
+        let project = project.clone();
         async move {
             let identity = identity_of(&hub, &headers).await.ok()??;
             let (_, caller) = hub.find(&project, identity.caller).ok()?;
-            page.iter_mut().for_each(|event| caller.conceal_event(event));
+            for event in &mut page {
+                caller.conceal_event(event);
+            }
             Some(page)
         }
     };

@@ -19,10 +19,10 @@ use towpath_core::object::Object;
 use towpath_core::problem::Problem;
 
 const COOKIE: &str = "towpath_sign_on";
-const TIME_TO_SIGN_IN: Duration = Duration::from_secs(600);
-const CODE_LASTS: Duration = Duration::from_secs(60);
-/// A change of a person's groups takes this long at most.
-const PASS_LASTS: Duration = Duration::from_secs(12 * 3600);
+const SIGN_IN_TIMEOUT: Duration = Duration::from_secs(600);
+const CODE_LIFETIME: Duration = Duration::from_secs(60);
+/// A change to a person's groups takes effect after this long at most.
+const PASS_LIFETIME: Duration = Duration::from_secs(12 * 3600);
 
 struct SignOn {
     hub: Arc<Hub>,
@@ -67,7 +67,7 @@ impl SignOn {
     }
 }
 
-/// A browser shows it, so it is no JSON.
+/// A refusal that is sent as plain text, because a browser shows it.
 struct Failure(Refusal);
 
 impl<T: Into<Refusal>> From<T> for Failure {
@@ -84,29 +84,36 @@ impl IntoResponse for Failure {
 }
 
 async fn start(State(sign_on): State<Arc<SignOn>>, uri: Uri) -> Result<Response, Failure> {
-    let (mut query, provider, hub) = (query(&uri), sign_on.provider()?, &sign_on.hub);
+    let mut query = query(&uri);
+    let provider = sign_on.provider()?;
+    let hub = &sign_on.hub;
     // The cookie must be set at the address that the provider sends the browser back to, and not at a port-forward.
     if !query.contains_key("direct") {
         let public = provider.redirect.trim_end_matches("/callback");
         return Ok(Redirect::to(&format!("{public}/start?direct&{}", uri.query().unwrap_or(""))).into_response());
     }
-    let destination = match query.get("port").and_then(|port| port.parse().ok()).zip(query.remove("challenge")) {
-        Some((port, challenge)) => Destination::CommandLine { port, challenge: format!("{challenge:.100}") },
-        None => Destination::Page(format!("{:.1000}", query.remove("next").unwrap_or_default())),
+    let port = query.get("port").and_then(|port| port.parse().ok());
+    let destination = if let Some(port) = port
+        && let Some(challenge) = query.remove("challenge")
+    {
+        Destination::CommandLine { port, challenge: format!("{challenge:.100}") }
+    } else {
+        Destination::Page(format!("{:.1000}", query.remove("next").unwrap_or_default()))
     };
     let (address, pending) = provider.begin(&hub.http, destination).await?;
-    let sealed = hub.identities.sign(&Claim::Pending(pending), TIME_TO_SIGN_IN)?;
+    let sealed = hub.identities.sign(&Claim::Pending(pending), SIGN_IN_TIMEOUT)?;
     let secure = provider.redirect.starts_with("https:");
     let cookie = format!(
         "{COOKIE}={sealed}; Path=/oidc; Max-Age={}; HttpOnly; SameSite=Lax{}",
-        TIME_TO_SIGN_IN.as_secs(),
+        SIGN_IN_TIMEOUT.as_secs(),
         if secure { "; Secure" } else { "" }
     );
     Ok(([("set-cookie", cookie)], Redirect::to(address.as_str())).into_response())
 }
 
 async fn callback(State(sign_on): State<Arc<SignOn>>, uri: Uri, headers: HeaderMap) -> Result<Response, Failure> {
-    let (query, hub) = (query(&uri), &sign_on.hub);
+    let query = query(&uri);
+    let hub = &sign_on.hub;
     let own = cookies(&headers, COOKIE).into_iter().find_map(|sealed| hub.identities.verify(sealed));
     let pending = match own {
         Some(Claim::Pending(pending)) if query.get("state") == Some(&pending.state) => pending,
@@ -118,12 +125,12 @@ async fn callback(State(sign_on): State<Arc<SignOn>>, uri: Uri, headers: HeaderM
     }
     Ok(match pending.destination {
         Destination::Page(next) => {
-            let pass = hub.identities.sign(&Claim::SignedIn(person?), PASS_LASTS)?;
-            sign_on.console.arrive(&pass, "", Some(&next), &headers)
+            let pass = hub.identities.sign(&Claim::SignedIn(person?), PASS_LIFETIME)?;
+            sign_on.console.start_session(&pass, "", Some(&next), &headers)
         }
         Destination::CommandLine { port, challenge } => {
             let (key, value) = match person {
-                Ok(person) => ("code", hub.identities.sign(&Claim::Code(person, challenge), CODE_LASTS)?),
+                Ok(person) => ("code", hub.identities.sign(&Claim::Code(person, challenge), CODE_LIFETIME)?),
                 Err(refusal) => ("refusal", refusal.message),
             };
             let value: String = url::form_urlencoded::byte_serialize(value.as_bytes()).collect();
@@ -136,7 +143,7 @@ async fn token(State(sign_on): State<Arc<SignOn>>, Json(body): Json<Value>) -> A
     let identities = &sign_on.hub.identities;
     match identities.verify(body.text("/code")) {
         Some(Claim::Code(person, challenge)) if challenge == challenge_of(body.text("/verifier")) => {
-            Ok(Json(json!({"token": identities.sign(&Claim::SignedIn(person), PASS_LASTS)?})))
+            Ok(Json(json!({"token": identities.sign(&Claim::SignedIn(person), PASS_LIFETIME)?})))
         }
         _ => Err(refused("its code is old, or another command's")),
     }

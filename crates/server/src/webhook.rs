@@ -1,4 +1,4 @@
-//! Takes a forge's webhook as a hint to look now. What it says is never believed, only that it was sent.
+//! Receives a forge's webhook, and fetches the repository in response. The webhook's content is never used.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +17,8 @@ use towpath_core::problem::Problem;
 use towpath_forge::webhook::Proof;
 
 /// GitHub and GitLab send nothing larger.
-const LARGEST_BODY: usize = 25 << 20;
-const BODY_DEADLINE: Duration = Duration::from_secs(10);
+const MAX_BODY_BYTES: usize = 25 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn routes(hub: Arc<Hub>) -> Router {
     let named = async |hub: State<Arc<Hub>>, Path(project): Path<String>, request: Request| {
@@ -45,19 +45,20 @@ async fn receive(State(hub): State<Arc<Hub>>, project: String, request: Request)
         )
     };
     let mut proof = Proof::offered(request.headers(), secret).ok_or_else(unproven)?;
-    check_length(request.headers(), LARGEST_BODY)?;
-    let (mut chunks, mut length) = (request.into_body().into_data_stream(), 0);
+    check_length(request.headers(), MAX_BODY_BYTES)?;
+    let mut chunks = request.into_body().into_data_stream();
+    let mut length = 0;
     let read = async {
         while let Some(Ok(chunk)) = chunks.next().await {
             length += chunk.len();
-            if length > LARGEST_BODY {
-                return Err(too_large(LARGEST_BODY));
+            if length > MAX_BODY_BYTES {
+                return Err(too_large(MAX_BODY_BYTES));
             }
             proof.add(&chunk);
         }
         Ok(())
     };
-    tokio::time::timeout(BODY_DEADLINE, read).await.map_err(|_| too_slow())??;
+    tokio::time::timeout(BODY_TIMEOUT, read).await.map_err(|_| too_slow())??;
     if !proof.holds() {
         return Err(unproven());
     }

@@ -1,4 +1,4 @@
-//! Who may do what, in which project and stage.
+//! Permissions and grants, and the checks that decide what a caller may do in a project and a stage.
 
 mod visibility;
 
@@ -58,7 +58,7 @@ impl Grant {
     }
 }
 
-/// An operation gets a caller who has only the grants for its project.
+/// These checks ignore the project, because an operation gets a caller who has only the grants for its project.
 impl Caller {
     pub(super) fn within(mut self, project: &str) -> Self {
         self.grants.retain(|grant| grant.is_for(project));
@@ -74,25 +74,27 @@ impl Caller {
         Refusal::new(403, problem.hint("ask an admin of the project for it; `towpath whoami` shows what you have"))
     }
 
+    /// Requires the permission in at least one stage.
     pub fn require_somewhere(&self, permission: Permission) -> Answer<()> {
-        self.grants
-            .iter()
-            .any(|grant| grant.gives(permission))
-            .then_some(())
-            .ok_or_else(|| self.refusal(permission, "this project"))
+        if self.grants.iter().any(|grant| grant.gives(permission)) {
+            return Ok(());
+        }
+        Err(self.refusal(permission, "this project"))
     }
 
-    /// With no stage, in every one.
+    /// Requires the permission in a stage. With no stage, it requires the permission in every stage.
     pub fn require(&self, permission: Permission, stage: Option<&str>) -> Answer<()> {
         let covers = |grant: &Grant| {
             grant.stages.as_ref().is_none_or(|stages| stages.iter().any(|own| Some(own.as_str()) == stage))
         };
-        let place = || stage.map_or("every stage".to_owned(), |stage| format!("stage {stage:.100}"));
-        self.grants
-            .iter()
-            .any(|grant| grant.gives(permission) && covers(grant))
-            .then_some(())
-            .ok_or_else(|| self.refusal(permission, &place()))
+        if self.grants.iter().any(|grant| grant.gives(permission) && covers(grant)) {
+            return Ok(());
+        }
+        let place = match stage {
+            Some(stage) => format!("stage {stage:.100}"),
+            None => "every stage".to_owned(),
+        };
+        Err(self.refusal(permission, &place))
     }
 
     /// Requires the role deployer in each other stage that a request would affect. `way_out` is the refusal's hint.
@@ -109,7 +111,7 @@ impl Caller {
         Ok(())
     }
 
-    /// The stages where the caller has the permission. `None` if that is all of them.
+    /// Returns the stages where the caller has the permission, or `None` if they have it in all stages.
     pub fn stages_with(&self, permission: Permission) -> Option<Vec<String>> {
         let mut stages = Vec::new();
         for grant in self.grants.iter().filter(|grant| grant.gives(permission)) {
@@ -119,6 +121,9 @@ impl Caller {
     }
 
     pub fn require_in<'a>(&self, permission: Permission, stages: impl IntoIterator<Item = &'a str>) -> Answer<()> {
-        stages.into_iter().try_for_each(|stage| self.require(permission, Some(stage)))
+        for stage in stages {
+            self.require(permission, Some(stage))?;
+        }
+        Ok(())
     }
 }

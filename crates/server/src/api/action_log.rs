@@ -1,4 +1,4 @@
-//! Puts what people have done into the history, without letting the database hold their requests up.
+//! Records people's actions in the history, without making their requests wait for a database that is down.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -60,12 +60,12 @@ async fn store_in_order(delivery: Arc<Delivery>, mut queue: mpsc::Receiver<Waiti
 
 async fn try_to_store(delivery: &Delivery, batch: &[Waiting]) -> bool {
     let events: Vec<(Event, Time)> = batch.iter().map(|waiting| (waiting.event.clone(), waiting.happened)).collect();
-    let record = move |desk: &mut DeliveryState| {
+    let record = move |state: &mut DeliveryState| {
         for (mut event, happened) in events {
             if Utc::now() - happened > NOTABLE_DELAY {
                 event.message += &format!(" (done at {})", format_time(happened));
             }
-            desk.record(event);
+            state.record(event);
         }
         Ok(())
     };

@@ -1,4 +1,4 @@
-//! Alertmanager's webhook, which starts remediations.
+//! Receives Alertmanager's webhook, and starts a remediation for each new alert.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
 
-use super::{Answer, Api, Caller, Operation, Permission, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Route, Target};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::{Problem, Result};
 use towpath_delivery::history::{History, Run, RunFilter};
@@ -46,8 +46,13 @@ impl Operation for ReceiveAlerts {
         Route::new(Method::POST, "/api/v1/projects/{project}/alerts", Permission::Deploy).checking_stages()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Remediations> {
-        let (history, mut answer) = (api.history(&self.project).await?, Remediations::default());
+        let history = api.history(&self.project).await?;
+        let mut answer = Remediations::default();
         if self.alerts.len() > MAX_ALERTS {
             let problem = Problem::new(format!("there are more than the limit of {MAX_ALERTS} alerts"));
             return Err(problem.hint(format!("set `max_alerts: {MAX_ALERTS}` in the receiver")).into());
@@ -55,7 +60,7 @@ impl Operation for ReceiveAlerts {
         for alert in &self.alerts {
             match alert.remediate(api, &history, &caller).await {
                 Ok(runs) => answer.runs.extend(runs),
-                // Alertmanager sends it again only after a server's error.
+                // Alertmanager sends the alerts again only if it gets a server error.
                 Err(problem) if problem.is_transient => return Err(problem.into()),
                 Err(problem) => answer.ignored.push(problem.about(alert.label("alertname")).to_string()),
             }
@@ -76,37 +81,39 @@ impl Alert {
     async fn remediate(&self, api: &Api, history: &History, caller: &Caller) -> Result<Vec<Run>> {
         let [project, stage, service, title] =
             ["project", "stage", "service", "alertname"].map(|name| self.label(name));
-        // Alertmanager repeats an alert for as long as it fires.
+        // Alertmanager repeats an alert while it fires. Each repeat gets the same context, and so can be recognized.
         let context = Some(uuid(&[history.project(), &json!(self.labels).to_string(), &self.starts_at]));
         if self.status != "firing" || !(project.is_empty() || project == history.project()) {
             return Err(Problem::new("it is not firing, or is another project's"));
-        } else if stage.is_empty() || service.is_empty() {
+        }
+        if stage.is_empty() || service.is_empty() {
             let problem = Problem::new("it lacks the label `stage` or `service`").hint("add both to its rule");
             tracing::warn!(alert = title, "{problem}");
             return Err(problem);
-        } else if !history
-            .runs(&RunFilter { context: context.clone(), ..RunFilter::default() }, None, 1)
-            .await?
-            .is_empty()
-        {
+        }
+        let same_alert = RunFilter { context: context.clone(), ..RunFilter::default() };
+        if !history.runs(&same_alert, None, 1).await?.is_empty() {
             return Err(Problem::new("it has had its remediation"));
         }
         caller.require(Permission::Deploy, Some(&stage)).map_err(|refusal| Problem::new(refusal.message))?;
         let problem = json!({"problemTitle": title, "rootCause": self.label("rootCause")});
-        let (id, actor, reason) = (ServiceId::new(&stage, &service), caller.name.clone(), format!("alert {title}"));
-        let (stage, sequence, data) =
-            (Some(stage), Some(SEQUENCE.to_owned()), Map::from_iter([("problem".to_owned(), problem)]));
+        let id = ServiceId::new(&stage, &service);
+        let actor = caller.name.clone();
+        let reason = format!("alert {title}");
+        let stage = Some(stage);
+        let sequence = Some(SEQUENCE.to_owned());
+        let data = Map::from_iter([("problem".to_owned(), problem)]);
         let permitted = caller.stages_with(Permission::Deploy);
         let order = Order { service, stage, sequence, actor, permitted, reason, context, data, ..Order::default() };
         let caller = caller.clone();
-        let start = move |desk: &mut DeliveryState| {
-            if desk.open_runs().any(|run| run.lane() == id && run.sequence == SEQUENCE) {
+        let start = move |state: &mut DeliveryState| {
+            if state.open_runs().any(|run| run.lane() == id && run.sequence == SEQUENCE) {
                 return Err(Problem::new(format!("a remediation of {id} is under way")));
             }
             let checked_start = || {
-                let allowed = caller.require_for(&desk.impacts_of_order(&order)?, "give the alerts' token that role");
+                let allowed = caller.require_for(&state.impacts_of_order(&order)?, "give the alerts' token that role");
                 allowed.map_err(|refusal| Problem::new(refusal.message))?;
-                desk.start(order)
+                state.start(order)
             };
             checked_start().inspect_err(|problem| tracing::warn!(alert = title, "{problem}"))
         };

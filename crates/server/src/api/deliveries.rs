@@ -1,4 +1,4 @@
-//! What people ask of delivery. Each answers once the request is stored, and the work goes on behind it.
+//! The operations that deploy, roll back, approve and control runs. Each answers as soon as its request is stored.
 
 mod approvers;
 
@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Map;
 
-use super::{Answer, Api, Caller, Operation, Permission, Route, reason_or};
+use super::{Answer, Api, Caller, Operation, Permission, Route, Target, reason_or};
 use towpath_config::{DELIVERY, Project};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::Problem;
@@ -16,7 +16,7 @@ use towpath_delivery::history::{Run, RunState, Task, Verdict, format_time};
 use towpath_delivery::{Control, DeliveryState, Order, TaskAnswer};
 use towpath_kube::Suspension;
 
-const ASK_ANOTHER: &str = "ask someone who has that role to do it";
+const ASK_SOMEONE_ELSE_HINT: &str = "ask someone who has that role to do it";
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Started {
@@ -42,19 +42,23 @@ impl From<Vec<Run>> for Started {
 }
 
 impl Api {
-    /// What is refused may only be newer than the last look at the repository, so it is tried again after another.
+    /// Starts runs. A refused order is tried again after a fetch, since it may name something that was just pushed.
     pub(super) async fn order(&self, order: Order, caller: &Caller) -> Answer<Started> {
         let project = self.only_project().await?;
         let first = project.shipyard.first_stages(order.sequence.as_deref().unwrap_or(DELIVERY));
-        caller.require_in(Permission::Deploy, order.stage.as_deref().map_or(first, |stage| vec![stage]))?;
+        let stages = match &order.stage {
+            Some(stage) => vec![stage.as_str()],
+            None => first,
+        };
+        caller.require_in(Permission::Deploy, stages)?;
         let order = Order { permitted: caller.stages_with(Permission::Deploy), ..order };
         let start = || {
             let order = order.clone();
             let caller = caller.clone();
-            self.delivery.ask(move |desk| {
+            self.delivery.ask(move |state| {
                 let way_out = "ask someone who has that role, or keep it to your own stage with --stage and --only";
-                match caller.require_for(&desk.impacts_of_order(&order)?, way_out) {
-                    Ok(()) => desk.start(order).map(Ok),
+                match caller.require_for(&state.impacts_of_order(&order)?, way_out) {
+                    Ok(()) => state.start(order).map(Ok),
                     Err(refusal) => Ok(Err(refusal)),
                 }
             })
@@ -130,10 +134,16 @@ impl Operation for Deploy {
         }
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Started> {
         api.project(&self.project).await?;
-        let (Self { service, version, stage, sequence, only, reason, .. }, actor) = (self, caller.name.clone());
-        let (version, reason) = (Some(version), reason_or(reason, "deploy")?);
+        let Self { service, version, stage, sequence, only, reason, .. } = self;
+        let actor = caller.name.clone();
+        let version = Some(version);
+        let reason = reason_or(reason, "deploy")?;
         api.order(Order { service, version, stage, sequence, only, actor, reason, ..Order::default() }, &caller).await
     }
 }
@@ -158,17 +168,21 @@ impl Operation for RollBack {
         Route { success: 202, ..Route::new(Method::POST, "/api/v1/projects/{project}/rollbacks", Permission::Deploy) }
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, Some(&self.stage))
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Started> {
         api.project(&self.project).await?;
         let reason = reason_or(self.reason, "rollback")?;
         api.delivery.settings.source.refresh().await;
-        let asker = caller.clone();
-        let roll_back = move |desk: &mut DeliveryState| {
-            let impacts = desk.impacts_of_rollback(&self.service, &self.stage)?;
-            if let Err(refusal) = asker.require_for(&impacts, ASK_ANOTHER) {
+        let requester = caller.clone();
+        let roll_back = move |state: &mut DeliveryState| {
+            let impacts = state.impacts_of_rollback(&self.service, &self.stage)?;
+            if let Err(refusal) = requester.require_for(&impacts, ASK_SOMEONE_ELSE_HINT) {
                 return Ok(Err(refusal));
             }
-            desk.roll_back(&self.service, &self.stage, self.from.as_deref(), asker.name, reason).map(Ok)
+            state.roll_back(&self.service, &self.stage, self.from.as_deref(), requester.name, reason).map(Ok)
         };
         let (run, aborted) = api.delivery.ask(roll_back).await??;
         let mut started = Started { aborted, ..vec![run].into() };
@@ -197,23 +211,27 @@ impl Operation for Decide {
         Route::new(Method::POST, "/api/v1/projects/{project}/approvals", Permission::Approve)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, Some(&self.stage))
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Affected> {
         api.project(&self.project).await?;
-        let (result, message) =
-            (if self.approved { Verdict::Pass } else { Verdict::Fail }, reason_or(self.reason, "")?);
+        let result = if self.approved { Verdict::Pass } else { Verdict::Fail };
+        let message = reason_or(self.reason, "")?;
         let id = ServiceId::new(&self.stage, &self.service);
         let decider =
             if self.approved { api.check_approver(&caller, &id, &self.version).await? } else { caller.as_decider() };
         let suspensions = api.delivery.statuses.read().await.suspensions;
         let answer = move || TaskAnswer::Finished { result, message: message.clone(), data: Map::new() };
-        let decide = move |desk: &mut DeliveryState| {
-            let runs = desk.decide(&id, &self.version, &decider, answer)?;
+        let decide = move |state: &mut DeliveryState| {
+            let runs = state.decide(&id, &self.version, &decider, answer)?;
             let mut notes = Vec::new();
             if self.approved {
                 // Where the approval was a run's last task, it is the runs that follow which have to wait.
                 let is_next = |other: &&Run| runs.iter().any(|run| other.triggered_by.as_ref() == Some(&run.id));
-                for run in runs.iter().chain(desk.open_runs().filter(is_next)) {
-                    notes.extend(obstacles(run, desk.project(), &suspensions));
+                for run in runs.iter().chain(state.open_runs().filter(is_next)) {
+                    notes.extend(obstacles(run, state.project(), &suspensions));
                 }
                 notes.dedup();
             }
@@ -246,6 +264,10 @@ impl Operation for ControlRuns {
         Route::new(Method::POST, "/api/v1/projects/{project}/control", Permission::Deploy).checking_stages()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Affected> {
         api.project(&self.project).await?;
         if self.id.is_none() && self.service.is_none() {
@@ -254,24 +276,24 @@ impl Operation for ControlRuns {
         let by =
             format!("{}: {}", caller.name, reason_or(self.reason.clone(), "")?).trim_end_matches([':', ' ']).to_owned();
         let action = self.action;
-        let is_meant = move |run: &Run| {
+        let is_selected = move |run: &Run| {
             let fits = |wanted: &Option<String>, found: &str| wanted.as_deref().is_none_or(|wanted| wanted == found);
             (fits(&self.id, &run.id) || fits(&self.id, &run.context))
                 && fits(&self.service, &run.service)
                 && fits(&self.version, &run.version)
                 && fits(&self.stage, &run.stage)
         };
-        let asker = caller.clone();
-        let control = move |desk: &mut DeliveryState| -> Answer<Vec<Run>> {
-            for run in desk.open_runs().filter(|run| is_meant(run)) {
-                asker.require(Permission::Deploy, Some(&run.stage))?;
+        let requester = caller.clone();
+        let control = move |state: &mut DeliveryState| -> Answer<Vec<Run>> {
+            for run in state.open_runs().filter(|run| is_selected(run)) {
+                requester.require(Permission::Deploy, Some(&run.stage))?;
                 if action == Control::Abort {
-                    asker.require_for(&desk.impacts_of_abort(run), ASK_ANOTHER)?;
+                    requester.require_for(&state.impacts_of_abort(run), ASK_SOMEONE_ELSE_HINT)?;
                 }
             }
-            Ok(desk.control(is_meant, action, &by)?)
+            Ok(state.control(is_selected, action, &by)?)
         };
-        let mut runs = api.delivery.ask(move |desk| Ok(control(desk))).await??;
+        let mut runs = api.delivery.ask(move |state| Ok(control(state))).await??;
         caller.conceal_runs(&mut runs);
         Ok(Affected { runs, notes: Vec::new() })
     }

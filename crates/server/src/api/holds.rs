@@ -1,4 +1,4 @@
-//! What people decide about reconciling: confirming a hold, suspending and resuming.
+//! The operations that control reconciling: confirming a hold, suspending and resuming.
 
 use http::Method;
 use schemars::JsonSchema;
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::infrastructure::held_state;
-use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, Target};
 use towpath_core::object::Object;
 use towpath_core::problem::Problem;
 use towpath_crds::CONFIRM_ANNOTATION;
@@ -20,12 +20,12 @@ fn event(kind: EventKind, message: String, scope: &Scope, caller: &Caller) -> Ev
     Event { stage, service, actor: Some(caller.name.clone()), ..Event::new(kind, message) }
 }
 
-/// These have events of their own, and need no database.
+/// These operations record events of their own, and work while the database is down.
 fn route(path: &'static str, permission: Permission) -> Route {
     Route { is_action: false, is_allowed_in_outage: true, ..Route::new(Method::POST, path, permission) }
 }
 
-/// What confirming a TerraformState's hold lets go ahead.
+/// Describes the saved plan that is applied when a TerraformState's hold is confirmed.
 pub fn saved_plan_of(state: &Value) -> String {
     format!("the saved plan of {}, which {}", state.id(), state.text("/status/hold/reason"))
 }
@@ -45,8 +45,13 @@ impl Operation for ConfirmHold {
         route("/api/v1/projects/{project}/confirmations", Permission::Approve).checking_stages()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<HoldSummary> {
-        let (Self { project, id }, home) = (&self, api.reach(&self.project).await?.1.home);
+        let Self { project, id } = &self;
+        let home = api.project_with_context(&self.project).await?.1.home;
         let records = Records(&home).list(Some(project)).await?;
         let holds = records.iter().flat_map(|record| record.status.holds.iter().map(|hold| (record.spec.id(), hold)));
         let holds: Vec<_> = holds.filter(|(_, hold)| hold.id == *id).collect();
@@ -54,7 +59,7 @@ impl Operation for ConfirmHold {
         let reason = match control::confirm(&home, project, id, holds).await? {
             Some(reason) => reason,
             None => {
-                let state = held_state(&home, project, id, (&caller, Permission::Approve)).await?.ok_or_else(|| {
+                let state = held_state(&home, project, id, &caller, Permission::Approve).await?.ok_or_else(|| {
                     let problem = Problem::new(format!("there is no hold {id:.100}"));
                     Refusal::new(404, problem.hint("an id changes with what it would destroy, so look again"))
                 })?;
@@ -87,13 +92,17 @@ impl Operation for Suspend {
         route("/api/v1/projects/{project}/suspensions", Permission::Deploy)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Suspension> {
-        let (home, scope) =
-            (api.reach(&self.project).await?.1.home, Scope { stage: self.stage, service: self.service });
-        let unfit =
+        let home = api.project_with_context(&self.project).await?.1.home;
+        let scope = Scope { stage: self.stage, service: self.service };
+        let invalid =
             |what: &str, why: &str| Problem::new(format!("the {what} is unfit: {why}")).hint("mend it and try again");
-        let reason = control::parse_reason(&self.reason).map_err(|why| unfit("reason", why))?;
-        let until = self.until.as_deref().map(control::parse_end).transpose().map_err(|why| unfit("end", why))?;
+        let reason = control::parse_reason(&self.reason).map_err(|why| invalid("reason", why))?;
+        let until = self.until.as_deref().map(control::parse_end).transpose().map_err(|why| invalid("end", why))?;
         control::choose_project(&home, Some(&self.project), &scope).await?;
         let suspension = Suspension { scope, reason, until };
         control::suspend(&home, &self.project, &suspension).await?;
@@ -127,11 +136,17 @@ impl Operation for Resume {
         route("/api/v1/projects/{project}/resumptions", Permission::Deploy)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Resumed> {
-        let (home, scope) =
-            (api.reach(&self.project).await?.1.home, Scope { stage: self.stage, service: self.service });
+        let home = api.project_with_context(&self.project).await?.1.home;
+        let scope = Scope { stage: self.stage, service: self.service };
         let (resumed, still_suspended) = control::resume(&home, &self.project, &scope).await?;
-        if let (None, Some(wider)) = (resumed.first(), still_suspended.first()) {
+        if resumed.is_empty()
+            && let Some(wider) = still_suspended.first()
+        {
             return Err(Problem::new(wider.to_string()).hint(format!("resume {}", wider.scope)).into());
         }
         for Suspension { scope, .. } in &resumed {

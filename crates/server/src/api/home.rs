@@ -1,4 +1,4 @@
-//! The connection to Towpath's own cluster that checking a caller uses. It belongs to no project, and to no Lease.
+//! The connection to Towpath's own cluster that authentication uses. It depends on no project and on no Lease.
 
 use std::time::Duration;
 

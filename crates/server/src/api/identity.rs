@@ -1,4 +1,4 @@
-//! Tells who holds a token: the admin's, a named one, or a pass that this server has signed.
+//! Authenticates callers. A caller presents the admin token, a named token, or a pass that a server has signed.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -20,14 +20,14 @@ use towpath_core::signing::{Signer, are_equal};
 use towpath_delivery::history::{Database, History, Role, StoredToken, Time, format_time};
 use towpath_io::threads::lock;
 
-const NAMED: &str = "towpath.";
-const PASS: &str = "pass.";
+const NAMED_TOKEN_PREFIX: &str = "towpath.";
+const PASS_PREFIX: &str = "pass.";
 /// Tokens must work while the cluster is unreachable, so a request waits only this long for the cluster's revocations.
 const REVOCATION_CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 /// A caller who holds a named token goes by the token's name with this suffix.
 const TOKEN_NAME_SUFFIX: &str = " (token)";
 
-/// A role for those whom the OIDC provider names so.
+/// Gives a role to the OIDC users and groups that it names.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Binding {
     pub groups: Vec<String>,
@@ -35,23 +35,23 @@ pub struct Binding {
     pub grant: Grant,
 }
 
-/// As the provider has vouched for them.
+/// A person, as the OIDC provider has described them.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Person {
     pub subject: String,
     pub email: Option<String>,
-    /// Those that people can choose for themselves, which therefore grant nothing.
+    /// People can choose these names for themselves, so the names grant nothing.
     pub names: Vec<String>,
     pub groups: Vec<String>,
 }
 
-/// What a pass says. Each kind serves only its own purpose.
+/// The content of a pass, which is a short-lived signed token. Each variant is accepted only for its own purpose.
 #[derive(Serialize, Deserialize)]
 pub enum Claim {
     SignedIn(Person),
     /// One replica passes a request on to another.
     Forwarded(Caller),
-    /// On its way to a command line, which has to show the verifier of this challenge.
+    /// `towpath login` exchanges this code for a sign-in, by showing the verifier of this challenge.
     Code(Person, String),
     /// A sign-in that is under way.
     Pending(super::oidc::Pending),
@@ -79,7 +79,7 @@ impl Identity {
         Self { caller, proof, expires_soon: None }
     }
 
-    /// For the holder of a token, who may be told why it no longer works.
+    /// Identifies the holder of a genuine token. They may be told why the token no longer works.
     fn of_token(project: &str, stored: StoredToken, proof: Proof) -> Result<Self> {
         let StoredToken { view, makers, .. } = stored;
         let now = Utc::now();
@@ -102,7 +102,7 @@ impl Identity {
     }
 }
 
-/// What shows that the caller is who they say.
+/// How the caller was authenticated.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Proof {
     /// This server has checked their token or their pass.
@@ -133,7 +133,7 @@ pub fn not_allowed_in_outage() -> Problem {
 }
 
 pub fn new_token(project: &str, name: &str) -> Result<String> {
-    Ok(format!("{NAMED}{project}.{name}.{}", random_hex(24)?))
+    Ok(format!("{NAMED_TOKEN_PREFIX}{project}.{name}.{}", random_hex(24)?))
 }
 
 pub fn hash_of(token: &str) -> String {
@@ -152,7 +152,7 @@ impl Identities {
         }
     }
 
-    /// A secret for one purpose, which all replicas share. Its strength comes from the random session key.
+    /// Derives a secret for one purpose, which is the same on all replicas. Its strength comes from the session key.
     ///
     /// The admin token is mixed in. That keeps two installations on one cluster apart, and a new token ends all sessions.
     pub fn secret(&self, purpose: &str) -> Result<String> {
@@ -163,7 +163,8 @@ impl Identities {
     }
 
     pub fn sign(&self, claim: &Claim, lifetime: Duration) -> Result<String> {
-        let body = format!("{PASS}{}", URL_SAFE_NO_PAD.encode(json!([claim, Utc::now() + lifetime]).to_string()));
+        let body =
+            format!("{PASS_PREFIX}{}", URL_SAFE_NO_PAD.encode(json!([claim, Utc::now() + lifetime]).to_string()));
         Ok(format!("{body}.{}", self.secret(&body)?))
     }
 
@@ -173,11 +174,11 @@ impl Identities {
             return None;
         }
         let (claim, expires): (Claim, Time) =
-            serde_json::from_slice(&URL_SAFE_NO_PAD.decode(body.strip_prefix(PASS)?).ok()?).ok()?;
-        (Utc::now() < expires).then_some(claim)
+            serde_json::from_slice(&URL_SAFE_NO_PAD.decode(body.strip_prefix(PASS_PREFIX)?).ok()?).ok()?;
+        if Utc::now() < expires { Some(claim) } else { None }
     }
 
-    /// `user` is the name that the holder of the admin token goes by.
+    /// Returns who holds the token, if anyone does. `user` is the name that a holder of the admin token goes by.
     ///
     /// A transient problem means that the token cannot be checked now. Any other says why a real token is refused.
     pub async fn identify(&self, token: &str, user: &str) -> Result<Option<Identity>> {
@@ -187,10 +188,10 @@ impl Identities {
             let name = if user.is_empty() { Caller::ADMIN.to_owned() } else { format!("{user} (admin)") };
             return Ok(Some(Identity::new(Caller::admin(name), Proof::Checked)));
         }
-        if !token.starts_with(PASS) {
+        if !token.starts_with(PASS_PREFIX) {
             return self.named(token).await;
         }
-        // With no key, a good pass must not look like a bad one.
+        // If the session key is not loaded yet, a good pass must get a transient error, and not count as invalid.
         self.session_key.get()?;
         Ok(match self.verify(token) {
             Some(Claim::SignedIn(person)) => Some(Identity::new(self.caller_for(person), Proof::Checked)),
@@ -200,7 +201,7 @@ impl Identities {
     }
 
     async fn named(&self, token: &str) -> Result<Option<Identity>> {
-        let parts: Vec<&str> = token.strip_prefix(NAMED).unwrap_or("").splitn(3, '.').collect();
+        let parts: Vec<&str> = token.strip_prefix(NAMED_TOKEN_PREFIX).unwrap_or("").splitn(3, '.').collect();
         let [project, name, _] = parts[..] else { return Ok(None) };
         if [project, name].iter().any(|label| check_label(label, "").is_err()) {
             return Ok(None);
@@ -231,7 +232,7 @@ impl Identities {
         }
     }
 
-    /// Roles follow the config as it is now, and groups are as they were at the sign-in.
+    /// Gives a person their roles. The bindings are the current ones, but the groups are those from the sign-in.
     pub fn caller_for(&self, Person { subject, email, names, groups }: Person) -> Caller {
         let proven: Vec<String> = email.into_iter().chain([subject]).collect();
         let applies = |binding: &&Binding| {
@@ -242,7 +243,7 @@ impl Identities {
         Caller { name: proven[0].clone(), identities: proven.into_iter().chain(names).collect(), grants }
     }
 
-    /// A person may be in more groups than a cookie holds.
+    /// Drops the groups that give no role, because a person may be in more groups than fit in a cookie.
     pub fn drop_unbound_groups(&self, person: &mut Person) {
         let bindings = lock(&self.bindings);
         person.groups.retain(|group| bindings.iter().any(|binding| binding.groups.contains(group)));
@@ -250,7 +251,7 @@ impl Identities {
 }
 
 impl Caller {
-    /// Stands for whoever holds the admin token, among a token's makers and a version's publishers.
+    /// This name stands for whoever holds the admin token, among a token's makers and a version's publishers.
     pub const ADMIN: &str = "admin";
 
     pub fn is_admins_name(name: &str) -> bool {

@@ -1,4 +1,4 @@
-//! Pools, claims and Terraform states: the project's own and, for a trusted one, those that are no project's.
+//! The operations that show pools, claims and Terraform states. A trusted project also sees those of no project.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, Target};
 use towpath_controllers::{self as controllers, PoolStatus};
 use towpath_core::object::{Object, PROJECT_LABEL, SERVICE_LABEL, STAGE_LABEL};
 use towpath_core::problem::{Problem, Result};
@@ -21,16 +21,19 @@ async fn objects_of(home: &Cluster, resource: Resource, project: &str) -> Result
     Ok(objects)
 }
 
-/// The state whose saved plan has this hold. The caller needs the permission in its stage.
+/// Finds the state whose saved plan has this hold, and requires the permission in that state's stage.
 pub(super) async fn held_state(
     home: &Cluster,
     project: &str,
     hold: &str,
-    (caller, permission): (&Caller, Permission),
+    caller: &Caller,
+    permission: Permission,
 ) -> Answer<Option<Value>> {
     let mut states = objects_of(home, Resource::terraform_states(), project).await?;
     states.retain(|state| state.at("/status/hold/id") == hold);
-    states.iter().try_for_each(|state| caller.require(permission, state.label(STAGE_LABEL)))?;
+    for state in &states {
+        caller.require(permission, state.label(STAGE_LABEL))?;
+    }
     Ok(states.into_iter().next())
 }
 
@@ -83,8 +86,8 @@ pub struct StateView {
 }
 
 fn claim_view(claim: &Value) -> ClaimView {
-    let (text, optional) =
-        (|pointer| claim.text(pointer).to_owned(), |pointer| claim.at(pointer).as_str().map(str::to_owned));
+    let text = |pointer| claim.text(pointer).to_owned();
+    let optional = |pointer| claim.at(pointer).as_str().map(str::to_owned);
     ClaimView {
         namespace: text("/metadata/namespace"),
         name: text("/metadata/name"),
@@ -123,8 +126,12 @@ impl Operation for GetInfrastructure {
         Route::new(Method::GET, "/api/v1/projects/{project}/infrastructure", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Infrastructure> {
-        let home = api.reach(&self.project).await?.1.home;
+        let home = api.project_with_context(&self.project).await?.1.home;
         let (classes, claims, states) = tokio::try_join!(
             objects_of(&home, Resource::cluster_classes(), &self.project),
             objects_of(&home, Resource::cluster_claims(), &self.project),
@@ -138,7 +145,9 @@ impl Operation for GetInfrastructure {
         };
         let mut claims: Vec<_> = claims.iter().map(visible_claim).collect();
         let mut pools: Vec<_> = classes.iter().map(PoolStatus::of).collect();
-        pools.iter_mut().for_each(|pool| caller.conceal_message("", &mut pool.message));
+        for pool in &mut pools {
+            caller.conceal_message("", &mut pool.message);
+        }
         let mut states: Vec<_> = states.iter().map(state_view).collect();
         states.retain(|state: &StateView| caller.require(Permission::View, state.stage.as_deref()).is_ok());
         claims.sort_by(|one, other| one.created.cmp(&other.created));
@@ -169,8 +178,13 @@ impl Operation for ReadTerraformLog {
         Route::new(Method::GET, "/api/v1/projects/{project}/infrastructure/{namespace}/{name}/log", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<TerraformLog> {
-        let (Self { project, namespace, name }, home) = (&self, api.reach(&self.project).await?.1.home);
+        let Self { project, namespace, name } = &self;
+        let home = api.project_with_context(&self.project).await?.1.home;
         let states = objects_of(&home, Resource::terraform_states(), project).await?;
         let state =
             states.iter().find(|state| state.namespace() == namespace && state.name() == name).ok_or_else(|| {

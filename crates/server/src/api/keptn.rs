@@ -1,4 +1,4 @@
-//! The routes of Keptn that its executors and scripts use.
+//! The Keptn-compatible operations, which Keptn's executors and scripts call.
 
 use http::Method;
 use schemars::JsonSchema;
@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::deliveries::{Affected, ControlRuns};
 use super::projects::UpdateProject;
-use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, Target};
 use towpath_core::object::Object;
 use towpath_core::problem::Problem;
 use towpath_delivery::authoring::Updated;
 use towpath_delivery::cloudevents::{CloudEvent, Meaning, task_of};
 use towpath_delivery::{Control, DeliveryState};
 
-const LONGEST_SOURCE: usize = 200;
+const MAX_SOURCE_LENGTH: usize = 200;
 
 /// Trigger a sequence, or answer a task, with one of Keptn's CloudEvents.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -33,6 +33,10 @@ impl Operation for SendEvent {
         Route::new(Method::POST, "/api/v1/event", Permission::View).checking_stages()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(self.0.data["project"].as_str().unwrap_or(""))
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<EventContext> {
         let event = self.0;
         let meaning = event.meaning(&caller.name).map_err(|problem| Refusal::new(400, problem))?;
@@ -45,36 +49,42 @@ impl Operation for SendEvent {
         }
         let keptn_context = match meaning {
             Meaning::Trigger(order) => api.order(order, &caller).await?.context,
-            Meaning::Invalidation if api.history(&project.name).await?.invalidate(&event.triggeredid).await? => {
+            Meaning::Invalidation => {
+                let was_found = api.history(&project.name).await?.invalidate(&event.triggeredid).await?;
+                if !was_found {
+                    let problem = Problem::new("no evaluation has that id");
+                    return Err(problem.hint("set `triggeredid` to the id of its task").into());
+                }
                 event.shkeptncontext
             }
-            Meaning::Invalidation => {
-                Err(Problem::new("no evaluation has that id").hint("set `triggeredid` to the id of its task"))?
-            }
             Meaning::Answer { task, answer } => {
-                let permission = if task == "approval" { Permission::Approve } else { Permission::Deploy };
+                let is_approval = task == "approval";
+                let permission = if is_approval { Permission::Approve } else { Permission::Deploy };
                 caller.require_somewhere(permission)?;
                 let id = event.triggeredid.clone();
-                let find = move |desk: &mut DeliveryState| {
-                    Ok(desk.open_runs().find(|run| run.tasks.iter().any(|task| task.id == id)).cloned())
+                let find = move |state: &mut DeliveryState| {
+                    Ok(state.open_runs().find(|run| run.tasks.iter().any(|task| task.id == id)).cloned())
                 };
-                let mut decider = (task == "approval").then(|| caller.as_decider());
+                let mut decider = if is_approval { Some(caller.as_decider()) } else { None };
                 if let Some(run) = api.delivery.ask(find).await? {
                     caller.require(permission, Some(&run.stage))?;
-                    if task == "approval" && !answer.is_failure() {
+                    if is_approval && !answer.is_failure() {
                         decider = Some(api.check_approver(&caller, &run.lane(), &run.version).await?);
                     }
                 }
-                let source = Some(format!("{:.LONGEST_SOURCE$}", event.source)).filter(|source| !source.is_empty());
-                let source = match source {
-                    Some(source) if task == "approval" => format!("{} through {source}", caller.name),
-                    source => source.unwrap_or(caller.name),
+                let executor = format!("{:.MAX_SOURCE_LENGTH$}", event.source);
+                let source = if executor.is_empty() {
+                    caller.name
+                } else if is_approval {
+                    format!("{} through {executor}", caller.name)
+                } else {
+                    executor
                 };
                 if let Some(decider) = &mut decider {
                     decider.approver.name.clone_from(&source);
                 }
-                let answer = move |desk: &mut DeliveryState| {
-                    desk.answer(&event.triggeredid, (&task, &event.shkeptncontext), &source, decider.as_ref(), answer)
+                let answer = move |state: &mut DeliveryState| {
+                    state.answer(&event.triggeredid, (&task, &event.shkeptncontext), &source, decider.as_ref(), answer)
                 };
                 api.delivery.ask(answer).await?
             }
@@ -113,21 +123,25 @@ impl Operation for ListOpenTasks {
         Route::new(Method::GET, "/api/controlPlane/v1/event/triggered/{eventType}", Permission::Deploy)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(self.project.as_deref().unwrap_or(""), self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<OpenTasks> {
         let unknown =
             || Refusal::new(400, Problem::new("that is no task's type").hint("write sh.keptn.event.TASK.triggered"));
         let task = task_of(&self.event_type).ok_or_else(unknown)?.to_owned();
-        let list = move |desk: &mut DeliveryState| {
+        let list = move |state: &mut DeliveryState| {
             let fits = |wanted: &Option<String>, found: &str| {
                 wanted.as_deref().is_none_or(|wanted| wanted.is_empty() || wanted == found)
             };
-            let project = desk.project().name.clone();
+            let project = state.project().name.clone();
             if !fits(&self.project, &project) {
                 return Ok(Vec::new());
             }
-            desk.note_executor(&task);
+            state.note_executor(&task);
             let runs =
-                desk.open_runs().filter(|run| fits(&self.stage, &run.stage) && fits(&self.service, &run.service));
+                state.open_runs().filter(|run| fits(&self.stage, &run.stage) && fits(&self.service, &run.service));
             let events = runs.filter_map(|run| CloudEvent::triggered(&project, run));
             Ok(events.filter(|event| event.kind == self.event_type && fits(&self.event_id, &event.id)).collect())
         };
@@ -149,6 +163,10 @@ impl Operation for UpdateKeptnProject {
 
     fn route() -> Route {
         Route { success: 201, ..Route::new(Method::PUT, "/api/controlPlane/v1/project", Permission::Admin) }
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.name)
     }
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<Updated> {
@@ -174,8 +192,13 @@ impl Operation for ControlKeptnSequence {
             .checking_stages()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Affected> {
-        let (id, stage) = (Some(self.keptn_context), self.stage.filter(|stage| !stage.is_empty()));
+        let id = Some(self.keptn_context);
+        let stage = self.stage.filter(|stage| !stage.is_empty());
         ControlRuns { project: self.project, action: self.state, id, stage, service: None, version: None, reason: None }
             .run(api, caller)
             .await

@@ -1,6 +1,7 @@
-//! Every operation that a server offers, with its route, its types and its permission, written once.
+//! The API. Each operation is a type that implements `Operation`, which states its route, types and permission once.
 //!
-//! The server's routes, the command line's requests and the OpenAPI document all follow from these.
+//! The server's routes, the command line's requests and the OpenAPI document all follow from the list of
+//! these types in `operations.rs`.
 
 mod access;
 mod action_log;
@@ -17,6 +18,7 @@ pub mod keptn;
 pub mod objects;
 pub mod oidc;
 pub mod openapi;
+mod operations;
 pub mod outline;
 pub mod plans;
 pub mod projects;
@@ -53,44 +55,48 @@ use towpath_render::Renderer;
 
 pub use access::{Caller, Grant, Permission};
 pub use hub::Hub;
+pub use operations::{Visitor, each_operation};
 
 /// Names the person behind a shared token, for the history. The server takes their word for it.
 pub const USER_HEADER: &str = "x-towpath-user";
 /// In an answer, it says when the caller's token expires, during that token's last two weeks.
 pub const EXPIRY_HEADER: &str = "x-towpath-token-expires";
-const USUAL_BODY: usize = 1 << 20;
-const LONGEST_REASON: usize = 1000;
+const DEFAULT_MAX_BODY_BYTES: usize = 1 << 20;
+const MAX_REASON_LENGTH: usize = 1000;
 /// How long a request waits for the server to take the project, after a restart.
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// One project's.
+/// Everything that the operations of one project work with.
 pub struct Api {
     pub delivery: Arc<Delivery>,
     pub renderer: Arc<Renderer>,
     pub allowed_sources: Vec<AllowedSource>,
-    /// The engine's way to the clusters, while this server holds the project. It does not depend on the database.
+    /// The engine's connections to the clusters, while this server holds the project. They need no database.
     context: watch::Sender<Option<Context>>,
     actions: ActionLog,
     database_health: Arc<DatabaseHealth>,
     token_copy: TokenCopy,
 }
 
+/// How an operation is reached over HTTP, and who may request it.
 pub struct Route {
     pub method: Method,
-    /// A name in braces is a field of the operation. The other fields are the query of a GET, and else the body.
+    /// A name in braces is a field of the operation. The other fields go in the query of a GET, or else in the body.
     pub path: &'static str,
     pub permission: Permission,
+    /// The HTTP status of a successful response.
     pub success: u16,
-    pub largest_body: usize,
-    /// Whether the operation finds out itself which stages it is about, and checks the permission there. Otherwise
-    /// that is its field `stage`, and with none a change needs the permission in every stage. It is also set where
-    /// `stage` only filters what every role may see.
+    pub max_body_bytes: usize,
+    /// Whether the operation itself works out which stages it affects, and checks the permission there. This is also
+    /// set where the stage only filters what every role may see.
+    ///
+    /// Otherwise the permission is checked in the stage of its `Target`. With no stage, a change needs it in every stage.
     pub checks_stages: bool,
-    /// Whether it goes into the history as an action.
+    /// Whether the request is recorded in the history as an action.
     pub is_action: bool,
-    /// Whether it may take minutes.
+    /// Whether the operation may take minutes.
     pub is_slow: bool,
-    /// Whether a named token may ask for it while only the cluster's copy vouches for that token.
+    /// Whether a named token may request the operation while the database is down.
     pub is_allowed_in_outage: bool,
 }
 
@@ -104,7 +110,7 @@ impl Route {
             path,
             permission,
             success: 200,
-            largest_body: USUAL_BODY,
+            max_body_bytes: DEFAULT_MAX_BODY_BYTES,
             checks_stages: false,
         }
     }
@@ -118,7 +124,7 @@ impl Route {
     }
 
     pub fn is_upload(&self) -> bool {
-        self.largest_body > USUAL_BODY
+        self.max_body_bytes > DEFAULT_MAX_BODY_BYTES
     }
 
     pub fn path_fields(&self) -> impl Iterator<Item = &'static str> + use<> {
@@ -126,71 +132,39 @@ impl Route {
     }
 }
 
-/// A request. Its type's comment is its description in the OpenAPI document.
+/// The project and the stage that a request names. The caller's permission is checked there.
+#[derive(Debug, Default, PartialEq)]
+pub struct Target<'a> {
+    /// An empty name stands for the only project that the caller may see.
+    project: &'a str,
+    stage: Option<&'a str>,
+}
+
+impl<'a> Target<'a> {
+    fn project(project: &'a str) -> Self {
+        Self { project, stage: None }
+    }
+
+    /// An empty stage name counts as no stage.
+    fn stage(project: &'a str, stage: Option<&'a str>) -> Self {
+        Self { project, stage: stage.filter(|stage| !stage.is_empty()) }
+    }
+}
+
+/// A request to the API. The doc comment of the implementing type is its description in the OpenAPI document.
 pub trait Operation: Serialize + DeserializeOwned + JsonSchema + Send + 'static {
     type Output: Serialize + DeserializeOwned + JsonSchema + Send;
 
     fn route() -> Route;
 
-    /// For one that is about no project.
+    fn target(&self) -> Target<'_>;
+
+    /// An operation that concerns no single project answers here, and `run` is then not called.
     fn answer_for_server(&self, _: &Hub, _: &Caller) -> Option<Self::Output> {
         None
     }
 
     fn run(self, api: &Api, caller: Caller) -> impl Future<Output = Answer<Self::Output>> + Send;
-}
-
-pub trait Visitor {
-    fn visit<O: Operation>(&mut self);
-}
-
-pub fn each_operation(visitor: &mut impl Visitor) {
-    visitor.visit::<projects::ListProjects>();
-    visitor.visit::<projects::GetProject>();
-    visitor.visit::<projects::UpdateProject>();
-    visitor.visit::<projects::Publish>();
-    visitor.visit::<projects::ListVersions>();
-    visitor.visit::<deliveries::Deploy>();
-    visitor.visit::<deliveries::RollBack>();
-    visitor.visit::<deliveries::Decide>();
-    visitor.visit::<deliveries::ControlRuns>();
-    visitor.visit::<outline::GetOutline>();
-    visitor.visit::<outline::GetCommit>();
-    visitor.visit::<board::GetBoard>();
-    visitor.visit::<objects::GetObjects>();
-    visitor.visit::<plans::GetPlan>();
-    visitor.visit::<plans::PreviewMove>();
-    visitor.visit::<plans::CompareStages>();
-    visitor.visit::<holds::ConfirmHold>();
-    visitor.visit::<holds::Suspend>();
-    visitor.visit::<holds::Resume>();
-    visitor.visit::<infrastructure::GetInfrastructure>();
-    visitor.visit::<infrastructure::ReadTerraformLog>();
-    visitor.visit::<shipyard::GetShipyard>();
-    visitor.visit::<shipyard::PreviewShipyard>();
-    visitor.visit::<shipyard::SaveShipyard>();
-    visitor.visit::<shipyard_merge::MergeShipyard>();
-    visitor.visit::<records::ListRuns>();
-    visitor.visit::<records::GetRun>();
-    visitor.visit::<records::ListEvents>();
-    visitor.visit::<workflows::StartWorkflow>();
-    visitor.visit::<workflows::ListWorkflows>();
-    visitor.visit::<workflows::GetWorkflow>();
-    visitor.visit::<workflows::CancelWorkflow>();
-    visitor.visit::<workflows::ReadLog>();
-    visitor.visit::<workflows::GetArtifacts>();
-    visitor.visit::<alerts::ReceiveAlerts>();
-    visitor.visit::<projects::Refresh>();
-    visitor.visit::<tokens::WhoAmI>();
-    visitor.visit::<tokens::CreateToken>();
-    visitor.visit::<tokens::ListTokens>();
-    visitor.visit::<tokens::RevokeToken>();
-    visitor.visit::<tokens::EnableToken>();
-    visitor.visit::<keptn::SendEvent>();
-    visitor.visit::<keptn::ListOpenTasks>();
-    visitor.visit::<keptn::UpdateKeptnProject>();
-    visitor.visit::<keptn::ControlKeptnSequence>();
-    visitor.visit::<openapi::GetOpenApi>();
 }
 
 pub type Answer<T> = Result<T, Refusal>;
@@ -210,7 +184,7 @@ impl Refusal {
         Self { code, ..problem.into() }
     }
 
-    /// For a token that is refused, or that cannot be checked now.
+    /// Makes the response for a token that is refused, or that cannot be checked now.
     pub fn of_token(problem: Problem) -> Self {
         Self::new(if problem.is_transient { 503 } else { 401 }, problem)
     }
@@ -230,10 +204,10 @@ impl From<Problem> for Refusal {
     }
 }
 
-/// Takes the context away again when the server stops holding the project.
-struct Holding<'a>(&'a watch::Sender<Option<Context>>);
+/// This guard removes the engine's context from the `Api` when the server stops holding the project.
+struct ContextGuard<'a>(&'a watch::Sender<Option<Context>>);
 
-impl Drop for Holding<'_> {
+impl Drop for ContextGuard<'_> {
     fn drop(&mut self) {
         self.0.send_replace(None);
     }
@@ -261,7 +235,7 @@ impl Api {
     /// Runs for as long as this server holds the project.
     pub async fn hold(&self, context: Context, project: &str) -> Infallible {
         self.context.send_replace(Some(context));
-        let _holding = Holding(&self.context);
+        let _context_guard = ContextGuard(&self.context);
         let history = History::new(&self.delivery.settings.database, project);
         tokio::select! {
             never = self.token_copy.keep_current(history.clone()) => never,
@@ -280,12 +254,15 @@ impl Api {
 
     async fn project(&self, name: &str) -> Answer<Arc<Project>> {
         let project = self.only_project().await?;
-        let unknown = Problem::new(format!("this server has no project `{name:.100}`")).hint("check its name");
-        (project.name == name).then_some(project).ok_or_else(|| Refusal::new(404, unknown))
+        if project.name != name {
+            let unknown = Problem::new(format!("this server has no project `{name:.100}`")).hint("check its name");
+            return Err(Refusal::new(404, unknown));
+        }
+        Ok(project)
     }
 
-    /// The project, and the means to reach its clusters.
-    async fn reach(&self, project: &str) -> Answer<(Arc<Project>, Context)> {
+    /// Returns the project with the engine's connections to its clusters.
+    async fn project_with_context(&self, project: &str) -> Answer<(Arc<Project>, Context)> {
         let project = self.project(project).await?;
         let mut context = self.context.subscribe();
         let _ = tokio::time::timeout(TAKEOVER_TIMEOUT, context.wait_for(Option::is_some)).await;
@@ -297,12 +274,12 @@ impl Api {
         Ok((project, context))
     }
 
-    /// For what is done already, so that a failure to record it is not the caller's.
+    /// Records something that is already done. A failure to record it therefore does not fail the request.
     async fn record(&self, event: Event) {
         self.actions.record(event, self.database_health.timeout()).await;
     }
 
-    /// For a change that is in Git already, and stands whether or not this server is delivering.
+    /// Fetches and records a change that is already in Git. The change stands even if this server is not delivering.
     async fn announce(&self, event: Event) {
         self.delivery.settings.source.refresh().await;
         self.record(event).await;
@@ -320,8 +297,10 @@ impl Api {
 
 fn reason_or(reason: Option<String>, default: &str) -> Answer<String> {
     match reason.filter(|reason| !reason.trim().is_empty()) {
-        Some(reason) if reason.chars().count() > LONGEST_REASON => {
-            Err(Problem::new(format!("the reason is over {LONGEST_REASON} characters")).hint("link to the rest").into())
+        Some(reason) if reason.chars().count() > MAX_REASON_LENGTH => {
+            Err(Problem::new(format!("the reason is over {MAX_REASON_LENGTH} characters"))
+                .hint("link to the rest")
+                .into())
         }
         reason => Ok(reason.unwrap_or_else(|| default.to_owned())),
     }

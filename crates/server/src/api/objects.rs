@@ -1,10 +1,10 @@
-//! What a service consists of on its cluster.
+//! The operation that shows a service's live objects on its cluster.
 
 use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, Target};
 use towpath_config::ClusterRef;
 use towpath_core::object::ServiceId;
 use towpath_core::problem::Problem;
@@ -40,8 +40,13 @@ impl Operation for GetObjects {
         Route::new(Method::GET, "/api/v1/projects/{project}/stages/{stage}/objects", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, Some(&self.stage))
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<ObjectTree> {
-        let ((project, context), id) = (api.reach(&self.project).await?, ServiceId::new(&self.stage, &self.service));
+        let (project, context) = api.project_with_context(&self.project).await?;
+        let id = ServiceId::new(&self.stage, &self.service);
         let Self { project: name, stage, service } = self;
         let spec = StagedServiceSpec { project: name, stage, service, ..StagedServiceSpec::default() };
         let mut query = Records::query(Some(&project.name));

@@ -15,8 +15,8 @@ use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result, root_cause};
 use towpath_io::outbound;
 
-const DEADLINE: Duration = Duration::from_secs(15);
-const LARGEST_ANSWER: usize = 1 << 20;
+const TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Provider {
@@ -28,7 +28,7 @@ pub struct Provider {
     pub redirect: String,
 }
 
-/// What the browser keeps in a cookie until it is back.
+/// The state of a sign-in, which the browser keeps in a cookie until it returns from the provider.
 #[derive(Serialize, Deserialize)]
 pub struct Pending {
     pub state: String,
@@ -46,7 +46,7 @@ pub fn challenge_of(verifier: &str) -> String {
     URL_SAFE_NO_PAD.encode(Digest::of(verifier))
 }
 
-/// Tokens are believed because they come straight from the provider, so the way there must be one that proves that.
+/// ID tokens are trusted because they come straight from the provider, so its URL must use TLS or be on loopback.
 pub fn is_trustworthy(url: &str) -> bool {
     let is_local = |url: &Url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
     Url::parse(url).is_ok_and(|url| url.scheme() == "https" || (url.scheme() == "http" && is_local(&url)))
@@ -59,9 +59,9 @@ fn failure(cause: impl std::fmt::Display) -> Problem {
 
 async fn ask(request: reqwest::RequestBuilder) -> Result<Value> {
     let unanswered = |error: reqwest::Error| failure(root_cause(&error.without_url())).transient();
-    let response = request.header("accept", "application/json").timeout(DEADLINE).send().await.map_err(unanswered)?;
+    let response = request.header("accept", "application/json").timeout(TIMEOUT).send().await.map_err(unanswered)?;
     let status = response.status();
-    let body = outbound::body(response, LARGEST_ANSWER).await.map_err(unanswered)?.unwrap_or_default();
+    let body = outbound::body(response, MAX_RESPONSE_BYTES).await.map_err(unanswered)?.unwrap_or_default();
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
     if status.is_success() {
         Ok(body)
@@ -75,10 +75,13 @@ impl Provider {
         let found =
             ask(http.get(format!("{}/.well-known/openid-configuration", self.issuer.trim_end_matches('/')))).await?;
         let is_sound = found["issuer"] == *self.issuer && is_trustworthy(found.text("/token_endpoint"));
-        is_sound.then_some(found).ok_or_else(|| failure("it names another issuer, or no token endpoint with TLS"))
+        if !is_sound {
+            return Err(failure("it names another issuer, or no token endpoint with TLS"));
+        }
+        Ok(found)
     }
 
-    /// Where to send the browser.
+    /// Starts a sign-in. Returns the URL to send the browser to, and the state that `finish` needs.
     pub async fn begin(&self, http: &reqwest::Client, destination: Destination) -> Result<(Url, Pending)> {
         let mut url = Url::parse(self.discover(http).await?.text("/authorization_endpoint")).map_err(failure)?;
         let pending = Pending { state: random_hex(16)?, verifier: random_hex(32)?, destination };
@@ -120,15 +123,18 @@ impl Provider {
         {
             let more =
                 ask(http.get(endpoints.text("/userinfo_endpoint")).bearer_auth(tokens.text("/access_token"))).await?;
-            let is_same = more["sub"] == claims["sub"];
-            more.entries("").filter(|_| is_same).for_each(|(name, value)| claims[name] = value.clone());
+            if more["sub"] == claims["sub"] {
+                for (name, value) in more.entries("") {
+                    claims[name] = value.clone();
+                }
+            }
         }
         let text =
             |value: &Value| Some(value.as_str()?.chars().filter(|c| !c.is_control()).take(200).collect::<String>());
         let groups = &claims[&self.groups_claim];
         Ok(Person {
             subject: text(&claims["sub"]).unwrap_or_default(),
-            email: text(&claims["email"]).filter(|_| claims["email_verified"] == true),
+            email: if claims["email_verified"] == true { text(&claims["email"]) } else { None },
             names: ["email", "preferred_username", "name"].iter().filter_map(|name| text(&claims[name])).collect(),
             groups: groups.items("").iter().chain([groups]).filter_map(text).collect(),
         })
@@ -140,6 +146,6 @@ impl Provider {
         let is_fresh = claims["exp"].as_f64().is_some_and(|end| end > Utc::now().timestamp() as f64)
             && claims["nonce"] == *challenge_of(&pending.state);
         let is_valid = claims["iss"] == *self.issuer && is_for_us && is_fresh && !claims.text("/sub").is_empty();
-        is_valid.then_some(()).ok_or_else(|| failure("its ID token is not for this sign-in"))
+        if is_valid { Ok(()) } else { Err(failure("its ID token is not for this sign-in")) }
     }
 }

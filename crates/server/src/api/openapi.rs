@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::records::STREAM_PATH;
-use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, Visitor, each_operation};
+use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, Target, Visitor, each_operation};
 use towpath_core::object::Object;
 use towpath_delivery::history::Event;
 
@@ -22,6 +22,10 @@ impl Operation for GetOpenApi {
 
     fn route() -> Route {
         Route::new(Method::GET, "/api/v1/openapi.json", Permission::View)
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::default()
     }
 
     fn answer_for_server(&self, _: &Hub, _: &Caller) -> Option<Value> {
@@ -88,19 +92,19 @@ impl Writer {
 
 impl Visitor for Writer {
     fn visit<O: Operation>(&mut self) {
-        let (route, mut input) = (O::route(), Value::from(O::json_schema(&mut self.generator)));
+        let route = O::route();
+        let mut input = Value::from(O::json_schema(&mut self.generator));
         let in_path: Vec<&str> = route.path_fields().collect();
         let mut parameters = Vec::new();
         let names: Vec<String> = input.entries("/properties").map(|(name, _)| name.clone()).collect();
         for name in names.iter().filter(|name| route.method == Method::GET || in_path.contains(&name.as_str())) {
             let is_required = input.items("/required").contains(&name.as_str().into());
             let place = if in_path.contains(&name.as_str()) { "path" } else { "query" };
-            parameters.push(json!({"name": name, "in": place, "required": is_required, "schema": input.remove(&format!("/properties/{name}"))}));
-            input
-                .get_mut("required")
-                .and_then(Value::as_array_mut)
-                .into_iter()
-                .for_each(|required| required.retain(|field| field != name));
+            let schema = input.remove(&format!("/properties/{name}"));
+            parameters.push(json!({"name": name, "in": place, "required": is_required, "schema": schema}));
+            if let Some(Value::Array(required)) = input.get_mut("required") {
+                required.retain(|field| field != name);
+            }
         }
         let output = self.generator.subschema_for::<O::Output>().into();
         let mut operation = json!({

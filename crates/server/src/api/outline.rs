@@ -1,10 +1,10 @@
-//! A project's shape: its stages, what leads from one to another, and its commits.
+//! The operations that show a project's stages, the triggers between them, and its commits.
 
 use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, Target};
 use towpath_config::{Project, Promotion, Sequence, Stage, Trigger};
 use towpath_core::problem::Problem;
 use towpath_delivery::history::Time;
@@ -92,8 +92,13 @@ impl Operation for GetOutline {
         Route::new(Method::GET, "/api/v1/projects/{project}/outline", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<Outline> {
-        let (project, source) = (api.project(&self.project).await?, &api.delivery.settings.source);
+        let project = api.project(&self.project).await?;
+        let source = &api.delivery.settings.source;
         Ok(Outline {
             commit: project.snapshot.head_id().map(str::to_owned),
             repository: source.origin.url().and_then(repository_page),
@@ -115,6 +120,10 @@ impl Operation for GetCommit {
 
     fn route() -> Route {
         Route::new(Method::GET, "/api/v1/projects/{project}/commits/{id}", Permission::View)
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
     }
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<CommitDetails> {

@@ -1,4 +1,4 @@
-//! What would change: by a sync, by another version, and from one stage to another.
+//! The operations that show what a sync or another version would change, and how two stages differ.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::infrastructure::held_state;
-use super::{Answer, Api, Caller, Operation, Permission, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Route, Target};
 use towpath_config::{Pin, Project, Version};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::Problem;
@@ -28,7 +28,7 @@ use towpath_terraform::ResourceChange;
 
 const MAX_SERVICES: usize = 100;
 /// A plan can wait for Terraform.
-const DEADLINE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Secrets are masked.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -112,16 +112,16 @@ impl From<Review> for PlanView {
     }
 }
 
-async fn in_time<T>(work: impl Future<Output = T>) -> Answer<T> {
+async fn with_timeout<T>(work: impl Future<Output = T>) -> Answer<T> {
     let late = Problem::new("the plan took over 3 minutes").hint("run `towpath plan`, which waits longer").transient();
-    Ok(tokio::time::timeout(DEADLINE, work).await.map_err(|_| late)?)
+    Ok(tokio::time::timeout(TIMEOUT, work).await.map_err(|_| late)?)
 }
 
-/// What committing these edits would do.
+/// Plans what committing these edits would do.
 pub(super) async fn plan_edits(context: Context, project: Arc<Project>, edits: Edits) -> Answer<PlanView> {
     let proposal = blocking(move || Proposal::of_edits(project, &edits)).await??;
     let reviewer = Reviewer::online(context, Scope::default(), Trust::Allowed);
-    Ok(in_time(reviewer.review(&proposal)).await?.into())
+    Ok(with_timeout(reviewer.review(&proposal)).await?.into())
 }
 
 /// Show where the clusters differ from Git, and what a sync would do about it once nothing is suspended.
@@ -142,8 +142,12 @@ impl Operation for GetPlan {
         Route::new(Method::GET, "/api/v1/projects/{project}/plan", Permission::View).slow()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<PlanView> {
-        let (project, context) = api.reach(&self.project).await?;
+        let (project, context) = api.project_with_context(&self.project).await?;
         let scope = Scope { stage: self.stage, service: self.service };
         let home = context.home.clone();
         let mut planner = Planner::new(context, &project.name).await?;
@@ -154,31 +158,32 @@ impl Operation for GetPlan {
             let statuses = api.delivery.statuses.read().await.services;
             let held = statuses.iter().filter(|status| status.holds.iter().any(|found| found.id == hold));
             let held: BTreeSet<ServiceId> = held.map(|status| status.id()).collect();
-            // An empty plan would say that the hold is gone.
+            // A caller who may not see the hold is refused, because an empty plan would suggest that the hold is gone.
             caller.require_in(Permission::View, held.iter().map(|id| id.stage.as_str()))?;
             if held.is_empty() && caller.require(Permission::View, None).is_err() {
-                held_state(&home, &project.name, &hold, (&caller, Permission::View)).await?;
+                held_state(&home, &project.name, &hold, &caller, Permission::View).await?;
             }
             focus.only = Some(held);
         }
-        let plans = in_time(planner.plan(project.clone(), focus)).await??;
+        let plans = with_timeout(planner.plan(project.clone(), focus)).await??;
         let (shown, hidden): (Vec<ServicePlan>, Vec<ServicePlan>) =
             plans.into_iter().partition(|plan| caller.require(Permission::View, Some(&plan.stage)).is_ok());
         let mut view = PlanView::from(Review::of_plan(&project, shown));
-        view.problems.extend(omission(&hidden, &caller));
+        view.problems.extend(hidden_stages_warning(&hidden, &caller));
         Ok(view)
     }
 }
 
-/// It names stages whether or not they differ, which is not the caller's to know.
-fn omission(hidden: &[ServicePlan], caller: &Caller) -> Option<Problem> {
+/// Warns of the stages that a plan leaves out. It names all of them, since the caller may not know which ones differ.
+fn hidden_stages_warning(hidden: &[ServicePlan], caller: &Caller) -> Option<Problem> {
     let stages: BTreeSet<&str> =
         hidden.iter().map(|plan| if plan.stage.is_empty() { "the pools" } else { plan.stage.as_str() }).collect();
-    (!stages.is_empty()).then(|| {
-        let stages = list(&Vec::from_iter(stages), 20);
-        Problem::warning(format!("this plan leaves out {stages}, where {} has no role", caller.name))
-            .hint("ask an admin of the project for the role viewer there")
-    })
+    if stages.is_empty() {
+        return None;
+    }
+    let stages = list(&Vec::from_iter(stages), 20);
+    let warning = Problem::warning(format!("this plan leaves out {stages}, where {} has no role", caller.name));
+    Some(warning.hint("ask an admin of the project for the role viewer there"))
 }
 
 /// Show what a version would change in a stage once it is live, or what a rollback would. It changes nothing.
@@ -214,22 +219,28 @@ impl Operation for PreviewMove {
         .slow()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, Some(&self.stage))
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<MovePreview> {
-        let ((project, context), id) = (api.reach(&self.project).await?, ServiceId::new(&self.stage, &self.service));
+        let (project, context) = api.project_with_context(&self.project).await?;
+        let id = ServiceId::new(&self.stage, &self.service);
         project.known_stage(&id.stage)?;
         let live = project.placements.get(&id).map(|placement| placement.version.name.clone());
-        let decide = move |desk: &mut DeliveryState| match self.version {
+        let decide = move |state: &mut DeliveryState| match self.version {
             Some(name) => {
-                let version = desk.version(&self.service, &name)?;
-                // Delivery leaves such a pin alone.
+                let version = state.version(&self.service, &name)?;
+                // Delivery does not change the pin of a stage that follows the branch.
                 let version = if live.as_deref() == Some(Version::HEAD) { Version::head() } else { version };
                 Ok((live, Pin { version: Some(version), ..Pin::default() }, Vec::new()))
             }
-            None => desk.foresee_rollback(&self.service, &self.stage).map(|(bad, pin, runs)| (Some(bad), pin, runs)),
+            None => state.foresee_rollback(&self.service, &self.stage).map(|(bad, pin, runs)| (Some(bad), pin, runs)),
         };
         let (from, pin, mut aborted) = api.delivery.ask(decide).await?;
         caller.conceal_runs(&mut aborted);
-        let (to, base) = (pin.summary(), project.clone());
+        let to = pin.summary();
+        let base = project.clone();
         let edits = blocking(move || pin.edits(&base.snapshot, &id)).await??;
         Ok(MovePreview { from, to, aborted, plan: plan_edits(context, project, edits).await? })
     }
@@ -257,6 +268,10 @@ impl Operation for CompareStages {
 
     fn route() -> Route {
         Route::new(Method::GET, "/api/v1/projects/{project}/comparison", Permission::View)
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
     }
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<StageComparison> {

@@ -1,4 +1,4 @@
-//! A project as Git has it, and the changes to it that need no Git access.
+//! The operations that read a project from Git, replace its shipyard and publish versions, for callers with no clone.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, shipyard};
+use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, Target, shipyard};
 use towpath_config::{DELIVERY, Pin, Project, Version};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::sources::AllowedSource;
@@ -34,10 +34,17 @@ impl Operation for ListProjects {
         Route::new(Method::GET, "/api/v1/projects", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::default()
+    }
+
     fn answer_for_server(&self, hub: &Hub, caller: &Caller) -> Option<Projects> {
         let names: Vec<Option<String>> = hub.visible_to(caller).iter().map(|hosted| hosted.name()).collect();
-        // An only project that does not load says why.
-        (names != [None]).then(|| Projects { projects: names.into_iter().flatten().collect() })
+        // If the only project has not loaded, `run` answers instead, and reports why.
+        if names == [None] {
+            return None;
+        }
+        Some(Projects { projects: names.into_iter().flatten().collect() })
     }
 
     async fn run(self, api: &Api, _: Caller) -> Answer<Projects> {
@@ -79,6 +86,10 @@ impl Operation for GetProject {
         Route::new(Method::GET, "/api/v1/projects/{project}", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<ProjectView> {
         let project = api.project(&self.project).await?;
         Ok(blocking(move || view(&project)).await??)
@@ -86,27 +97,28 @@ impl Operation for GetProject {
 }
 
 fn view(project: &Project) -> Result<ProjectView> {
-    let pins =
-        project.placements.values().filter(|placement| !placement.id.is_stage() && !placement.id.is_claim()).map(
-            |placement| {
-                let pin = Pin::read(&project.snapshot, &placement.id).unwrap_or_default();
-                PinView {
-                    stage: placement.id.stage.clone(),
-                    service: placement.id.service.clone(),
-                    version: placement.version.name.clone(),
-                    commit: placement.version.commit.clone(),
-                    previous: pin.previous,
-                    candidate: pin.candidate.map(|candidate| candidate.name),
-                }
-            },
-        );
+    let mut pins = Vec::new();
+    for placement in project.placements.values() {
+        if placement.id.is_stage() || placement.id.is_claim() {
+            continue;
+        }
+        let pin = Pin::read(&project.snapshot, &placement.id).unwrap_or_default();
+        pins.push(PinView {
+            stage: placement.id.stage.clone(),
+            service: placement.id.service.clone(),
+            version: placement.version.name.clone(),
+            commit: placement.version.commit.clone(),
+            previous: pin.previous,
+            candidate: pin.candidate.map(|candidate| candidate.name),
+        });
+    }
     Ok(ProjectView {
         name: project.name.clone(),
         commit: project.snapshot.head_id().map(str::to_owned),
         shipyard: shipyard::text_of(&project.snapshot)?,
         stages: project.stages.iter().map(|stage| stage.name.clone()).collect(),
         services: project.services.clone(),
-        pins: pins.collect(),
+        pins,
     })
 }
 
@@ -130,11 +142,16 @@ impl Operation for UpdateProject {
         Route::new(Method::PUT, "/api/v1/projects/{project}", Permission::Admin)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Updated> {
         api.project(&self.project).await?;
-        // A shipyard has a colon, which base64 has not.
+        // Every shipyard contains a colon and base64 never does, so plain text is never decoded by mistake.
         let change = StageChange::Shipyard(from_base64(&self.shipyard).unwrap_or_else(|| self.shipyard.into_bytes()));
-        let (origin, author) = (api.delivery.settings.source.origin.clone(), Author::named(&caller.name));
+        let origin = api.delivery.settings.source.origin.clone();
+        let author = Author::named(&caller.name);
         let updated = blocking(move || change.commit(&origin, &author)).await??;
         if updated.changed {
             api.announce(shipyard::update_event(&caller, &updated)).await;
@@ -173,43 +190,19 @@ impl Operation for Publish {
 
     fn route() -> Route {
         let route = Route::new(Method::POST, "/api/v1/projects/{project}/config", Permission::Deploy);
-        Route { largest_body: LARGEST_ZIP * 3 / 2, ..route.checking_stages() }
+        Route { max_body_bytes: LARGEST_ZIP * 3 / 2, ..route.checking_stages() }
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
     }
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<Published> {
         let project = api.project(&self.project).await?;
-        // Its files reach a stage that follows the head at once.
-        let at_head = project
-            .placements
-            .values()
-            .filter(|placement| placement.id.service == self.service && placement.version.name == Version::HEAD);
-        caller.require_in(
-            Permission::Deploy,
-            project
-                .shipyard
-                .first_stages(DELIVERY)
-                .into_iter()
-                .chain(at_head.map(|placement| placement.id.stage.as_str())),
-        )?;
-        let (service, origin) = (self.service.clone(), api.delivery.settings.source.origin.clone());
+        caller.require_in(Permission::Deploy, stages_reached_by_publishing(&project, &self.service))?;
+        let origin = api.delivery.settings.source.origin.clone();
         let bundle = match self.config {
-            Some(url) if url.contains(':') => {
-                let (url, origin) = (
-                    AllowedSource::check(&api.allowed_sources, &url).map_err(|problem| Refusal::new(403, problem))?,
-                    origin.clone(),
-                );
-                Some(
-                    blocking(move || Bundle::read(&url, &service, &origin))
-                        .await?
-                        .map_err(|problem| Refusal::new(422, problem))?,
-                )
-            }
-            Some(zip) => {
-                let neither = || {
-                    Problem::new("`config` is neither a URL nor a ZIP in base64").hint("encode the file with `base64`")
-                };
-                Some(blocking(move || Bundle::of_zip(&from_base64(&zip).ok_or_else(neither)?, &service)).await??)
-            }
+            Some(config) => Some(read_bundle(api, config, self.service.clone()).await?),
             None => None,
         };
         // A chart or a manifest can name any namespace of the project, whichever stage it runs in.
@@ -249,6 +242,31 @@ impl Operation for Publish {
     }
 }
 
+/// Returns the stages where a delivery starts, and those that follow the branch and so get the new files at once.
+fn stages_reached_by_publishing<'a>(project: &'a Project, service: &str) -> Vec<&'a str> {
+    let mut stages = project.shipyard.first_stages(DELIVERY);
+    for placement in project.placements.values() {
+        if placement.id.service == service && placement.version.name == Version::HEAD {
+            stages.push(&placement.id.stage);
+        }
+    }
+    stages
+}
+
+/// Reads a service's files from `config`, which is a Git URL or a ZIP in base64.
+async fn read_bundle(api: &Api, config: String, service: String) -> Answer<Bundle> {
+    let is_url = config.contains(':');
+    if is_url {
+        let url = AllowedSource::check(&api.allowed_sources, &config).map_err(|problem| Refusal::new(403, problem))?;
+        let origin = api.delivery.settings.source.origin.clone();
+        let bundle = blocking(move || Bundle::read(&url, &service, &origin)).await?;
+        return bundle.map_err(|problem| Refusal::new(422, problem));
+    }
+    let neither =
+        || Problem::new("`config` is neither a URL nor a ZIP in base64").hint("encode the file with `base64`");
+    Ok(blocking(move || Bundle::of_zip(&from_base64(&config).ok_or_else(neither)?, &service)).await??)
+}
+
 /// List a service's versions, the highest SemVer first.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct ListVersions {
@@ -267,6 +285,10 @@ impl Operation for ListVersions {
 
     fn route() -> Route {
         Route::new(Method::GET, "/api/v1/projects/{project}/services/{service}/versions", Permission::View)
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
     }
 
     async fn run(self, api: &Api, _: Caller) -> Answer<Versions> {
@@ -293,9 +315,15 @@ impl Operation for Refresh {
         Route { success: 202, is_action: false, ..route.checking_stages() }
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<Self> {
         api.delivery.settings.source.hint();
-        api.delivery.settings.pulls.iter().for_each(|pulls| pulls.hint());
+        if let Some(pulls) = &api.delivery.settings.pulls {
+            pulls.hint();
+        }
         Ok(self)
     }
 }

@@ -1,21 +1,24 @@
-//! The history: runs and events, a page at a time.
+//! The operations that read runs and events from the history, a page at a time.
+
+use std::time::Duration;
 
 use futures::{Stream, stream};
 use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, Target};
 use towpath_core::problem::Problem;
 use towpath_delivery::history::{Event, Run, RunFilter};
 
 pub const LONGEST_PAGE: u32 = 500;
-pub(super) const USUAL_PAGE: u32 = 50;
+pub(super) const DEFAULT_PAGE_LENGTH: u32 = 50;
+const EVENT_POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub const STREAM_PATH: &str = "/api/v1/projects/{project}/events/stream";
 
-/// `next_by` is the field that asks for another page.
+/// Checks a requested page length. `next_by` names the field that requests another page, for the refusal's hint.
 pub(super) fn page_length(limit: Option<u32>, next_by: &str) -> Answer<u32> {
-    match limit.unwrap_or(USUAL_PAGE) {
+    match limit.unwrap_or(DEFAULT_PAGE_LENGTH) {
         length @ 1..=LONGEST_PAGE => Ok(length),
         _ => {
             let problem = Problem::new(format!("a page holds 1 to {LONGEST_PAGE}"));
@@ -24,7 +27,7 @@ pub(super) fn page_length(limit: Option<u32>, next_by: &str) -> Answer<u32> {
     }
 }
 
-/// Fetches one more than the page holds, to know whether another follows.
+/// Returns a page and the cursor of the next page. It fetches one item too many, to learn whether a next page exists.
 pub(super) async fn page<T>(
     limit: Option<u32>,
     fetch: impl AsyncFnOnce(u32) -> towpath_core::problem::Result<Vec<T>>,
@@ -34,7 +37,7 @@ pub(super) async fn page<T>(
     let mut items = fetch(limit + 1).await?;
     let has_more = items.len() > limit as usize;
     items.truncate(limit as usize);
-    let next = items.last().filter(|_| has_more).map(number);
+    let next = if has_more { items.last().map(number) } else { None };
     Ok((items, next))
 }
 
@@ -70,10 +73,14 @@ impl Operation for ListRuns {
         Route::new(Method::GET, "/api/v1/projects/{project}/runs", Permission::View).checking_stages()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Runs> {
         let Self { project, context, stage, service, version, open, before, limit } = self;
-        let (history, filter) =
-            (api.history(&project).await?, RunFilter { id: None, context, stage, service, version, only_open: open });
+        let history = api.history(&project).await?;
+        let filter = RunFilter { id: None, context, stage, service, version, only_open: open };
         let (mut runs, next) =
             page(limit, async move |limit| history.runs(&filter, before, limit).await, |run| run.number).await?;
         caller.conceal_runs(&mut runs);
@@ -93,6 +100,10 @@ impl Operation for GetRun {
 
     fn route() -> Route {
         Route::new(Method::GET, "/api/v1/projects/{project}/runs/{id}", Permission::View)
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
     }
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<Run> {
@@ -129,24 +140,32 @@ impl Operation for ListEvents {
         Route::new(Method::GET, "/api/v1/projects/{project}/events", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Events> {
-        let (history, before) = (api.history(&self.project).await?, self.before);
+        let history = api.history(&self.project).await?;
+        let before = self.before;
         let (mut events, next) =
             page(self.limit, async move |limit| history.events_before(before, limit).await, |event| event.number)
                 .await?;
-        events.iter_mut().for_each(|event| caller.conceal_event(event));
+        for event in &mut events {
+            caller.conceal_event(event);
+        }
         Ok(Events { events, next })
     }
 }
 
 impl Api {
-    /// Pages of the events after the one with this number, or else from now on. It ends if the database fails.
+    /// Streams pages of the events after number `after`, or else from now on. The stream ends if the database fails.
     pub async fn follow_events(
         &self,
         project: &str,
         after: Option<i64>,
     ) -> Answer<impl Stream<Item = Vec<Event>> + use<>> {
-        let (history, news) = (self.history(project).await?, self.delivery.news.subscribe());
+        let history = self.history(project).await?;
+        let news = self.delivery.news.subscribe();
         let after = match after {
             Some(after) => after,
             None => history.events_before(None, 1).await?.first().map_or(0, |event| event.number),
@@ -154,13 +173,12 @@ impl Api {
         let pages = stream::unfold((history, news, after), async |(history, mut news, after)| {
             loop {
                 let events = history.events_after(after, LONGEST_PAGE).await.ok()?;
-                match events.last().map(|event| event.number) {
-                    Some(last) => return Some((events, (history, news, last))),
-                    // Another replica may be the one that stores them.
-                    None => tokio::time::timeout(std::time::Duration::from_secs(1), news.changed())
-                        .await
-                        .unwrap_or(Ok(()))
-                        .ok()?,
+                if let Some(last) = events.last().map(|event| event.number) {
+                    return Some((events, (history, news, last)));
+                }
+                // Another replica may store the events, and this server is not notified of those, so it also polls.
+                if let Ok(Err(_closed)) = tokio::time::timeout(EVENT_POLL_INTERVAL, news.changed()).await {
+                    return None;
                 }
             }
         });

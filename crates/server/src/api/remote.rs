@@ -1,4 +1,4 @@
-//! Asks another process for an operation: for the command line, and for a replica that lacks the project.
+//! Calls an operation on a server over HTTP. The command line does so, and so does a replica that forwards a request.
 
 use std::sync::Once;
 use std::time::Duration;
@@ -13,10 +13,10 @@ use towpath_core::problem::{Problem, root_cause};
 use towpath_core::redact;
 use towpath_io::outbound;
 
-const DEADLINE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// Publishing renders and waits for its turn at the branch, and a plan waits for Terraform.
-const SLOW_DEADLINE: Duration = Duration::from_secs(300);
-const LARGEST_ANSWER: usize = 256 << 20;
+const SLOW_TIMEOUT: Duration = Duration::from_secs(300);
+const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
 #[derive(Clone)]
 pub struct Remote {
@@ -24,11 +24,11 @@ pub struct Remote {
     pub server: Url,
     pub token: Option<String>,
     pub user: String,
-    /// What to do if it cannot be reached.
+    /// The hint that is shown if the server cannot be reached.
     pub hint: &'static str,
 }
 
-/// A command makes many requests, and warns once.
+/// Warns that the token expires soon. A command makes many requests, so this warns only once in a process.
 fn warn_of_expiry(headers: &HeaderMap) {
     static WARNED: Once = Once::new();
     if let Some(end) = headers.get(EXPIRY_HEADER).and_then(|value| value.to_str().ok()) {
@@ -49,7 +49,7 @@ impl Remote {
         let response = self.request(O::route(), fields).send().await.map_err(away)?;
         let status = response.status();
         warn_of_expiry(response.headers());
-        let body = outbound::body(response, LARGEST_ANSWER).await.map_err(away)?.unwrap_or_default();
+        let body = outbound::body(response, MAX_RESPONSE_BYTES).await.map_err(away)?.unwrap_or_default();
         let is_transient = status.is_server_error();
         let strange = || {
             let problem = Problem::new(format!("{shown} answered {status}, and not as Towpath does"));
@@ -59,13 +59,15 @@ impl Remote {
             return Ok(serde_json::from_slice(&body).map_err(|_| strange())?);
         }
         let mut refusal: Refusal = serde_json::from_slice(&body).map_err(|_| strange())?;
-        refusal.problems.iter_mut().for_each(|problem| problem.is_transient = is_transient);
+        for problem in &mut refusal.problems {
+            problem.is_transient = is_transient;
+        }
         Err(refusal)
     }
 
     fn request(&self, route: Route, fields: Value) -> reqwest::RequestBuilder {
-        let (mut fields, mut url) =
-            (if let Value::Object(fields) = fields { fields } else { Default::default() }, self.server.clone());
+        let mut fields = if let Value::Object(fields) = fields { fields } else { Default::default() };
+        let mut url = self.server.clone();
         fields.retain(|_, value| !value.is_null());
         if let Ok(mut segments) = url.path_segments_mut() {
             let filled = |segment: &str| match segment.strip_prefix('{') {
@@ -76,16 +78,20 @@ impl Remote {
             };
             segments.pop_if_empty().extend(route.path.split('/').skip(1).map(filled));
         }
-        let deadline = if route.is_slow { SLOW_DEADLINE } else { DEADLINE };
-        let mut request = match self.http.request(route.method.clone(), url).timeout(deadline) {
-            request if route.method == Method::GET => {
-                request.query(&fields.into_iter().map(|(name, value)| (name, value.to_text())).collect::<Vec<_>>())
-            }
-            request => request.json(&fields),
-        };
+        let deadline = if route.is_slow { SLOW_TIMEOUT } else { TIMEOUT };
+        let mut request = self.http.request(route.method.clone(), url).timeout(deadline);
+        if route.method == Method::GET {
+            let query: Vec<_> = fields.into_iter().map(|(name, value)| (name, value.to_text())).collect();
+            request = request.query(&query);
+        } else {
+            request = request.json(&fields);
+        }
         if let Ok(user) = HeaderValue::from_bytes(self.user.as_bytes()) {
             request = request.header(USER_HEADER, user);
         }
-        self.token.iter().fold(request, |request, token| request.bearer_auth(token.trim()))
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token.trim());
+        }
+        request
     }
 }

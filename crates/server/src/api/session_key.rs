@@ -22,7 +22,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct SessionKey {
     home: Arc<Home>,
-    /// As it was last read. It stays while the cluster is away.
+    /// The key that was last read. It stays in use while the cluster is unreachable.
     key: Mutex<Result<String>>,
 }
 
@@ -75,7 +75,7 @@ impl ReloadLog {
     }
 }
 
-/// It gives no cause, since the caller may be anyone.
+/// This problem leaves out the cause, since the caller may be anyone.
 fn unavailable() -> Problem {
     Problem::new("this server has not read its session key from the cluster yet")
         .hint("try again, or use a token with the API; the server's log says why")

@@ -1,4 +1,4 @@
-//! Editing the shipyard: reading it with its revision, trying a change, and saving that unless someone was faster.
+//! The operations that read, preview and save the shipyard. A save is refused if someone else has changed it meanwhile.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::outline::{StageOutline, stages_of};
 use super::plans::{PlanView, plan_edits};
-use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, Target};
 use towpath_config::{self as config, Project, View};
 use towpath_core::digest::Digest;
 use towpath_core::problem::{Problem, Result};
@@ -33,15 +33,16 @@ pub(super) fn revision_of(text: &str) -> String {
     Digest::of(text).short(16)
 }
 
-fn overtaken() -> Refusal {
+fn edit_conflict() -> Refusal {
     let problem = Problem::new("someone else has changed the shipyard since this edit began, so nothing was saved");
     Refusal::new(409, problem.hint("make the edit again on the newest one"))
 }
 
 impl Api {
-    /// The project in force, and the repository's head, which is newer while that does not load.
+    /// Returns the project in force and the repository's head. The head is newer if its commit does not load.
     pub(super) async fn head(&self, project: &str) -> Answer<(Arc<Project>, Snapshot)> {
-        let (project, source) = (self.project(project).await?, &self.delivery.settings.source);
+        let project = self.project(project).await?;
+        let source = &self.delivery.settings.source;
         if source.latest.borrow().problems.is_empty() {
             return Ok((project.clone(), project.snapshot.clone()));
         }
@@ -73,6 +74,10 @@ impl Operation for GetShipyard {
         Route::new(Method::GET, "/api/v1/projects/{project}/shipyard", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<ShipyardFile> {
         let (_, head) = api.head(&self.project).await?;
         let text = blocking(move || text_of(&head)).await??;
@@ -100,7 +105,7 @@ pub enum ShipyardChange {
 }
 
 impl ShipyardChange {
-    /// `None` if `base` no longer has the shipyard that the change was made from.
+    /// Drafts the commit. Returns `None` if `base` no longer has the shipyard that the change was made from.
     fn draft(&self, base: &Snapshot, based_on: &str) -> Result<Option<(Draft, Updated)>> {
         let change = match self.clone() {
             Self::Text(text) => StageChange::Shipyard(text.into_bytes()),
@@ -110,7 +115,10 @@ impl ShipyardChange {
             }
             Self::RemoveStage(name) => StageChange::Remove(name),
         };
-        (revision_of(&text_of(base)?) == based_on).then(|| change.draft(base)).transpose()
+        if revision_of(&text_of(base)?) != based_on {
+            return Ok(None);
+        }
+        change.draft(base).map(Some)
     }
 }
 
@@ -142,14 +150,19 @@ impl Operation for PreviewShipyard {
         }
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<ShipyardPreview> {
-        let (_, context) = api.reach(&self.project).await?;
+        let (_, context) = api.project_with_context(&self.project).await?;
         api.delivery.settings.source.refresh().await;
         let (project, head) = api.head(&self.project).await?;
         let tried = blocking(move || {
-            let (draft, outcome) = self.change.draft(&head, &self.based_on)?.ok_or_else(overtaken)?;
+            let (draft, outcome) = self.change.draft(&head, &self.based_on)?.ok_or_else(edit_conflict)?;
             let after = config::load(head.edited(&draft.edits)?)?;
-            let (old, new) = (text_of(&head)?, text_of(&after.snapshot)?);
+            let old = text_of(&head)?;
+            let new = text_of(&after.snapshot)?;
             let diff = similar::TextDiff::from_lines(&old, &new).unified_diff().to_string();
             let preview = ShipyardPreview { diff, stages: stages_of(&after), outcome, plan: PlanView::default() };
             Answer::Ok((preview, draft.edits))
@@ -186,6 +199,10 @@ impl Operation for SaveShipyard {
         Route::new(Method::POST, "/api/v1/projects/{project}/shipyard", Permission::Admin)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<SavedShipyard> {
         api.project(&self.project).await?;
         if self.as_pull_request { self.propose(api, caller).await } else { self.commit(api, caller).await }
@@ -194,7 +211,8 @@ impl Operation for SaveShipyard {
 
 impl SaveShipyard {
     async fn commit(self, api: &Api, caller: Caller) -> Answer<SavedShipyard> {
-        let (origin, author) = (api.delivery.settings.source.origin.clone(), Author::named(&caller.name));
+        let origin = api.delivery.settings.source.origin.clone();
+        let author = Author::named(&caller.name);
         // The revision is checked against each head that the writer tries, so no race gets past it.
         let decide = move |base: &Snapshot| {
             let drafted = self.change.draft(base, &self.based_on)?;
@@ -202,11 +220,13 @@ impl SaveShipyard {
         };
         let written = blocking(move || origin.write(&author, decide)).await??;
         api.delivery.settings.source.refresh().await;
-        let (changed, outcome) = (written.has_changed, written.verdict.ok_or_else(overtaken)?);
+        let changed = written.has_changed;
+        let outcome = written.verdict.ok_or_else(edit_conflict)?;
         if changed {
             api.record(update_event(&caller, &outcome)).await;
         }
-        let outcome = Updated { commit: written.head.filter(|_| changed), changed, ..outcome };
+        let commit = if changed { written.head } else { None };
+        let outcome = Updated { commit, changed, ..outcome };
         Ok(SavedShipyard { outcome, pull_request: None })
     }
 
@@ -216,11 +236,12 @@ impl SaveShipyard {
                 .hint("name one with --forge or the config's `forge`, or save as a commit")
         };
         let pulls = api.delivery.settings.pulls.as_ref().ok_or_else(no_forge)?;
-        let (origin, author) = (api.delivery.settings.source.origin.clone(), Author::named(&caller.name));
+        let origin = api.delivery.settings.source.origin.clone();
+        let author = Author::named(&caller.name);
         let body = format!("Proposed through Towpath by {}.", code(&caller.name));
         let pushed = blocking(move || {
             let base = origin.snapshot()?;
-            let (draft, outcome) = self.change.draft(&base, &self.based_on)?.ok_or_else(overtaken)?;
+            let (draft, outcome) = self.change.draft(&base, &self.based_on)?.ok_or_else(edit_conflict)?;
             let target = base.followed_branch()?.to_owned();
             // Saving the same change twice finds the same branch, and so the same pull request.
             let identity = serde_json::json!([base.head, self.change]).to_string();

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::shipyard::{revision_of, text_of};
-use super::{Answer, Api, Caller, Operation, Permission, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Route, Target};
 use towpath_config::View;
 use towpath_git::{CONFIG_FOLDER, Snapshot, TextMerge, merge_text};
 use towpath_io::threads::blocking;
@@ -38,6 +38,10 @@ impl Operation for MergeShipyard {
         Route { is_action: false, ..route }
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<MergedShipyard> {
         api.delivery.settings.source.refresh().await;
         let (_, head) = api.head(&self.project).await?;
@@ -53,7 +57,7 @@ impl Operation for MergeShipyard {
     }
 }
 
-/// The shipyard of that revision, if one of the branch's recent commits has it.
+/// Finds the shipyard with that revision among the branch's recent commits.
 fn earlier(head: &Snapshot, revision: &str) -> Option<String> {
     let text_at = |id: &String| {
         let commit = head.commit(id)?;

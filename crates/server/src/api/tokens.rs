@@ -1,4 +1,4 @@
-//! Named tokens, and who the caller is.
+//! The operations that make, list, revoke and enable named tokens, and the one that says who the caller is.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::identity::{hash_of, new_token};
-use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, Target};
 use towpath_config::{check_label, parse_duration};
 use towpath_core::problem::Problem;
 use towpath_delivery::history::{History, Role, StoredToken, Time, TokenView, format_time};
@@ -29,6 +29,10 @@ impl Operation for WhoAmI {
 
     fn route() -> Route {
         Route::new(Method::GET, "/api/v1/whoami", Permission::View)
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::default()
     }
 
     fn answer_for_server(&self, _: &Hub, caller: &Caller) -> Option<Caller> {
@@ -65,6 +69,10 @@ impl Operation for CreateToken {
 
     fn route() -> Route {
         Route { success: 201, ..Route::new(Method::POST, "/api/v1/projects/{project}/tokens", Permission::Admin) }
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
     }
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<NewToken> {
@@ -150,6 +158,10 @@ impl Operation for ListTokens {
         Route::new(Method::GET, "/api/v1/projects/{project}/tokens", Permission::Admin)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<Tokens> {
         let stored = api.history(&self.project).await?.tokens().await?;
         Ok(Tokens { tokens: stored.into_iter().map(|token| as_listed(token.view, Utc::now())).collect() })
@@ -168,6 +180,10 @@ impl Operation for RevokeToken {
 
     fn route() -> Route {
         Route::new(Method::POST, "/api/v1/projects/{project}/tokens/{name}/revoke", Permission::Admin)
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
     }
 
     async fn run(self, api: &Api, _: Caller) -> Answer<TokenView> {
@@ -222,6 +238,10 @@ impl Operation for EnableToken {
         Route::new(Method::POST, "/api/v1/projects/{project}/tokens/{name}/enable", Permission::Admin)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, _: Caller) -> Answer<TokenView> {
         let history = api.history(&self.project).await?;
         let mut token = history.token(&self.name).await?.ok_or_else(|| unknown(&self.name))?;
@@ -242,14 +262,14 @@ fn unknown(name: &str) -> Refusal {
     Refusal::new(404, Problem::new(format!("there is no token `{name:.100}`")).hint("`towpath token list` lists them"))
 }
 
-/// `None` unless the token expires within two weeks.
+/// Returns a warning if the token expires within two weeks.
 pub fn expiry_warning(token: &TokenView) -> Option<Problem> {
     let end = token.expires_soon(Utc::now())?;
     let problem = Problem::warning(format!("the token {} expires at {}", token.name, format_time(end)));
     Some(problem.hint("make a new one with `towpath token create`, and revoke this one once nothing uses it"))
 }
 
-/// Logs the warnings at once, and then daily.
+/// Logs a warning for each token that expires soon, at once and then daily.
 pub(super) async fn keep_warning_of_expiry(history: History) -> Infallible {
     loop {
         let Ok(tokens) = history.tokens().await else {
@@ -264,7 +284,7 @@ pub(super) async fn keep_warning_of_expiry(history: History) -> Infallible {
 }
 
 impl Api {
-    /// The database has the change already, so a failure is not the caller's. The copy catches up by itself.
+    /// The database already has the change, so a failure here does not fail the request. The copy catches up later.
     async fn refresh_token_copy(&self, history: &History) {
         if let Err(problem) = self.token_copy.refresh(history).await {
             tracing::warn!("{}", problem.about(COPY_IS_BEHIND));

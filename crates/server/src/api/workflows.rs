@@ -1,4 +1,4 @@
-//! Runs of workflows, with their logs and artifacts.
+//! The operations that start, list and cancel runs of workflows, and read their logs and artifacts.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::records::page;
-use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route};
+use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, Target};
 use towpath_controllers::workflow::logs::{LogPage, Reader};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::Problem;
@@ -19,20 +19,23 @@ use towpath_delivery::workflows::{Launch, by_hand};
 use towpath_engine::Context;
 use towpath_io::threads::blocking;
 
-const MAX_OPEN: i64 = 1000;
+const MAX_OPEN_WORKFLOWS: i64 = 1000;
 
 impl Api {
-    /// The id may also be that of a sequence's run, which stands for its latest workflow.
+    /// Finds a run of a workflow, and requires the permission in its stage.
     async fn workflow(
         &self,
         project: &str,
         id: &str,
-        (caller, permission): (&Caller, Permission),
+        caller: &Caller,
+        permission: Permission,
     ) -> Answer<WorkflowRecord> {
         let record = self.any_workflow(project, id).await?;
-        caller.require(permission, Some(&record.stage)).map(|()| record)
+        caller.require(permission, Some(&record.stage))?;
+        Ok(record)
     }
 
+    /// Finds a run of a workflow with no check. The id of a sequence's run stands for that run's latest workflow.
     async fn any_workflow(&self, project: &str, id: &str) -> Answer<WorkflowRecord> {
         let history = self.history(project).await?;
         if let Some(record) = history.workflow(id).await? {
@@ -71,10 +74,16 @@ impl Operation for StartWorkflow {
         Route { success: 202, ..Route::new(Method::POST, "/api/v1/projects/{project}/workflows", Permission::Deploy) }
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, Some(&self.stage))
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<WorkflowRecord> {
-        let (order, keeper) = (Arc::new(self), api.delivery.keeper().await?);
+        let order = Arc::new(self);
+        let recorder = api.delivery.keeper().await?;
         let check = async || {
-            let (project, order) = (api.project(&order.project).await?, order.clone());
+            let project = api.project(&order.project).await?;
+            let order = order.clone();
             let read = move || {
                 let id = ServiceId::new(&order.stage, &order.service);
                 let record = by_hand(&project, &id, &order.workflow, order.version.as_deref(), &order.properties)?;
@@ -83,7 +92,7 @@ impl Operation for StartWorkflow {
             };
             Answer::Ok(blocking(read).await??)
         };
-        // What is refused may only be newer than the last look at the repository.
+        // A refused request is tried again after a fetch, since it may name something that was just pushed.
         let record = match check().await {
             Ok(record) => record,
             Err(_) => {
@@ -91,12 +100,12 @@ impl Operation for StartWorkflow {
                 check().await?
             }
         };
-        if keeper.history.count_open_workflows().await? >= MAX_OPEN {
-            let problem = Problem::new(format!("{MAX_OPEN} runs of workflows are open, which is the limit"));
+        if recorder.history.count_open_workflows().await? >= MAX_OPEN_WORKFLOWS {
+            let problem = Problem::new(format!("{MAX_OPEN_WORKFLOWS} runs of workflows are open, which is the limit"));
             return Err(Refusal::new(429, problem.hint("wait, or cancel some")));
         }
         let record = WorkflowRecord { actor: caller.name, ..record };
-        keeper.start(&record).await?;
+        recorder.start(&record).await?;
         Ok(record)
     }
 }
@@ -133,14 +142,20 @@ impl Operation for ListWorkflows {
         Route::new(Method::GET, "/api/v1/projects/{project}/workflows", Permission::View).checking_stages()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Workflows> {
         let Self { project, run, stage, service, open, before, limit } = self;
-        let (history, filter) =
-            (api.history(&project).await?, WorkflowFilter { id: None, run, stage, service, only_open: open });
+        let history = api.history(&project).await?;
+        let filter = WorkflowFilter { id: None, run, stage, service, only_open: open };
         let (mut workflows, next) =
             page(limit, async move |limit| history.workflows(&filter, before, limit).await, |record| record.number)
                 .await?;
-        workflows.iter_mut().for_each(|record| caller.conceal_workflow(record));
+        for record in &mut workflows {
+            caller.conceal_workflow(record);
+        }
         Ok(Workflows { workflows, next })
     }
 }
@@ -159,8 +174,12 @@ impl Operation for GetWorkflow {
         Route::new(Method::GET, "/api/v1/projects/{project}/workflows/{id}", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<WorkflowRecord> {
-        api.workflow(&self.project, &self.id, (&caller, Permission::View)).await
+        api.workflow(&self.project, &self.id, &caller, Permission::View).await
     }
 }
 
@@ -182,8 +201,12 @@ impl Operation for CancelWorkflow {
         }
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<WorkflowRecord> {
-        let record = api.workflow(&self.project, &self.id, (&caller, Permission::Deploy)).await?;
+        let record = api.workflow(&self.project, &self.id, &caller, Permission::Deploy).await?;
         if record.is_declared && !record.status.phase.has_ended() {
             let hint = format!(
                 "run `towpath suspend` for it, and delete the WorkflowRun {}",
@@ -213,10 +236,14 @@ impl Operation for ReadLog {
         Route::new(Method::GET, "/api/v1/projects/{project}/workflows/{id}/log", Permission::View)
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<LogPage> {
-        let (record, keeper) =
-            (api.workflow(&self.project, &self.id, (&caller, Permission::View)).await?, api.delivery.keeper().await?);
-        Ok(reader(&keeper.context).page(&record.status, self.after.as_deref().unwrap_or("")).await?)
+        let record = api.workflow(&self.project, &self.id, &caller, Permission::View).await?;
+        let recorder = api.delivery.keeper().await?;
+        Ok(reader(&recorder.context).page(&record.status, self.after.as_deref().unwrap_or("")).await?)
     }
 }
 
@@ -241,9 +268,13 @@ impl Operation for GetArtifacts {
             .checking_stages()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::project(&self.project)
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Artifacts> {
-        let (record, keeper) =
-            (api.workflow(&self.project, &self.id, (&caller, Permission::Deploy)).await?, api.delivery.keeper().await?);
-        Ok(Artifacts { archive: STANDARD.encode(reader(&keeper.context).artifacts(&record.status).await?) })
+        let record = api.workflow(&self.project, &self.id, &caller, Permission::Deploy).await?;
+        let recorder = api.delivery.keeper().await?;
+        Ok(Artifacts { archive: STANDARD.encode(reader(&recorder.context).artifacts(&record.status).await?) })
     }
 }

@@ -1,4 +1,4 @@
-//! The style sheet, the script and the icon, from inside the binary.
+//! Serves the console's style sheet, script and icon, which are compiled into the binary.
 
 use axum::extract::Path;
 use axum::response::{IntoResponse, Response};
@@ -12,9 +12,13 @@ const ASSETS: [(&str, &str, &str); 3] = [
     ("icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
 ];
 
-/// It is part of their addresses, so that browsers may keep them for good.
+/// Returns a hash of the assets. It is part of their URLs, so that browsers may cache them for ever.
 pub fn revision() -> String {
-    ASSETS.iter().fold(&mut Hasher::default(), |hasher, (_, _, text)| hasher.part(text)).finish().short(10)
+    let mut hasher = Hasher::default();
+    for (_, _, text) in ASSETS {
+        hasher.part(text);
+    }
+    hasher.finish().short(10)
 }
 
 pub async fn serve(Path(name): Path<String>) -> Response {

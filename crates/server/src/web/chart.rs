@@ -15,7 +15,7 @@ pub struct Chart<'a> {
     right: f64,
     points: Vec<Point<'a>>,
     targets: Vec<Level<'a>>,
-    /// The least and the greatest of the axis.
+    /// The lowest and the highest value on the vertical axis.
     range: [Level<'a>; 2],
 }
 
@@ -31,7 +31,7 @@ struct Point<'a> {
 
 #[derive(Serialize)]
 struct Level<'a> {
-    /// `pass` or `warning`, for a target.
+    /// This is `pass` or `warning` for a target, and empty for an end of the axis.
     kind: &'a str,
     value: f64,
     y: f64,
@@ -50,7 +50,8 @@ impl<'a> Chart<'a> {
         };
         let targets = [limits("pass", &objective.pass), limits("warning", &objective.warning)].concat();
         let values = || measured.iter().map(|(_, value, _)| *value).chain(targets.iter().map(|(_, value)| *value));
-        let (least, greatest) = (values().fold(0.0, f64::min), values().fold(0.0, f64::max));
+        let least = values().fold(0.0, f64::min);
+        let greatest = values().fold(0.0, f64::max);
         let greatest = if greatest > least { greatest } else { least + 1.0 };
         let height = |value: f64| (BOTTOM - (value - least) / (greatest - least) * (BOTTOM - TOP)).round();
         let level = |(kind, value)| Level { kind, value, y: height(value) };

@@ -10,9 +10,9 @@ const WIDTH: usize = 232;
 const HEIGHT: usize = 92;
 const GUTTER: usize = 56;
 const ROW_GAP: usize = 16;
-/// Leaves room for a focus ring.
+/// The margin leaves room for a focus ring.
 const MARGIN: usize = 4;
-/// How far an arrow that goes round keeps from its stage, and from the arrow before it.
+/// An arrow that goes around the stages keeps this distance from its stage, and from the arrow before it.
 const DETOUR: usize = 14;
 
 #[derive(Serialize)]
@@ -42,7 +42,7 @@ struct Arrow<'a> {
     path: String,
 }
 
-/// By the indices of its two ends: whether only a failure takes it.
+/// Maps each arrow, as the indices of its two stages, to whether only a failure triggers it.
 type Edges = BTreeMap<(usize, usize), bool>;
 
 fn edges(stages: &[StageOutline]) -> Edges {
@@ -57,10 +57,12 @@ fn edges(stages: &[StageOutline]) -> Edges {
     edges
 }
 
-/// Each stage is one to the right of all that lead to it. A circle is broken at its first stage in the shipyard.
+/// Puts each stage one column to the right of all that lead to it. A cycle is broken at its first stage in the shipyard.
 fn columns(count: usize, edges: &Edges) -> Vec<usize> {
     let mut sources = vec![Vec::new(); count];
-    edges.keys().for_each(|(from, to)| sources[*to].push(*from));
+    for (from, to) in edges.keys() {
+        sources[*to].push(*from);
+    }
     let mut columns: Vec<Option<usize>> = vec![None; count];
     for _ in 0..count {
         let mut open = (0..count).filter(|stage| columns[*stage].is_none());
@@ -77,13 +79,14 @@ fn boxes<'a>(stages: &'a [StageOutline], columns: &[usize]) -> Vec<StageBox<'a>>
     let tallest = columns.iter().map(|column| rows_in(*column, columns)).max().unwrap_or(1);
     let place = |(index, (stage, column)): (usize, (&'a StageOutline, &usize))| {
         let half_rows = 2 * rows_in(*column, &columns[..index]) + tallest - rows_in(*column, columns);
-        let (x, y) = (MARGIN + column * (WIDTH + GUTTER), MARGIN + half_rows * (HEIGHT + ROW_GAP) / 2);
+        let x = MARGIN + column * (WIDTH + GUTTER);
+        let y = MARGIN + half_rows * (HEIGHT + ROW_GAP) / 2;
         StageBox { stage, x, y, width: WIDTH, height: HEIGHT }
     };
     stages.iter().zip(columns).enumerate().map(place).collect()
 }
 
-/// What the drawing covers so far.
+/// The area that the drawing covers so far.
 struct Extent {
     left: isize,
     right: usize,
@@ -97,15 +100,20 @@ impl Extent {
         Self { left: 0, right, bottom }
     }
 
-    /// The path of an arrow, which stops 2 short of `end` to leave room for its tip.
+    /// Returns the SVG path of an arrow, which stops 2 pixels short of `end` to leave room for its tip.
     fn route(&mut self, start: &StageBox, end: &StageBox) -> String {
-        let (x1, y1, x2, y2) = (start.x + WIDTH, start.y + HEIGHT / 2, end.x, end.y + HEIGHT / 2);
+        let x1 = start.x + WIDTH;
+        let y1 = start.y + HEIGHT / 2;
+        let x2 = end.x;
+        let y2 = end.y + HEIGHT / 2;
         if x2 == x1 + GUTTER {
-            let (middle, bend_ends) = (x1 + GUTTER / 2 - 5, x2 - 10);
+            let middle = x1 + GUTTER / 2 - 5;
+            let bend_ends = x2 - 10;
             return format!("M{x1} {y1}C{middle} {y1} {middle} {y2} {bend_ends} {y2}h8");
         }
-        // It goes round below, so that it crosses no stage.
-        let (before, below) = (x2 as isize - 20, self.bottom + DETOUR);
+        // The arrow goes around below the stages, so that it crosses none of them.
+        let before = x2 as isize - 20;
+        let below = self.bottom + DETOUR;
         *self = Self { left: self.left.min(before - 2), right: self.right.max(x1 + DETOUR), bottom: below };
         format!("M{x1} {y1}h{DETOUR}V{below}H{before}V{y2}h18")
     }
@@ -118,7 +126,8 @@ impl<'a> Drawing<'a> {
         let columns: Vec<usize> =
             if edges.is_empty() { (0..stages.len()).collect() } else { columns(stages.len(), &edges) };
         let boxes = boxes(stages, &columns);
-        let (mut extent, mut arrows) = (Extent::of(&boxes), Vec::new());
+        let mut extent = Extent::of(&boxes);
+        let mut arrows = Vec::new();
         for ((from, to), on_failure) in edges {
             let path = extent.route(&boxes[from], &boxes[to]);
             arrows.push(Arrow { from: &stages[from].name, to: &stages[to].name, on_failure, path });

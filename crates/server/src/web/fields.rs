@@ -1,4 +1,4 @@
-//! What a request says in its query and its form.
+//! Reads the fields of a console request from its query and its form.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,9 +10,9 @@ use serde::de::DeserializeOwned;
 use crate::api::{Answer, Refusal};
 use towpath_core::problem::Problem;
 
-const BODY_DEADLINE: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A blank one is absent.
+/// The fields of a request. A blank field counts as absent.
 #[derive(Default, Serialize)]
 pub struct Fields(BTreeMap<String, String>);
 
@@ -22,16 +22,16 @@ pub fn malformed(cause: impl std::fmt::Display) -> Refusal {
 }
 
 impl Fields {
-    pub async fn read(request: Request, largest_body: usize) -> Answer<Self> {
+    pub async fn read(request: Request, max_body_bytes: usize) -> Answer<Self> {
         let query = request.uri().query().unwrap_or("").to_owned();
-        let body = tokio::time::timeout(BODY_DEADLINE, axum::body::to_bytes(request.into_body(), largest_body));
+        let body = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(request.into_body(), max_body_bytes));
         let body = body.await.map_err(malformed)?.map_err(malformed)?;
         let pairs =
             [query.as_bytes(), &body].into_iter().flat_map(|text| url::form_urlencoded::parse(text).into_owned());
         Ok(Self(pairs.filter(|(_, value)| !value.trim().is_empty()).collect()))
     }
 
-    /// They win over fields of the same name.
+    /// Adds the parameters of the route's path, which replace fields of the same name.
     pub fn add_path(&mut self, path: &RawPathParams) {
         self.0.extend(path.iter().map(|(name, value)| (name.to_owned(), value.to_owned())));
     }
@@ -48,7 +48,7 @@ impl Fields {
         self.optional(name).unwrap_or_default()
     }
 
-    /// A number, or a variant of an enum.
+    /// Parses a field as a number or as a variant of an enum.
     pub fn typed<T: DeserializeOwned>(&self, name: &str) -> Answer<Option<T>> {
         let read = |text: &str| serde_json::from_str(text).or_else(|_| serde_json::from_value(text.into()));
         self.get(name).map(read).transpose().map_err(|error| malformed(format!("`{name}`: {error}")))

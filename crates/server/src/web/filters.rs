@@ -1,4 +1,4 @@
-//! How templates print times, figures and text.
+//! The filters with which templates print times, figures and text.
 
 use chrono::{DateTime, Utc};
 use minijinja::Environment;
@@ -39,7 +39,7 @@ fn ago(time: Time, now: Time) -> String {
     }
 }
 
-/// How long from `start` to `end`, or else to now.
+/// Prints the time from `start` to `end`, or to now if there is no end.
 fn until(start: String, end: Option<String>) -> String {
     let end = end.as_deref().and_then(read_time).unwrap_or_else(Utc::now);
     read_time(&start).map(|start| span((end - start).num_seconds().max(0))).unwrap_or_default()
@@ -49,12 +49,12 @@ fn clock(time: String) -> String {
     read_time(&time).map(|time| time.format("%Y-%m-%d %H:%M:%S UTC").to_string()).unwrap_or_default()
 }
 
-/// The mark counts among the `most`, since a drawing has no room for more.
-fn clip(text: String, most: usize) -> String {
-    if text.chars().count() > most { clipped(&text, most.saturating_sub(1)) } else { text }
+/// Shortens text to `max_length`. The ellipsis counts towards that length, since a drawing has no room for more.
+fn clip(text: String, max_length: usize) -> String {
+    if text.chars().count() > max_length { clipped(&text, max_length.saturating_sub(1)) } else { text }
 }
 
-/// Line by line, since an escape that never ends would swallow all that follows it.
+/// Strips terminal escapes. It works line by line, since an escape that never ends would swallow all that follows it.
 fn plain(text: String) -> String {
     text.split('\n').map(|line| anstream::adapter::strip_str(line).to_string()).collect::<Vec<_>>().join("\n")
 }

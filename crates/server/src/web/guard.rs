@@ -1,4 +1,4 @@
-//! What holds for every request of the console: it changes nothing from another site, and runs no foreign code.
+//! Protects every console request: forms from other sites are refused, and pages may run no foreign code.
 
 use axum::extract::Request;
 use axum::middleware::Next;
@@ -16,7 +16,7 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// Browsers send `Sec-Fetch-Site` only to HTTPS and to loopback. It comes first, since a proxy may rewrite `Host`.
+/// `Sec-Fetch-Site` is preferred, since a proxy may rewrite `Host`. Browsers send it only to HTTPS and to loopback.
 fn is_foreign(headers: &HeaderMap) -> bool {
     if let Some(site) = header(headers, "sec-fetch-site") {
         return !matches!(site, "same-origin" | "none");
@@ -31,10 +31,8 @@ pub fn forgery() -> Refusal {
 }
 
 pub async fn protect(request: Request, next: Next) -> Response {
-    let mut response = match request.method() == Method::POST && is_foreign(request.headers()) {
-        true => templates::refuse(forgery()).await,
-        false => next.run(request).await,
-    };
+    let is_forged = request.method() == Method::POST && is_foreign(request.headers());
+    let mut response = if is_forged { templates::refuse(forgery()).await } else { next.run(request).await };
     for (name, value) in [
         ("content-security-policy", POLICY),
         ("x-content-type-options", "nosniff"),
@@ -47,10 +45,12 @@ pub async fn protect(request: Request, next: Next) -> Response {
     response
 }
 
-/// `path` if it stays on this site. Browsers read `//host` and `/\host` as another.
+/// Returns `path` if it is a page of this console. Browsers read `//host` and `/\host` as another site.
 pub fn local(path: Option<&str>) -> Option<&str> {
-    let is_plain = |path: &&str| path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
-    path.filter(|path| *path == "/" || path.starts_with("/p/")).filter(is_plain).filter(|path| !path.contains("/."))
+    let path = path?;
+    let is_page = path == "/" || path.starts_with("/p/");
+    let is_plain = path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
+    if is_page && is_plain && !path.contains("/.") { Some(path) } else { None }
 }
 
 #[cfg(test)]

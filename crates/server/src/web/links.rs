@@ -1,4 +1,4 @@
-//! The addresses of a project's pages.
+//! Builds the URLs of a project's pages.
 
 use minijinja::{State, Value};
 use url::form_urlencoded;
@@ -13,7 +13,8 @@ pub fn path(project: &str, segments: &[&str]) -> String {
 pub fn link(state: &State, segments: Value, query: Option<Value>) -> Result<String, minijinja::Error> {
     let segments: Vec<String> = segments.try_iter()?.map(|segment| segment.to_string()).collect();
     let project = state.lookup("project").unwrap_or_default().to_string();
-    let (query, mut fields) = (query.unwrap_or_default(), form_urlencoded::Serializer::new(String::new()));
+    let query = query.unwrap_or_default();
+    let mut fields = form_urlencoded::Serializer::new(String::new());
     for name in query.try_iter()? {
         let value = query.get_item(&name)?;
         if value.is_true() {

@@ -1,4 +1,4 @@
-//! The console: pages rendered on the server, from nothing but the API's operations.
+//! The web console. Its pages are rendered on the server, and get all of their data from the API's operations.
 
 mod assets;
 mod chart;
@@ -7,12 +7,12 @@ mod fields;
 mod filters;
 mod guard;
 mod links;
+mod page_request;
 mod pages;
 mod session;
 mod sign_in;
 mod sign_outs;
 mod templates;
-mod visit;
 
 use std::sync::Arc;
 
@@ -21,11 +21,11 @@ use axum::middleware;
 use axum::routing::{get, post};
 
 use crate::api::Hub;
+use page_request::PageRequest;
 use pages::{actions, board, history, infrastructure, run, service, shipyard};
 use session::Sessions;
 use sign_outs::SignOuts;
 use towpath_core::problem::Result;
-use visit::Visit;
 
 pub use session::cookies;
 
@@ -36,7 +36,7 @@ pub struct Console {
 
 macro_rules! page {
     ($show:path) => {
-        async |visit: Visit| visit.answer($show(&visit).await).await
+        async |request: PageRequest| request.answer($show(&request).await).await
     };
 }
 
@@ -45,7 +45,7 @@ impl Console {
         Arc::new(Self { sign_outs: SignOuts::new(hub.identities.home.clone()), hub })
     }
 
-    /// With the key as it is now.
+    /// Returns the means to seal and open session cookies with the current session key.
     fn sessions(&self) -> Result<Sessions> {
         Sessions::new(&self.hub.identities.secret("sessions")?)
     }

@@ -1,4 +1,6 @@
-//! A session is its cookie: the token that signed in, sealed. So it outlives a restart, and ends when the token does.
+//! Sessions. A session is an encrypted cookie that holds the token that was used to sign in.
+//!
+//! It therefore survives a restart of the server, and ends when its token does.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -17,7 +19,7 @@ const LIFETIME: TimeDelta = TimeDelta::hours(12);
 
 #[derive(Serialize, Deserialize)]
 pub struct Session {
-    /// Every form carries it, which another site cannot do. It is also the session's id.
+    /// Every form carries this value, which another site cannot know. It is also the session's id.
     pub csrf: String,
     pub token: String,
     pub user: String,
@@ -28,7 +30,7 @@ pub struct Sessions {
     key: LessSafeKey,
 }
 
-fn unsealable<E>(_: E) -> Problem {
+fn cannot_seal<E>(_: E) -> Problem {
     Problem::new("cannot seal a session").hint("please report this")
 }
 
@@ -40,7 +42,7 @@ fn cookie(value: &str, lifetime: TimeDelta, headers: &HeaderMap) -> String {
     format!("{COOKIE}={value}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax{secure}", lifetime.num_seconds())
 }
 
-/// The values of that name. It reads bytes, since another program's cookie on this host need not be ASCII.
+/// Returns the values of the cookies with that name. It reads bytes, since another program's cookie need not be ASCII.
 pub fn cookies<'a>(headers: &'a HeaderMap, name: &str) -> Vec<&'a str> {
     let pairs = headers.get_all("cookie").iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
     pairs.filter_map(|pair| str::from_utf8(pair).ok()?.trim().strip_prefix(name)?.strip_prefix('=')).collect()
@@ -49,23 +51,24 @@ pub fn cookies<'a>(headers: &'a HeaderMap, name: &str) -> Vec<&'a str> {
 impl Sessions {
     pub fn new(secret: &str) -> Result<Self> {
         let key = Hasher::default().part(COOKIE).part(secret).finish();
-        let key = UnboundKey::new(&CHACHA20_POLY1305, key.as_ref()).map_err(unsealable)?;
+        let key = UnboundKey::new(&CHACHA20_POLY1305, key.as_ref()).map_err(cannot_seal)?;
         Ok(Self { key: LessSafeKey::new(key) })
     }
 
     /// Returns the `Set-Cookie` for the request with these headers.
     pub fn begin(&self, token: &str, user: &str, headers: &HeaderMap) -> Result<String> {
-        let (token, user) = (token.to_owned(), user.to_owned());
+        let token = token.to_owned();
+        let user = user.to_owned();
         let session = Session { csrf: random_hex(16)?, token, user, expires: Utc::now() + LIFETIME };
         Ok(cookie(&self.seal(&session)?, LIFETIME, headers))
     }
 
-    /// Returns the `Set-Cookie` that removes it.
+    /// Returns the `Set-Cookie` that removes the session's cookie.
     pub fn removal(headers: &HeaderMap) -> String {
         cookie("", TimeDelta::zero(), headers)
     }
 
-    /// Whether it has signed out is for the caller to check.
+    /// Finds the request's session. The caller must still check whether that session has signed out.
     pub fn find(&self, headers: &HeaderMap) -> Option<Session> {
         cookies(headers, COOKIE)
             .into_iter()
@@ -74,10 +77,11 @@ impl Sessions {
     }
 
     fn seal(&self, session: &Session) -> Result<String> {
-        let (mut nonce, mut body) = ([0; NONCE_LEN], serde_json::to_vec(session).map_err(unsealable)?);
-        getrandom::fill(&mut nonce).map_err(unsealable)?;
+        let mut nonce = [0; NONCE_LEN];
+        let mut body = serde_json::to_vec(session).map_err(cannot_seal)?;
+        getrandom::fill(&mut nonce).map_err(cannot_seal)?;
         let sealed = self.key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut body);
-        sealed.map_err(unsealable)?;
+        sealed.map_err(cannot_seal)?;
         Ok(URL_SAFE_NO_PAD.encode([&nonce[..], &body].concat()))
     }
 

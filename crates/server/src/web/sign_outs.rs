@@ -1,4 +1,4 @@
-//! The sessions that have signed out, until they would have expired.
+//! Remembers the sessions that have signed out, until they would have expired.
 //!
 //! They are kept in a ConfigMap, which every replica reads. The database would not do, since people must be able to
 //! use the console while it is away.
@@ -21,12 +21,12 @@ use towpath_kube::{Cluster, Resource};
 const NAME: &str = "towpath-sign-outs";
 
 /// When each session would have expired, by a hash of its id.
-type Ended = HashMap<String, Time>;
+type SessionExpiries = HashMap<String, Time>;
 
 pub struct SignOuts {
     home: Arc<Home>,
-    /// What this server has seen, which counts while the cluster is away. `None` before its first reading.
-    known: Mutex<Option<Ended>>,
+    /// The sign-outs that this server has seen, for when the cluster is unreachable. It is `None` until the first read.
+    known: Mutex<Option<SessionExpiries>>,
 }
 
 fn key_of(session_id: &str) -> String {
@@ -37,17 +37,17 @@ fn config_maps() -> Resource {
     Resource::known("v1", "ConfigMap", "configmaps", true)
 }
 
-fn entries(config_map: &Value) -> Ended {
+fn entries(config_map: &Value) -> SessionExpiries {
     let entries = config_map.entries("/data");
     entries.filter_map(|(key, expires)| Some((key.clone(), expires.as_str()?.parse().ok()?))).collect()
 }
 
-async fn read(cluster: &Cluster) -> Result<Ended> {
+async fn read(cluster: &Cluster) -> Result<SessionExpiries> {
     let found = cluster.objects(config_maps()).get(SYSTEM_NAMESPACE, NAME).await?;
     Ok(found.as_ref().map(entries).unwrap_or_default())
 }
 
-/// It also removes the entries that have expired. A merge patch never undoes another replica's entry.
+/// Adds an entry and removes the expired ones. It uses a merge patch, which never undoes another replica's entry.
 async fn write(cluster: &Cluster, key: &str, expires: Time) -> Result<()> {
     let mut data = Map::new();
     for (old, end) in read(cluster).await? {
@@ -75,7 +75,7 @@ impl SignOuts {
         self.home.with(|cluster| write(cluster, &key, expires)).await
     }
 
-    /// It fails only if this server has never been able to read the list.
+    /// Says whether the session has signed out. It fails only if this server has never been able to read the list.
     pub async fn contains(&self, session_id: &str) -> Result<bool> {
         let stored = self.home.with(read).await;
         let mut known = lock(&self.known);

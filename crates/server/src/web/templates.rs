@@ -55,14 +55,20 @@ fn environment() -> Environment<'static> {
     environment
 }
 
-/// What is absent prints as nothing, where a null would print as a word.
+/// Removes null fields, because a template prints nothing for a missing field but prints a word for a null.
 fn drop_nulls(data: &mut serde_json::Value) {
     match data {
         serde_json::Value::Object(fields) => {
             fields.retain(|_, value| !value.is_null());
-            fields.values_mut().for_each(drop_nulls);
+            for value in fields.values_mut() {
+                drop_nulls(value);
+            }
         }
-        serde_json::Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        serde_json::Value::Array(items) => {
+            for item in items {
+                drop_nulls(item);
+            }
+        }
         _ => {}
     }
 }

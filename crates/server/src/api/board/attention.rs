@@ -1,4 +1,4 @@
-//! What needs a person, out of the board's rows.
+//! Picks from the board's rows the approvals, holds and failures that need a person's attention.
 
 use std::collections::BTreeMap;
 
@@ -8,23 +8,24 @@ use serde::{Deserialize, Serialize};
 use super::Row;
 use super::cells::{RunSummary, is_failing};
 
-const MAX_OF_A_KIND: usize = 6;
+const MAX_ITEMS_PER_LIST: usize = 6;
 
 /// Each list has the first six.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct Attention {
     /// The longest waiting first.
-    pub approvals: Vec<Matter>,
+    pub approvals: Vec<AttentionItem>,
     /// Each once, however many services it spans.
-    pub holds: Vec<Matter>,
+    pub holds: Vec<AttentionItem>,
     /// The rollbacks that wait for a merge, then what is broken now, and then the runs that failed.
-    pub failures: Vec<Matter>,
+    pub failures: Vec<AttentionItem>,
     /// With those that the lists leave out.
     pub total: usize,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Matter {
+#[schemars(rename = "Matter")]
+pub struct AttentionItem {
     pub stage: String,
     pub service: String,
     pub message: String,
@@ -35,37 +36,39 @@ pub struct Matter {
 
 impl Attention {
     pub(super) fn of(rows: &[Row]) -> Self {
-        let (mut approvals, mut holds, mut failures) = (Vec::new(), BTreeMap::new(), Vec::new());
+        let mut approvals = Vec::new();
+        let mut holds = BTreeMap::new();
+        let mut failures = Vec::new();
         for Row { service, cells } in rows {
             for (stage, cell) in cells.iter().filter(|(_, cell)| !cell.marks.is_empty()) {
-                let matter = |message: &str| Matter {
+                let item = |message: &str| AttentionItem {
                     stage: stage.clone(),
                     service: service.clone(),
                     message: message.to_owned(),
                     run: None,
                     hold: None,
                 };
-                let of_run = |run: &RunSummary| Matter { run: Some(run.clone()), ..matter(&run.message) };
+                let of_run = |run: &RunSummary| AttentionItem { run: Some(run.clone()), ..item(&run.message) };
                 approvals.extend(cell.runs.iter().filter(|run| run.awaits_a_person() && !run.urgent).map(of_run));
                 failures.extend(cell.runs.iter().filter(|run| run.urgent).map(of_run));
                 for hold in cell.statuses().flat_map(|status| &status.holds) {
                     holds
                         .entry(&hold.id)
-                        .or_insert_with(|| Matter { hold: Some(hold.id.clone()), ..matter(&hold.reason) });
+                        .or_insert_with(|| AttentionItem { hold: Some(hold.id.clone()), ..item(&hold.reason) });
                 }
                 failures
-                    .extend(cell.statuses().filter(|status| is_failing(status)).map(|status| matter(&status.message)));
+                    .extend(cell.statuses().filter(|status| is_failing(status)).map(|status| item(&status.message)));
                 failures.extend(cell.failed_run.iter().map(of_run));
             }
         }
-        approvals.sort_by_key(|matter| matter.run.as_ref().map(|run| run.since));
-        failures.sort_by_key(|matter| {
-            let is_urgent = matter.run.as_ref().is_some_and(|run| run.urgent);
-            (!is_urgent, matter.run.as_ref().map(|run| std::cmp::Reverse(run.since)))
+        approvals.sort_by_key(|item| item.run.as_ref().map(|run| run.since));
+        failures.sort_by_key(|item| {
+            let is_urgent = item.run.as_ref().is_some_and(|run| run.urgent);
+            (!is_urgent, item.run.as_ref().map(|run| std::cmp::Reverse(run.since)))
         });
         let total = approvals.len() + holds.len() + failures.len();
-        approvals.truncate(MAX_OF_A_KIND);
-        failures.truncate(MAX_OF_A_KIND);
-        Self { approvals, holds: holds.into_values().take(MAX_OF_A_KIND).collect(), failures, total }
+        approvals.truncate(MAX_ITEMS_PER_LIST);
+        failures.truncate(MAX_ITEMS_PER_LIST);
+        Self { approvals, holds: holds.into_values().take(MAX_ITEMS_PER_LIST).collect(), failures, total }
     }
 }

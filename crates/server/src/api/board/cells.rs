@@ -18,12 +18,12 @@ use towpath_kube::Record;
 const FAILURE_SHOWN_FOR: TimeDelta = TimeDelta::hours(24);
 const REPAIR_SHOWN_FOR: TimeDelta = TimeDelta::hours(1);
 
-/// By service, then by stage.
+/// The board's cells, by service and then by stage.
 pub(super) type Grid = BTreeMap<String, BTreeMap<String, Cell>>;
 
-/// Each list is newest first.
-pub(super) struct Facts {
-    pub reading: Reading,
+/// The data that the board is built from. Each list is sorted newest first.
+pub(super) struct BoardData {
+    pub statuses: Reading,
     pub open: Vec<Run>,
     pub recent: Vec<Run>,
     pub events: Vec<Event>,
@@ -108,7 +108,7 @@ pub(super) fn is_failing(status: &ServiceStatus) -> bool {
         || (status.health == HealthState::Degraded && status.sync != SyncState::Suspended)
 }
 
-/// Someone who rejects a version knows of it already.
+/// A rejected run does not count as failed, because the person who rejected it knows of it already.
 fn has_failed(run: &Run) -> bool {
     let was_rejected = run.tasks.iter().any(|task| task.result == Some(Verdict::Fail) && task.actor.is_some());
     (run.result == Some(Verdict::Fail) || run.state == RunState::TimedOut) && !was_rejected
@@ -140,7 +140,7 @@ impl Cell {
             (Mark::Drift, is(SyncState::Drifted) || self.repaired.is_some()),
             (Mark::Suspended, is(SyncState::Suspended)),
         ];
-        marks.into_iter().filter_map(|(mark, holds)| holds.then_some(mark)).collect()
+        marks.into_iter().filter(|(_, applies)| *applies).map(|(mark, _)| mark).collect()
     }
 }
 
@@ -148,16 +148,31 @@ fn cell<'a>(grid: &'a mut Grid, service: &str, stage: &str) -> &'a mut Cell {
     grid.entry(service.to_owned()).or_default().entry(stage.to_owned()).or_default()
 }
 
-pub(super) fn grid(project: &Project, facts: &Facts, caller: &Caller) -> Grid {
+pub(super) fn grid(project: &Project, data: &BoardData, caller: &Caller) -> Grid {
     let mut grid: Grid = project.services.iter().map(|service| (service.clone(), BTreeMap::new())).collect();
-    for recorded in &facts.reading.services {
-        let (cell, mut status) = (cell(&mut grid, &recorded.service, &recorded.stage), ServiceStatus::clone(recorded));
+    add_statuses(&mut grid, data, caller);
+    add_pinned_versions(&mut grid, project);
+    add_runs(&mut grid, project, data);
+    add_repairs(&mut grid, data);
+    for cell in grid.values_mut().flat_map(BTreeMap::values_mut) {
+        cell.marks = cell.find_marks();
+    }
+    grid
+}
+
+fn add_statuses(grid: &mut Grid, data: &BoardData, caller: &Caller) {
+    for recorded in &data.statuses.services {
+        let cell = cell(grid, &recorded.service, &recorded.stage);
+        let mut status = ServiceStatus::clone(recorded);
         caller.conceal_status(&mut status);
-        status.heed(&facts.reading.suspensions);
+        status.heed(&data.statuses.suspensions);
         if status.departed { cell.departed.push(status) } else { cell.status = Some(status) }
     }
+}
+
+fn add_pinned_versions(grid: &mut Grid, project: &Project) {
     for (ServiceId { stage, service }, placement) in project.placements.iter().filter(|(id, _)| !id.is_stage()) {
-        let cell = cell(&mut grid, service, stage);
+        let cell = cell(grid, service, stage);
         let status = cell.status.get_or_insert_with(|| ServiceStatus {
             stage: stage.clone(),
             service: service.clone(),
@@ -167,24 +182,38 @@ pub(super) fn grid(project: &Project, facts: &Facts, caller: &Caller) -> Grid {
         let candidate = placement.inputs.as_ref().ok().and_then(|inputs| inputs.candidate.as_ref());
         cell.candidate = candidate.map(|candidate| candidate.version.name.clone());
     }
-    for run in facts.open.iter().rev() {
-        cell(&mut grid, &run.service, &run.stage).runs.push(RunSummary::of(run));
+}
+
+/// Adds each cell's open runs, and its latest run if that one failed recently.
+fn add_runs(grid: &mut Grid, project: &Project, data: &BoardData) {
+    for run in data.open.iter().rev() {
+        cell(grid, &run.service, &run.stage).runs.push(RunSummary::of(run));
     }
-    let mut lanes = HashSet::new();
-    // The rollback that follows a failure does not make it good.
-    let telling = facts.recent.iter().filter(|run| has_failed(run) || !run.is_rollback());
-    for run in telling.filter(|run| lanes.insert(run.lane()) && has_failed(run)) {
+    let mut seen = HashSet::new();
+    for run in &data.recent {
+        // A successful rollback must not hide the failure that caused it.
+        if run.is_rollback() && !has_failed(run) {
+            continue;
+        }
+        let is_latest = seen.insert(run.lane());
+        if !is_latest || !has_failed(run) {
+            continue;
+        }
         let is_known = project.stage(&run.stage).is_some() && project.services.contains(&run.service);
-        if is_known && run.finished.is_some_and(|end| facts.now - end < FAILURE_SHOWN_FOR) {
-            cell(&mut grid, &run.service, &run.stage).failed_run = Some(RunSummary::of(run));
+        if is_known && run.finished.is_some_and(|end| data.now - end < FAILURE_SHOWN_FOR) {
+            cell(grid, &run.service, &run.stage).failed_run = Some(RunSummary::of(run));
         }
     }
-    let repairs = facts.events.iter().rev().filter(|event| event.is_any(&[EventKind::DriftRepaired]));
-    for Event { service, stage, time, .. } in repairs.filter(|event| facts.now - event.time < REPAIR_SHOWN_FOR) {
-        let found =
-            service.as_ref().zip(stage.as_ref()).and_then(|(service, stage)| grid.get_mut(service)?.get_mut(stage));
-        found.into_iter().for_each(|cell| cell.repaired = Some(*time));
+}
+
+fn add_repairs(grid: &mut Grid, data: &BoardData) {
+    let repairs = data.events.iter().rev().filter(|event| event.is_any(&[EventKind::DriftRepaired]));
+    for event in repairs.filter(|event| data.now - event.time < REPAIR_SHOWN_FOR) {
+        if let Some(service) = &event.service
+            && let Some(stage) = &event.stage
+            && let Some(cell) = grid.get_mut(service).and_then(|cells| cells.get_mut(stage))
+        {
+            cell.repaired = Some(event.time);
+        }
     }
-    grid.values_mut().flat_map(BTreeMap::values_mut).for_each(|cell| cell.marks = cell.find_marks());
-    grid
 }

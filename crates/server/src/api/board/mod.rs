@@ -1,4 +1,4 @@
-//! Every service in every stage, a page at a time, and what needs a person.
+//! The board, which shows every service in every stage, a page at a time, and what needs a person's attention.
 
 mod attention;
 mod cells;
@@ -12,17 +12,17 @@ use serde::{Deserialize, Serialize};
 pub use attention::Attention;
 pub use cells::{Cell, Mark};
 
-use super::records::{USUAL_PAGE, page_length};
-use super::{Answer, Api, Caller, Operation, Permission, Route};
-use cells::{Facts, Grid};
+use super::records::{DEFAULT_PAGE_LENGTH, page_length};
+use super::{Answer, Api, Caller, Operation, Permission, Route, Target};
+use cells::{BoardData, Grid};
 use towpath_core::problem::Problem;
 use towpath_delivery::history::RunFilter;
 use towpath_io::threads::blocking;
 use towpath_kube::Suspension;
 
 const MAX_OPEN_RUNS: u32 = 5000;
-/// Failed runs and repairs are sought among this many of the newest.
-const RECENT: u32 = 200;
+/// Failed runs and repairs are looked for among this many of the newest runs and events.
+const MAX_RECENT: u32 = 200;
 
 /// Show services against stages. Those that need a person come first, and the rest by name.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -94,37 +94,45 @@ impl Operation for GetBoard {
         Route::new(Method::GET, "/api/v1/projects/{project}/board", Permission::View).checking_stages()
     }
 
+    fn target(&self) -> Target<'_> {
+        Target::stage(&self.project, self.stage.as_deref())
+    }
+
     async fn run(self, api: &Api, caller: Caller) -> Answer<Board> {
-        let (project, history) = (api.project(&self.project).await?, api.history(&self.project).await?);
+        let project = api.project(&self.project).await?;
+        let history = api.history(&self.project).await?;
         page_length(self.limit, "page")?;
         let any = RunFilter { service: self.service.clone(), ..RunFilter::default() };
         let open = RunFilter { only_open: true, ..any.clone() };
         let past = async {
             tokio::try_join!(
                 history.runs(&open, None, MAX_OPEN_RUNS),
-                history.runs(&any, None, RECENT),
-                history.events_before(None, RECENT)
+                history.runs(&any, None, MAX_RECENT),
+                history.events_before(None, MAX_RECENT)
             )
         };
-        let (reading, past) = tokio::join!(api.delivery.statuses.read(), past);
-        let mut problems =
-            Vec::from_iter(past.as_ref().err().map(|problem| problem.clone().about("runs are not shown")));
-        if !reading.is_current {
+        let (statuses, past) = tokio::join!(api.delivery.statuses.read(), past);
+        let mut problems = Vec::new();
+        if let Err(problem) = &past {
+            problems.push(problem.clone().about("runs are not shown"));
+        }
+        if !statuses.is_current {
             let problem = Problem::warning("this server is not watching its cluster, so these states may be old");
             problems.push(problem.hint("see its /readyz and its log"));
         }
         let (mut open, mut recent, events) = past.unwrap_or_default();
         caller.conceal_runs(&mut open);
         caller.conceal_runs(&mut recent);
-        let facts = Facts { reading, open, recent, events, now: chrono::Utc::now() };
+        let data = BoardData { statuses, open, recent, events, now: chrono::Utc::now() };
         let board = blocking(move || {
             let stages: Vec<&str> = project.stages.iter().map(|stage| stage.name.as_str()).collect();
-            let grid = cells::grid(&project, &facts, &caller);
+            let grid = cells::grid(&project, &data, &caller);
             let mut board = self.select(&stages, grid);
-            for stage in board.stages.iter_mut().filter(|stage| facts.reading.previews.contains(&stage.name)) {
-                (stage.removed, stage.preview) = (false, true);
+            for stage in board.stages.iter_mut().filter(|stage| data.statuses.previews.contains(&stage.name)) {
+                stage.removed = false;
+                stage.preview = true;
             }
-            Board { suspensions: facts.reading.suspensions, problems, ..board }
+            Board { suspensions: data.statuses.suspensions, problems, ..board }
         });
         Ok(board.await?)
     }
@@ -134,19 +142,23 @@ impl GetBoard {
     fn select(&self, stages: &[&str], grid: Grid) -> Board {
         let stages = tally(stages, &grid);
         let search = self.search.as_deref().unwrap_or("").trim().to_lowercase();
-        let mut rows: Vec<Row> = grid.into_iter().filter_map(|row| self.narrow(row, &search)).collect();
-        let (attention, mut marks) = (Attention::of(&rows), BTreeMap::new());
-        rows.iter().flat_map(Row::marks).for_each(|mark| *marks.entry(mark).or_default() += 1);
+        let mut rows: Vec<Row> = grid.into_iter().filter_map(|row| self.filter_row(row, &search)).collect();
+        let attention = Attention::of(&rows);
+        let mut marks = BTreeMap::new();
+        for mark in rows.iter().flat_map(Row::marks) {
+            *marks.entry(mark).or_default() += 1;
+        }
         rows.retain(|row| self.only.is_none_or(|mark| row.marks().contains(&mark)));
         rows.sort_by_cached_key(|row| (!row.is_urgent(), !row.marks().iter().any(|mark| mark.needs_a_person())));
-        let (total, limit) = (rows.len(), self.limit.unwrap_or(USUAL_PAGE) as usize);
+        let total = rows.len();
+        let limit = self.limit.unwrap_or(DEFAULT_PAGE_LENGTH) as usize;
         let pages = total.div_ceil(limit).max(1);
         let page = self.page.unwrap_or(1).clamp(1, pages);
         let rows = rows.into_iter().skip((page - 1) * limit).take(limit).collect();
         Board { stages, attention, rows, total, marks, page, pages, suspensions: Vec::new(), problems: Vec::new() }
     }
 
-    fn narrow(&self, (service, mut cells): (String, BTreeMap<String, Cell>), search: &str) -> Option<Row> {
+    fn filter_row(&self, (service, mut cells): (String, BTreeMap<String, Cell>), search: &str) -> Option<Row> {
         cells.retain(|stage, _| self.stage.as_ref().is_none_or(|wanted| wanted == stage));
         let is_wanted = match &self.service {
             Some(wanted) => *wanted == service,
@@ -156,7 +168,7 @@ impl GetBoard {
         let mut words = cells.values().flat_map(Cell::versions).chain([service.as_str()]);
         let is_found = search.is_empty() || words.any(|word| word.to_lowercase().contains(search));
         drop(words);
-        (is_wanted && is_found).then_some(Row { service, cells })
+        if is_wanted && is_found { Some(Row { service, cells }) } else { None }
     }
 }
 
@@ -170,9 +182,13 @@ fn tally(declared: &[&str], grid: &Grid) -> Vec<StageTally> {
                 tallies.len() - 1
             });
             tallies[index].services += usize::from(!service.is_empty() && cell.status.is_some());
-            // The stage's own objects are no service, and count only when something else is the matter with them.
-            let marks = cell.marks.iter().filter(|mark| !service.is_empty() || **mark != Mark::Suspended);
-            marks.for_each(|mark| *tallies[index].marks.entry(*mark).or_default() += 1);
+            for mark in &cell.marks {
+                // A stage's own objects are not a service, so they are not counted among the suspended services.
+                if service.is_empty() && *mark == Mark::Suspended {
+                    continue;
+                }
+                *tallies[index].marks.entry(*mark).or_default() += 1;
+            }
         }
     }
     tallies
@@ -182,7 +198,7 @@ fn tally(declared: &[&str], grid: &Grid) -> Vec<StageTally> {
 mod tests {
     use super::*;
 
-    /// 120 services in `dev`, of which `app-119` fails and `app-007` is also in the removed stage `old`.
+    /// Selects from 120 services in `dev`, of which `app-119` fails and `app-007` is also in the removed stage `old`.
     fn board(query: GetBoard) -> Board {
         let name = |number| format!("app-{number:03}");
         let mut grid: Grid = (0..120).map(|number| (name(number), [("dev".into(), Cell::default())].into())).collect();

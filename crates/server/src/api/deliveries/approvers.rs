@@ -32,7 +32,7 @@ impl Author {
 }
 
 impl Caller {
-    /// The caller as someone whose answer alone decides an approval.
+    /// Describes the caller as an approver who needs no second approver.
     pub fn as_decider(&self) -> Decider {
         // The admin token stands for nobody, so two tokens that it made may belong to two people.
         let identities = self.identities.iter().filter(|identity| *identity != Caller::ADMIN);
@@ -76,7 +76,7 @@ impl Api {
         Ok(Decider { needs_second: !author.is_authenticated, ..decider })
     }
 
-    /// A proof counts only if it is about the commit that the waiting runs deliver.
+    /// Collects what is known of a tag's author. Proof counts only if it is for the commit that the waiting runs deliver.
     async fn author(&self, tag: String, runs: &[Run], waiting: &[&Run]) -> Answer<Author> {
         let project = self.only_project().await?;
         let is_delivered =
@@ -104,7 +104,7 @@ impl Api {
     pub async fn note_publisher(&self, project: &str, published: &Published, caller: &Caller) {
         let mut names = vec![caller.name.clone()];
         // The maker of a pipeline's token is not the author of all that the pipeline publishes.
-        if !caller.name.ends_with(" (token)") {
+        if caller.token_name().is_none() {
             names.extend(caller.identities.clone());
         }
         let publisher = Publisher { commit: published.commit.clone(), names };

@@ -1,9 +1,9 @@
-//! What people do. A GET shows what an action would change, and a POST of the same fields does it.
+//! The pages of actions such as approving or suspending. A GET previews the action, and a POST performs it.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{no_such_page, objections, run};
+use super::{approval_refusals, no_such_page, run};
 use crate::api::board::GetBoard;
 use crate::api::deliveries::{ControlRuns, Decide, Deploy, RollBack, Started};
 use crate::api::holds::{ConfirmHold, Resume, Suspend};
@@ -13,7 +13,7 @@ use crate::api::records::GetRun;
 use crate::api::shipyard::SaveShipyard;
 use crate::api::{Answer, Operation, Permission};
 use crate::web::guard;
-use crate::web::visit::{Page, Visit};
+use crate::web::page_request::{Page, PageRequest};
 use towpath_config::DELIVERY;
 use towpath_delivery::Control;
 use towpath_delivery::history::{Run, RunState};
@@ -33,7 +33,7 @@ enum Action {
     Resume,
 }
 
-/// The role that an action's operation needs. The one name that is no `Action` is `shipyard`.
+/// Tells the templates which role an action needs. They also ask about `shipyard`, which is not an `Action`.
 pub fn role_for(name: String) -> String {
     let route = match serde_json::from_value::<Action>(Value::String(name)) {
         Ok(Action::Approve | Action::Reject) => Decide::route(),
@@ -48,112 +48,119 @@ pub fn role_for(name: String) -> String {
     route.permission.least_role().to_string()
 }
 
-fn action(visit: &Visit) -> Answer<Action> {
-    visit.fields.typed("action").ok().flatten().ok_or_else(no_such_page)
+fn action(request: &PageRequest) -> Answer<Action> {
+    request.fields.typed("action").ok().flatten().ok_or_else(no_such_page)
 }
 
-async fn named_run(visit: &Visit) -> Answer<Run> {
-    visit.call(GetRun { project: visit.project(), id: visit.fields.text("run") }).await
+async fn named_run(request: &PageRequest) -> Answer<Run> {
+    request.call(GetRun { project: request.project(), id: request.fields.text("run") }).await
 }
 
-pub async fn preview(visit: &Visit) -> Answer<Page> {
-    Ok(Page::new("action.html", foresee(visit).await?))
+pub async fn preview(request: &PageRequest) -> Answer<Page> {
+    Ok(Page::new("action.html", preview_data(request).await?))
 }
 
-async fn foresee(visit: &Visit) -> Answer<Value> {
-    let (project, fields) = (visit.project(), &visit.fields);
-    let (stage, service) = (fields.optional("stage"), fields.optional("service"));
+async fn preview_data(request: &PageRequest) -> Answer<Value> {
+    let project = request.project();
+    let fields = &request.fields;
+    let stage = fields.optional("stage");
+    let service = fields.optional("service");
     let moving =
-        |service: String, stage: String, version| PreviewMove { project: visit.project(), service, stage, version };
-    let mut data = match action(visit)? {
+        |service: String, stage: String, version| PreviewMove { project: request.project(), service, stage, version };
+    let mut data = match action(request)? {
         Action::Approve => {
-            let run = named_run(visit).await?;
+            let run = named_run(request).await?;
             let mut ahead = run.tasks.iter().filter(|task| task.started.is_none());
             let moves = ahead.any(|task| matches!(task.name.as_str(), "deployment" | "release"));
-            let preview = match moves && run.state == RunState::WaitingForApproval {
-                true => visit.part(moving(run.service.clone(), run.stage.clone(), Some(run.version.clone()))).await,
-                false => Value::Null,
+            let preview = if moves && run.state == RunState::WaitingForApproval {
+                request.part(moving(run.service.clone(), run.stage.clone(), Some(run.version.clone()))).await
+            } else {
+                Value::Null
             };
-            let (timeline, objections) = (run::timeline(visit, &run).await?, objections::to_run(visit, &run).await);
-            json!({"move": preview, "timeline": timeline, "objections": objections, "run": run})
+            let timeline = run::timeline(request, &run).await?;
+            let approval_refusals = approval_refusals::for_run(request, &run).await;
+            json!({"move": preview, "timeline": timeline, "objections": approval_refusals, "run": run})
         }
         Action::Reject | Action::Abort | Action::Pause | Action::Continue => {
-            let run = named_run(visit).await?;
+            let run = named_run(request).await?;
             let board = GetBoard { project, service: Some(run.service.clone()), ..GetBoard::default() };
-            json!({"board": visit.call(board).await?, "run": run})
+            json!({"board": request.call(board).await?, "run": run})
         }
         Action::Deploy => {
-            let outline = visit.outline().await?;
+            let outline = request.outline().await?;
             let deliveries = outline.stages.iter().filter_map(|stage| {
                 Some((&stage.name, stage.sequences.iter().find(|sequence| sequence.name == DELIVERY)?))
             });
             let first = deliveries
                 .clone()
-                .min_by_key(|(name, sequence)| (!visit.may(Permission::Deploy, name), sequence.triggers.len()));
+                .min_by_key(|(name, sequence)| (!request.may(Permission::Deploy, name), sequence.triggers.len()));
             let stage = stage.or(first.map(|(name, _)| name.clone()));
             let preview = match stage.clone() {
-                Some(stage) => visit.part(moving(fields.text("service"), stage, Some(fields.text("version")))).await,
+                Some(stage) => request.part(moving(fields.text("service"), stage, Some(fields.text("version")))).await,
                 None => Value::Null,
             };
             json!({"move": preview, "stage": stage, "choices": deliveries.map(|(name, _)| name).collect::<Vec<_>>()})
         }
         Action::Rollback => {
-            json!({"move": visit.part(moving(fields.text("service"), fields.text("stage"), None)).await})
+            json!({"move": request.part(moving(fields.text("service"), fields.text("stage"), None)).await})
         }
         Action::Confirm => {
-            let states = visit.call(GetInfrastructure { project: project.clone() }).await.map(|all| all.states);
+            let states = request.call(GetInfrastructure { project: project.clone() }).await.map(|all| all.states);
             let mut states = states.into_iter().flatten();
             match states.find(|state| state.hold.as_ref().is_some_and(|hold| hold.id == fields.text("hold"))) {
                 Some(state) => json!({"state": state}),
                 None => {
-                    json!({"plan": visit.part(GetPlan { project, hold: Some(fields.text("hold")), ..GetPlan::default() }).await})
+                    json!({"plan": request.part(GetPlan { project, hold: Some(fields.text("hold")), ..GetPlan::default() }).await})
                 }
             }
         }
         Action::Suspend => {
-            json!({"board": visit.call(GetBoard { project, stage, service, ..GetBoard::default() }).await?})
+            json!({"board": request.call(GetBoard { project, stage, service, ..GetBoard::default() }).await?})
         }
         Action::Resume => {
             let board =
-                visit.call(GetBoard { project: project.clone(), limit: Some(1), ..GetBoard::default() }).await?;
-            json!({"plan": visit.part(GetPlan { project, stage, service, hold: None }).await, "board": board})
+                request.call(GetBoard { project: project.clone(), limit: Some(1), ..GetBoard::default() }).await?;
+            json!({"plan": request.part(GetPlan { project, stage, service, hold: None }).await, "board": board})
         }
     };
-    data["back"] = back(visit).into();
+    data["back"] = back(request).into();
     Ok(data)
 }
 
-fn back(visit: &Visit) -> String {
-    guard::local(visit.fields.get("back")).map_or_else(|| visit.path(&[]), str::to_owned)
+fn back(request: &PageRequest) -> String {
+    guard::local(request.fields.get("back")).map_or_else(|| request.path(&[]), str::to_owned)
 }
 
-pub async fn perform(visit: &Visit) -> Answer<Page> {
-    match act(visit).await {
+pub async fn perform(request: &PageRequest) -> Answer<Page> {
+    match act(request).await {
         Ok(started) => {
             let run = started.and_then(|started| started.runs.into_iter().next());
-            let mut done = visit.fields.text("action");
-            if action(visit)? == Action::Approve && run.is_some() {
+            let mut done = request.fields.text("action");
+            if action(request)? == Action::Approve && run.is_some() {
                 done.push_str("-waits");
             }
-            let next = run.map_or_else(|| back(visit), |run| visit.path(&["runs", &run.id]));
+            let next = run.map_or_else(|| back(request), |run| request.path(&["runs", &run.id]));
             let joint = if next.contains('?') { '&' } else { '?' };
             Ok(Page::Redirect(format!("{next}{joint}done={done}")))
         }
         Err(refusal) => {
-            let mut data = foresee(visit).await?;
+            let mut data = preview_data(request).await?;
             data["refusal"] = json!(refusal);
             Ok(Page::Html { code: refusal.code, template: "action.html", data })
         }
     }
 }
 
-async fn act(visit: &Visit) -> Answer<Option<Started>> {
-    let (project, fields, action) = (visit.project(), &visit.fields, action(visit)?);
+async fn act(request: &PageRequest) -> Answer<Option<Started>> {
+    let project = request.project();
+    let fields = &request.fields;
+    let action = action(request)?;
     let [stage, service, reason] = ["stage", "service", "reason"].map(|name| fields.optional(name));
     match action {
         Action::Approve | Action::Reject => {
-            let (Run { service, version, stage, .. }, approved) = (named_run(visit).await?, action == Action::Approve);
-            let affected = visit.call(Decide { project, service, version, stage, approved, reason }).await?;
+            let Run { service, version, stage, .. } = named_run(request).await?;
+            let approved = action == Action::Approve;
+            let affected = request.call(Decide { project, service, version, stage, approved, reason }).await?;
             // The run's page says what it still waits for.
             if !affected.notes.is_empty() {
                 return Ok(Some(affected.runs.into()));
@@ -166,26 +173,36 @@ async fn act(visit: &Visit) -> Answer<Option<Started>> {
                 _ => Control::Resume,
             };
             let id = Some(fields.text("run"));
-            visit.call(ControlRuns { project, action, id, service: None, version: None, stage: None, reason }).await?;
+            request
+                .call(ControlRuns { project, action, id, service: None, version: None, stage: None, reason })
+                .await?;
         }
         Action::Deploy => {
-            let (service, version, only) =
-                (fields.text("service"), fields.text("version"), fields.get("onward").is_none());
-            return visit
+            let service = fields.text("service");
+            let version = fields.text("version");
+            let only = fields.get("onward").is_none();
+            return request
                 .call(Deploy { project, service, version, stage, sequence: None, only, reason })
                 .await
                 .map(Some);
         }
         Action::Rollback => {
-            let (service, stage, from) = (fields.text("service"), fields.text("stage"), Some(fields.text("from")));
-            return visit.call(RollBack { project, service, stage, from, reason }).await.map(Some);
+            let service = fields.text("service");
+            let stage = fields.text("stage");
+            let from = Some(fields.text("from"));
+            return request.call(RollBack { project, service, stage, from, reason }).await.map(Some);
         }
-        Action::Confirm => _ = visit.call(ConfirmHold { project, id: fields.text("hold") }).await?,
+        Action::Confirm => {
+            request.call(ConfirmHold { project, id: fields.text("hold") }).await?;
+        }
         Action::Suspend => {
-            let (reason, until) = (fields.text("reason"), fields.optional("until"));
-            visit.call(Suspend { project, stage, service, reason, until }).await?;
+            let reason = fields.text("reason");
+            let until = fields.optional("until");
+            request.call(Suspend { project, stage, service, reason, until }).await?;
         }
-        Action::Resume => _ = visit.call(Resume { project, stage, service }).await?,
+        Action::Resume => {
+            request.call(Resume { project, stage, service }).await?;
+        }
     }
     Ok(None)
 }

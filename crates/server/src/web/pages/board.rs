@@ -1,23 +1,24 @@
-//! Services against stages.
+//! The board page, which shows each service in each stage.
 
 use serde_json::json;
 
-use super::objections;
+use super::approval_refusals;
 use crate::api::Answer;
 use crate::api::board::GetBoard;
 use crate::web::drawing::Drawing;
-use crate::web::visit::{Page, Visit};
+use crate::web::page_request::{Page, PageRequest};
 
-pub async fn show(visit: &Visit) -> Answer<Page> {
+pub async fn show(request: &PageRequest) -> Answer<Page> {
     let query = GetBoard {
-        project: visit.project(),
-        search: visit.fields.optional("search"),
-        stage: visit.fields.optional("stage"),
-        only: visit.fields.typed("only")?,
-        page: visit.fields.typed("page")?,
+        project: request.project(),
+        search: request.fields.optional("search"),
+        stage: request.fields.optional("stage"),
+        only: request.fields.typed("only")?,
+        page: request.fields.typed("page")?,
         ..GetBoard::default()
     };
-    let (outline, board) = tokio::try_join!(visit.outline(), visit.call(query))?;
-    let (objections, drawing) = (objections::on_board(visit, &board).await, Drawing::of(&outline.stages));
-    Ok(Page::new("board.html", json!({"board": board, "drawing": drawing, "objections": objections})))
+    let (outline, board) = tokio::try_join!(request.outline(), request.call(query))?;
+    let approval_refusals = approval_refusals::for_board(request, &board).await;
+    let drawing = Drawing::of(&outline.stages);
+    Ok(Page::new("board.html", json!({"board": board, "drawing": drawing, "objections": approval_refusals})))
 }

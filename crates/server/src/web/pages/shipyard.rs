@@ -2,21 +2,22 @@
 
 use serde_json::{Value, json};
 
-use crate::api::Answer;
 use crate::api::shipyard::{GetShipyard, PreviewShipyard, SaveShipyard, ShipyardChange};
 use crate::api::shipyard_merge::MergeShipyard;
+use crate::api::{Answer, Refusal};
 use crate::web::drawing::Drawing;
 use crate::web::fields::Fields;
-use crate::web::visit::{Page, Visit};
+use crate::web::page_request::{Page, PageRequest};
 
-async fn editor(visit: &Visit) -> Answer<Value> {
-    let (outline, file) = tokio::try_join!(visit.outline(), visit.call(GetShipyard { project: visit.project() }))?;
-    let based_on = visit.fields.optional("basedOn").unwrap_or(file.revision.clone());
+async fn editor(request: &PageRequest) -> Answer<Value> {
+    let (outline, file) =
+        tokio::try_join!(request.outline(), request.call(GetShipyard { project: request.project() }))?;
+    let based_on = request.fields.optional("basedOn").unwrap_or(file.revision.clone());
     Ok(json!({"file": file, "basedOn": based_on, "drawing": Drawing::of(&outline.stages)}))
 }
 
-pub async fn show(visit: &Visit) -> Answer<Page> {
-    Ok(Page::new("shipyard.html", editor(visit).await?))
+pub async fn show(request: &PageRequest) -> Answer<Page> {
+    Ok(Page::new("shipyard.html", editor(request).await?))
 }
 
 fn change(fields: &Fields) -> ShipyardChange {
@@ -34,16 +35,16 @@ fn change(fields: &Fields) -> ShipyardChange {
     }
 }
 
-pub async fn submit(visit: &Visit) -> Answer<Page> {
-    let project = visit.project();
-    let mut change = change(&visit.fields);
-    let mut based_on = visit.fields.text("basedOn");
+pub async fn submit(request: &PageRequest) -> Answer<Page> {
+    let project = request.project();
+    let mut change = change(&request.fields);
+    let mut based_on = request.fields.text("basedOn");
     let mut merged_text = None;
     let mut has_conflicts = false;
-    match (visit.fields.optional("rebase"), &mut change) {
+    match (request.fields.optional("rebase"), &mut change) {
         // The text is the whole file, so it would replace the other edit unless the two are merged.
         (Some(_), ShipyardChange::Text(text)) => {
-            let merged = visit.call(MergeShipyard { project: project.clone(), text: text.clone(), based_on }).await?;
+            let merged = request.call(MergeShipyard { project: project.clone(), text: text.clone(), based_on }).await?;
             merged_text = Some(merged.text.clone());
             *text = merged.text;
             based_on = merged.revision;
@@ -52,30 +53,39 @@ pub async fn submit(visit: &Visit) -> Answer<Page> {
         (Some(newest), _) => based_on = newest,
         (None, _) => {}
     }
-    let mut data = editor(visit).await?;
+    let mut data = editor(request).await?;
     data["basedOn"] = based_on.as_str().into();
     data["mergedText"] = merged_text.into();
     data["hasConflicts"] = has_conflicts.into();
-    let outcome = match visit.fields.get("save") {
-        _ if has_conflicts => Ok(()),
-        None if visit.fields.get("edit").is_some() => Ok(()),
-        None => visit.call(PreviewShipyard { project, change, based_on }).await.map(|preview| {
-            (data["newDrawing"], data["preview"]) = (json!(Drawing::of(&preview.stages)), json!(preview));
-        }),
-        Some(how) => {
-            let save = SaveShipyard { project, change, based_on, as_pull_request: how == "pull-request" };
-            match visit.call(save).await {
-                Ok(saved) if saved.pull_request.is_none() => {
-                    return Ok(Page::Redirect(format!("{}?done=shipyard", visit.path(&["shipyard"]))));
-                }
-                saved => saved.map(|saved| data["pullRequest"] = saved.pull_request.into()),
-            }
-        }
-    };
-    let code = outcome.as_ref().map_or_else(|refusal| refusal.code, |()| 200);
-    if let Err(refusal) = outcome {
-        // The refusal may be about a commit that came only just now.
-        (data["file"], data["refusal"]) = (editor(visit).await?["file"].take(), json!(refusal));
+    let save_as = request.fields.get("save");
+    let returns_to_editor = save_as.is_none() && request.fields.get("edit").is_some();
+    if has_conflicts || returns_to_editor {
+        return Ok(Page::new("shipyard.html", data));
     }
-    Ok(Page::Html { code, template: "shipyard.html", data })
+    if let Some(save_as) = save_as {
+        let save = SaveShipyard { project, change, based_on, as_pull_request: save_as == "pull-request" };
+        let saved = match request.call(save).await {
+            Ok(saved) => saved,
+            Err(refusal) => return refused(request, data, refusal).await,
+        };
+        let Some(pull_request) = saved.pull_request else {
+            return Ok(Page::Redirect(format!("{}?done=shipyard", request.path(&["shipyard"]))));
+        };
+        data["pullRequest"] = pull_request.into();
+    } else {
+        let preview = match request.call(PreviewShipyard { project, change, based_on }).await {
+            Ok(preview) => preview,
+            Err(refusal) => return refused(request, data, refusal).await,
+        };
+        data["newDrawing"] = json!(Drawing::of(&preview.stages));
+        data["preview"] = json!(preview);
+    }
+    Ok(Page::new("shipyard.html", data))
+}
+
+/// Shows the editor again with a refusal. The file is read anew, since the refusal may be about a very recent commit.
+async fn refused(request: &PageRequest, mut data: Value, refusal: Refusal) -> Answer<Page> {
+    data["file"] = editor(request).await?["file"].take();
+    data["refusal"] = json!(refusal);
+    Ok(Page::Html { code: refusal.code, template: "shipyard.html", data })
 }

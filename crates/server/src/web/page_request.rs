@@ -1,4 +1,4 @@
-//! One request by someone who is signed in, and the only way from a page to the API.
+//! A request for a page by someone who is signed in. Pages reach the API only through it.
 
 use std::sync::{Arc, OnceLock};
 
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::fields::{Fields, malformed};
 use super::session::Session;
 use super::{Console, guard, links, templates};
-use crate::api::hub::Hosted;
+use crate::api::hub::HostedProject;
 use crate::api::identity::Identity;
 use crate::api::outline::{GetOutline, Outline};
 use crate::api::{Answer, Caller, Operation, Permission};
@@ -19,11 +19,11 @@ use towpath_core::object::ServiceId;
 use towpath_core::problem::Problem;
 use towpath_core::signing::are_equal;
 
-/// A shipyard of 1 MiB, as a form spells it.
-const LARGEST_FORM: usize = 3 << 20;
-/// Anyone may send one, since it is read before they have signed in.
-const MAX_ACTION_FORM: usize = 32 << 10;
-/// What an action is about comes first, because a sign-in with OIDC keeps only the start of a long address.
+/// This is enough for a shipyard of 1 MiB after URL encoding.
+const MAX_FORM_BYTES: usize = 3 << 20;
+/// This limit is low because the form is read before the sender has signed in.
+const MAX_ACTION_FORM_BYTES: usize = 32 << 10;
+/// The fields that select an action's target come first, because an OIDC sign-in keeps only the start of a long URL.
 const ACTION_FIELDS: [&str; 9] = ["stage", "service", "version", "run", "hold", "until", "onward", "back", "reason"];
 
 pub enum Page {
@@ -37,19 +37,19 @@ impl Page {
     }
 }
 
-pub struct Visit {
+pub struct PageRequest {
     console: Arc<Console>,
     identity: Identity,
     pub session: Session,
     /// The path and the query.
     address: String,
-    /// With the names in the route's path.
+    /// The fields of the query and the form, and the parameters of the route's path.
     pub fields: Fields,
-    /// Found at its first use, since a project may learn its name only during the page's first call.
-    found: OnceLock<Option<(Hosted, Caller)>>,
+    /// The project is looked up on first use, since it may learn its name only during the page's first call.
+    found: OnceLock<Option<(HostedProject, Caller)>>,
 }
 
-impl FromRequest<Arc<Console>> for Visit {
+impl FromRequest<Arc<Console>> for PageRequest {
     type Rejection = Response;
 
     async fn from_request(mut request: Request, console: &Arc<Console>) -> Result<Self, Response> {
@@ -57,7 +57,7 @@ impl FromRequest<Arc<Console>> for Visit {
         let (identity, session) = match signed_in(console, request.headers()).await {
             Ok(Some(found)) => found,
             Ok(None) => {
-                let next = way_back(request, address).await;
+                let next = page_after_sign_in(request, address).await;
                 let query = url::form_urlencoded::Serializer::new(String::new()).append_pair("next", &next).finish();
                 return Err(Redirect::to(&format!("/sign-in?{query}")).into_response());
             }
@@ -66,7 +66,7 @@ impl FromRequest<Arc<Console>> for Visit {
         let is_form = request.method() == Method::POST;
         let read = async move {
             let path = request.extract_parts::<RawPathParams>().await.map_err(malformed)?;
-            let mut fields = Fields::read(request, LARGEST_FORM).await?;
+            let mut fields = Fields::read(request, MAX_FORM_BYTES).await?;
             fields.add_path(&path);
             Ok(fields)
         };
@@ -82,7 +82,7 @@ impl FromRequest<Arc<Console>> for Visit {
     }
 }
 
-/// `None` if the visitor has to sign in. It fails if that cannot be told now.
+/// Returns `None` if the user has to sign in. It fails if the session cannot be checked now.
 async fn signed_in(console: &Console, headers: &HeaderMap) -> Result<Option<(Identity, Session)>, Problem> {
     let Some(session) = console.sessions()?.find(headers) else { return Ok(None) };
     if console.sign_outs.contains(&session.csrf).await? {
@@ -95,14 +95,14 @@ async fn signed_in(console: &Console, headers: &HeaderMap) -> Result<Option<(Ide
     }
 }
 
-/// The page to show after signing in. An action's form posts what it is about, and without that the page would offer
-/// the action for the whole project.
-async fn way_back(request: Request, address: String) -> String {
+/// Returns the page to show after signing in. An action's form posts the action's target, and that is carried over.
+/// Without the target, the page would offer the action for the whole project.
+async fn page_after_sign_in(request: Request, address: String) -> String {
     let path = request.uri().path().to_owned();
     if request.method() != Method::POST || !path.contains("/actions/") {
         return address;
     }
-    let Ok(fields) = Fields::read(request, MAX_ACTION_FORM).await else { return "/".to_owned() };
+    let Ok(fields) = Fields::read(request, MAX_ACTION_FORM_BYTES).await else { return "/".to_owned() };
     let mut query = url::form_urlencoded::Serializer::new(String::new());
     for name in ACTION_FIELDS {
         if let Some(value) = fields.get(name) {
@@ -112,7 +112,7 @@ async fn way_back(request: Request, address: String) -> String {
     format!("{path}?{}", query.finish())
 }
 
-/// Where the caller may do what each role does.
+/// Tells the templates in which stages the caller has each role.
 fn roles(caller: &Caller) -> Value {
     let reach = |permission: Permission| {
         let named = caller.grants.iter().flat_map(|grant| grant.stages.iter().flatten());
@@ -123,13 +123,13 @@ fn roles(caller: &Caller) -> Value {
     json!({"deployer": reach(Permission::Deploy), "approver": reach(Permission::Approve), "admin": reach(Permission::Admin)})
 }
 
-impl Visit {
+impl PageRequest {
     /// Pages get their data and make their changes only through this, so they have the API's permissions.
     pub async fn call<O: Operation>(&self, operation: O) -> Answer<O::Output> {
         self.console.hub.call(operation, self.identity.clone()).await
     }
 
-    /// For a part of a page, whose failure leaves the rest standing. A refusal is its `problems`.
+    /// Calls an operation for one part of a page. A refusal becomes data, so that the rest of the page is still shown.
     pub async fn part<O: Operation>(&self, operation: O) -> Value {
         match self.call(operation).await {
             Ok(output) => json!(output),
@@ -141,28 +141,28 @@ impl Visit {
         self.fields.text("project")
     }
 
-    /// The project, and the caller with only the grants for it.
-    fn found(&self) -> Option<&(Hosted, Caller)> {
+    /// Returns the project, and the caller with only their grants for that project.
+    fn found(&self) -> Option<&(HostedProject, Caller)> {
         self.found.get_or_init(|| self.console.hub.find(&self.project(), self.identity.caller.clone()).ok()).as_ref()
     }
 
-    /// Only for choosing what to offer. The operation checks for itself.
+    /// Pages use this only to choose which buttons to offer. Each operation checks the permission itself.
     pub fn may(&self, permission: Permission, stage: &str) -> bool {
         self.found().is_some_and(|(_, caller)| caller.require(permission, Some(stage)).is_ok())
     }
 
-    /// Why a stage that asks for a separate approver would refuse the visitor. Like `may`, it decides nothing.
-    pub async fn objection(&self, id: &ServiceId, version: &str) -> Option<String> {
+    /// Returns why a stage with `separateApprover` would refuse this user's approval. Like `may`, it enforces nothing.
+    pub async fn approval_refusal(&self, id: &ServiceId, version: &str) -> Option<String> {
         let (hosted, caller) = self.found()?;
         let refusal = hosted.api.check_approver(caller, id, version).await.err()?;
-        (refusal.code == 403).then_some(refusal.message)
+        if refusal.code == 403 { Some(refusal.message) } else { None }
     }
 
     pub async fn outline(&self) -> Answer<Outline> {
         self.call(GetOutline { project: self.project() }).await
     }
 
-    /// The path of a page of this project.
+    /// Returns the path of one of this project's pages.
     pub fn path(&self, segments: &[&str]) -> String {
         links::path(&self.project(), segments)
     }
@@ -176,11 +176,14 @@ impl Visit {
         if self.fields.get("project").is_some()
             && let Ok(outline) = self.outline().await
         {
-            (data["project"], data["outline"]) = (self.project().into(), json!(outline));
+            data["project"] = self.project().into();
+            data["outline"] = json!(outline);
         }
         data["roles"] = json!(self.found().map(|(_, caller)| roles(caller)));
-        (data["user"], data["csrf"]) = (json!(self.identity.caller.name), json!(self.session.csrf));
-        (data["here"], data["fields"]) = (json!(self.address), json!(self.fields));
+        data["user"] = json!(self.identity.caller.name);
+        data["csrf"] = json!(self.session.csrf);
+        data["here"] = json!(self.address);
+        data["fields"] = json!(self.fields);
         templates::respond(code, template, data).await
     }
 }

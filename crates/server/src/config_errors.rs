@@ -1,4 +1,4 @@
-//! What a project's users are told of a mistake in its entry of the operator's file.
+//! Tells a project's users about a mistake in its entry of the server's config file, without quoting the entry.
 
 use std::cmp::Reverse;
 
@@ -6,20 +6,22 @@ use serde_json::Value;
 
 use towpath_core::problem::{Problem, Reason};
 
-/// Anything shorter is no secret, and would be found inside ordinary words.
-const SHORTEST_HIDDEN: usize = 6;
+/// A shorter value is not a secret, and hiding it would also hide parts of ordinary words.
+const MIN_SECRET_LENGTH: usize = 6;
 
-/// `problem` is led by the project's name. A secret may have been pasted anywhere in `entry`, so none of it is quoted.
+/// Rewrites a problem, whose message starts with the project's name, for that project's users.
+///
+/// A secret may have been pasted anywhere in `entry`, so each of its values is replaced by its key.
 pub fn for_users(project: &str, problem: &Problem, entry: &Value) -> Problem {
     let mut cause = match problem.reason {
-        // They may not know of the other project.
+        // These users may not be allowed to know of the other project.
         Some(Reason::Overlap) => "its namespaces overlap another project's".to_owned(),
         _ => problem.message.trim_start_matches(&format!("project {project}: ")).to_owned(),
     };
-    let mut values = written("value", entry);
+    let mut values = values_with_keys("value", entry);
     // A value that is part of a key, as `github` is of `githubAppKeyFile`, is an ordinary word.
     let keys: Vec<&str> = values.iter().map(|(key, _)| *key).collect();
-    values.retain(|(_, text)| text.len() >= SHORTEST_HIDDEN && !keys.iter().any(|key| key.contains(text.as_str())));
+    values.retain(|(_, text)| text.len() >= MIN_SECRET_LENGTH && !keys.iter().any(|key| key.contains(text.as_str())));
     values.sort_by_key(|(_, text)| Reverse(text.len()));
     for (key, text) in values {
         let stand_in = format!("<{key}>");
@@ -29,15 +31,17 @@ pub fn for_users(project: &str, problem: &Problem, entry: &Value) -> Problem {
         .hint("ask the server's operator to mend that; its log has the details, and it needs no restart")
 }
 
-/// Each text, with the key that it is under. A key with no value may be a value that lacks its key.
-fn written<'a>(key: &'a str, value: &'a Value) -> Vec<(&'a str, String)> {
+/// Lists each value in the entry with its key. A key with no value is listed too, since it may be a pasted secret.
+fn values_with_keys<'a>(key: &'a str, value: &'a Value) -> Vec<(&'a str, String)> {
     match value {
         Value::String(text) => vec![(key, text.clone())],
         Value::Number(number) => vec![(key, number.to_string())],
-        Value::Array(items) => items.iter().flat_map(|item| written(key, item)).collect(),
+        Value::Array(items) => items.iter().flat_map(|item| values_with_keys(key, item)).collect(),
         Value::Object(map) => map
             .iter()
-            .flat_map(|(key, value)| if value.is_null() { vec![("key", key.clone())] } else { written(key, value) })
+            .flat_map(
+                |(key, value)| if value.is_null() { vec![("key", key.clone())] } else { values_with_keys(key, value) },
+            )
             .collect(),
         _ => Vec::new(),
     }
