@@ -1,4 +1,4 @@
-//! How soon the console's board is usable in Chromium, with thousands of services in each of four stages.
+//! Measures how soon the console's board is usable in Chromium, with thousands of services in each of four stages.
 
 use serde_json::{Value, json};
 
@@ -34,7 +34,8 @@ pub fn measure(bench: &Bench, table: &mut Table) -> Result<()> {
     eprintln!("bench: board");
     let services = bench.services / STAGES.len();
     write_repository(bench, services)?;
-    let (address, _server) = (bench.address, bench.serve(&format!("file://{}", bench.folder.path().display()), "")?);
+    let address = bench.address;
+    let _server = bench.serve(&format!("file://{}", bench.folder.path().display()), "")?;
     let ask = format!("curl -fsS --max-time 60 -H x-token:bench http://{address}/api/v1/projects/fleet/board?limit=1");
     bench.await_output("every service to be in sync", &ask, |board| {
         serde_json::from_str::<Value>(board).is_ok_and(|board| {

@@ -1,4 +1,4 @@
-//! Tags through three automatic stages, from a repository that is polled.
+//! Measures the delivery of tags through three automatic stages, from a repository that is polled.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -21,22 +21,23 @@ spec:
   - {name: c, sequences: [{name: delivery, tasks: [{name: deployment}], triggeredOn: [{event: b.delivery.finished}]}]}
 ";
 
-pub struct Yard<'a> {
+pub struct DeliveryProject<'a> {
     bench: &'a Bench,
     url: String,
     _remote: Server,
 }
 
-impl<'a> Yard<'a> {
+impl<'a> DeliveryProject<'a> {
     pub fn new(bench: &'a Bench) -> Result<Self> {
         let (url, _remote) = bench.start_remote()?;
-        let yard = Self { bench, url, _remote };
+        let project = Self { bench, url, _remote };
         bench.write(".keptn/shipyard.yaml", SHIPYARD)?;
-        yard.commit(1, 0)?;
-        bench.git("push -q origin main").map(|_| yard)
+        project.commit(1, 0)?;
+        bench.git("push -q origin main")?;
+        Ok(project)
     }
 
-    /// Returns once it holds the project.
+    /// Starts a server, and returns once that server holds the project.
     pub fn serve(&self) -> Result<Server> {
         let server = self.bench.serve(&self.url, "--interval 100ms")?;
         let ask = format!("curl -sS --max-time 60 http://{}/readyz", self.bench.address);
@@ -44,7 +45,7 @@ impl<'a> Yard<'a> {
         Ok(server)
     }
 
-    /// With no Ingress, which nothing here would make healthy.
+    /// Commits a version of the services. They have no Ingress, because nothing here would make one healthy.
     fn commit(&self, services: usize, version: usize) -> Result<()> {
         for name in (0..services).map(|number| format!("app-{number}")) {
             let text = objects(&name).split("---\n").take(3).collect::<Vec<_>>().join("---\n");
@@ -56,10 +57,13 @@ impl<'a> Yard<'a> {
         self.bench.commit()
     }
 
-    /// The seconds from the start of the push until the last stage has passed, and the commits that it took.
+    /// Delivers a version. Returns the seconds from the start of the push until the last stage has passed, and the
+    /// number of commits that the delivery made.
     pub fn deliver(&self, services: usize, version: usize) -> Result<(f64, usize)> {
         self.commit(services, version)?;
-        (0..services).try_for_each(|number| self.bench.git(&format!("tag app-{number}-{version}.0.0")).map(drop))?;
+        for number in 0..services {
+            self.bench.git(&format!("tag app-{number}-{version}.0.0"))?;
+        }
         let started = Utc::now();
         self.bench.git(&format!("push -q origin main tag app-*-{version}.0.0"))?;
         let history = format!(
@@ -70,19 +74,22 @@ impl<'a> Yard<'a> {
             runs.matches("\"state\": \"finished\"").count() == services * 2
         })?;
         let page: Value = serde_json::from_str(&self.bench.output(&history)?)?;
-        let ends = page["runs"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(|run| run["finished"].as_str().filter(|_| run["result"] == "pass")?.parse::<DateTime<Utc>>().ok());
+        let ends = page["runs"].as_array().into_iter().flatten().map(|run| {
+            let finished = run["finished"].as_str()?;
+            if run["result"] != "pass" {
+                return None;
+            }
+            finished.parse::<DateTime<Utc>>().ok()
+        });
         let end = ends.collect::<Option<Vec<_>>>().and_then(|ends| ends.into_iter().max()).ok_or("a run failed")?;
         self.bench.git("pull -q --ff-only origin main")?;
         Ok(((end - started).as_seconds_f64(), self.bench.git("rev-list --count ORIG_HEAD..HEAD")?.trim().parse()?))
     }
 
-    /// In seconds, on a new connection.
+    /// Triggers a delivery on a new connection, and returns the seconds until the answer.
     fn trigger(&self, number: usize) -> Result<f64> {
-        let (body, started) = (format!(r#"{{"service": "app-{number}", "version": "1.0.0"}}"#), Instant::now());
+        let body = format!(r#"{{"service": "app-{number}", "version": "1.0.0"}}"#);
+        let started = Instant::now();
         let mut stream = TcpStream::connect(self.bench.address)?;
         stream.set_read_timeout(Some(Duration::from_secs(60)))?;
         let head = format!(
@@ -98,15 +105,15 @@ impl<'a> Yard<'a> {
 
 pub fn measure(bench: &Bench, table: &mut Table) -> Result<()> {
     eprintln!("bench: delivery");
-    let yard = Yard::new(bench)?;
-    let _server = yard.serve()?;
-    let (all_at_once, commits) = yard.deliver(bench.services, 1)?;
-    let one = sorted((2..7).map(|version| Ok(yard.deliver(1, version)?.0)))?;
+    let project = DeliveryProject::new(bench)?;
+    let _server = project.serve()?;
+    let (all_at_once, commits) = project.deliver(bench.services, 1)?;
+    let one = sorted((2..7).map(|version| Ok(project.deliver(1, version)?.0)))?;
     table.under("one tag through three stages", one[one.len() / 2], 3.0);
     let pins = bench.services * 3;
     let ours = format!("{}, {pins} pins in {commits} commits", seconds(all_at_once));
     let work = format!("{} new services at once through them", bench.services);
     table.add(&work, &ours, "", "4 pins or more to a commit", commits * 4 <= pins);
-    table.latency("a trigger's answer", &sorted((0..bench.services).map(|number| yard.trigger(number)))?, 0.1);
+    table.latency("a trigger's answer", &sorted((0..bench.services).map(|number| project.trigger(number)))?, 0.1);
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! The writes of a first sync from a client that does nothing else: no read, no plan, no watch and no health.
+//! Measures the floor, which is the least time that a first sync could take. A client makes the same writes and does
+//! nothing else: no read, no plan, no watch and no health check.
 
 use std::time::{Duration, Instant};
 
@@ -9,11 +10,11 @@ use crate::api::{Api, JSON};
 use crate::repository::objects;
 use crate::{NAMESPACE, Result};
 
-const AT_ONCE: usize = 32;
+const MAX_CONCURRENT_WRITES: usize = 32;
 const APPLY: &str = "application/apply-patch+yaml";
 const RECORDS: &str = "/apis/towpath.dev/v1alpha1/namespaces/towpath-system/stagedservices";
-const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
-/// In the order of `objects`.
+const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+/// These are the API paths and resources of a service's objects, in the order in which `objects` returns them.
 const KINDS: [(&str, &str); 4] = [
     ("apis/apps/v1", "deployments"),
     ("api/v1", "serviceaccounts"),
@@ -21,7 +22,7 @@ const KINDS: [(&str, &str); 4] = [
     ("apis/networking.k8s.io/v1", "ingresses"),
 ];
 
-/// Towpath's records and their definition, as a sync left them.
+/// This holds Towpath's records and their custom resource definition, as a sync left them.
 pub struct Floor {
     definition: Value,
     records: Vec<Value>,
@@ -37,18 +38,18 @@ fn as_new(object: &Value) -> Value {
 
 impl Floor {
     pub fn copy_from(api: &Api) -> Result<Self> {
-        let definition = serde_json::from_str(&api.get(&format!("{DEFINITIONS}/stagedservices.towpath.dev"))?)?;
+        let definition = serde_json::from_str(&api.get(&format!("{CRDS}/stagedservices.towpath.dev"))?)?;
         let list: Value = serde_json::from_str(&api.get(RECORDS)?)?;
         let records = list["items"].as_array().into_iter().flatten().filter(|record| !service_of(record).is_empty());
         Ok(Self { definition: as_new(&definition), records: records.map(as_new).collect() })
     }
 
-    /// In seconds, on an empty cluster.
+    /// Makes the writes on an empty cluster, and returns the seconds that they took.
     pub fn time(&self, api: &Api) -> Result<f64> {
         eprintln!("bench: the floor");
         let started = Instant::now();
         api.runtime.block_on(async {
-            api.send("POST", DEFINITIONS, JSON, self.definition.to_string()).await?;
+            api.send("POST", CRDS, JSON, self.definition.to_string()).await?;
             for name in ["towpath-system", NAMESPACE] {
                 api.send("POST", "/api/v1/namespaces", JSON, json!({"metadata": {"name": name}}).to_string()).await?;
             }
@@ -57,7 +58,7 @@ impl Floor {
             }
             stream::iter(&self.records)
                 .map(Ok)
-                .try_for_each_concurrent(AT_ONCE, |record| write_service(api, record))
+                .try_for_each_concurrent(MAX_CONCURRENT_WRITES, |record| write_service(api, record))
                 .await
         })?;
         Ok(started.elapsed().as_secs_f64())
@@ -68,9 +69,11 @@ fn service_of(record: &Value) -> &str {
     record["spec"]["service"].as_str().unwrap_or("")
 }
 
-/// The record with the objects' names, then the objects, then the record with their hashes.
+/// Writes the record with the objects' names, then the objects, then the record with their hashes.
 async fn write_service(api: &Api, record: &Value) -> Result<()> {
-    let (name, mut first, mut last) = (service_of(record), record.clone(), record.clone());
+    let name = service_of(record);
+    let mut first = record.clone();
+    let mut last = record.clone();
     for entry in first["status"]["inventory"].as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
         entry.retain(|key, _| !["uid", "sent", "live"].contains(&key.as_str()));
     }

@@ -1,4 +1,4 @@
-//! Ten times the services, the tags or the history, beside a tenth.
+//! Measures how costs grow with ten times the services, the tags or the history.
 
 use std::fmt::Write;
 use std::time::Instant;
@@ -6,24 +6,37 @@ use std::time::Instant;
 use sqlx::{Connection, SqliteConnection};
 
 use crate::Result;
-use crate::delivery::Yard;
+use crate::delivery::DeliveryProject;
 use crate::floor::Floor;
 use crate::harness::{Bench, Cost};
 use crate::table::{Table, seconds};
 
-const MOST: f64 = 12.0;
+const MAX_GROWTH_FACTOR: f64 = 12.0;
 const TAGGED_SERVICES: usize = 100;
 
 fn compare(table: &mut Table, work: &str, large: Cost, small: Cost) {
     let show = |cost: Cost| format!("{}, {:.0} MiB", seconds(cost.seconds), cost.mebibytes);
-    let (time, memory) = (large.seconds / small.seconds, large.mebibytes / small.mebibytes);
+    let time = large.seconds / small.seconds;
+    let memory = large.mebibytes / small.mebibytes;
     let ours = format!("{}: {time:.1}×, {memory:.1}×", show(large));
-    table.add(work, &ours, &format!("a tenth: {}", show(small)), &format!("at most {MOST}×"), time.max(memory) <= MOST);
+    table.add(
+        work,
+        &ours,
+        &format!("a tenth: {}", show(small)),
+        &format!("at most {MAX_GROWTH_FACTOR}×"),
+        time.max(memory) <= MAX_GROWTH_FACTOR,
+    );
 }
 
 fn compare_times(table: &mut Table, work: &str, large: f64, small: f64) {
     let ours = format!("{}: {:.1}×", seconds(large), large / small);
-    table.add(work, &ours, &format!("a tenth: {}", seconds(small)), &format!("at most {MOST}×"), large / small <= MOST);
+    table.add(
+        work,
+        &ours,
+        &format!("a tenth: {}", seconds(small)),
+        &format!("at most {MAX_GROWTH_FACTOR}×"),
+        large / small <= MAX_GROWTH_FACTOR,
+    );
 }
 
 struct Fleet {
@@ -39,11 +52,13 @@ pub fn services(count: usize, table: &mut Table) -> Result<()> {
         bench.write_repository()?;
         let first_sync = bench.run("towpath sync --timeout 2h")?;
         bench.settle()?;
-        let (plan, floor) = (bench.median(5, "towpath plan --exit-code")?, Floor::copy_from(&bench.api)?);
+        let plan = bench.median(5, "towpath plan --exit-code")?;
+        let floor = Floor::copy_from(&bench.api)?;
         bench.renew_cluster()?;
         Ok(Fleet { first_sync, plan, floor: floor.time(&bench.api)? })
     };
-    let (small, large) = (measure(count)?, measure(10 * count)?);
+    let small = measure(count)?;
+    let large = measure(10 * count)?;
     for (work, large, small) in
         [("`plan`", large.plan, small.plan), ("first `sync`", large.first_sync, small.first_sync)]
     {
@@ -60,11 +75,11 @@ pub fn past(table: &mut Table) -> Result<()> {
     Ok(())
 }
 
-/// Each on a commit of its own, for a server with no cache and no database.
+/// Measures a server with no cache and no database, on a repository that has each tag on a commit of its own.
 fn with_tags(count: usize) -> Result<Cost> {
     eprintln!("bench: {count} tags");
     let bench = Bench::new(1)?;
-    let yard = Yard::new(&bench)?;
+    let project = DeliveryProject::new(&bench)?;
     let mut stream = "reset refs/heads/main\nfrom refs/remotes/origin/main\n\n".to_owned();
     for (name, minor) in (0..count).map(|tag| (format!("old-{}", tag % TAGGED_SERVICES), tag / TAGGED_SERVICES)) {
         let object = format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: {name}}}\ndata: {{it: '{minor}'}}\n");
@@ -77,19 +92,22 @@ fn with_tags(count: usize) -> Result<Cost> {
     }
     bench.write("stream", &stream)?;
     let stream = std::fs::File::open(bench.folder.path().join("stream"))?;
-    bench.command("git fast-import --quiet").stdin(stream).status()?.success().then_some(()).ok_or("no import")?;
+    let status = bench.command("git fast-import --quiet").stdin(stream).status()?;
+    if !status.success() {
+        return Err("no import".into());
+    }
     for line in ["reset -q --hard", "pack-refs --all", "push -q --tags origin main", "-C remote.git gc -q"] {
         bench.git(line)?;
     }
-    start_and_deliver(&bench, &yard, 1, &[])
+    start_and_deliver(&bench, &project, 1, &[])
 }
 
-/// Copies of one delivery's runs and events, in SQLite.
+/// Measures a server whose SQLite history is filled with copies of one delivery's runs and events.
 fn with_runs(count: i64) -> Result<Cost> {
     eprintln!("bench: {count} runs");
     let bench = Bench::new(1)?;
-    let yard = Yard::new(&bench)?;
-    start_and_deliver(&bench, &yard, 1, &[])?;
+    let project = DeliveryProject::new(&bench)?;
+    start_and_deliver(&bench, &project, 1, &[])?;
     bench.api.runtime.block_on(async {
         let url = format!("sqlite://{}/data/history.db", bench.folder.path().display());
         let mut database = SqliteConnection::connect(&url).await?;
@@ -106,13 +124,13 @@ fn with_runs(count: i64) -> Result<Cost> {
         }
         database.close().await
     })?;
-    start_and_deliver(&bench, &yard, 2, &["--service app-0", "--stage b", "--version 9.9.9", "--events"])
+    start_and_deliver(&bench, &project, 2, &["--service app-0", "--stage b", "--version 9.9.9", "--events"])
 }
 
-fn start_and_deliver(bench: &Bench, yard: &Yard, version: usize, searches: &[&str]) -> Result<Cost> {
+fn start_and_deliver(bench: &Bench, project: &DeliveryProject, version: usize, searches: &[&str]) -> Result<Cost> {
     let started = Instant::now();
-    let server = yard.serve()?;
-    let mut seconds = started.elapsed().as_secs_f64() + yard.deliver(1, version)?.0;
+    let server = project.serve()?;
+    let mut seconds = started.elapsed().as_secs_f64() + project.deliver(1, version)?.0;
     for search in searches {
         seconds += bench.run(&format!("towpath history --server {} {search}", bench.address))?.seconds;
     }

@@ -1,4 +1,4 @@
-//! A folder, a fresh cluster, and the programs that run against them.
+//! Provides each benchmark with a folder and a fresh cluster, and runs programs against them.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -14,7 +14,7 @@ pub struct Bench {
     pub folder: tempfile::TempDir,
     pub services: usize,
     pub api: Api,
-    /// Where its server listens.
+    /// The benchmark's Towpath server listens at this address.
     pub address: SocketAddr,
     kubeconfig: PathBuf,
 }
@@ -22,14 +22,14 @@ pub struct Bench {
 #[derive(Clone, Copy)]
 pub struct Cost {
     pub seconds: f64,
-    /// The most that was resident.
+    /// This is the peak of resident memory.
     pub mebibytes: f64,
-    /// Of the process itself.
+    /// This counts only the process itself.
     pub processor_seconds: f64,
 }
 
 impl Bench {
-    /// It takes the place of any cluster before it.
+    /// Creates a folder and a fresh cluster, which replaces any earlier cluster.
     pub fn new(services: usize) -> Result<Self> {
         let kubeconfig = fresh_cluster()?;
         Ok(Self {
@@ -76,11 +76,14 @@ impl Bench {
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    /// Both `kubectl diff` and `plan --exit-code` fail if they find a change.
+    /// Runs a command that must succeed, and returns its cost. Both `kubectl diff` and `plan --exit-code` fail if they
+    /// find a change.
     pub fn run(&self, line: &str) -> Result<Cost> {
-        let (log, started) = (self.folder.path().join("stderr"), Instant::now());
+        let log = self.folder.path().join("stderr");
+        let started = Instant::now();
         let mut child = Server(self.command(line).stdout(Stdio::null()).stderr(File::create(&log)?).spawn()?);
-        let (mut mebibytes, mut processor_seconds) = (0.0, 0.0);
+        let mut mebibytes = 0.0;
+        let mut processor_seconds = 0.0;
         loop {
             mebibytes = child.mebibytes("VmHWM").unwrap_or(mebibytes);
             processor_seconds = child.processor_seconds().unwrap_or(processor_seconds);
@@ -107,7 +110,8 @@ impl Bench {
         Ok(self.median(runs, line)?.seconds)
     }
 
-    /// Asks seldom, so as to take little from what it waits for.
+    /// Waits until a command's output passes `is_done`. It polls seldom, so as not to slow down the work that it waits
+    /// for.
     pub fn await_output(&self, what: &str, line: &str, is_done: impl Fn(&str) -> bool) -> Result<()> {
         self.poll(Duration::from_secs(2), what, line, is_done)
     }
@@ -123,11 +127,12 @@ impl Bench {
         Ok(())
     }
 
-    /// After a first sync: lets the controllers finish, and times the sync that records the health that they gave.
+    /// Lets the controllers finish after a first sync, and times the sync that records the health that they reported.
     pub fn settle(&self) -> Result<f64> {
         self.api.await_quiet()?;
         let time = self.time(1, "towpath sync --timeout 2h")?;
-        self.api.await_quiet().map(|()| time)
+        self.api.await_quiet()?;
+        Ok(time)
     }
 
     pub fn serve_command(&self, repository: &str, flags: &str) -> Command {
@@ -147,7 +152,7 @@ impl Bench {
     }
 }
 
-/// A process that ends with this.
+/// This owns a process, and kills it when dropped.
 pub struct Server(pub Child);
 
 impl Server {
@@ -156,7 +161,7 @@ impl Server {
             .map_err(|error| format!("this row needs Linux: {error}"))?)
     }
 
-    /// `VmRSS` is what is resident, and `VmHWM` the most that was.
+    /// Reads a memory figure of the process. `VmRSS` is what is resident now, and `VmHWM` is the peak.
     pub fn mebibytes(&self, field: &str) -> Result<f64> {
         let read = |line: &str| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<f64>().ok();
         Ok(self.read("status")?.lines().find_map(read).ok_or("the process has ended")? / 1024.0)

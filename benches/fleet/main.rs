@@ -53,7 +53,8 @@ fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let services = arguments.iter().find_map(|argument| argument.parse().ok()).unwrap_or(1000);
     let named: Vec<&str> = arguments.iter().map(String::as_str).filter(|part| part.parse::<usize>().is_err()).collect();
-    let (mut table, mut failed) = (Table::default(), Vec::new());
+    let mut table = Table::default();
+    let mut failed = Vec::new();
     for part in if named.is_empty() { &PARTS[..] } else { &named } {
         if let Err(error) = measure(part, services, &mut table) {
             eprintln!("bench: {part}: {error}");

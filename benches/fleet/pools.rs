@@ -1,4 +1,4 @@
-//! Claims on a warm pool, one after another, while the pool refills behind them.
+//! Measures claims on a warm pool, made one after another while the pool refills.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -31,9 +31,14 @@ pub fn measure(bench: &Bench, table: &mut Table) -> Result<()> {
     })?;
 
     let mut watch = Server(bench.command("kubectl get secrets --watch -o name").stdout(Stdio::piped()).spawn()?);
-    let (lines, (sender, seen)) = (BufReader::new(watch.0.stdout.take().ok_or("no output")?).lines(), mpsc::channel());
+    let lines = BufReader::new(watch.0.stdout.take().ok_or("no output")?).lines();
+    let (sender, seen) = mpsc::channel();
     std::thread::spawn(move || {
-        lines.map_while(std::io::Result::ok).try_for_each(|line| sender.send((line, Instant::now())))
+        for line in lines.map_while(std::io::Result::ok) {
+            if sender.send((line, Instant::now())).is_err() {
+                break;
+            }
+        }
     });
     let mut times = Vec::new();
     for name in (0..CLAIMS).map(|number| format!("job-{number}")) {
@@ -42,7 +47,8 @@ pub fn measure(bench: &Bench, table: &mut Table) -> Result<()> {
             &format!("{head} ClusterClaim\nmetadata: {{name: {name}}}\nspec: {{secret: {name}}}\n"),
         )?;
         bench.output("kubectl create --validate=false -f claim.yaml")?;
-        let (made, wanted) = (Instant::now(), format!("secret/{name}"));
+        let made = Instant::now();
+        let wanted = format!("secret/{name}");
         let found =
             std::iter::from_fn(|| seen.recv_timeout(Duration::from_secs(60)).ok()).find(|(line, _)| *line == wanted);
         times.push(found.ok_or("a claim got no Secret")?.1.saturating_duration_since(made).as_secs_f64());

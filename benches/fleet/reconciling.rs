@@ -1,4 +1,4 @@
-//! One-off commands, beside kubectl, Helm and the floor. Each side has a cluster of its own.
+//! Compares one-off commands with kubectl, Helm and the floor. Each side has a cluster of its own.
 
 use crate::floor::Floor;
 use crate::harness::Bench;
@@ -9,7 +9,7 @@ use crate::{NAMESPACE, Result, sorted};
 const CHARTS: usize = 200;
 const ROUNDS: usize = 5;
 
-/// The seconds that one side takes on a fresh cluster.
+/// This holds the seconds that one side of the comparison takes on a fresh cluster.
 #[derive(Debug)]
 struct Side {
     first_apply: f64,
@@ -33,7 +33,8 @@ fn one_round(bench: &mut Bench) -> Result<Round> {
     let comparison = bench.time(5, "towpath plan --exit-code")?;
     let writes = bench.api.writes()?;
     let towpath = Side { first_apply, comparison, repeated_apply: bench.time(5, "towpath sync")? };
-    let (writes, floor) = (bench.api.writes()? - writes, Floor::copy_from(&bench.api)?);
+    let writes = bench.api.writes()? - writes;
+    let floor = Floor::copy_from(&bench.api)?;
 
     bench.renew_cluster()?;
     let floor = floor.time(&bench.api)?;
@@ -125,7 +126,8 @@ pub fn beside_helm(table: &mut Table) -> Result<()> {
     each("install")?;
     bench.api.await_quiet()?;
     set_port(&bench, "app-0", 9091)?;
-    let (ours, theirs) = (ours[2], each("upgrade")?);
+    let ours = ours[2];
+    let theirs = each("upgrade")?;
     table.race("`sync` of 200 charts, one changed", ours, ("`helm upgrade` on each", theirs), (theirs / ours, 25.0));
     Ok(())
 }

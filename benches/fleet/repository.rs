@@ -1,4 +1,4 @@
-//! The repository that most rows use, and its remote.
+//! Builds the repository that most benchmarks use, and serves its remote.
 
 use std::process::Stdio;
 
@@ -61,12 +61,16 @@ impl Bench {
     }
 
     pub fn commit(&self) -> Result<()> {
-        ["init -q -b main", "add .keptn", "commit -qm change"].iter().try_for_each(|line| self.git(line).map(drop))
+        for line in ["init -q -b main", "add .keptn", "commit -qm change"] {
+            self.git(line)?;
+        }
+        Ok(())
     }
 
-    /// An empty `origin` behind Git's own server, on loopback. Returns its URL.
+    /// Serves an empty `origin` with Git's own server, on loopback. Returns its URL and the server.
     pub fn start_remote(&self) -> Result<(String, Server)> {
-        let (address, folder) = (free_address()?, self.folder.path().display());
+        let address = free_address()?;
+        let folder = self.folder.path().display();
         let url = format!("git://{address}/remote.git");
         for line in ["init -q -b main", "init -q -b main --bare remote.git", &format!("remote add origin {url}")] {
             self.git(line)?;
@@ -76,7 +80,7 @@ impl Bench {
             "--listen=127.0.0.1 --port={} --base-path={folder} --export-all --enable=receive-pack",
             address.port()
         );
-        // `git daemon` would leave this behind when it is killed.
+        // `git daemon` would leave this process behind when it is killed, so it is started directly.
         let mut daemon = self.command(&format!("{}/git-daemon {flags}", self.git("--exec-path")?.trim()));
         let daemon = Server(daemon.stderr(Stdio::null()).spawn()?);
         self.await_output("Git's server", "git ls-remote origin", |_| true)?;

@@ -1,4 +1,4 @@
-//! From a webhook to the comment, on a real Gitea, for a change to one service among many.
+//! Measures the time from a webhook to the plan's comment, on a real Gitea, for a change to one service among many.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -12,15 +12,16 @@ const ROUNDS: usize = 20;
 
 struct Review<'a> {
     bench: &'a Bench,
-    /// The start of a command that calls the repository's API; a path follows.
+    /// This is the start of a command that calls the repository's API. The caller appends a path.
     api: String,
     push: String,
 }
 
 impl Review<'_> {
-    /// In seconds. Gitea calls nobody, so that its queue is no part of the figure.
+    /// Returns the seconds that one review takes. Gitea sends no webhook itself, so its queue is no part of the figure.
     fn round(&self, round: usize) -> Result<f64> {
-        let (bench, branch) = (self.bench, format!("change-{round}"));
+        let bench = self.bench;
+        let branch = format!("change-{round}");
         bench.git(&format!("checkout -q -b {branch} main"))?;
         let name = format!("app-{}", round % bench.services);
         let changed = objects(&name).replace("8080", "9090");
@@ -51,7 +52,10 @@ pub fn measure(bench: &Bench, table: &mut Table) -> Result<()> {
     eprintln!("bench: review");
     let gitea: HashMap<String, String> = sandbox("gitea")?;
     let setting = |name: &str| gitea.get(&format!("TOWPATH_TEST_GITEA_{name}")).ok_or("Gitea did not start");
-    let (url, user, token, authority) = (setting("URL")?, setting("USER")?, setting("TOKEN")?, setting("CA")?);
+    let url = setting("URL")?;
+    let user = setting("USER")?;
+    let token = setting("TOKEN")?;
+    let authority = setting("CA")?;
     let remote = format!("{url}/{user}/fleet.git");
     let review = Review {
         bench,

@@ -1,4 +1,4 @@
-//! What `towpath-start` costs a container: its size, its memory at rest, and its share of a start.
+//! Measures what `towpath-start` costs a container: its size, its memory at rest, and the time that it adds to a start.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -13,7 +13,7 @@ use crate::{Result, sorted};
 
 const STARTS: usize = 100;
 const FILES: usize = 5;
-/// It says when it runs, and ends with its input.
+/// This daemon prints a line once it runs, and ends when its input is closed.
 const DAEMON: &str = "echo up; exec cat";
 
 pub fn measure(towpath: &Path, table: &mut Table) -> Result<()> {
@@ -36,7 +36,8 @@ pub fn measure(towpath: &Path, table: &mut Table) -> Result<()> {
     let resident: f64 = resident.ok_or("towpath-start has ended")?.parse()?;
     finish(running)?;
 
-    let (size, resident) = (fs::metadata(&program)?.len() as f64 / f64::from(1 << 20), resident / 1024.0);
+    let size = fs::metadata(&program)?.len() as f64 / f64::from(1 << 20);
+    let resident = resident / 1024.0;
     let ours = format!("{size:.1} MiB, {resident:.1} MiB");
     table.add("`towpath-start`: size, and memory at rest", &ours, "", "each under 5 MiB", size.max(resident) < 5.0);
     table.latency("`towpath-start`: added to a start", &added, 0.05);
@@ -82,7 +83,7 @@ fn mount(towpath: &Path, repository: &Path, config: &Path) -> Result<()> {
     Ok(())
 }
 
-/// With the seconds until the daemon's first line.
+/// Starts the command, and returns the process with the seconds until the daemon's first line.
 fn start(command: &mut Command) -> Result<(Child, f64)> {
     let started = Instant::now();
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;

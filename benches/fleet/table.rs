@@ -1,9 +1,9 @@
-//! The rows, each with its goal, printed together at the end.
+//! Collects the results, each with its goal, and prints them as one table at the end.
 
 #[derive(Default)]
 pub struct Table(Vec<String>);
 
-/// Three digits are more than a run can repeat.
+/// Formats a time briefly, since even three digits are more than a run can repeat.
 pub fn seconds(time: f64) -> String {
     match time {
         ..1.0 => format!("{:.0} ms", time * 1000.0),
@@ -19,7 +19,7 @@ impl Table {
         self.0.push(row);
     }
 
-    /// `lead` is how many times as fast as its peer Towpath is.
+    /// Adds a row that compares Towpath with a peer. `lead` is how many times as fast as the peer Towpath is.
     pub fn race(&mut self, work: &str, ours: f64, (peer, theirs): (&str, f64), (lead, goal): (f64, f64)) {
         let beside = format!("{peer}: {}, {lead:.1}×", seconds(theirs));
         self.add(work, &seconds(ours), &beside, &format!("{goal}× as fast"), lead >= goal);
@@ -29,7 +29,7 @@ impl Table {
         self.add(work, &seconds(time), "", &format!("under {}", seconds(limit)), time < limit);
     }
 
-    /// For a goal of a 95th percentile below `limit`, of sorted `times`.
+    /// Adds a row whose goal is a 95th percentile below `limit`. `times` must be sorted.
     pub fn latency(&mut self, work: &str, times: &[f64], limit: f64) {
         let ours = format!("median {}, p95 {}", seconds(times[times.len() / 2]), seconds(p95(times)));
         self.add(work, &ours, "", &format!("p95 under {}", seconds(limit)), p95(times) < limit);
@@ -42,7 +42,7 @@ impl Table {
     }
 }
 
-/// Of sorted values.
+/// Returns the 95th percentile of sorted values.
 pub fn p95(values: &[f64]) -> f64 {
     values[(values.len() * 95).div_ceil(100) - 1]
 }

@@ -1,4 +1,4 @@
-//! How soon a request to run a workflow is answered, while the runs before it are being started.
+//! Measures how soon a request to run a workflow is answered, while earlier runs are still being started.
 
 use crate::harness::Bench;
 use crate::table::Table;
@@ -10,7 +10,8 @@ pub fn measure(bench: &Bench, table: &mut Table) -> Result<()> {
     eprintln!("bench: workflows");
     bench.write_repository()?;
     bench.write(".keptn/workflows/test.yaml", "steps: [{name: check, image: 'busybox:1.35', script: 'true'}]\n")?;
-    let (address, _server) = (bench.address, bench.serve(".", "")?);
+    let address = bench.address;
+    let _server = bench.serve(".", "")?;
     bench.await_server()?;
     bench.api.await_quiet()?;
     let start = |run: usize| {
