@@ -1,4 +1,4 @@
-//! Taking over what kubectl, Helm, Argo CD or Flux made.
+//! Tests that Towpath adopts objects that kubectl, Helm, Argo CD or Flux created.
 //!
 //! kubectl and Helm are the real programs. Argo CD and Flux are played by kubectl, under their managers' names and
 //! with their way of applying.

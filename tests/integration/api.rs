@@ -1,4 +1,4 @@
-//! The API's guards, and the history on both databases.
+//! Tests how the API refuses bad requests, and how it keeps the history in SQLite and in Postgres.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -69,7 +69,9 @@ fn keeps_a_history(mut site: Site, sql: impl Fn(&Site, &str)) {
         site.project
     )
     .unwrap();
-    ["1.0.0", "1.1.0"].into_iter().for_each(|version| site.tag(version));
+    for version in ["1.0.0", "1.1.0"] {
+        site.tag(version);
+    }
     let waiting = site.await_run("production delivery 1.1.0", "waitingForApproval");
     let mut streamed = String::new();
     while streamed.matches("approval.waiting").count() < 2 {
@@ -121,7 +123,9 @@ fn the_history_is_streamed_paged_and_pruned_on_sqlite() {
 fn the_history_is_streamed_paged_and_pruned_on_postgres() {
     let mut site = Site::new(&STAGES);
     let url = site.use_postgres();
-    keeps_a_history(site, |site, sql| _ = site.run_with(&format!("psql {url}"), sql).ok());
+    keeps_a_history(site, |site, sql| {
+        site.run_with(&format!("psql {url}"), sql).ok();
+    });
 }
 
 #[test]

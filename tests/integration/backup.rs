@@ -1,4 +1,4 @@
-//! `backup` and `restore`, and the fixtures that earlier releases left.
+//! Tests `backup` and `restore`, and that the data stored by earlier releases can still be read.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 const KINDS: &str = "stagedservices,terraformstates,clusterclasses,clusterclaims,workflowruns";
-const MANUAL: &str = "prod: approval {pass: manual}, deployment";
+const MANUALLY_APPROVED_STAGE: &str = "prod: approval {pass: manual}, deployment";
 
 #[test]
 fn a_history_moves_between_sqlite_and_postgres_and_an_old_one_delivers_nothing_again() {
-    let mut site = Site::serving(&["dev: deployment", MANUAL]);
+    let mut site = Site::serving(&["dev: deployment", MANUALLY_APPROVED_STAGE]);
     site.tag("1.0.0");
     site.await_run("prod delivery 1.0.0", "waitingForApproval");
     let runs = site.runs("");
@@ -68,16 +68,16 @@ fn await_reason(world: &World, object: &str, reason: &str) -> Value {
     status
 }
 
-fn things(site: &Site) -> Vec<String> {
+fn provisioned_files(site: &Site) -> Vec<String> {
     site.run("ls ../things").ok().stdout.lines().map(str::to_owned).collect()
 }
 
-/// A server with a delivery, a workflow that never ends, a Terraform service, and a claim on a pool.
+/// Starts a server with a delivery, a workflow that never ends, a Terraform service, and a claim on a pool.
 fn with_everything(cluster: &Fresh, project: &str) -> Site {
     let mut site = Site::new(&["dev: deployment"]);
     use_cluster(&mut site.world, cluster);
     site.world.project = project.to_owned();
-    site.pipeline(&["dev: deployment", "qa: check", MANUAL]);
+    site.pipeline(&["dev: deployment", "qa: check", MANUALLY_APPROVED_STAGE]);
     let folder = site.home().join("things");
     fs::create_dir(&folder).unwrap();
     site.write("workflows/check.yaml", "steps: [{name: wait, script: sleep 600}]\n");
@@ -110,14 +110,15 @@ fn infrastructure_outlives_its_cluster_and_is_neither_destroyed_nor_applied_agai
     let name = format!("test-{}-restore", std::process::id());
     let old = Fresh::start(&name);
     let mut site = with_everything(&old, "shop");
-    let (before, member) = (things(&site), site.secret_text("mine", "path"));
+    let before = provisioned_files(&site);
+    let member = site.secret_text("mine", "path");
     site.towpath("backup ../backup --data-dir ../data").ok().says("2 Terraform states");
 
-    // What the backup does not know of.
+    // The changes from here on are not in the backup.
     let more = "resource \"local_file\" \"more\" {\n  filename = \"${var.things}/more\"\n  content = timestamp()\n}\n";
     site.write("services/db/terraform/more.tf", more);
     site.push();
-    eventually("it is applied", || things(&site).len() == 3);
+    eventually("it is applied", || provisioned_files(&site).len() == 3);
     await_reason(&site, "terraformstate/db", "Applied");
     let made = fs::read(site.home().join("things/more")).unwrap();
     assert_eq!(site.server_mut().terminate(), Some(0));
@@ -139,14 +140,14 @@ fn infrastructure_outlives_its_cluster_and_is_neither_destroyed_nor_applied_agai
     let hold = await_reason(&site, "terraformstate/db", "Held")["hold"].clone();
     assert!(hold["reason"].as_str().unwrap().contains("create local_file.more, from a restored state"), "{hold}");
     assert_eq!(fs::read(site.home().join("things/more")).unwrap(), made);
-    assert!(things(&site).len() == 3 && before.iter().all(|thing| things(&site).contains(thing)));
+    assert!(provisioned_files(&site).len() == 3 && before.iter().all(|thing| provisioned_files(&site).contains(thing)));
     eventually("the workloads are back", || site.live("dev") == "1.0.0");
 
     site.confirm(hold["id"].as_str().unwrap());
     await_reason(&site, "terraformstate/db", "Applied");
     site.kubectl("delete clusterclaim mine").ok();
     eventually("the member is destroyed by its state", || site.get("terraformstate/small-member-0").is_null());
-    assert_eq!(things(&site), ["db", "more"]);
+    assert_eq!(provisioned_files(&site), ["db", "more"]);
 }
 
 #[test]
@@ -164,7 +165,7 @@ fn what_every_release_stored_still_opens() {
     }
 }
 
-/// Each release has a project of its own, so that all fit into one cluster.
+/// Returns the project's name for a release's fixtures. Each release has its own, so that all fit into one cluster.
 fn project_of(fixtures: &Path) -> String {
     format!("release-{}", fixtures.file_name().unwrap().to_str().unwrap().replace('.', "-"))
 }
@@ -183,7 +184,7 @@ fn open_fixtures(cluster: &Fresh, folder: &Path) {
     let mut site = Site::new(&["dev: deployment"]);
     use_cluster(&mut site.world, cluster);
     site.world.project = project_of(folder);
-    site.pipeline(&["dev: deployment", "qa: check", MANUAL]);
+    site.pipeline(&["dev: deployment", "qa: check", MANUALLY_APPROVED_STAGE]);
     site.push();
     site.run("kubectl delete secret towpath-hash-key -n towpath-system --ignore-not-found").ok();
     site.towpath(&format!("restore {}/backup.gz --data-dir ../restored", folder.display())).ok().omits("warning");
@@ -200,7 +201,7 @@ fn open_fixtures(cluster: &Fresh, folder: &Path) {
     site.await_run("dev delivery 1.0.0", "pass");
     site.towpath("history --events").ok().says("pin.moved");
     site.towpath("workflow list").ok().says("check");
-    // The modules' files are long gone, so only the states can say this.
+    // The modules' files are long gone, so this count can come only from the Terraform states.
     assert_eq!(await_reason(&site, "terraformstate/db", "Applied")["resources"], 2);
     await_reason(&site, "clusterclaim/mine", "Bound");
     assert!(site.secret_text("mine", "path").contains("/things/"));

@@ -1,4 +1,4 @@
-//! What a project with bounds does not get.
+//! Tests what a project is refused when the server sets bounds on it.
 
 use std::fs;
 

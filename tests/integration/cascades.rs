@@ -1,4 +1,4 @@
-//! What a delete or a change would take along, and the passwords that outlive their services.
+//! Tests deletions and changes that would cascade to other objects, and passwords that outlive their services.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use crate::support::*;
 
 const DELETES_CLAIMS: &str = "persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete, whenScaled: Delete}";
 
-/// Its claims are `data-NAME-0` and so on. They never bind, so its Pods never run.
+/// Returns a StatefulSet whose claims are `data-NAME-0` and so on. They never bind, so its Pods never run.
 fn stateful_set(name: &str, replicas: u32, policy: &str) -> String {
     let claim = "{storageClassName: none, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}";
     let templates = format!("volumeClaimTemplates: [{{metadata: {{name: data}}, spec: {claim}}}]");
@@ -18,7 +18,7 @@ fn stateful_set(name: &str, replicas: u32, policy: &str) -> String {
     )
 }
 
-/// As an operator would make it.
+/// Adds an owner reference to the object, as an operator would.
 fn owned_by(world: &World, owner: &str, object: String) -> String {
     let owner = world.get(owner);
     let metadata = &owner["metadata"];
@@ -128,7 +128,7 @@ fn a_renamed_stages_namespace_stays_for_others_objects_and_for_nothing_else() {
     eventually("the Namespace goes by itself", || !world.has("namespace/PROJECT-dev"));
 }
 
-fn database(world: &World, service: &str) {
+fn write_database_chart(world: &World, service: &str) {
     let password = secret("'{{ .Release.Name }}-auth'", "password: '{{ randAlphaNum 20 }}'");
     let installed = annotated(config_map("installed", "1"), "helm.sh/hook: pre-install");
     world.chart(service, "", &[stateful_set("db", 2, ""), password, secret("plain", "key: abcdef"), installed]);
@@ -140,7 +140,7 @@ fn password(world: &World, service: &str) -> Value {
 
 fn with_a_database() -> (World, Value) {
     let world = World::new();
-    database(&world, "db");
+    write_database_chart(&world, "db");
     world.sync();
     eventually("the claims exist", || world.has("pvc/data-db-1"));
     let password = password(&world, "db");
@@ -157,7 +157,7 @@ fn a_generated_password_stays_until_the_last_claim_has_gone_and_a_revert_reuses_
     world.status().says("/db-auth may hold a generated password").says("data-db-0, data-db-1");
     world.assert_nothing_to_do();
 
-    database(&world, "db");
+    write_database_chart(&world, "db");
     world.write("stages/dev/db/values.yaml", "changed: true");
     world.sync().says("started ConfigMap");
     assert_eq!(password(&world, "db"), first);
@@ -177,14 +177,14 @@ fn a_generated_password_stays_until_the_last_claim_has_gone_and_a_revert_reuses_
 fn a_service_that_takes_the_same_claims_gets_their_password() {
     let (world, first) = with_a_database();
     world.remove_service("db");
-    database(&world, "renamed");
+    write_database_chart(&world, "renamed");
     world.sync().omits("Hold");
     assert_eq!(password(&world, "renamed"), first);
 
     world.remove_service("renamed");
     world.sync();
     assert!(!world.has("secret/db-auth") && world.record("dev.db").is_null());
-    database(&world, "later");
+    write_database_chart(&world, "later");
     world.sync();
     assert_eq!(password(&world, "later"), first);
 }

@@ -1,4 +1,4 @@
-//! Stages on other clusters, with two real control planes.
+//! Tests stages on other clusters, with two real control planes.
 
 use std::net::TcpListener;
 
@@ -10,7 +10,7 @@ fn store_kubeconfig(world: &World, name: &str, text: &str) {
     world.kubectl_with("-n towpath-system apply --server-side", &[secret]);
 }
 
-/// `web` runs in `dev` here, and in `far` on the cluster of the Secret `PROJECT`.
+/// Creates a project whose `web` runs in `dev` on this cluster, and in `far` on the cluster of the Secret `PROJECT`.
 fn with_a_far_stage(kubeconfig: &str) -> World {
     let world = World::new();
     world.stages(&["dev", "far"]);
@@ -21,7 +21,7 @@ fn with_a_far_stage(kubeconfig: &str) -> World {
     world
 }
 
-const FAR: &str = "web -n PROJECT-far";
+const WEB_IN_FAR_STAGE: &str = "web -n PROJECT-far";
 
 fn with_server(kubeconfig: &str, port: u16) -> String {
     let server = kubeconfig.split_whitespace().find(|word| word.starts_with("https://")).unwrap();
@@ -33,7 +33,7 @@ fn a_cluster_that_is_down_shows_as_unreachable_and_delays_no_other_stage() {
     let mut second = Second::take();
     let world = with_a_far_stage(&second.text());
     let _server = world.serve(".");
-    eventually("both are synced", || world.value("web") == "1" && world.value(&second.at(FAR)) == "1");
+    eventually("both are synced", || world.value("web") == "1" && world.value(&second.at(WEB_IN_FAR_STAGE)) == "1");
     assert!(!world.has("namespace/PROJECT-far"));
 
     second.set_running(false);
@@ -41,9 +41,9 @@ fn a_cluster_that_is_down_shows_as_unreachable_and_delays_no_other_stage() {
     eventually("dev goes on", || world.value("web") == "2");
     eventually("far is unreachable", || world.status().stdout.contains("HEAD Unreachable"));
     second.set_running(true);
-    eventually("far catches up", || world.value(&second.at(FAR)) == "2");
+    eventually("far catches up", || world.value(&second.at(WEB_IN_FAR_STAGE)) == "2");
     world.kubectl(&second.at("delete configmap web -n PROJECT-far")).ok();
-    eventually("drift is repaired there", || world.value(&second.at(FAR)) == "2");
+    eventually("drift is repaired there", || world.value(&second.at(WEB_IN_FAR_STAGE)) == "2");
 }
 
 #[test]
@@ -81,19 +81,21 @@ fn a_rotated_kubeconfig_is_picked_up_and_is_no_move() {
     let relay = Relay::to(port);
     let world = with_a_far_stage(&with_server(&second.text(), relay.port));
     let _server = world.serve(".");
-    eventually("far is synced", || world.value(&second.at(FAR)) == "1");
+    eventually("far is synced", || world.value(&second.at(WEB_IN_FAR_STAGE)) == "1");
     store_kubeconfig(&world, "PROJECT", &second.text());
     relay.set_open(false);
     world.service("web", &[config_map("web", "2")]);
-    eventually("the new kubeconfig is used", || world.value(&second.at(FAR)) == "2");
+    eventually("the new kubeconfig is used", || world.value(&second.at(WEB_IN_FAR_STAGE)) == "2");
 }
 
 #[test]
 fn exec_plugins_and_file_references_need_the_operators_flag() {
     let second = Second::take();
-    let (text, world) = (second.text(), with_a_far_stage(""));
+    let text = second.text();
+    let world = with_a_far_stage("");
     let token = text.lines().find(|line| line.contains("token:")).unwrap().trim();
-    let (plugin, witness) = (world.path("../plugin"), world.home().join("ran"));
+    let plugin = world.path("../plugin");
+    let witness = world.home().join("ran");
     let answer = format!(
         r#"{{"apiVersion":"client.authentication.k8s.io/v1","kind":"ExecCredential","status":{{"token":"{}"}}}}"#,
         token.rsplit(' ').next().unwrap().trim_matches('"')
@@ -110,7 +112,7 @@ fn exec_plugins_and_file_references_need_the_operators_flag() {
     world.towpath("sync").fails().says("runs an exec plugin").says("--allow-exec-plugins");
     assert!(!witness.exists());
     world.towpath("sync --allow-exec-plugins").ok();
-    assert!(witness.exists() && world.value(&second.at(FAR)) == "1");
+    assert!(witness.exists() && world.value(&second.at(WEB_IN_FAR_STAGE)) == "1");
 }
 
 #[test]
@@ -149,7 +151,7 @@ fn forget_drops_the_records_of_a_cluster_that_is_gone_and_deletes_nothing() {
     world.kubectl("-n towpath-system delete secret PROJECT").ok();
     world.towpath("sync").fails().says("there is no Secret");
 
-    // The same name for another cluster must not make the objects count as deleted.
+    // When the same name comes to mean another cluster, the objects must not count as deleted.
     store_kubeconfig(&world, "PROJECT", &std::fs::read_to_string(&world.kubeconfig).unwrap());
     world.towpath("sync").fails().says("towpath forget --stage far");
     world
@@ -159,5 +161,5 @@ fn forget_drops_the_records_of_a_cluster_that_is_gone_and_deletes_nothing() {
         .says(&world.fill("Namespace PROJECT-far"))
         .omits("still answers");
     world.sync();
-    assert!(world.record("far.web").is_null() && world.value(&second.at(FAR)) == "1");
+    assert!(world.record("far.web").is_null() && world.value(&second.at(WEB_IN_FAR_STAGE)) == "1");
 }

@@ -1,10 +1,10 @@
-//! The console: one journey in real Chromium, and its other actions and its guards by plain HTTP.
+//! Tests the console: one journey in real Chromium, and the other actions and the access checks by plain HTTP.
 
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// Opens pages of the project as someone whose only role is in one stage.
+/// Returns a function that opens the project's pages as someone whose only role is in one stage.
 fn limited_to(site: &Site, role: &str, stage: &str) -> impl Fn(&str) -> Run {
     let wish = json!({"name": role, "role": role, "stages": [stage]});
     let made = site.api("POST /api/v1/projects/PROJECT/tokens", &wish).1;
@@ -35,7 +35,8 @@ fn nothing_is_shown_without_a_session_and_nothing_is_done_without_its_form() {
     site.curl(&sign_in, "/sign-in", "").says("location: /\r").says("HttpOnly; SameSite=Lax; Secure").omits(TOKEN);
 
     let csrf = Browser::sign_in(&site).csrf;
-    let (suspend, form) = ("/p/PROJECT/actions/suspend", format!("-b ../cookies -d reason=x&csrf={csrf}"));
+    let suspend = "/p/PROJECT/actions/suspend";
+    let form = format!("-b ../cookies -d reason=x&csrf={csrf}");
     site.curl("-b ../cookies -d reason=x&csrf=guess", suspend, "").says("\n403");
     for foreign in ["sec-fetch-site:cross-site", "sec-fetch-site:same-site", "origin:http://example.com"] {
         site.curl(&format!("{form} -H {foreign}"), suspend, "").says("\n403");
@@ -105,7 +106,8 @@ fn an_approval_that_would_be_refused_is_not_offered() {
     site.start();
     site.tag("1.0.0");
     let run = site.await_run("production delivery 1.0.0", "waitingForApproval");
-    let (run, browser) = (run["id"].as_str().unwrap(), Browser::sign_in(&site));
+    let run = run["id"].as_str().unwrap();
+    let browser = Browser::sign_in(&site);
     for path in ["", "services/web", &format!("runs/{run}")] {
         browser.open(path).says("an approver who is known by name").omits("actions/approve");
     }
@@ -121,7 +123,8 @@ fn a_suspension_and_a_hold_show_their_plans_with_secrets_masked() {
     site.service("files", &[volume_claim("data", "none")]);
     site.push();
     site.start();
-    let (browser, web) = (Browser::sign_in(&site), [("stage", "dev"), ("service", "web"), ("reason", "by hand")]);
+    let browser = Browser::sign_in(&site);
+    let web = [("stage", "dev"), ("service", "web"), ("reason", "by hand")];
     eventually("it is applied", || site.has("secret/login") && site.has("persistentvolumeclaim/data"));
 
     browser.act("suspend", &web, "stops changing web in dev");
@@ -181,7 +184,8 @@ fn the_shipyard_is_saved_by_commit_or_pull_request_and_never_over_another_edit()
     site.tag("1.0.0");
     site.await_run("trial delivery 1.0.0", "pass");
     let browser = Browser::sign_in(&site);
-    let (revision, text) = (field(&browser.open("shipyard"), "basedOn"), site.read("shipyard.yaml"));
+    let revision = field(&browser.open("shipyard"), "basedOn");
+    let text = site.read("shipyard.yaml");
     let based_on = ("basedOn", revision.as_str());
     let broken = text.replace("name: trial", "name: Tri_al");
     browser
@@ -251,7 +255,8 @@ fn signing_in_again_in_the_middle_of_an_action_keeps_what_it_is_about() {
 
 #[test]
 fn infrastructure_shows_claims_and_errors_and_a_saved_plan_is_confirmed() {
-    let (second, mut site) = (Second::take(), Site::new(&["dev: deployment"]));
+    let second = Second::take();
+    let mut site = Site::new(&["dev: deployment"]);
     site.world.kubeconfig = second.kubeconfig.clone();
     site.world.set("TOWPATH_TERRAFORM_RUNNER", "local");
     let module = |site: &Site, body: &str| {
@@ -281,7 +286,7 @@ fn infrastructure_shows_claims_and_errors_and_a_saved_plan_is_confirmed() {
     browser.act("confirm", &[("hold", &hold)], "replace terraform_data.db");
     browser.await_text("infrastructure/PROJECT-dev/db", "Completed");
 
-    // The controllers of the next test on this cluster would look after what is left.
+    // Clean up, or the controllers of the next test on this cluster would reconcile what is left.
     browser.act("suspend", &[("reason", "the end")], "the whole project");
     browser.await_text("", "Syncing is suspended");
     site.kubectl("delete --timeout 100s terraformstate/db").ok();

@@ -1,4 +1,4 @@
-//! Real shipyards, charts and manifests, read in place from a corpus beside the checkout.
+//! Tests real shipyards, charts and manifests, which are read in place from a corpus beside the checkout.
 
 use std::fs;
 
@@ -29,7 +29,7 @@ fn every_shipyard_that_keptn_accepts_loads_and_the_old_format_is_named() {
     }
 }
 
-/// On the control plane with no node, since their images cannot be pulled.
+/// This test uses the control plane that has no node, since the corpus's images cannot be pulled.
 #[test]
 #[ignore = "long"]
 fn real_charts_and_manifests_sync_and_then_show_no_change() {

@@ -1,4 +1,4 @@
-//! `kill -9` at any point, then another sync or a restart, ends as an undisturbed sync does.
+//! Tests that `kill -9` at any point, followed by another sync or a restart, ends as an undisturbed sync does.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -16,15 +16,19 @@ impl Random {
     }
 }
 
-/// For each object that exists: its service, its value and its wave.
+/// Maps each object that exists to its service, its value and its wave.
 type Model = BTreeMap<u64, (u64, u64, u64)>;
 
-fn edit(model: &mut Model, random: &mut Random) {
+fn edit_randomly(model: &mut Model, random: &mut Random) {
     for _ in 0..1 + random.below(10) {
         let object = random.below(16);
-        match random.below(4) {
-            0 => _ = model.remove(&object),
-            _ => _ = model.insert(object, (random.below(4), random.below(3), random.below(3))),
+        if random.below(4) == 0 {
+            model.remove(&object);
+        } else {
+            let service = random.below(4);
+            let value = random.below(3);
+            let wave = random.below(3);
+            model.insert(object, (service, value, wave));
         }
     }
 }
@@ -47,16 +51,16 @@ fn write(world: &World, model: &Model) {
     }
 }
 
-fn live(world: &World) -> Vec<Value> {
+fn live_objects(world: &World) -> Vec<Value> {
     world.get("configmaps --field-selector metadata.name!=kube-root-ca.crt")["items"]
         .as_array()
         .cloned()
         .unwrap_or_default()
 }
 
-/// The objects and the records, less what differs between two projects by nature.
+/// Returns the objects and the records, without the fields that always differ between two projects.
 fn state(world: &World) -> Value {
-    let objects = live(world).into_iter().map(|found| {
+    let objects = live_objects(world).into_iter().map(|found| {
         json!([found["metadata"]["name"], found["metadata"]["labels"]["towpath.dev/service"], found["data"]])
     });
     let records = world.get("stagedservices -n towpath-system -l towpath.dev/project=PROJECT,towpath.dev/service!=");
@@ -71,13 +75,13 @@ fn state(world: &World) -> Value {
     objects.chain(records).collect()
 }
 
-fn is_in(model: &Model, object: &Value) -> bool {
+fn is_declared(model: &Model, object: &Value) -> bool {
     model.keys().any(|name| object["metadata"]["name"] == format!("o{name}"))
 }
 
-/// Nothing is orphaned, and what Git never stopped declaring was never deleted.
+/// Asserts that nothing is orphaned, and that no object that Git still declares was ever deleted.
 fn assert_kept(world: &World, model: &Model, survivors: &[Value], when: &str) {
-    let now = live(world);
+    let now = live_objects(world);
     assert_eq!(now.len(), model.len(), "{when}");
     for survivor in survivors {
         let is_it = |found: &Value| found["metadata"]["uid"] == survivor["metadata"]["uid"];
@@ -85,18 +89,20 @@ fn assert_kept(world: &World, model: &Model, survivors: &[Value], when: &str) {
     }
 }
 
-/// Commits arrive faster than they are applied, some of them broken, while the server is killed now and then.
+/// Pushes commits faster than they are applied, some of them broken, and kills the server now and then.
 fn commits_and_restarts(seed: u64, rounds: usize) {
-    let (world, undisturbed) = (World::new(), World::new());
-    let (mut random, mut model) = (Random(seed), Model::new());
+    let world = World::new();
+    let undisturbed = World::new();
+    let mut random = Random(seed);
+    let mut model = Model::new();
     world.commit();
     let start = || world.serve(&format!("file://{} --interval 100ms", world.repository().display()));
     let mut server = start();
     for round in 0..rounds {
-        let mut survivors = live(&world);
+        let mut survivors = live_objects(&world);
         for _ in 0..1 + random.below(5) {
-            edit(&mut model, &mut random);
-            survivors.retain(|found| is_in(&model, found));
+            edit_randomly(&mut model, &mut random);
+            survivors.retain(|found| is_declared(&model, found));
             write(&world, &model);
             world.stages(&[if random.below(6) == 0 { "dve" } else { "dev" }]);
             if random.below(3) == 0 {
@@ -115,27 +121,32 @@ fn commits_and_restarts(seed: u64, rounds: usize) {
         write(&undisturbed, &model);
         undisturbed.sync();
         server.await_log(&format!("{commit:.10}"));
-        let (expected, when) = (state(&undisturbed), format!("seed {seed}, round {round}"));
+        let expected = state(&undisturbed);
+        let when = format!("seed {seed}, round {round}");
         eventually(&format!("it equals an undisturbed sync, in {when}"), || state(&world) == expected);
         assert_kept(&world, &model, &survivors, &when);
     }
 }
 
 fn edits_and_kills(seed: u64, rounds: usize) {
-    let (killed, undisturbed) = (World::new(), World::new());
-    let (mut random, mut model, mut kills) = (Random(seed), Model::new(), 0);
+    let killed = World::new();
+    let undisturbed = World::new();
+    let mut random = Random(seed);
+    let mut model = Model::new();
+    let mut kills = 0;
     for round in 0..rounds {
-        let mut survivors: Vec<Value> = live(&killed);
+        let mut survivors: Vec<Value> = live_objects(&killed);
         for _ in 0..1 + random.below(3) {
-            edit(&mut model, &mut random);
-            survivors.retain(|found| is_in(&model, found));
+            edit_randomly(&mut model, &mut random);
+            survivors.retain(|found| is_declared(&model, found));
             write(&killed, &model);
-            // Now and then a typo too, whose hold must leave no trace.
+            // Now and then the stage's name has a typo too, whose hold must leave no trace.
             killed.stages(&[if random.below(6) == 0 { "dve" } else { "dev" }]);
-            // The point of the kill: after so many changes, and then so many milliseconds.
-            let (changes, delay) = (random.below(4) as usize, Duration::from_millis(random.below(30)));
-            let (mut sync, deadline) =
-                (Background::start(&killed, "towpath sync"), Instant::now() + Duration::from_secs(120));
+            // The sync is killed after this many changes and then this delay.
+            let changes = random.below(4) as usize;
+            let delay = Duration::from_millis(random.below(30));
+            let mut sync = Background::start(&killed, "towpath sync");
+            let deadline = Instant::now() + Duration::from_secs(120);
             while sync.log().lines().count() <= changes && !sync.has_ended() && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(1));
             }
@@ -161,7 +172,9 @@ fn a_few_edits_and_kills_end_as_an_undisturbed_sync_does() {
 #[test]
 #[ignore = "long: scripts/test --long"]
 fn many_edits_and_kills_end_as_an_undisturbed_sync_does() {
-    (2..6).for_each(|seed| edits_and_kills(seed, 25));
+    for seed in 2..6 {
+        edits_and_kills(seed, 25);
+    }
 }
 
 #[test]
@@ -172,5 +185,7 @@ fn a_few_hasty_commits_and_restarts_end_as_an_undisturbed_sync_does() {
 #[test]
 #[ignore = "long: scripts/test --long"]
 fn many_hasty_commits_and_restarts_end_as_an_undisturbed_sync_does() {
-    (2..6).for_each(|seed| commits_and_restarts(seed, 15));
+    for seed in 2..6 {
+        commits_and_restarts(seed, 15);
+    }
 }

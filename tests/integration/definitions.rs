@@ -1,4 +1,4 @@
-//! What service definitions render to, and what `validate` says of them.
+//! Tests what service definitions render to, and what `validate` reports about them.
 
 use serde_json::{Value, json};
 
@@ -14,16 +14,16 @@ fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
     found.unwrap_or_else(|| panic!("there is no {kind} {name}"))
 }
 
-/// A definition whose one file has this template.
-fn reader(world: &World, name: &str, template: &str, defaults: &str) {
+/// Writes a service definition whose only file has this template.
+fn define_with_template(world: &World, name: &str, template: &str, defaults: &str) {
     let definition = format!(
         "service: {{name: {name}, daemon: {{command: run, files: [f]}}}}\nfiles: {{f: {{path: /f, content: f.j2}}}}"
     );
     world.define(name, &definition, &[("f.j2", template), ("defaults.yaml", defaults)]);
 }
 
-/// The text of each definition's file.
-fn texts(world: &World) -> Value {
+/// Returns the rendered text of each service definition's file.
+fn rendered_files(world: &World) -> Value {
     let files = world.towpath("render --files -o json").ok().json();
     let files = files["files"].as_array().unwrap().iter();
     files.map(|file| (file["definition"].as_str().unwrap().to_owned(), file["content"].clone())).collect()
@@ -125,15 +125,20 @@ service:
 #[test]
 fn a_stage_shares_parameters_and_macros_and_a_service_keeps_what_it_defines() {
     let world = World::with_no_cluster();
-    reader(&world, "db", "{{ db.port }} {{ debug }}", "configs: {db: {port: 1, host: a}, debug: false}");
-    reader(&world, "web", "{{ links.to_db() }} {{ debug }} {{ db.host is defined }}", "configs: {debug: false}");
+    define_with_template(&world, "db", "{{ db.port }} {{ debug }}", "configs: {db: {port: 1, host: a}, debug: false}");
+    define_with_template(
+        &world,
+        "web",
+        "{{ links.to_db() }} {{ debug }} {{ db.host is defined }}",
+        "configs: {debug: false}",
+    );
     world.write("services/db/exports/links.j2", "{% macro to_db() %}{{ address('store', db.port) }}{% endmacro %}");
     world.write("services/db/metadata.yaml", "namespace: data");
     world.write("base/values.yaml", "db: {port: 2, host: null}\nservices: {store: {service_def: db}}");
     world.write("stages/dev/db/values.yaml", "db: {port: 3}\ndebug: true");
-    assert_eq!(texts(&world), json!({"db": "3 True", "web": "db.data.svc.cluster.local:3 False False"}));
+    assert_eq!(rendered_files(&world), json!({"db": "3 True", "web": "db.data.svc.cluster.local:3 False False"}));
 
-    // What is delivered first waits for the rest.
+    // A service that is delivered before its dependencies waits for them.
     world.remove("stages/dev/db");
     world.towpath("validate").ok().says("needs a service that is not in stage dev yet").says("lacks db");
     world.pin("dev", "db", "HEAD");
@@ -144,13 +149,13 @@ fn a_stage_shares_parameters_and_macros_and_a_service_keeps_what_it_defines() {
 #[test]
 fn a_plan_diffs_the_files_of_only_the_readers_and_shows_no_secret() {
     let world = World::with_no_cluster();
-    reader(
+    define_with_template(
         &world,
         "db",
         "size={{ db.size }} key={{ db.key | upper }}\n",
         "configs: {db: {size: 1, port: 1}}\nsecret_configs: {db: {key: first-key}}",
     );
-    reader(&world, "web", "{{ db['port'] }}", "");
+    define_with_template(&world, "web", "{{ db['port'] }}", "");
     world.commit();
     world.branch("bigger", || world.write("stages/dev/values.yaml", "db: {size: 2, key: second-key}"));
     let plan = world.towpath("plan --offline --base main").ok().says("-    size=1 key=***").says("+    size=2 key=***");
@@ -250,15 +255,15 @@ files:
 #[test]
 fn a_parameter_is_secret_before_the_stage_has_the_version_that_marks_it() {
     let world = World::with_no_cluster();
-    reader(&world, "db", "", "");
-    reader(&world, "web", "{{ db.password }}", "");
+    define_with_template(&world, "db", "", "");
+    define_with_template(&world, "web", "{{ db.password }}", "");
     world.write("stages/dev/values.yaml", "db: {password: correct-horse}");
     world.release("db-1.0.0");
-    reader(&world, "db", "", "secret_configs: {db: {password: changeme}}");
+    define_with_template(&world, "db", "", "secret_configs: {db: {password: changeme}}");
     world.pin("dev", "db", "1.0.0");
-    assert_eq!(texts(&world)["web"], "***");
+    assert_eq!(rendered_files(&world)["web"], "***");
     world.remove("stages/dev/db");
-    assert_eq!(texts(&world)["web"], "***");
+    assert_eq!(rendered_files(&world)["web"], "***");
     world.towpath("render").ok().omits("correct-horse");
 
     world.write("services/db/service/files/defaults.yaml", "secret_configs: {db: {password: [");
@@ -266,8 +271,8 @@ fn a_parameter_is_secret_before_the_stage_has_the_version_that_marks_it() {
     refused();
     world.pin("dev", "db", "1.0.0");
     refused();
-    reader(&world, "web", "{{ colour }}", "configs: {colour: red}");
-    assert_eq!(texts(&world)["web"], "red");
+    define_with_template(&world, "web", "{{ colour }}", "configs: {colour: red}");
+    assert_eq!(rendered_files(&world)["web"], "red");
 }
 
 #[test]
@@ -276,9 +281,9 @@ fn an_address_goes_by_the_name_of_a_definition_and_not_of_its_file() {
     world.define("db", "service: {name: postgres, daemon: run}", &[]);
     world.write("services/db/service/cache.yaml", "service: {name: redis, daemon: run}");
     world.write("services/db/metadata.yaml", "namespace: data");
-    reader(&world, "web", "{{ address('postgres', 5432) }} {{ address('cache') }}", "");
+    define_with_template(&world, "web", "{{ address('postgres', 5432) }} {{ address('cache') }}", "");
     world.write("services/web/metadata.yaml", "namespace: front");
-    assert_eq!(texts(&world)["web"], "postgres.data.svc.cluster.local:5432 cache.front.svc.cluster.local");
+    assert_eq!(rendered_files(&world)["web"], "postgres.data.svc.cluster.local:5432 cache.front.svc.cluster.local");
 }
 
 #[test]
@@ -308,7 +313,7 @@ fn a_secret_that_yaml_would_change_needs_quotes() {
     let world = World::with_no_cluster();
     let defaults = |value: &str| format!("configs: {{mode: 0644}}\nsecret_configs:\n  password: {value}\n");
     let check = |value: &str| {
-        reader(&world, "app", "{{ password }} {{ mode }}", &defaults(value));
+        define_with_template(&world, "app", "{{ password }} {{ mode }}", &defaults(value));
         world.towpath("validate")
     };
     for value in ["012345", "12e4", "!HUNTER2"] {

@@ -1,10 +1,11 @@
-//! Real service definitions, read in place from a corpus beside the checkout.
+//! Tests real service definitions, which are read in place from a corpus beside the checkout.
 
 use std::fs;
 
 use crate::support::*;
 
-/// `values` has what nothing in the corpus defines, and `absent` the dependencies that it has no definition of.
+/// Asserts that one year's definitions render to objects that the API server accepts. `values` supplies what nothing in
+/// the corpus defines, and `absent` lists the dependencies that the corpus has no definition of.
 fn renders_what_the_server_accepts(year: &str, values: &str, absent: &[&str], expected: usize) {
     let Some(folder) = corpus(&format!("ccp/{year}")) else { return };
     let world = World::new();
@@ -21,7 +22,7 @@ fn renders_what_the_server_accepts(year: &str, values: &str, absent: &[&str], ex
         }
     }
     world.write("base/values.yaml", values);
-    // The tool that they were written for brought some parameters of its own.
+    // The tool that these definitions were written for supplied some parameters of its own.
     let defaults = fs::read_to_string(folder.join("fuel-ccp/fuel_ccp/resources/defaults.yaml")).unwrap_or_default();
     let stand_ins: String =
         absent.iter().map(|name| format!("---\nservice: {{name: {name}, daemon: run}}\n")).collect();

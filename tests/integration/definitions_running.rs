@@ -1,4 +1,4 @@
-//! Service definitions on a real node.
+//! Tests service definitions whose Pods run on a real node.
 
 use std::path::Path;
 
@@ -8,11 +8,13 @@ use crate::support::*;
 
 fn world() -> World {
     let mut world = World::new();
-    std::env::var_os("TOWPATH_RUNNER_IMAGE").into_iter().for_each(|image| world.set("TOWPATH_RUNNER_IMAGE", image));
+    if let Some(image) = std::env::var_os("TOWPATH_RUNNER_IMAGE") {
+        world.set("TOWPATH_RUNNER_IMAGE", image);
+    }
     world
 }
 
-/// Those that are not on their way out.
+/// Returns the Pods with this label that are not being deleted.
 fn pods(world: &World, label: &str) -> Vec<Value> {
     let all = world.get(&format!("pods -l start.towpath.dev/{label}"));
     all["items"]
@@ -24,18 +26,18 @@ fn pods(world: &World, label: &str) -> Vec<Value> {
         .collect()
 }
 
-fn names(world: &World, label: &str) -> Vec<String> {
+fn pod_names(world: &World, label: &str) -> Vec<String> {
     pods(world, label).iter().map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned()).collect()
 }
 
-/// When the first of these Pods logged the text.
-fn time_of(world: &World, label: &str, text: &str) -> String {
+/// Returns the earliest time at which a Pod with this label logged the text.
+fn first_logged_at(world: &World, label: &str, text: &str) -> String {
     let log = world.kubectl(&format!("logs --timestamps --tail 100 -l start.towpath.dev/{label}")).ok().stdout;
     let times = log.lines().filter(|line| line.contains(text)).map(|line| line.split(' ').next().unwrap().to_owned());
     times.min().unwrap_or_else(|| panic!("no {text:?} in {log}"))
 }
 
-fn settle(world: &World) -> Run {
+fn sync_and_wait(world: &World) -> Run {
     world.towpath("sync --wait --timeout 120s").ok()
 }
 
@@ -48,13 +50,14 @@ fn the_example_trio_starts_in_order_and_a_parameter_rolls_only_its_reader() {
     if !has_node() {
         return;
     }
-    let (world, example) = (world(), Path::new(env!("CARGO_MANIFEST_DIR")).join("example-repo/.keptn/services"));
+    let world = world();
+    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("example-repo/.keptn/services");
     for service in ["orders-db", "orders", "orders-web"] {
         world.copy_in(&example.join(service), &format!("services/{service}"));
         world.pin("dev", service, "HEAD");
     }
     world.write("base/values.yaml", "currency: EUR");
-    settle(&world);
+    sync_and_wait(&world);
     let times = [
         ("service=orders-db", "starting orders-db"),
         ("command=orders-migrate", "running migrate"),
@@ -62,7 +65,7 @@ fn the_example_trio_starts_in_order_and_a_parameter_rolls_only_its_reader() {
         ("service=orders", "starting orders"),
         ("service=orders-web", "starting web"),
     ];
-    let times = times.map(|(label, text)| time_of(&world, label, text));
+    let times = times.map(|(label, text)| first_logged_at(&world, label, text));
     assert!(times.is_sorted(), "{times:?}");
     let shows = |text: &str| {
         let page = "get --request-timeout 5s --raw /api/v1/namespaces/PROJECT-dev/services/orders-web:8080/proxy/cgi-bin/orders";
@@ -71,22 +74,24 @@ fn the_example_trio_starts_in_order_and_a_parameter_rolls_only_its_reader() {
     shows("Your orders, in EUR: 0 orders");
     world.assert_nothing_to_do();
 
-    let others = || ["service=orders-db", "service=orders", "command=orders-migrate"].map(|label| names(&world, label));
-    let (before, password) = (others(), world.get("secret/orders-db-generated")["data"].clone());
+    let others =
+        || ["service=orders-db", "service=orders", "command=orders-migrate"].map(|label| pod_names(&world, label));
+    let before = others();
+    let password = world.get("secret/orders-db-generated")["data"].clone();
     assert_eq!(before.each_ref().map(Vec::len), [1, 2, 1]);
     // The database is rendered again, with another password that must not be used.
     world.write("stages/dev/orders-db/manifests/extra.yaml", &config_map("extra", "1"));
     world.write("base/values.yaml", "currency: CHF");
     world.towpath("plan").ok().says("Your orders, in CHF").omits("Secret");
-    settle(&world);
+    sync_and_wait(&world);
     shows("Your orders, in CHF: 0 orders");
     assert_eq!((others(), world.get("secret/orders-db-generated")["data"].clone()), (before, password));
 
-    // As if its day were over. A new Pod still finds the migration done.
+    // Delete the Job, as if its day to live were over. A new Pod still finds the migration done.
     world.kubectl("delete job orders-migrate").ok();
     world.write("stages/dev/orders/values.yaml", "replicas: 3");
-    settle(&world);
-    assert_eq!((names(&world, "service=orders").len(), world.has("job/orders-migrate")), (3, false));
+    sync_and_wait(&world);
+    assert_eq!((pod_names(&world, "service=orders").len(), world.has("job/orders-migrate")), (3, false));
     clean_up(&world);
 }
 
@@ -127,9 +132,12 @@ files:
     }
 
     world.write("stages/dev/values.yaml", "code: 0");
-    settle(&world);
-    assert!(time_of(&world, "service=store", "starting store") < time_of(&world, "command=store-announce", "running"));
-    let pod = names(&world, "service=agent").remove(0);
+    sync_and_wait(&world);
+    assert!(
+        first_logged_at(&world, "service=store", "starting store")
+            < first_logged_at(&world, "command=store-announce", "running")
+    );
+    let pod = pod_names(&world, "service=agent").remove(0);
     let logs = |text: &str| eventually(text, || world.kubectl(&format!("logs {pod}")).stdout.contains(text));
     logs("nobody has very-secret");
     world.kubectl(&format!("exec {pod} -- kill -HUP 1")).ok();

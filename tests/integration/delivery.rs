@@ -1,4 +1,4 @@
-//! A tag's way through the stages.
+//! Tests how a tagged version is delivered through the stages.
 
 use serde_json::json;
 
@@ -54,7 +54,9 @@ fn only_tags_from_after_the_first_start_are_delivered_and_a_lost_database_repeat
     site.tag("1.0.0");
     site.start();
     site.kill();
-    ["1.10.0", "1.9.0"].into_iter().for_each(|version| site.tag(version));
+    for version in ["1.10.0", "1.9.0"] {
+        site.tag(version);
+    }
     site.start();
     site.await_run("dev delivery 1.10.0", "pass");
     assert_eq!(
@@ -97,7 +99,9 @@ fn a_stage_keeps_its_commit_when_the_tag_moves_or_goes() {
 #[test]
 fn a_hotfix_spreads_nowhere_and_no_older_version_overtakes_it_unasked() {
     let mut site = Site::new(&["dev: deployment", "production: deployment", "archive: deployment"]);
-    ["1.0.0", "1.2.0"].into_iter().for_each(|version| site.tag(version));
+    for version in ["1.0.0", "1.2.0"] {
+        site.tag(version);
+    }
     site.start();
     site.towpath("deploy web 9").fails().says("1.2.0, 1.0.0");
     site.towpath("deploy web 1.2.0 --only").exits(2);
@@ -171,7 +175,9 @@ fn a_freeze_makes_deliveries_wait_and_a_pause_or_an_abort_stops_them() {
         "stages/dev/stage.yaml",
         "freeze:\n- {from: 2020-01-01, until: 2999-01-01, timeZone: Asia/Tokyo, reason: audit}\n",
     );
-    ["1.0.0", "1.1.0"].into_iter().for_each(|version| site.tag(version));
+    for version in ["1.0.0", "1.1.0"] {
+        site.tag(version);
+    }
     let frozen = site.await_run("dev delivery 1.1.0", "frozen");
     assert_eq!(frozen["message"], "frozen until 2998-12-31T15:00:00Z: audit");
     site.towpath(&format!("sequence abort {} --reason wrong", frozen["id"].as_str().unwrap()))
@@ -202,9 +208,13 @@ fn a_served_folder_gets_its_pins_as_commits_and_keeps_its_other_edits() {
 fn survives_kills(mut site: Site) {
     let services: Vec<String> = (0..6).map(|number| format!("app{number}")).collect();
     site.start();
-    services.iter().for_each(|name| site.manifests(name, &[config_map(name, "1")]));
+    for name in &services {
+        site.manifests(name, &[config_map(name, "1")]);
+    }
     site.push();
-    services.iter().for_each(|name| _ = site.git(&format!("tag {name}-1")));
+    for name in &services {
+        site.git(&format!("tag {name}-1"));
+    }
     site.git("push -q --tags");
     let is_done =
         |site: &Site| site.runs("--stage c").iter().filter(|run| run["result"] == "pass").count() == services.len();
@@ -215,7 +225,8 @@ fn survives_kills(mut site: Site) {
         eventually("something happens", || newest(&site) != before || is_done(&site));
         site.start();
     }
-    let (runs, log) = (site.runs(""), site.git("-C ../remote.git log main"));
+    let runs = site.runs("");
+    let log = site.git("-C ../remote.git log main");
     assert_eq!(runs.len(), services.len() * 3);
     for run in runs {
         assert_eq!(log.matches(run["tasks"][0]["id"].as_str().unwrap()).count(), 1, "{run:#}\n{log}");

@@ -1,4 +1,4 @@
-//! Reading repositories: from disk, and from a real Gitea.
+//! Tests reading repositories from disk and from a real Gitea.
 
 use std::fs;
 
@@ -7,7 +7,8 @@ use serde_json::json;
 use crate::support::*;
 
 fn pushed() -> (World, Gitea) {
-    let (world, gitea) = (World::with_no_cluster(), Gitea::new());
+    let world = World::with_no_cluster();
+    let gitea = Gitea::new();
     world.manifests("web", &[config_map("web", "tagged")]);
     world.commit();
     world.git("tag -a -m release web-1.0");
@@ -74,7 +75,8 @@ fn a_shallow_checkout_says_which_tag_to_fetch() {
 
 #[test]
 fn an_empty_repository_is_an_error() {
-    let (mut world, gitea) = (World::with_no_cluster(), Gitea::new());
+    let mut world = World::with_no_cluster();
+    let gitea = Gitea::new();
     gitea.authorise(&mut world);
     gitea.curl(&world, "-d name=PROJECT", "/api/v1/user/repos");
     world.git("init -q --bare ../empty.git");
@@ -125,10 +127,8 @@ fn https_uses_gits_credential_helper_and_ca_setting() {
 #[test]
 fn ssh_checks_known_hosts_and_takes_a_key_or_an_agent() {
     let (mut world, gitea) = pushed();
-    let (url, key) = (
-        format!("{}/{}/PROJECT.git", setting("TOWPATH_TEST_GITEA_SSH"), gitea.user),
-        setting("TOWPATH_TEST_GITEA_SSH_KEY"),
-    );
+    let url = format!("{}/{}/PROJECT.git", setting("TOWPATH_TEST_GITEA_SSH"), gitea.user);
+    let key = setting("TOWPATH_TEST_GITEA_SSH_KEY");
     world.towpath(&format!("render {url}")).fails().says("known_hosts");
     fs::create_dir(world.home().join(".ssh")).unwrap();
     fs::copy(setting("TOWPATH_TEST_GITEA_KNOWN_HOSTS"), world.home().join(".ssh/known_hosts")).unwrap();
@@ -141,7 +141,7 @@ fn ssh_checks_known_hosts_and_takes_a_key_or_an_agent() {
     eventually("the agent has the key", || world.run(&format!("ssh-add {key}")).code == Some(0));
     assert_eq!(world.rendered_values(&url)["web"], "tagged");
 
-    // An agent with no key that fits must not hide the key files.
+    // An SSH agent that has no matching key must not hide the key files.
     world.run("ssh-add -D").ok();
     fs::copy(&key, world.home().join(".ssh/id_ed25519")).unwrap();
     assert_eq!(world.rendered_values(&url)["web"], "tagged");

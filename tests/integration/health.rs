@@ -1,8 +1,8 @@
-//! Waiting for health, in order, and saying why something is not well.
+//! Tests that services wait for health in dependency order, and that Towpath says why something is unhealthy.
 
 use crate::support::*;
 
-/// The test makes it healthy by `set_phase`.
+/// Creates a project with a `Database` kind and a health rule for it. Tests set a database's health with `set_phase`.
 fn with_a_database() -> World {
     let world = World::new();
     world.write(
@@ -181,8 +181,9 @@ fn a_dependency_that_turns_unhealthy_while_a_chart_renders_holds_it_back() {
     world.write("services/web/metadata.yaml", "dependsOn: [db]\n");
     world.sync();
 
-    // This Helm spoils the dependency before it renders.
-    let (folder, helm) = (world.home().join("bin"), world.run("which helm").ok().stdout);
+    // This wrapper around Helm makes the dependency unhealthy before it renders.
+    let folder = world.home().join("bin");
+    let helm = world.run("which helm").ok().stdout;
     let spoil = format!(
         "KUBECONFIG={} kubectl -n PROJECT-dev patch widgets.PROJECT.example.com db --type merge -p \"{}\" >&2",
         world.kubeconfig,

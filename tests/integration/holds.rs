@@ -1,8 +1,8 @@
-//! Steps that could lose data wait for `confirm`.
+//! Tests that steps that could lose data are held until someone runs `confirm`.
 
 use crate::support::*;
 
-fn many(count: usize) -> Vec<String> {
+fn many_config_maps(count: usize) -> Vec<String> {
     (0..count).map(|number| config_map(&format!("many-{number}"), "1")).collect()
 }
 
@@ -51,7 +51,8 @@ fn deleting_a_namespace_a_claim_a_volume_or_a_definition_is_held_and_blocks_noth
 #[test]
 fn a_confirmation_covers_that_very_object_and_lapses_with_its_hold() {
     let world = World::new();
-    let (with, without) = ([config_map("a", "1"), volume_claim("disk", "none")], [config_map("a", "1")]);
+    let with = [config_map("a", "1"), volume_claim("disk", "none")];
+    let without = [config_map("a", "1")];
     world.service("data", &with);
     world.sync();
     world.towpath("confirm 0123456789 --project PROJECT").fails().says("there is no hold");
@@ -123,7 +124,7 @@ fn recreating_a_claim_is_held() {
 #[test]
 fn pruning_more_than_twenty_objects_and_half_a_stage_is_one_hold() {
     let world = World::new();
-    let all = many(22);
+    let all = many_config_maps(22);
     let free = annotated(config_map("free", "1"), "towpath.dev/prune: allow");
     world.service("one", &all[..11]);
     world.service("two", &[&all[11..], &[free]].concat());
@@ -263,18 +264,24 @@ fn a_rewind_stays_held_in_a_clone_that_never_had_the_lost_commits() {
 #[test]
 fn a_mass_prune_stays_held_after_its_replacements_have_been_made() {
     let world = World::new();
-    world.service("web", &many(25));
+    world.service("web", &many_config_maps(25));
     world.sync();
-    world.service("web", &many(25).iter().map(|object| object.replace("many", "renamed")).collect::<Vec<_>>());
+    world.service(
+        "web",
+        &many_config_maps(25).iter().map(|object| object.replace("many", "renamed")).collect::<Vec<_>>(),
+    );
     let hold = world.sync().says("25 created").hold("would delete 25");
     assert_eq!(world.sync().says("no changes").hold("would delete 25"), hold);
 
-    // Nor does it help to sync the replacements by themselves.
+    // Syncing only the replacements does not get around the hold either.
     let world = World::new();
-    world.service("old", &many(25));
+    world.service("old", &many_config_maps(25));
     world.sync();
     world.remove_service("old");
-    world.service("new", &many(30).iter().map(|object| object.replace("many", "renamed")).collect::<Vec<_>>());
+    world.service(
+        "new",
+        &many_config_maps(30).iter().map(|object| object.replace("many", "renamed")).collect::<Vec<_>>(),
+    );
     world.towpath("sync --service new").ok().says("30 created");
     world.sync().says("no changes").hold("would delete 25");
 }
@@ -313,7 +320,7 @@ fn a_rewound_service_that_follows_the_head_stays_held_through_later_commits() {
 fn undoing_the_change_calls_any_hold_off_and_costs_nothing() {
     let world = World::new();
     let hook = annotated(config_map("hook", "1"), "towpath.dev/hook: pre");
-    world.service("web", &[&many(22)[..], &[hook]].concat());
+    world.service("web", &[&many_config_maps(22)[..], &[hook]].concat());
     world.service("data", &[volume_claim("disk", "none")]);
     world.commit();
     world.sync();
@@ -328,7 +335,7 @@ fn undoing_the_change_calls_any_hold_off_and_costs_nothing() {
         |world| world.stages(&["dve"]),
         |world| world.remove_service("data"),
         |world| world.remove("stages"),
-        |world| world.service("web", &many(1)),
+        |world| world.service("web", &many_config_maps(1)),
         |world| std::fs::rename(world.path("stages/dev"), world.path("stages/dve")).unwrap(),
     ];
     for mistake in mistakes {

@@ -1,9 +1,9 @@
-//! Hooks, `lookup`, and charts that render differently each time.
+//! Tests hooks, `lookup`, and charts that render differently each time.
 
 use crate::support::*;
 
-/// What a sync started or applied, in order.
-fn sequence(sync: &Run) -> Vec<&str> {
+/// Returns what a sync started or applied, in order.
+fn steps_in_order(sync: &Run) -> Vec<&str> {
     let lines = sync.stderr.lines().filter(|line| {
         ["dev/web: started", "dev/web: created", "dev/web: updated"].iter().any(|start| line.starts_with(start))
     });
@@ -29,18 +29,18 @@ fn helms_hooks_tell_install_from_upgrade_and_follow_weights_and_delete_policies(
     ];
     world.chart("web", "value: 1", &objects);
     world.towpath("plan").ok().says("run Job").says("3 to run");
-    assert_eq!(sequence(&world.sync()), ["z-light", "a-heavy", "settings", "installed"]);
+    assert_eq!(steps_in_order(&world.sync()), ["z-light", "a-heavy", "settings", "installed"]);
     assert!(!world.has("job/z-light") && !world.has("job/test") && world.value("settings") == "1 true");
     world.assert_nothing_to_do();
 
     // A hook is never repaired as drift, and a repair runs none.
     world.kubectl("delete configmap a-heavy settings").ok();
-    assert_eq!(sequence(&world.sync()), ["settings"]);
+    assert_eq!(steps_in_order(&world.sync()), ["settings"]);
     assert_eq!(world.value("settings"), "1 true");
 
     for value in ["2", "3"] {
         world.write("stages/dev/web/values.yaml", &format!("value: {value}"));
-        assert_eq!(sequence(&world.sync()), ["a-heavy", "settings", "upgraded"]);
+        assert_eq!(steps_in_order(&world.sync()), ["a-heavy", "settings", "upgraded"]);
     }
     assert!(world.has("configmap/installed") && world.value("settings") == "3 false");
     world.remove_service("web");
@@ -68,7 +68,7 @@ fn a_failed_pre_hook_stops_its_service_and_no_other() {
     assert_ne!(world.uid("job/migrate"), first);
 
     world.service("web", &with_hook("2", "true"));
-    assert_eq!(sequence(&world.sync()), ["migrate", "web"]);
+    assert_eq!(steps_in_order(&world.sync()), ["migrate", "web"]);
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn a_running_hook_is_not_started_again_after_a_crash() {
     sync.await_log("started Job");
     drop(sync);
     world.kubectl(r#"patch job migrate -p {"spec":{"suspend":false}}"#).ok();
-    assert_eq!(sequence(&world.sync()), ["web"]);
+    assert_eq!(steps_in_order(&world.sync()), ["web"]);
     eventually("its time to live applies after all", || world.get("job/migrate").is_null());
 }
 
@@ -229,7 +229,7 @@ fn argo_cds_sync_hooks_run_in_their_wave_and_what_it_skips_is_left_alone() {
             annotated(config_map("skipped", "2"), "argocd.argoproj.io/hook: Skip"),
         ],
     );
-    assert_eq!(sequence(&world.sync()), ["before", "early", "web"]);
+    assert_eq!(steps_in_order(&world.sync()), ["before", "early", "web"]);
     assert_eq!(world.value("skipped"), "1");
 }
 

@@ -1,4 +1,4 @@
-//! `import keptn`, on repositories laid out as Keptn leaves them.
+//! Tests `import keptn` on repositories that are laid out as Keptn leaves them.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -11,17 +11,21 @@ const STAGES: [&str; 3] = ["dev", "staging", "production"];
 const SHIPYARD: &str = "# Ours.\napiVersion: spec.keptn.sh/0.2.0\nkind: Shipyard\nmetadata: {name: some words}\nspec:\n  stages:\n  - name: dev\n  - name: staging\n  - name: production\n";
 const SLO: &str = "objectives:\n- sli: latency\n  pass: [{criteria: ['<600']}]\ntotal_score: {pass: 90%}\n";
 
-/// The default branch alone.
-fn keptn(shipyard: &str) -> World {
+/// Creates a Keptn repository that has only its default branch.
+fn keptn_repository(shipyard: &str) -> World {
     let world = World::with_no_cluster();
     world.remove("");
-    put(&world, "shipyard.yaml", shipyard);
-    put(&world, "metadata.yaml", "projectname: PROJECT\ncreationtimestamp: 2021-06-08 23:57:43.97 +0000 UTC m=+3.3\n");
+    write_file(&world, "shipyard.yaml", shipyard);
+    write_file(
+        &world,
+        "metadata.yaml",
+        "projectname: PROJECT\ncreationtimestamp: 2021-06-08 23:57:43.97 +0000 UTC m=+3.3\n",
+    );
     world.commit();
     world
 }
 
-fn put(world: &World, path: &str, text: &str) {
+fn write_file(world: &World, path: &str, text: &str) {
     let path = world.repository().join(path);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, world.fill(text)).unwrap();
@@ -40,18 +44,22 @@ fn on_branch(world: &World, stage: &str, change: impl FnOnce()) {
     world.git("checkout -q main");
 }
 
-/// A chart of one ConfigMap with this `value`, in the service's folder at `folder`.
+/// Writes a chart of one ConfigMap with this `value`, in the service's folder at `folder`.
 fn chart(world: &World, folder: &str, values: &str, value: &str) {
     let name = folder.rsplit('/').next().unwrap();
-    put(world, &format!("{folder}/metadata.yaml"), &format!("servicename: {name}\n"));
-    put(world, &format!("{folder}/helm/{name}/Chart.yaml"), &format!("apiVersion: v2\nname: {name}\nversion: 0.1.0\n"));
-    put(world, &format!("{folder}/helm/{name}/values.yaml"), values);
-    put(world, &format!("{folder}/helm/{name}/templates/map.yaml"), &config_map(name, value));
+    write_file(world, &format!("{folder}/metadata.yaml"), &format!("servicename: {name}\n"));
+    write_file(
+        world,
+        &format!("{folder}/helm/{name}/Chart.yaml"),
+        &format!("apiVersion: v2\nname: {name}\nversion: 0.1.0\n"),
+    );
+    write_file(world, &format!("{folder}/helm/{name}/values.yaml"), values);
+    write_file(world, &format!("{folder}/helm/{name}/templates/map.yaml"), &config_map(name, value));
 }
 
-/// The service `carts` on each stage's branch, with that stage's values and template.
+/// Creates a repository with the service `carts` on each stage's branch, with that stage's values and template.
 fn with_carts(stages: [(&str, &str); 3]) -> World {
-    let world = keptn(SHIPYARD);
+    let world = keptn_repository(SHIPYARD);
     for (stage, (values, value)) in STAGES.into_iter().zip(stages) {
         on_branch(&world, stage, || chart(&world, "carts", values, value));
     }
@@ -72,9 +80,9 @@ fn assert_refused(world: &World, arguments: &str) -> Run {
 
 #[test]
 fn stage_branches_become_one_chart_with_each_stages_differences() {
-    let world = keptn(SHIPYARD);
-    put(&world, "prometheus/sli.yaml", "# General.\nindicators: {latency: general, errors: general}\n");
-    put(&world, "README.md", "Ours.");
+    let world = keptn_repository(SHIPYARD);
+    write_file(&world, "prometheus/sli.yaml", "# General.\nindicators: {latency: general, errors: general}\n");
+    write_file(&world, "README.md", "Ours.");
     world.commit();
     let template = "{{ .Release.Name }} {{ .Values.image }} {{ .Values.debug }} {{ .Values.keptn.deployment }}";
     let values = ["# Why.\nimage: c:2\ndebug: true\n", "image: c:2\ndebug: true\n", "image: c:1\n"];
@@ -82,23 +90,24 @@ fn stage_branches_become_one_chart_with_each_stages_differences() {
         on_branch(&world, stage, || {
             chart(&world, "carts", values, template);
             chart(&world, "db", "", "db");
-            put(&world, "carts/helm/carts/templates/app.yaml", &deployment("carts", 1));
-            put(&world, "db/helm/db/templates/secret.yaml", &secret("db", "key: '{{ randAlphaNum 20 }}'"));
-            put(&world, "carts/slo.yaml", &SLO.replace("600", if stage == "dev" { "900" } else { "600" }));
-            put(&world, "carts/remediation.yaml", "kind: Remediation\n");
-            put(&world, "carts/prometheus/sli.yaml", "indicators: {latency: own}\n");
+            write_file(&world, "carts/helm/carts/templates/app.yaml", &deployment("carts", 1));
+            write_file(&world, "db/helm/db/templates/secret.yaml", &secret("db", "key: '{{ randAlphaNum 20 }}'"));
+            write_file(&world, "carts/slo.yaml", &SLO.replace("600", if stage == "dev" { "900" } else { "600" }));
+            write_file(&world, "carts/remediation.yaml", "kind: Remediation\n");
+            write_file(&world, "carts/prometheus/sli.yaml", "indicators: {latency: own}\n");
             if stage == "production" {
                 let primary = deployment("carts-primary", 1).replace("1.35", "1.34");
-                put(&world, "carts/helm/carts-generated/Chart.yaml", "name: carts-generated\n");
-                put(&world, "carts/helm/carts-generated/templates/primary.yaml", &primary);
-                put(&world, "prometheus/sli.yaml", "indicators: {errors: strict}\n");
+                write_file(&world, "carts/helm/carts-generated/Chart.yaml", "name: carts-generated\n");
+                write_file(&world, "carts/helm/carts-generated/templates/primary.yaml", &primary);
+                write_file(&world, "prometheus/sli.yaml", "indicators: {errors: strict}\n");
                 for path in ["jmeter/a.jmx", "jmeter/b.jmx", "job/config.yaml", "dynatrace/sli.yaml"] {
-                    put(&world, &format!("carts/{path}"), "a: b");
+                    write_file(&world, &format!("carts/{path}"), "a: b");
                 }
             }
         });
     }
-    let (refs, branches) = (world.git("show-ref"), world.git("rev-parse main dev staging production"));
+    let refs = world.git("show-ref");
+    let branches = world.git("rev-parse main dev staging production");
     let trial = world.towpath("import keptn --dry-run -o json").ok().json();
     assert!(world.git("show-ref") == refs && !world.path("").exists());
     let left = trial["notCarried"].as_array().unwrap().iter();
@@ -139,11 +148,11 @@ fn stage_branches_become_one_chart_with_each_stages_differences() {
 
 #[test]
 fn stage_folders_are_read_however_they_were_saved() {
-    let world = keptn(SHIPYARD);
+    let world = keptn_repository(SHIPYARD);
     let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
     world.git("rm -q shipyard.yaml metadata.yaml");
-    put(&world, "shipyard.yml", &windows(SHIPYARD));
-    put(&world, "metadata.yml", &windows("projectName: PROJECT\nisUsingDirectoryStructure: true\n"));
+    write_file(&world, "shipyard.yml", &windows(SHIPYARD));
+    write_file(&world, "metadata.yml", &windows("projectName: PROJECT\nisUsingDirectoryStructure: true\n"));
     for (size, stage) in STAGES.into_iter().chain(["retired"]).enumerate() {
         chart(
             &world,
@@ -151,12 +160,25 @@ fn stage_folders_are_read_however_they_were_saved() {
             &windows(&format!("size: {size}\n")),
             "{{ .Values.size }}",
         );
-        put(&world, &format!(".keptn-stages/{stage}/gate/slo.yml"), &windows(&SLO.replace("600", &size.to_string())));
-        put(&world, &format!(".keptn-stages/{stage}/prometheus/sli.yml"), &windows("indicators:\n  latency: up\n"));
+        write_file(
+            &world,
+            &format!(".keptn-stages/{stage}/gate/slo.yml"),
+            &windows(&SLO.replace("600", &size.to_string())),
+        );
+        write_file(
+            &world,
+            &format!(".keptn-stages/{stage}/prometheus/sli.yml"),
+            &windows("indicators:\n  latency: up\n"),
+        );
     }
-    let (staging, production) = (".keptn-stages/staging/carts/helm", ".keptn-stages/production/carts/helm");
-    put(&world, &format!("{staging}/carts/templates/map.yaml"), &windows(&config_map("carts", "{{ .Values.size }}")));
-    put(&world, &format!("{staging}/carts/Chart.yaml"), "{version: 0.1.0, name: carts, apiVersion: v2}");
+    let staging = ".keptn-stages/staging/carts/helm";
+    let production = ".keptn-stages/production/carts/helm";
+    write_file(
+        &world,
+        &format!("{staging}/carts/templates/map.yaml"),
+        &windows(&config_map("carts", "{{ .Values.size }}")),
+    );
+    write_file(&world, &format!("{staging}/carts/Chart.yaml"), "{version: 0.1.0, name: carts, apiVersion: v2}");
     world.run(&format!("tar czf {production}/carts.tgz -C {production} carts --remove-files")).ok();
     chart(&world, ".keptn-stages/dev/tools", "", "tools");
     world.commit();
@@ -171,7 +193,8 @@ fn stage_folders_are_read_however_they_were_saved() {
 
 #[test]
 fn a_stage_with_other_templates_gets_a_version_of_its_own_until_the_next_release() {
-    let (old, new) = ("old {{ .Values.size }}", "new {{ .Values.size }} {{ .Values.added }}{{ .Values.shape.b }}");
+    let old = "old {{ .Values.size }}";
+    let new = "new {{ .Values.size }} {{ .Values.added }}{{ .Values.shape.b }}";
     let world = with_carts([
         ("size: 1\nadded: a\nshape: {b: b}\n", new),
         ("size: 1\nshape: flat\n", old),
@@ -191,15 +214,16 @@ fn a_stage_with_other_templates_gets_a_version_of_its_own_until_the_next_release
 
 #[test]
 fn charts_that_a_plain_split_would_change_still_render_the_same() {
-    let (own, template) = ("sub: {port: 2}\n", "{{ index .Values \"keptn\" \"stage\" }}");
+    let own = "sub: {port: 2}\n";
+    let template = "{{ index .Values \"keptn\" \"stage\" }}";
     let world = with_carts([(own, template), (own, template), ("", template)]);
     for stage in STAGES {
         on_branch(&world, stage, || {
             let folder = "carts/helm/carts/charts/sub";
-            put(&world, &format!("{folder}/Chart.yaml"), "apiVersion: v2\nname: sub\nversion: 0.1.0\n");
-            put(&world, &format!("{folder}/values.yaml"), "port: 1\n");
-            put(&world, &format!("{folder}/templates/map.yaml"), &config_map("sub", "{{ .Values.port }}"));
-            put(&world, &format!("{folder}/templates/time.yaml"), &config_map("time", "{{ now | unixEpoch }}"));
+            write_file(&world, &format!("{folder}/Chart.yaml"), "apiVersion: v2\nname: sub\nversion: 0.1.0\n");
+            write_file(&world, &format!("{folder}/values.yaml"), "port: 1\n");
+            write_file(&world, &format!("{folder}/templates/map.yaml"), &config_map("sub", "{{ .Values.port }}"));
+            write_file(&world, &format!("{folder}/templates/time.yaml"), &config_map("time", "{{ now | unixEpoch }}"));
         });
     }
     world.towpath("import keptn").ok();
@@ -209,7 +233,8 @@ fn charts_that_a_plain_split_would_change_still_render_the_same() {
 
 #[test]
 fn a_url_is_read_and_pushed_to_over_https() {
-    let (mut world, gitea) = (with_carts([("", "new"), ("", "new"), ("", "old")]), Gitea::new());
+    let mut world = with_carts([("", "new"), ("", "new"), ("", "old")]);
+    let gitea = Gitea::new();
     gitea.push(&world);
     let url = gitea.url().replace("://", &format!("://{}:{}@", gitea.user, gitea.token));
     world.git(&format!("-c http.sslCAInfo={} push -q --all {url}", gitea.authority));
@@ -223,8 +248,8 @@ fn a_url_is_read_and_pushed_to_over_https() {
 fn a_push_that_stops_halfway_is_finished_by_running_again() {
     let world = with_carts([("", "new"), ("", "new"), ("", "old")]);
     world.git("clone -q --bare . ../remote.git");
-    let (url, hook) =
-        (format!("file://{}/remote.git", world.home().display()), world.home().join("remote.git/hooks/update"));
+    let url = format!("file://{}/remote.git", world.home().display());
+    let hook = world.home().join("remote.git/hooks/update");
     let refuse = |name: &str| {
         fs::create_dir_all(hook.parent().unwrap()).unwrap();
         fs::write(&hook, format!("#!/bin/sh\ntest \"$1\" != {name}\n")).unwrap();
@@ -248,7 +273,7 @@ fn what_cannot_be_proved_is_refused_and_nothing_is_written() {
     let world = with_carts([("", "same"); 3]);
     let refused = |path: &str, text: &str| {
         let before = world.git("rev-parse staging");
-        on_branch(&world, "staging", || put(&world, path, text));
+        on_branch(&world, "staging", || write_file(&world, path, text));
         let refused = assert_refused(&world, "").says(&format!("staging:{path}"));
         world.git(&format!("branch -f staging {before}"));
         refused
@@ -281,7 +306,8 @@ fn what_cannot_be_proved_is_refused_and_nothing_is_written() {
 fn a_difference_is_named_without_its_values() {
     // Helm 4 drops a `null` from a chart's own values, and keeps one that is laid over them.
     let template = "{{ toJson .Values.db }}";
-    let (usual, odd) = (("db: {password: hunter2}\n", template), ("db: {password: hunter2, user: null}\n", template));
+    let usual = ("db: {password: hunter2}\n", template);
+    let odd = ("db: {password: hunter2, user: null}\n", template);
     let world = with_carts([usual, odd, usual]);
     assert_refused(&world, "").says("would not render the same").says("/data/value").omits("hunter2");
 }
@@ -298,7 +324,7 @@ spec:
         - name: delivery # Either region will do.
           triggeredOn: [{event: eu.delivery.finished}, {event: us.delivery.finished}]
 ";
-    let world = keptn(shipyard);
+    let world = keptn_repository(shipyard);
     for stage in ["eu", "us", "production"] {
         on_branch(&world, stage, || chart(&world, "carts", "size: 1\n", "{{ .Values.size }}"));
     }
@@ -308,11 +334,13 @@ spec:
 
 #[test]
 fn an_old_shipyard_gets_the_sequences_that_keptn_ran() {
-    let world = keptn(
+    let world = keptn_repository(
         "stages:\n- {name: dev, deployment_strategy: direct, test_strategy: functional, approval_strategy: {pass: manual}}\n\
          - {name: live, deployment_strategy: blue_green_service, remediation_strategy: automated, approval_strategy: {warning: manual}}\n",
     );
-    ["dev", "live"].into_iter().for_each(|stage| on_branch(&world, stage, || chart(&world, "carts", "", "1")));
+    for stage in ["dev", "live"] {
+        on_branch(&world, stage, || chart(&world, "carts", "", "1"));
+    }
     world
         .towpath("import keptn")
         .ok()
@@ -337,7 +365,7 @@ fn every_old_shipyard_of_the_corpus_converts_with_a_real_chart() {
     let Some((shipyards, charts)) = corpus("shipyards/0.1").zip(corpus("manifests/keptn-examples")) else { return };
     for file in fs::read_dir(shipyards).unwrap() {
         let text = fs::read_to_string(file.unwrap().path()).unwrap();
-        let world = keptn(&text);
+        let world = keptn_repository(&text);
         for stage in text.lines().filter_map(|line| line.trim().strip_prefix("- name:")) {
             on_branch(&world, stage.trim().trim_matches('"'), || {
                 world.copy_in(&charts.join("onboarding-carts/carts"), "../carts/helm/carts");

@@ -1,4 +1,4 @@
-//! Fields that others own stay theirs.
+//! Tests that Towpath leaves alone the fields that other managers own.
 
 use serde_json::json;
 
@@ -13,8 +13,8 @@ fn autoscaler() -> String {
     )
 }
 
-/// Its Pods are never scheduled, so replicas cost nothing.
-fn unscheduled(replicas: &str, setting: &str) -> String {
+/// Returns a Deployment whose Pods are never scheduled, so that replicas cost nothing.
+fn unscheduled_deployment(replicas: &str, setting: &str) -> String {
     let deployment = workload("Deployment", "web", replicas, &format!("env: [{{name: SETTING, value: '{setting}'}}]"));
     deployment.replace("terminationGrace", "schedulerName: none\n      terminationGrace")
 }
@@ -23,21 +23,21 @@ fn unscheduled(replicas: &str, setting: &str) -> String {
 fn replicas_under_an_autoscaler_are_neither_fought_over_nor_dropped_to_one() {
     let world = World::new();
     let replicas = || world.get("deployment/web")["spec"]["replicas"].clone();
-    world.service("web", &[unscheduled("replicas: 3", "a")]);
+    world.service("web", &[unscheduled_deployment("replicas: 3", "a")]);
     world.sync();
 
     // Git hands the field over before the autoscaler has ever written it.
-    world.service("web", &[unscheduled("", "b"), autoscaler()]);
+    world.service("web", &[unscheduled_deployment("", "b"), autoscaler()]);
     world.sync();
     assert_eq!(replicas(), 3);
 
     world.kubectl("scale deployment web --replicas 5").ok();
     world.assert_nothing_to_do();
-    world.service("web", &[unscheduled("replicas: 2", "c"), autoscaler()]);
+    world.service("web", &[unscheduled_deployment("replicas: 2", "c"), autoscaler()]);
     world.sync();
     assert_eq!(replicas(), 5);
 
-    world.service("web", &[unscheduled("replicas: 2", "c")]);
+    world.service("web", &[unscheduled_deployment("replicas: 2", "c")]);
     world.sync();
     assert_eq!(replicas(), 2);
 
@@ -52,13 +52,13 @@ fn injected_sidecars_and_ca_bundles_stay() {
     let world = World::new();
     let hook = "webhooks: [{name: a.example.com, sideEffects: None, admissionReviewVersions: [v1], clientConfig: {caBundle: Cg==, service: {namespace: a, name: b}}}]";
     let webhook = object("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration", "PROJECT", hook);
-    world.service("web", &[unscheduled("replicas: 0", "a"), webhook.clone()]);
+    world.service("web", &[unscheduled_deployment("replicas: 0", "a"), webhook.clone()]);
     world.sync();
     world.kubectl(r#"patch deployment web --field-manager injector -p {"spec":{"template":{"spec":{"containers":[{"name":"proxy","image":"proxy"}]}}}}"#).ok();
     world.kubectl(r#"patch validatingwebhookconfiguration PROJECT --field-manager cainjector -p {"webhooks":[{"name":"a.example.com","clientConfig":{"caBundle":"Y2E="}}]}"#).ok();
     world.assert_nothing_to_do();
 
-    world.service("web", &[unscheduled("replicas: 0", "b"), annotated(webhook, "a: b")]);
+    world.service("web", &[unscheduled_deployment("replicas: 0", "b"), annotated(webhook, "a: b")]);
     world.sync().says("2 updated");
     assert_eq!(world.get("deployment/web")["spec"]["template"]["spec"]["containers"].as_array().unwrap().len(), 2);
     assert_eq!(world.get("validatingwebhookconfiguration/PROJECT")["webhooks"][0]["clientConfig"]["caBundle"], "Y2E=");
@@ -109,16 +109,16 @@ fn a_fight_over_a_field_backs_off_and_names_the_other_manager() {
 fn an_autoscaler_may_belong_to_another_service_and_move_between_them() {
     let world = World::new();
     let replicas = || world.get("deployment/web")["spec"]["replicas"].clone();
-    world.service("web", &[unscheduled("replicas: 6", "a")]);
+    world.service("web", &[unscheduled_deployment("replicas: 6", "a")]);
     world.sync();
-    world.service("web", &[unscheduled("", "a")]);
+    world.service("web", &[unscheduled_deployment("", "a")]);
     world.service("scaling", &[autoscaler()]);
     world.sync();
     assert_eq!(replicas(), 6);
     world.remove_service("scaling");
-    world.service("web", &[unscheduled("replicas: 1", "a"), autoscaler()]);
+    world.service("web", &[unscheduled_deployment("replicas: 1", "a"), autoscaler()]);
     world.sync();
-    world.service("web", &[unscheduled("replicas: 1", "a")]);
+    world.service("web", &[unscheduled_deployment("replicas: 1", "a")]);
     world.service("scaling", &[autoscaler()]);
     world.sync().says("1 moved");
     assert_eq!(replicas(), 6);

@@ -1,4 +1,4 @@
-//! What a server tells Slack and other receivers.
+//! Tests the notifications that a server sends to Slack and other receivers.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

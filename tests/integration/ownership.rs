@@ -1,4 +1,4 @@
-//! An object has one owner, and keeps its UID when that changes.
+//! Tests that an object has one owning service, and keeps its UID when the owner changes.
 
 use crate::support::*;
 
@@ -39,7 +39,7 @@ fn an_object_keeps_its_uid_when_it_moves_between_services_stages_and_versions() 
     settle();
 }
 
-/// Version 1 of each has the claim in `giver`, and version 2 has it in `receiver`.
+/// Creates two pinned services. At version 1 of both the claim is in `giver`, and at version 2 it is in `receiver`.
 fn two_pinned_services() -> (World, String) {
     let world = World::new();
     world.manifests("giver", &[config_map("giver", "1"), config_map("moving", "of the giver")]);

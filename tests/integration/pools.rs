@@ -1,4 +1,4 @@
-//! Pools, claims, and stages that claim their cluster.
+//! Tests cluster pools, cluster claims, and stages that claim their cluster.
 
 use std::collections::HashSet;
 use std::fs;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn claim(name: &str, more: &str) -> String {
+fn cluster_claim(name: &str, more: &str) -> String {
     custom_resource(
         "ClusterClaim",
         &format!("name: {name}"),
@@ -16,7 +16,7 @@ fn claim(name: &str, more: &str) -> String {
     )
 }
 
-fn class(spec: &str, sizes: &str) -> String {
+fn cluster_class(spec: &str, sizes: &str) -> String {
     custom_resource("ClusterClass", "name: small, labels: {pool: PROJECT, size: small}", &format!("{spec}, {sizes}"))
 }
 
@@ -28,19 +28,20 @@ fn remove_pool(yard: &Yard) {
 #[test]
 fn claims_are_served_oldest_first_within_the_maximum_and_say_why_they_wait() {
     let yard = Yard::new();
-    let (spec, _server) = (yard.module(MODULE), yard.controllers());
+    let spec = yard.module(MODULE);
+    let _server = yard.controllers();
     let says = |object: &str, text: &str| {
         yard.await_status(object, |status| status["conditions"][0]["message"].to_string().contains(text))
     };
-    yard.kubectl_with("apply", &[secret("taken", "mine: a"), claim("taken", ""), claim("first", "")]);
+    yard.kubectl_with("apply", &[secret("taken", "mine: a"), cluster_claim("taken", ""), cluster_claim("first", "")]);
     says("clusterclaim/first", "no ClusterClass has the labels");
     yard.kubectl_with(
         "apply",
         &[
-            class(&spec, "minimumAvailable: 1, maximum: 2"),
-            claim("second", ""),
-            claim("z-third", ""),
-            claim("a-fourth", "lifetime: 1h"),
+            cluster_class(&spec, "minimumAvailable: 1, maximum: 2"),
+            cluster_claim("second", ""),
+            cluster_claim("z-third", ""),
+            cluster_claim("a-fourth", "lifetime: 1h"),
         ],
     );
     says("clusterclaim/taken", "is somebody else's");
@@ -71,12 +72,12 @@ fn claims_are_served_oldest_first_within_the_maximum_and_say_why_they_wait() {
 #[test]
 fn a_pool_replaces_failed_and_outdated_members_and_the_command_claims_and_releases() {
     let yard = Yard::new();
-    let (spec, _server) =
-        (yard.module(&format!("{MODULE}output \"x\" {{ value = var.nothing }}\n")), yard.controllers());
+    let spec = yard.module(&format!("{MODULE}output \"x\" {{ value = var.nothing }}\n"));
+    let _server = yard.controllers();
     let always = "[{from: '00:00', until: '12:00', timeZone: UTC, minimumAvailable: 1}, {from: '12:00', until: '00:00', timeZone: UTC, minimumAvailable: 1}]";
     yard.kubectl_with(
         "apply",
-        &[class(&spec, &format!("maximum: 1, schedule: {always}, allowedNamespaces: [default]"))],
+        &[cluster_class(&spec, &format!("maximum: 1, schedule: {always}, allowedNamespaces: [default]"))],
     );
     let status = yard.await_status("clusterclass/small", |status| status["failures"]["count"] == 2);
     assert!(status["failures"]["error"].to_string().contains("undeclared input variable"), "{status}");
@@ -105,7 +106,8 @@ fn a_pool_replaces_failed_and_outdated_members_and_the_command_claims_and_releas
 
 #[test]
 fn a_stage_claims_a_cluster_is_delivered_to_and_gives_it_back() {
-    let (yard, clusters) = (Yard::new(), tempfile::tempdir().unwrap());
+    let yard = Yard::new();
+    let clusters = tempfile::tempdir().unwrap();
     yard.pool_of_clusters(clusters.path());
     yard.manifests(
         "web",
@@ -151,7 +153,11 @@ fn a_stage_claims_a_cluster_is_delivered_to_and_gives_it_back() {
     assert!(yard.has("clusterclaim/PROJECT.trial -n towpath-system"));
     yard.remove("cluster-classes");
     yard.towpath("plan").ok().hold("its claimed ones when");
-    held.stdout.lines().filter_map(|line| line.split_once("towpath confirm ")).for_each(|(_, hold)| yard.confirm(hold));
+    for line in held.stdout.lines() {
+        if let Some((_, hold)) = line.split_once("towpath confirm ") {
+            yard.confirm(hold);
+        }
+    }
     yard.towpath("sync");
     yard.sync();
     assert_eq!(fs::read_dir(clusters.path()).unwrap().count(), 0);
@@ -162,17 +168,19 @@ fn a_stage_claims_a_cluster_is_delivered_to_and_gives_it_back() {
 #[ignore = "long"]
 fn two_hundred_claims_with_random_kills_share_no_member_and_leave_nothing() {
     let yard = Yard::new();
-    let (spec, mut server) = (yard.module(MODULE), yard.controllers());
-    yard.kubectl_with("apply", &[class(&spec, "minimumAvailable: 3, maximum: 6")]);
-    let (mut seed, mut given) = (5u64, HashSet::new());
+    let spec = yard.module(MODULE);
+    let mut server = yard.controllers();
+    yard.kubectl_with("apply", &[cluster_class(&spec, "minimumAvailable: 3, maximum: 6")]);
+    let mut seed = 5u64;
+    let mut given = HashSet::new();
     for round in 0..40 {
         let names: Vec<String> = (0..5).map(|number| format!("job-{round}-{number}")).collect();
-        yard.kubectl_with("create", &names.iter().map(|name| claim(name, "")).collect::<Vec<_>>());
+        yard.kubectl_with("create", &names.iter().map(|name| cluster_claim(name, "")).collect::<Vec<_>>());
         for name in &names {
             let mut path = String::new();
             eventually("the claim has its Secret", || {
                 seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-                if (seed >> 33) % 12 == 0 {
+                if (seed >> 33).is_multiple_of(12) {
                     server.kill();
                     server = yard.serve("");
                 }

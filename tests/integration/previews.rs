@@ -1,4 +1,4 @@
-//! A temporary stage for a pull request.
+//! Tests previews, which are temporary stages for pull requests.
 
 use serde_json::{Value, json};
 
@@ -18,7 +18,9 @@ fn shop(previews: &str) -> Forged {
         );
         site.release("carts-1");
         site.git("tag web-1");
-        ["web", "carts"].iter().for_each(|service| site.pin("dev", service, "1"));
+        for service in ["web", "carts"] {
+            site.pin("dev", service, "1");
+        }
         site.write("stages/dev/values.yaml", "size: large\n");
         site.write("project.yaml", &format!("previews: {{like: dev, label: try-it, {previews}}}\n"));
     });
@@ -115,10 +117,11 @@ fn a_previews_time_runs_out_while_the_server_is_down_and_it_takes_no_other_host(
     });
     assert!(!shop.has("ingress/copy -n PROJECT-pr-1") && !shop.has("configmap/web -n PROJECT-pr-1"));
     shop.kill();
-    let ledger = "configmap/project.PROJECT -n towpath-system";
-    let mut term: Value = serde_json::from_str(shop.get(ledger)["data"]["preview.pr-1"].as_str().unwrap()).unwrap();
+    let project_state = "configmap/project.PROJECT -n towpath-system";
+    let mut term: Value =
+        serde_json::from_str(shop.get(project_state)["data"]["preview.pr-1"].as_str().unwrap()).unwrap();
     term["expires"] = (chrono::Utc::now() + chrono::TimeDelta::seconds(1)).to_rfc3339().into();
-    shop.kubectl(&format!("patch {ledger} -p {}", json!({"data": {"preview.pr-1": term.to_string()}}))).ok();
+    shop.kubectl(&format!("patch {project_state} -p {}", json!({"data": {"preview.pr-1": term.to_string()}}))).ok();
     let with_forge = std::mem::take(&mut shop.flags);
     let token = shop.gitea.token.clone();
     shop.world.set("TOWPATH_GIT_TOKEN", token);
@@ -135,7 +138,8 @@ fn a_previews_time_runs_out_while_the_server_is_down_and_it_takes_no_other_host(
 #[test]
 #[ignore = "long"]
 fn a_preview_on_a_claimed_cluster_may_have_any_object_and_gives_the_cluster_back() {
-    let (yard, clusters) = (Yard::new(), tempfile::tempdir().unwrap());
+    let yard = Yard::new();
+    let clusters = tempfile::tempdir().unwrap();
     let mut shop = Forged::new(&["dev: deployment"], |site| {
         site.pin("dev", "web", "HEAD");
         site.write(

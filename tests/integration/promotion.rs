@@ -1,14 +1,15 @@
-//! `promotion: pull-request`, on a real Gitea whose branch takes no push.
+//! Tests `promotion: pull-request` on a real Gitea whose main branch refuses pushes.
 
 use serde_json::{Value, json};
 
 use crate::support::*;
 
 fn protect(shop: &Forged, is_protected: bool) {
-    match is_protected {
-        true => shop.call("POST branch_protections", json!({"rule_name": "main", "enable_push": false})),
-        false => shop.call("DELETE branch_protections/main", Value::Null),
-    };
+    if is_protected {
+        shop.call("POST branch_protections", json!({"rule_name": "main", "enable_push": false}));
+    } else {
+        shop.call("DELETE branch_protections/main", Value::Null);
+    }
 }
 
 /// Tags a commit that is on no branch, since nobody may push to `main`.
@@ -19,7 +20,7 @@ fn tag(shop: &Forged, version: &str) {
     shop.git("checkout -q main");
 }
 
-/// Its number.
+/// Waits until the run has opened a pull request, and returns the pull request's number.
 #[track_caller]
 fn await_pull_request(shop: &Forged, run: &str) -> u64 {
     let tasks = shop.await_run(run, "waitingForMerge")["tasks"].clone();

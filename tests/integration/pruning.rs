@@ -1,4 +1,4 @@
-//! What is deleted, when, and what never is.
+//! Tests what is pruned, in which order, and what is never pruned.
 
 use serde_json::Value;
 
@@ -30,7 +30,7 @@ fn marks_to_stay_leave_an_object_in_place_and_allow_lifts_its_hold() {
             && world.record("dev.web").is_null()
     );
 
-    // Nor may they go with their stage's Namespace.
+    // These objects must not be deleted along with their stage's Namespace either.
     world.stages(&["other"]);
     world.remove("stages");
     world.sync().hold("kept-0");
@@ -140,7 +140,7 @@ fn assert_a_server_removes_in_order(remove: impl Fn(&World)) {
     world.write("services/app/metadata.yaml", "dependsOn: [a-base]");
     world.service("a-base", &[config_map("base", "1")]);
     let server = world.serve(".");
-    // On a new cluster, a record cannot be asked for until the server has installed its definition.
+    // On a new cluster, a record cannot be requested until the server has installed its custom resource definition.
     eventually("both are synced", || {
         world.has("configmap/config") && world.record("dev.app")["status"]["sync"] == "Synced"
     });
@@ -154,7 +154,11 @@ fn assert_a_server_removes_in_order(remove: impl Fn(&World)) {
 
 #[test]
 fn a_server_too_removes_a_dependency_only_after_its_dependent() {
-    assert_a_server_removes_in_order(|world| ["app", "a-base"].into_iter().for_each(|name| world.remove_service(name)));
+    assert_a_server_removes_in_order(|world| {
+        for name in ["app", "a-base"] {
+            world.remove_service(name);
+        }
+    });
 }
 
 #[test]
@@ -162,7 +166,9 @@ fn a_removal_that_was_suspended_or_held_keeps_its_order() {
     assert_a_server_removes_in_order(|world| {
         world.towpath("suspend --project PROJECT --reason later").ok();
         eventually("it is suspended", || world.record("dev.app")["status"]["sync"] == "Suspended");
-        ["app", "a-base"].into_iter().for_each(|name| world.remove_service(name));
+        for name in ["app", "a-base"] {
+            world.remove_service(name);
+        }
         world.service("new", &[config_map("new", "1")]);
         eventually("the removal is seen", || world.status().stdout.contains("new"));
         world.towpath("resume --project PROJECT").ok();
@@ -197,7 +203,7 @@ fn a_kind_whose_discovery_fails_is_unknown_and_not_absent() {
     world.service("web", &[config_map("web", "1"), custom("Widget", "one")]);
     world.sync();
 
-    // First no version of it is served; then its group belongs to a server that does not exist.
+    // First no version of the kind is served; then its group belongs to a server that does not exist.
     let patch = r#"[{"op":"replace","path":"/spec/versions/0/served","value":false},{"op":"replace","path":"/spec/versions/1/served","value":false}]"#;
     world.kubectl(&format!("patch crd widgets.PROJECT.example.com --type json -p {patch}")).ok();
     let spec = "spec: {group: PROJECT.example.com, version: v1, service: {namespace: default, name: absent}, insecureSkipTLSVerify: true, groupPriorityMinimum: 1, versionPriority: 1}";

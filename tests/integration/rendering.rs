@@ -1,4 +1,4 @@
-//! Layers, versions and the three sources.
+//! Tests rendering: layers, pinned versions, and the three sources (manifests, Helm and Kustomize).
 
 use std::path::Path;
 
@@ -153,7 +153,8 @@ fn a_chart_sees_the_clusters_real_version_and_apis() {
 
 #[test]
 fn remote_charts_and_dependencies_come_over_https_and_oci_with_credentials_and_are_cached() {
-    let (mut world, gitea) = (World::with_no_cluster(), Gitea::new());
+    let mut world = World::with_no_cluster();
+    let gitea = Gitea::new();
     let Gitea { host, user, token, authority } = &gitea;
     world.write("../chart/Chart.yaml", "apiVersion: v2\nname: PROJECT\nversion: 1.2.3\n");
     world.write(
@@ -166,7 +167,8 @@ fn remote_charts_and_dependencies_come_over_https_and_oci_with_credentials_and_a
     world.write("../chart/values.yaml", "name: default");
     world.run("helm package chart").ok();
     gitea.curl(&world, "-X POST --upload-file PROJECT-1.2.3.tgz", &format!("/api/packages/{user}/helm/api/charts"));
-    let (https, oci) = (format!("https://{host}/api/packages/{user}/helm"), format!("oci://{host}/{user}"));
+    let https = format!("https://{host}/api/packages/{user}/helm");
+    let oci = format!("oci://{host}/{user}");
     for (service, repository) in [("https", &https), ("oci", &oci)] {
         world.write(
             &format!("services/{service}/metadata.yaml"),
@@ -243,7 +245,7 @@ fn the_example_renders_the_same_however_its_files_are_saved() {
     let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("example-repo/.keptn");
     world.copy_in(&example, "");
     world.towpath("validate --strict").ok();
-    // Its scripts get its files byte for byte.
+    // A service's scripts get its files byte for byte.
     world.remove_service("banner");
     let files = world.run("find .keptn -type f").ok().stdout;
     let render = || {
@@ -271,7 +273,7 @@ fn the_example_renders_the_same_however_its_files_are_saved() {
                 if is_plain_yaml(path) { text.replace('\n', "  \n\n").trim_end().into() } else { text }.into(),
             )
         }),
-        // A file that another names must keep its name.
+        // A file that another file refers to must keep its name.
         (".yml", |path, text| {
             let is_named =
                 path.contains("/templates/") || (path.contains("/kustomize/") && !path.contains("kustomization"));

@@ -1,4 +1,4 @@
-//! Servers that share a Postgres.
+//! Tests several replicas of the server that share one Postgres database.
 
 use rustix::process::Signal;
 
@@ -41,14 +41,15 @@ fn projects_spread_any_replica_answers_and_one_that_was_paused_writes_no_more() 
     eventually("a request is passed on", || site.towpath("deploy web 1.0.0 --wait").code == Some(0));
 
     first.server.signal(Signal::STOP);
-    // It changes nothing, should the first carry it out when it wakes.
+    // This command changes nothing, in case the first replica carries it out when it wakes.
     let passed_on = Background::start(site, "towpath token revoke nobody");
     site.kubectl("delete configmap web").ok();
     eventually("the second takes over", || second.holds(site));
     passed_on.await_log("gave no answer, and has been replaced");
     site.tag("1.1.0");
     site.await_run("dev delivery 1.1.0", "pass");
-    let (before, logged) = (site.get("configmap/web"), first.server.log().len());
+    let before = site.get("configmap/web");
+    let logged = first.server.log().len();
     first.server.signal(Signal::CONT);
     eventually("the first has noticed", || first.server.log()[logged..].contains("lost Lease"));
     assert_eq!(site.get("configmap/web"), before);

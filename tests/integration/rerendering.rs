@@ -1,4 +1,4 @@
-//! A chart that is rendered again, although nobody has committed anything, must change nothing.
+//! Tests that rendering a chart again, with no new commit, changes nothing.
 
 use serde_json::Value;
 
@@ -17,11 +17,11 @@ fn with_pod_annotation(name: &str, template: &str) -> String {
     deployment(name, 0).replace(&labels, &format!("{labels}, annotations: {{stamp: '{template}'}}"))
 }
 
-fn stamp(world: &World, name: &str) -> Value {
+fn stamp_annotation(world: &World, name: &str) -> Value {
     world.get(&format!("deployment/{name}"))["spec"]["template"]["metadata"]["annotations"]["stamp"].clone()
 }
 
-fn install(world: &World, definition: String) {
+fn install_crd(world: &World, definition: String) {
     world.kubectl_with("create", std::slice::from_ref(&definition));
     world.kubectl_with("wait --for condition=Established", &[definition]);
 }
@@ -43,27 +43,36 @@ fn neither_a_new_api_nor_a_repair_deletes_or_regenerates_anything() {
     ];
     world.chart("web", "value: 1", &objects);
     world.sync();
-    let state = || [world.get("secret/once")["data"].clone(), stamp(&world, "checksum"), stamp(&world, "seconds")];
+    let state = || {
+        [
+            world.get("secret/once")["data"].clone(),
+            stamp_annotation(&world, "checksum"),
+            stamp_annotation(&world, "seconds"),
+        ]
+    };
     let before = state();
     assert!(!before.iter().any(Value::is_null));
 
-    install(&world, definition("Widget", "Namespaced").replace("PROJECT.example.com", "unrelated.PROJECT.example.org"));
+    install_crd(
+        &world,
+        definition("Widget", "Namespaced").replace("PROJECT.example.com", "unrelated.PROJECT.example.org"),
+    );
     world.assert_nothing_to_do();
     world.sync().says("no changes");
-    install(&world, definition("Widget", "Namespaced"));
+    install_crd(&world, definition("Widget", "Namespaced"));
     world.sync().says(": 1 created.");
     assert!(world.has("configmap/widgets"));
     world.kubectl("scale deployment/checksum deployment/seconds --replicas 1").ok();
     world.sync().says(": 2 updated.");
     assert_eq!(state(), before);
 
-    // A change in Git renews what follows the clock, as a Helm upgrade does, and still keeps the Secret.
+    // A change in Git renews values that depend on the clock, as a Helm upgrade does, and still keeps the Secret.
     world.write("stages/dev/web/values.yaml", "value: 2");
     world.sync();
     assert!(world.value("dated").as_str().unwrap().starts_with("2 on "));
     assert!(state()[0] == before[0] && state()[2] != before[2]);
 
-    // What leaves the chart is pruned as ever.
+    // An object that leaves the chart is pruned as usual.
     world.chart("web", "value: 2", &objects[..1]);
     world.sync();
     assert!(!world.has("secret/once"));
@@ -100,7 +109,7 @@ fn an_api_that_a_chart_never_asks_about_does_not_render_it_again() {
     world.chart("web", "", &[if_served("apps/v1", config_map("web", "1")), reads]);
     world.sync();
     world.kubectl_with("create", &[config_map("later", "1")]);
-    install(&world, definition("Widget", "Namespaced"));
+    install_crd(&world, definition("Widget", "Namespaced"));
     world.sync().says("no changes");
     assert_eq!(world.value("seen"), "true");
 }
@@ -109,7 +118,7 @@ fn an_api_that_a_chart_never_asks_about_does_not_render_it_again() {
 fn an_unavailable_api_is_not_taken_for_an_absent_one() {
     let second = Second::take();
     let world = second.world();
-    install(&world, definition("Widget", "Namespaced"));
+    install_crd(&world, definition("Widget", "Namespaced"));
     let value = config_map("web", "{{ .Values.value }}");
     world.chart("web", "value: 1", &[value, if_served("PROJECT.example.com/v1", config_map("dependent", "1"))]);
     world.chart("other", "value: 1", &[if_served("apps/v1", config_map("other", "{{ .Values.value }}"))]);
@@ -133,7 +142,7 @@ fn an_unavailable_api_is_not_taken_for_an_absent_one() {
         world.towpath("sync --timeout 3s").fails().says("registered but unavailable");
         assert_eq!([world.value("web"), world.value("other"), world.value("dependent")], ["1", "2", "1"]);
 
-        // A rename is no first install.
+        // Renaming a service does not count as a first install.
         std::fs::rename(world.path("services/web"), world.path("services/renamed")).unwrap();
         std::fs::rename(world.path("stages/dev/web"), world.path("stages/dev/renamed")).unwrap();
         world.towpath("sync --timeout 3s").fails().says("registered but unavailable");

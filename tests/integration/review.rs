@@ -1,10 +1,10 @@
-//! `plan --base`: what merging a branch would do.
+//! Tests `plan --base`, which shows what merging a branch would do.
 
 use serde_json::json;
 
 use crate::support::*;
 
-/// `web` follows the head in `dev` and `qa`, and `carts` is pinned in both.
+/// Writes a project in which `web` follows the head in `dev` and `qa`, and `carts` is pinned in both.
 fn shop(world: &World) {
     world.stages(&["dev", "qa"]);
     world.manifests(
@@ -216,7 +216,8 @@ fn terraforms_plan_is_in_the_same_review_and_its_drift_is_apart() {
 
 #[test]
 fn the_examples_for_ci_are_valid() {
-    let (world, examples) = (World::with_no_cluster(), concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ci"));
+    let world = World::with_no_cluster();
+    let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ci");
     world.run(&format!("actionlint {examples}/github.yml")).ok();
     for name in ["github", "gitlab"] {
         let text = std::fs::read_to_string(format!("{examples}/{name}.yml")).unwrap();
@@ -226,8 +227,8 @@ fn the_examples_for_ci_are_valid() {
             .filter_map(|line| Some(line.split_once("towpath plan")?.1.split(['>', '"']).next().unwrap()))
             .collect();
         assert!(commands.iter().any(|flags| flags.contains("--comment")));
-        commands
-            .iter()
-            .for_each(|flags| assert_ne!(world.towpath(&format!("plan {flags} --rev none")).code, Some(2), "{flags}"));
+        for flags in &commands {
+            assert_ne!(world.towpath(&format!("plan {flags} --rev none")).code, Some(2), "{flags}");
+        }
     }
 }

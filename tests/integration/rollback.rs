@@ -1,4 +1,4 @@
-//! Going back, and blue/green.
+//! Tests rollbacks and blue/green releases.
 
 use serde_json::json;
 
@@ -110,7 +110,7 @@ fn a_version_that_no_longer_renders_is_not_gone_back_to() {
     assert!(site.pin_of("dev").starts_with("version: 1.1.0\n"));
 }
 
-/// Serves its version from a ConfigMap. Its Pods stop at once, and are all replaced together.
+/// Writes a web server that serves its version from a ConfigMap. Its Pods stop at once, and are all replaced together.
 fn web_server(site: &Site, version: &str) {
     let container = "readinessProbe: {httpGet: {path: /value, port: 8080}, periodSeconds: 1}\n        volumeMounts: [{name: www, mountPath: /www}]\n      volumes: [{name: www, configMap: {name: web}}]";
     let server = workload(

@@ -1,4 +1,4 @@
-//! No secret value gets out.
+//! Tests that no secret value appears in any output.
 
 use base64::Engine;
 use sha2::{Digest, Sha256};
@@ -9,7 +9,8 @@ const MARKER: &str = "Zq7Marker";
 
 #[test]
 fn a_planted_marker_appears_in_no_output() {
-    let (mut world, mut seen) = (World::new(), String::new());
+    let mut world = World::new();
+    let mut seen = String::new();
     world.set("TOWPATH_LOG", "towpath=trace");
     world.stages(&["dev", "other"]);
     let marked = |suffix: &str| format!("{MARKER}{suffix}");
@@ -25,7 +26,8 @@ fn a_planted_marker_appears_in_no_output() {
             .all();
     };
 
-    // Adopted with a last-applied annotation; changed; in a chart that also puts it in a Pod's arguments.
+    // The Secret is adopted with a last-applied annotation, then changed, then rendered by a chart that also puts the
+    // value in a Pod's arguments.
     world.kubectl_with("create", &[namespace("PROJECT-dev")]);
     world
         .kubectl_with("apply", &[secret("plain", &format!("password: {}, stale: {}", marked("Old"), marked("Stale")))]);
@@ -92,7 +94,8 @@ fn a_planted_marker_appears_in_no_output() {
 #[test]
 fn stored_hashes_are_keyed() {
     let second = Second::take();
-    let (here, mut there) = (World::new(), second.world());
+    let here = World::new();
+    let mut there = second.world();
     there.project = here.project.clone();
     there.stages(&["dev"]);
     let [one, other] = [&here, &there].map(|world| {

@@ -1,4 +1,4 @@
-//! The reconciler that keeps running.
+//! Tests `serve`, the reconciler that keeps running.
 
 use serde_json::Value;
 
@@ -68,7 +68,8 @@ fn a_second_server_stands_by_until_the_first_stops() {
 
 #[test]
 fn it_survives_the_git_server_going_away_and_can_be_suspended_meanwhile() {
-    let (mut world, gitea) = (World::new(), Gitea::new());
+    let mut world = World::new();
+    let gitea = Gitea::new();
     gitea.authorise(&mut world);
     world.service("web", &[config_map("web", "1")]);
     world.service("other", &[config_map("other", "1")]);

@@ -1,4 +1,4 @@
-//! SSH signatures, made by Git for Towpath and by Towpath for Git.
+//! Tests SSH signatures: Towpath verifies those that Git makes, and Git verifies those that Towpath makes.
 
 use std::fs;
 
@@ -23,9 +23,11 @@ fn sign_as(world: &World, name: &str) {
     world.git(&format!("config user.signingKey {}/{name}", world.home().display()));
 }
 
-/// From here on Git signs its commits as `ann`, and she and `bot` are allowed.
+/// Makes Git sign its commits as `ann` from here on, and allows signatures by `ann` and `bot`.
 fn require_signatures(world: &mut World) {
-    ["ann", "bot", "eve"].iter().for_each(|name| make_key(world, name, "ed25519"));
+    for name in ["ann", "bot", "eve"] {
+        make_key(world, name, "ed25519");
+    }
     allow(world, &["ann", "bot"]);
     let signers = world.home().join("signers");
     world.git("config gpg.format ssh");

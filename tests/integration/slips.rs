@@ -1,4 +1,4 @@
-//! Mistakes in Git that must not become deletions, or change what runs.
+//! Tests that mistakes in Git neither delete objects nor change what runs.
 
 use std::process::Command;
 
@@ -27,8 +27,8 @@ fn a_key_that_a_template_left_empty_is_an_error_and_removes_nothing() {
     assert!(!world.has("configmap/web"));
 }
 
-/// The server refuses it.
-fn invalid(name: &str) -> String {
+/// Returns a ConfigMap that the API server refuses.
+fn invalid_config_map(name: &str) -> String {
     object("v1", "ConfigMap", name, "data: {'not a key': x}")
 }
 
@@ -40,7 +40,7 @@ fn a_renamed_service_keeps_its_objects_until_the_new_one_is_applied() {
     world.service("unrelated", &[config_map("unrelated", "1")]);
     world.sync();
     world.remove_service("basket");
-    world.service("carts", &[invalid("carts")]);
+    world.service("carts", &[invalid_config_map("carts")]);
     world.service("web", &[config_map("web", "1")]);
     let reason = "dev/basket was removed when dev/carts was added";
     let hold = world.towpath("plan").hold(reason);
@@ -56,9 +56,9 @@ fn a_renamed_service_keeps_its_objects_until_the_new_one_is_applied() {
     world.sync().omits("Hold");
     assert!(world.has("configmap/carts") && !world.has("configmap/basket"));
 
-    // Neither order of two narrow syncs gets around it, but a person does.
+    // Syncing the two services one at a time, in either order, does not get around the hold. Confirming it does.
     world.remove_service("carts");
-    world.service("trolley", &[invalid("trolley")]);
+    world.service("trolley", &[invalid_config_map("trolley")]);
     world.towpath("sync --service trolley").fails();
     world.confirm(&world.towpath("sync --service carts").ok().hold("dev/trolley"));
     world.towpath("sync").fails().omits("Hold");
@@ -82,7 +82,7 @@ fn a_renamed_stage_keeps_a_service_that_its_successor_cannot_apply() {
     let world = World::new();
     world.service("web", &[config_map("web", "1")]);
     world.sync();
-    world.manifests("web", &[invalid("web")]);
+    world.manifests("web", &[invalid_config_map("web")]);
     world.stages(&["test"]);
     std::fs::rename(world.path("stages/dev"), world.path("stages/test")).unwrap();
     world.towpath("sync").fails().hold("dev/web was removed when test/web was added");
@@ -102,7 +102,7 @@ fn renaming_the_project_is_held() {
     assert_eq!(world.sync().hold(&reason), hold);
     assert!(!world.has(copy) && !world.has("namespace/PROJECT-new-dev"));
 
-    // Undoing it leaves no trace of the new name.
+    // Undoing the rename leaves no trace of the new name.
     world.remove("project.yaml");
     world.sync().omits("Hold");
     world.towpath("status --project PROJECT-new").fails().says("has no project");
@@ -197,7 +197,7 @@ fn a_moved_tag_whose_old_commit_is_gone_changes_nothing() {
     assert_eq!(world.value("web"), "first");
 }
 
-/// `count` ConfigMaps with names of nearly the greatest length, which do not compress well.
+/// Returns `count` ConfigMaps whose names have nearly the maximum length and do not compress well.
 fn with_long_names(count: usize, generation: &str) -> Vec<String> {
     let random =
         run(Command::new("od").args(["-An", "-v", "-tx1", "-w120", &format!("-N{}", count * 120), "/dev/urandom"]), "");
@@ -231,7 +231,7 @@ fn a_service_of_five_thousand_objects_is_renamed_and_has_all_its_objects_renamed
 #[test]
 fn a_record_too_large_for_etcd_is_stored_and_read_whole() {
     let world = World::new();
-    // The server refuses what goes first, so the objects are put on record and none has to be applied.
+    // The API server refuses the first object, so all the objects are recorded and none has to be applied.
     let refused = object("apiextensions.k8s.io/v1", "CustomResourceDefinition", "refused", "spec: {}");
     world.service("large", &[with_long_names(4999, "large"), vec![refused]].concat());
     world.towpath("sync").fails().says("cannot apply").omits("cannot save");

@@ -1,4 +1,4 @@
-//! Files that the real `sops` has encrypted for age keys.
+//! Tests files that the real `sops` has encrypted for age keys.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use crate::support::*;
 const MARKER: &str = "Zq7Marker";
 const ONLY_DATA: &str = "--encrypted-regex ^(data|stringData)$";
 
-/// An age key in the world's home, where `sops` does not look by itself.
+/// A key is an age identity in the test's home folder, where `sops` does not look by itself.
 struct Key {
     file: String,
     recipient: String,
@@ -32,7 +32,8 @@ impl Key {
     }
 }
 
-/// Its values reach a Secret, and a ConfigMap in forms that no search for them would find.
+/// Writes a chart whose encrypted values reach a Secret, and reach a ConfigMap in forms that no search for them would
+/// find.
 fn chart(world: &World, key: &Key, password: &str, pin: u32) {
     let data = "data: {value: '{{ .Values.db.password | upper }}', pin: '{{ .Values.db.pin }}', host: '{{ .Values.db.host }}'}";
     let objects = [secret("app", "password: '{{ .Values.db.password }}'"), object("v1", "ConfigMap", "app", data)];
@@ -102,7 +103,8 @@ fn manifests_values_and_generators_are_decrypted_and_masked_in_every_form() {
 #[test]
 fn without_a_key_it_is_checked_with_stand_ins_and_a_sync_fails_that_service_and_deletes_nothing() {
     let world = World::new();
-    let (key, other) = (Key::new(&world, "key"), Key::new(&world, "other"));
+    let key = Key::new(&world, "key");
+    let other = Key::new(&world, "other");
     chart(&world, &key, MARKER, 4711);
     world.service("open", &[config_map("open", "one"), secret("moving", "password: first")]);
     key.towpath(&world, "sync").ok();
@@ -129,7 +131,8 @@ fn without_a_key_it_is_checked_with_stand_ins_and_a_sync_fails_that_service_and_
 #[test]
 fn a_file_that_was_edited_without_sops_is_refused() {
     let world = World::with_no_cluster();
-    let (key, path) = (Key::new(&world, "key"), "services/web/manifests/secret.yaml");
+    let key = Key::new(&world, "key");
+    let path = "services/web/manifests/secret.yaml";
     world.pin("dev", "web", "HEAD");
     key.write(&world, path, ONLY_DATA, &secret("web", &format!("password: {MARKER}")));
     let sealed = world.read(path);
@@ -222,7 +225,8 @@ fn terraform_gets_decrypted_variables_and_prints_none() {
 
 #[test]
 fn a_bounded_project_opens_its_files_with_its_own_key_and_never_with_the_servers() {
-    let (own, other) = (Site::new(&["dev: deployment"]), Site::new(&["dev: deployment"]));
+    let own = Site::new(&["dev: deployment"]);
+    let other = Site::new(&["dev: deployment"]);
     let key = Key::new(&own, "key");
     for site in [&own, &other] {
         site.pin("dev", "keys", "HEAD");
@@ -250,7 +254,7 @@ fn a_preview_that_would_decrypt_a_file_waits_until_its_commit_is_allowed() {
     shop.world.set("SOPS_AGE_KEY_FILE", key_file);
     shop.start();
 
-    // It changes another service, whose Pods could mount the Secret.
+    // The change is to another service, whose Pods could mount the Secret.
     let number = shop.propose("change", || shop.manifests("web", &[config_map("web", "changed")]));
     shop.call("POST labels", json!({"name": "preview", "color": "#00aabb"}));
     shop.call(&format!("POST issues/{number}/labels"), json!({"labels": ["preview"]}));

@@ -1,4 +1,4 @@
-//! Stages come and go.
+//! Tests adding and removing stages.
 
 use base64::Engine;
 use serde_json::json;
@@ -36,7 +36,9 @@ fn adding_a_stage_rewires_the_triggers_and_removing_it_undoes_that() {
     site.towpath("stage add eu --after dev").fails().says("already");
     site.towpath("stage add qa --after dve").fails().says("did you mean `dev`?");
     site.towpath("stage add QA --after dev").fails().says("not a valid stage name");
-    ["us", "eu", "chaos"].into_iter().for_each(|stage| _ = site.towpath(&format!("stage remove {stage}")).ok());
+    for stage in ["us", "eu", "chaos"] {
+        site.towpath(&format!("stage remove {stage}")).ok();
+    }
     assert_eq!(site.git("diff HEAD~6") + &site.git("status --porcelain"), "");
     site.towpath("stage remove dev").ok().says("A new tag starts in production.");
     site.towpath("stage remove production").fails().says("the only stage");
@@ -72,7 +74,8 @@ spec:
 #[test]
 fn every_shipyard_in_the_corpus_gains_and_loses_a_stage() {
     let Some(corpus) = corpus("shipyards/0.2") else { return };
-    let (world, mut tried) = (World::with_no_cluster(), 0);
+    let world = World::with_no_cluster();
+    let mut tried = 0;
     for path in std::fs::read_dir(corpus).unwrap().map(|entry| entry.unwrap().path()) {
         std::fs::copy(&path, world.path("shipyard.yaml")).unwrap();
         world.run("chmod u+w .keptn/shipyard.yaml");
@@ -88,7 +91,8 @@ fn every_shipyard_in_the_corpus_gains_and_loses_a_stage() {
                     .map(str::to_owned)
                     .collect::<Vec<_>>()
             };
-            let (triggers, added) = (events(), world.towpath(&format!("stage add added --after {first} -o json")));
+            let triggers = events();
+            let added = world.towpath(&format!("stage add added --after {first} -o json"));
             if added.stderr.contains("different selectors") {
                 continue;
             }

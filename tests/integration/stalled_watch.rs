@@ -1,11 +1,12 @@
-//! A suspension takes effect although the watch that should carry it has stalled.
+//! Tests that a suspension takes effect although the watch that should report it has stalled.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 
 use crate::support::*;
 
-/// Passes plain HTTP on to `upstream`, but never answers a watch of a ledger. Returns its own port.
+/// Starts a proxy that passes plain HTTP on to `upstream`, but never answers a watch of the project state. Returns the
+/// proxy's port.
 fn stalling_proxy(upstream: String) -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
@@ -22,8 +23,8 @@ fn stalling_proxy(upstream: String) -> u16 {
                 let mut buffer = [0; 16384];
                 while let Ok(length @ 1..) = client.read(&mut buffer) {
                     let request = String::from_utf8_lossy(&buffer[..length]);
-                    let is_ledger_watch = request.contains("name%3Dproject.") && request.contains("watch=true");
-                    if !is_ledger_watch && server.write_all(&buffer[..length]).is_err() {
+                    let is_project_state_watch = request.contains("name%3Dproject.") && request.contains("watch=true");
+                    if !is_project_state_watch && server.write_all(&buffer[..length]).is_err() {
                         break;
                     }
                 }

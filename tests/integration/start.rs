@@ -1,4 +1,4 @@
-//! `towpath-start` as a process of this machine, on the ConfigMaps and Secrets that `render` prints.
+//! Tests `towpath-start` as a local process, on the ConfigMaps and Secrets that `render` prints.
 
 #![cfg(target_os = "linux")]
 
@@ -10,8 +10,8 @@ use base64::Engine;
 
 use crate::support::*;
 
-/// `body` has the keys of `service`. The commands run in the world's home.
-fn prepared(world: &World, body: &str) -> Command {
+/// Returns the command that starts a service whose `service` key holds `body`. It runs in the test's home folder.
+fn start_command(world: &World, body: &str) -> Command {
     let file = format!("files: {{conf: {{path: {}/etc/conf, content: conf.j2, perm: '640'}}}}", world.home().display());
     let files =
         [("conf.j2", "{{ key | upper }} on {{ node_name }}"), ("defaults.yaml", "secret_configs: {key: sesame}")];
@@ -34,7 +34,7 @@ fn prepared(world: &World, body: &str) -> Command {
 }
 
 fn start(world: &World, body: &str) -> Child {
-    prepared(world, body).spawn().unwrap()
+    start_command(world, body).spawn().unwrap()
 }
 
 #[track_caller]
@@ -43,7 +43,7 @@ fn exit_code(child: &mut Child) -> Option<i32> {
     child.wait().unwrap().code()
 }
 
-fn send_to(process: u32, name: &str) {
+fn send_signal(process: u32, name: &str) {
     run(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]), "").ok();
 }
 
@@ -78,12 +78,12 @@ fn signals_get_past_a_shell_and_orphans_are_reaped() {
         eventually("there is an orphan", || read(&world, "orphan").ends_with('\n'));
         let status = format!("/proc/{}/status", read(&world, "orphan").trim());
         eventually("it is adopted", || read(&world, &status).contains(&format!("PPid:\t{}\n", child.id())));
-        send_to(read(&world, "orphan").trim().parse().unwrap(), "KILL");
+        send_signal(read(&world, "orphan").trim().parse().unwrap(), "KILL");
         eventually("it is reaped", || read(&world, &status).is_empty());
 
-        send_to(child.id(), "HUP");
+        send_signal(child.id(), "HUP");
         eventually("the daemon reloads", || read(&world, "log") == "reloaded\n");
-        send_to(child.id(), signal);
+        send_signal(child.id(), signal);
         assert_eq!((exit_code(&mut child), read(&world, "log")), (Some(code), "reloaded\n".into()));
     }
 }
@@ -95,7 +95,7 @@ fn an_interrupted_command_fails_even_if_its_step_ends_well() {
     fs::write(world.home().join("step.sh"), step).unwrap();
     let mut child = start(&world, "  pre: [{name: steps, command: 'sh step.sh && echo second >log'}]\n  daemon: run");
     eventually("the first step runs", || read(&world, "log") == "first\n");
-    send_to(child.id(), "TERM");
+    send_signal(child.id(), "TERM");
     assert_eq!((exit_code(&mut child), read(&world, "log")), (Some(143), "first\n".into()));
     assert!(read(&world, "said").contains("steps failed with exit code 143"));
 }
@@ -107,9 +107,9 @@ fn a_request_to_reload_spares_the_rest_of_a_pipe() {
     fs::write(world.home().join("daemon.sh"), script).unwrap();
     let mut child = start(&world, "  daemon: sh daemon.sh | cat >log");
     eventually("the daemon is up", || read(&world, "log") == "up\n");
-    send_to(child.id(), "HUP");
+    send_signal(child.id(), "HUP");
     eventually("the daemon reloads", || read(&world, "log") == "up\nreloaded\n");
-    send_to(child.id(), "TERM");
+    send_signal(child.id(), "TERM");
     exit_code(&mut child);
 }
 
@@ -122,18 +122,18 @@ fn a_restart_keeps_its_own_config_and_the_single_commands_that_it_found_done() {
   daemon: {{command: 'cat etc/conf >log; echo \" {version}\" >>log', files: [conf]}}"
         )
     };
-    let mut old = prepared(&world, &body("old"));
+    let mut old = start_command(&world, &body("old"));
     let objects = world.towpath("render -o json").ok().json();
     let workload = objects["items"].as_array().unwrap().iter().find(|object| object["kind"] == "Deployment").unwrap();
     let variables = workload["spec"]["template"]["spec"]["containers"][0]["env"].as_array().unwrap();
     let revision = variables.iter().find(|variable| variable["name"] == "TOWPATH_REVISION").unwrap();
     old.env("TOWPATH_REVISION", revision["value"].as_str().unwrap());
-    // There is no API here, so the note stands for its answer.
+    // There is no API server here, so a marker file stands in for its answer.
     let workflow: serde_json::Value = serde_json::from_str(&read(&world, "workflow.app")).unwrap();
     fs::write(world.home().join(format!("met.{}.app.migrate", workflow["namespace"].as_str().unwrap())), "").unwrap();
     assert!(old.status().unwrap().success());
 
-    prepared(&world, &body("new"));
+    start_command(&world, &body("new"));
     fs::write(world.home().join("template.conf.j2"), "a new template").unwrap();
     fs::remove_file(world.home().join("log")).unwrap();
     assert!(old.status().unwrap().success());

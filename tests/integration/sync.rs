@@ -1,4 +1,4 @@
-//! Planning and applying.
+//! Tests `plan` and `sync`.
 
 use serde_json::json;
 
@@ -63,7 +63,7 @@ fn what_the_server_defaults_or_normalises_is_no_change_and_causes_no_write() {
     world.sync().says("no changes");
     assert_eq!(versions(), before);
 
-    // With no hash to go by, the server's own dry run has to say the same.
+    // With no stored hash to compare, the API server's dry run has to give the same answer.
     world.kubectl(r#"-n towpath-system patch stagedservice PROJECT.dev.web --type merge -p {"status":{"inventory":[],"renderKey":""}}"#).ok();
     world.assert_nothing_to_do();
 }

@@ -1,4 +1,4 @@
-//! Script targets, on a laptop and by the reconciler.
+//! Tests script targets, run from the command line and by the reconciler.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +11,7 @@ fn script(world: &World, path: &str, text: &str) {
     fs::set_permissions(world.path(path), fs::Permissions::from_mode(0o755)).unwrap();
 }
 
-/// Each of its targets says its name.
+/// Writes a bundle in which each target prints its own name.
 fn bundle(world: &World, folder: &str) {
     for target in ["chart", "configure", "install", "wait", "upgrade", "uninstall", "clobber"] {
         script(world, &format!("{folder}/{target}/10_it.sh"), &format!("echo {target}"));

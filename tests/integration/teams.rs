@@ -1,10 +1,10 @@
-//! Several projects on one server: their bounds, and people's roles.
+//! Tests several projects on one server: their bounds, and people's roles.
 
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn team(stages: &[&str]) -> Site {
+fn team_project(stages: &[&str]) -> Site {
     let site = Site::new(stages);
     site.pin("dev", "web", "HEAD");
     site.push();
@@ -24,8 +24,9 @@ fn await_refusal(site: &Site, service: &str, words: &str) {
 
 #[test]
 fn projects_come_and_go_with_the_file_and_a_broken_or_silent_one_delays_no_other() {
-    let (mut one, two, silent) =
-        (team(&["dev: deployment"]), team(&["dev: deployment"]), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut one = team_project(&["dev: deployment"]);
+    let two = team_project(&["dev: deployment"]);
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let others = format!(
         "  silent: {{repository: 'http://{}/x.git'}}\n  broken: {{repository: x, tokenFile: absent}}\n  impostor: {{repository: '{}'}}\n  \
            typo: {{repository: x, tokenfile: y}}\n  near: {{repository: x}}\n  near-ops: {{repository: x, trusted: true}}\n",
@@ -72,8 +73,9 @@ fn projects_come_and_go_with_the_file_and_a_broken_or_silent_one_delays_no_other
 
 #[test]
 fn one_project_reads_and_changes_nothing_of_another_by_any_path() {
-    let (victim, mut other, remote) =
-        (team(&["dev: deployment"]), team(&["dev: deployment"]), Http::serve(|_| Answer::new(404, "")));
+    let victim = team_project(&["dev: deployment"]);
+    let mut other = team_project(&["dev: deployment"]);
+    let remote = Http::serve(|_| Answer::new(404, ""));
     victim.service(
         "keys",
         &[secret("keys", "password: hunter2-private"), secret("db-outputs", "password: hunter2-private")],
@@ -114,7 +116,9 @@ fn one_project_reads_and_changes_nothing_of_another_by_any_path() {
     other.write("services/db/metadata.yaml", &format!("namespace: {theirs}\n"));
     other.service("reader", &[config_map("reader", "x")]);
     other.write("services/reader/metadata.yaml", "dependsOn: [db]\noutputSecrets: {stolen: db}\n");
-    ["far", "db"].iter().for_each(|service| other.pin("dev", service, "HEAD"));
+    for service in ["far", "db"] {
+        other.pin("dev", service, "HEAD");
+    }
     other.write("services/away/metadata.yaml", &format!("namespace: {theirs}\n"));
     other.service("away", &[config_map("away", "x")]);
     other.write("workflows/steal.yaml", "steps: [{name: it, script: env, secrets: [{name: keys}]}]\n");
@@ -126,9 +130,9 @@ fn one_project_reads_and_changes_nothing_of_another_by_any_path() {
     host.adopt(&mut other);
     eventually("what is its own is applied", || victim.has("secret/keys") && other.has("configmap/fair"));
     let outside = format!("may not use the namespace {theirs}");
-    ["plant", "hook", "take", "db", "reader", "away"]
-        .iter()
-        .for_each(|service| await_refusal(&other, service, &outside));
+    for service in ["plant", "hook", "take", "db", "reader", "away"] {
+        await_refusal(&other, service, &outside);
+    }
     for (service, words) in [
         ("system", "may not use the namespace towpath-system"),
         ("wide", "may not use the cluster-scoped kind ClusterRole"),
@@ -154,7 +158,7 @@ fn a_tenants_module_runs_in_a_pod_beside_no_other_state_even_where_the_server_ru
     if !has_node() {
         return;
     }
-    let mut site = team(&["dev: deployment"]);
+    let mut site = team_project(&["dev: deployment"]);
     let spy = r#"resource "terraform_data" "spy" {
   provisioner "local-exec" { command = "kubectl version && ! kubectl get secrets && ! kubectl get secrets -n towpath-terraform && ! kubectl get secrets -n towpath-system" }
 }
@@ -178,13 +182,15 @@ fn a_tenants_module_runs_in_a_pod_beside_no_other_state_even_where_the_server_ru
 
 #[test]
 fn roles_hold_by_project_and_stage_and_every_action_has_its_actor() {
-    let (mut site, mut stranger) =
-        (Site::new(&["dev: deployment", "prod: approval, deployment"]), team(&["dev: deployment"]));
+    let mut site = Site::new(&["dev: deployment", "prod: approval, deployment"]);
+    let mut stranger = team_project(&["dev: deployment"]);
     site.write("stages/prod/stage.yaml", "separateApprover: true\n");
     site.push();
     let broken = "  broken: {repository: x, tokenFile: absent}\n".to_owned();
     let host = Host::new(&[site.entry(""), stranger.entry(""), broken], "").start("");
-    [&mut site, &mut stranger].into_iter().for_each(|site| host.adopt(site));
+    for site in [&mut site, &mut stranger] {
+        host.adopt(site);
+    }
     let make = |site: &Site, flags: &str| site.towpath(&format!("token create {flags}")).ok().stdout.trim().to_owned();
     eventually("it serves", || site.towpath("sequence pause none").stderr.contains("no open run"));
     let [viewer, deployer, approver, owner] = [
@@ -273,7 +279,8 @@ fn roles_hold_by_project_and_stage_and_every_action_has_its_actor() {
 fn every_route_of_the_document_names_its_permission_and_refuses_those_who_lack_it() {
     let site = Site::serving(&["dev: deployment"]);
     let viewer = site.towpath("token create eye --role viewer").ok().stdout.trim().to_owned();
-    let (document, mut refused) = (site.api("GET /api/v1/openapi.json", &Value::Null).1, 0);
+    let document = site.api("GET /api/v1/openapi.json", &Value::Null).1;
+    let mut refused = 0;
     for (path, methods) in document["paths"].as_object().unwrap() {
         for (method, operation) in methods.as_object().unwrap() {
             let permission = operation["x-permission"].as_str().unwrap_or("");
@@ -305,7 +312,7 @@ fn every_route_of_the_document_names_its_permission_and_refuses_those_who_lack_i
 
 #[test]
 fn a_restart_with_a_broken_head_keeps_the_last_commit_in_force() {
-    let mut site = team(&["dev: deployment"]);
+    let mut site = team_project(&["dev: deployment"]);
     site.flags.push_str(" --project PROJECT");
     site.start();
     eventually("it is applied", || site.live("dev") == "0");

@@ -1,4 +1,4 @@
-//! Every problem at once, and the limits on input.
+//! Tests that `validate` reports every problem at once, and tests the limits on input.
 
 use std::os::unix::fs::symlink;
 

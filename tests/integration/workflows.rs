@@ -1,10 +1,10 @@
-//! Tasks that run as steps on the real node.
+//! Tests workflows, whose steps run as Pods on the real node.
 
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// `rest` adds to the step's keys.
+/// Returns one step of a workflow as YAML. `rest` holds any further keys of the step.
 fn step(name: &str, script: &str, rest: &str) -> String {
     format!("  - {{name: {name}, image: 'busybox:1.35', script: {}, {rest}}}\n", json!(script))
 }
@@ -93,9 +93,9 @@ fn each_failure_is_named_as_what_it_is() {
         ("command", "  - {name: it, image: 'busybox:1.35', command: [nonesuch]}\n".to_owned(), "it cannot start"),
     ];
     let site = site_with(|site| {
-        cases
-            .iter()
-            .for_each(|(name, step, _)| workflow(site, &format!("workflows/{name}"), std::slice::from_ref(step)))
+        for (name, step, _) in &cases {
+            workflow(site, &format!("workflows/{name}"), std::slice::from_ref(step));
+        }
     });
     let ids: Vec<String> = cases.iter().map(|(name, ..)| start(&site, name)).collect();
     for (id, (_, _, said)) in ids.iter().zip(&cases) {
@@ -116,10 +116,13 @@ fn a_live_log_outlasts_a_kill_and_a_cancel_and_is_archived_on_s3() {
         let access =
             [("ENDPOINT", setting("TOWPATH_TEST_S3_URL")), ("SECRET_ACCESS_KEY", setting("TOWPATH_TEST_S3_KEY"))];
         let fixed = [("ACCESS_KEY_ID", "towpath".to_owned())];
-        access.into_iter().chain(fixed).for_each(|(name, value)| site.world.set(&format!("AWS_{name}"), value));
+        for (name, value) in access.into_iter().chain(fixed) {
+            site.world.set(&format!("AWS_{name}"), value);
+        }
         site.flags += " --log-store s3://logs/PROJECT";
     });
-    let (first, second) = (start(&site, "long"), start(&site, "long"));
+    let first = start(&site, "long");
+    let second = start(&site, "long");
     let mut follower = Background::start(&site, &format!("towpath logs {first} -f"));
     follower.await_log("wait | begun");
     site.towpath(&format!("workflow cancel {first}")).ok();
@@ -269,7 +272,8 @@ fn hundreds_of_runs_with_cancels_and_kills_leave_nothing_but_their_logs() {
         workflow(site, "workflows/count", &[step("say", "echo run $TOWPATH_PROPERTY_NUMBER", "")]);
         site.flags += " --workflow-runs 8";
     });
-    let (mut seed, mut ids) = (7u64, Vec::new());
+    let mut seed = 7u64;
+    let mut ids = Vec::new();
     let mut roll = |sides: u64| {
         seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (seed >> 33) % sides
@@ -282,9 +286,8 @@ fn hundreds_of_runs_with_cancels_and_kills_leave_nothing_but_their_logs() {
         match roll(30) {
             0 => site.start(),
             1..6 => {
-                _ = site
-                    .towpath(&format!("workflow cancel {}", ids[ids.len().saturating_sub(1 + roll(12) as usize)]))
-                    .ok()
+                let recent = ids.len().saturating_sub(1 + roll(12) as usize);
+                site.towpath(&format!("workflow cancel {}", ids[recent])).ok();
             }
             _ => {}
         }

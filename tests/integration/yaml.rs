@@ -1,4 +1,4 @@
-//! Manifests are read as the real kubectl reads them, and written so that it reads them back.
+//! Tests that manifests are read as the real kubectl reads them, and written so that kubectl reads them back.
 
 use serde_json::Value;
 
@@ -32,7 +32,7 @@ const STRUCTURES: &str = r#"
   spaces: "  padded \n\n lines  \n"
 "#;
 
-/// The `spec` of each object, as kubectl reads the text.
+/// Returns the `spec` of each object, as kubectl reads the text.
 fn by_kubectl(world: &World, text: &str) -> Vec<Value> {
     let printed = world.run_with("kubectl annotate --local -f - -o json read=yes", text).ok().stdout;
     let objects = serde_json::Deserializer::from_str(&printed).into_iter::<Value>().map(Result::unwrap);
@@ -60,7 +60,7 @@ fn manifests_are_read_and_written_as_kubectl_reads_them() {
     assert_eq!(read["items"].as_array().unwrap().iter().map(|item| item["spec"].clone()).collect::<Vec<_>>(), expected);
     assert_eq!(by_kubectl(&world, &world.towpath("render").ok().stdout), expected);
 
-    // They come through Kustomize unchanged as well.
+    // The same values come through Kustomize unchanged as well.
     world.write("stages/dev/samples/patches/a.yaml", "kind: Sample\nmetadata: {name: structures, labels: {a: b}}");
     assert_eq!(by_kubectl(&world, &world.towpath("render").ok().stdout), expected);
 }
