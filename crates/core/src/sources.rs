@@ -1,15 +1,43 @@
 //! The places that the operator lets a server fetch from.
 
+use std::fmt;
 use std::str::FromStr;
 
-use url::Url;
+use url::{Host, Url};
 
 use crate::problem::{Problem, Result};
 use crate::redact;
 
-/// A URL, and all below it.
-#[derive(Clone, Debug, PartialEq)]
+/// A URL that may be fetched, together with every URL below it.
+#[derive(Clone, PartialEq)]
 pub struct AllowedSource(Url);
+
+/// This text is part of a tenant's stored render key, so it must stay byte for byte what release 0.1.0 printed. It is
+/// spelled out so that neither a rename nor a new version of the `url` crate can change it.
+impl fmt::Debug for AllowedSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let url = &self.0;
+        let host = match url.host() {
+            Some(Host::Domain(name)) => format!("Some(Domain({name:?}))"),
+            Some(Host::Ipv4(address)) => format!("Some(Ipv4({address}))"),
+            Some(Host::Ipv6(address)) => format!("Some(Ipv6({address}))"),
+            None => "None".to_owned(),
+        };
+        write!(
+            f,
+            "AllowedSource(Url {{ scheme: {:?}, cannot_be_a_base: {}, username: {:?}, password: {:?}, host: {host}, \
+             port: {:?}, path: {:?}, query: {:?}, fragment: {:?} }})",
+            url.scheme(),
+            url.cannot_be_a_base(),
+            url.username(),
+            url.password(),
+            url.port(),
+            url.path(),
+            url.query(),
+            url.fragment(),
+        )
+    }
+}
 
 impl FromStr for AllowedSource {
     type Err = Problem;
@@ -44,6 +72,32 @@ impl AllowedSource {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_text_in_render_keys_is_that_of_the_first_release() {
+        let cases = [
+            (
+                "https://git.example.com/team",
+                r#"AllowedSource(Url { scheme: "https", cannot_be_a_base: false, username: "", password: None, host: Some(Domain("git.example.com")), port: None, path: "/team", query: None, fragment: None })"#,
+            ),
+            (
+                "http://me:word@127.0.0.1:8080/a?b#c",
+                r#"AllowedSource(Url { scheme: "http", cannot_be_a_base: false, username: "me", password: Some("word"), host: Some(Ipv4(127.0.0.1)), port: Some(8080), path: "/a", query: Some("b"), fragment: Some("c") })"#,
+            ),
+            (
+                "ssh://git@[::ffff:102:304]/a",
+                r#"AllowedSource(Url { scheme: "ssh", cannot_be_a_base: false, username: "git", password: None, host: Some(Ipv6(::ffff:1.2.3.4)), port: None, path: "/a", query: None, fragment: None })"#,
+            ),
+            (
+                "file:///srv/git",
+                r#"AllowedSource(Url { scheme: "file", cannot_be_a_base: false, username: "", password: None, host: None, port: None, path: "/srv/git", query: None, fragment: None })"#,
+            ),
+        ];
+        for (url, expected) in cases {
+            let source: AllowedSource = url.parse().unwrap();
+            assert_eq!(format!("{source:?}"), expected);
+        }
+    }
 
     #[test]
     fn only_what_is_below_an_allowed_url_passes() {

@@ -39,6 +39,30 @@ fn fits(pattern: &str, name: &str) -> bool {
 }
 
 impl Tenant {
+    /// Returns the text that stands for this tenant in a stored render key.
+    ///
+    /// It must stay byte for byte what release 0.1.0 hashed, or an upgrade would invalidate every tenant's keys. The
+    /// names in it are therefore fixed, whatever the fields are called. A new field should appear only when it is set.
+    pub fn key_text(&self) -> String {
+        // There is no `..` here, so that a new field cannot be left out of the key by accident.
+        let Self {
+            project,
+            namespaces,
+            clusters,
+            secrets,
+            pools,
+            sources,
+            service_account,
+            cluster_kinds,
+            pod_security,
+        } = self;
+        format!(
+            "Tenant {{ project: {project:?}, namespaces: {namespaces:?}, clusters: {clusters:?}, \
+             secrets: {secrets:?}, pools: {pools:?}, sources: {sources:?}, service_account: {service_account:?}, \
+             cluster_kinds: {cluster_kinds:?}, pod_security: {pod_security:?} }}"
+        )
+    }
+
     /// Whom the cluster takes its writes to be from.
     pub fn user(&self) -> String {
         match &self.service_account {
@@ -117,5 +141,37 @@ impl Tenant {
     pub fn overlap<'a>(&'a self, other: &'a Self) -> Option<(&'a String, &'a String)> {
         let mut pairs = self.namespaces.iter().flat_map(|own| other.namespaces.iter().map(move |theirs| (own, theirs)));
         pairs.find(|(own, theirs)| fits(own, theirs.trim_end_matches('*')) || fits(theirs, own.trim_end_matches('*')))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_text_in_render_keys_is_that_of_the_first_release() {
+        assert_eq!(
+            Tenant::default().key_text(),
+            r#"Tenant { project: "", namespaces: [], clusters: [], secrets: [], pools: [], sources: [], service_account: None, cluster_kinds: [], pod_security: "" }"#
+        );
+        let tenant = Tenant {
+            project: "shop".into(),
+            namespaces: vec!["shop-*".into(), "web".into()],
+            clusters: vec!["edge".into()],
+            secrets: vec!["a\"b".into()],
+            pools: vec![BTreeMap::from([("size".into(), "small".into()), ("zone".into(), "a".into())])],
+            sources: vec!["https://git.example.com/team".parse().unwrap()],
+            service_account: Some(("shop".into(), "deployer".into())),
+            cluster_kinds: vec!["ClusterRole".into()],
+            pod_security: "baseline".into(),
+        };
+        let expected = concat!(
+            r#"Tenant { project: "shop", namespaces: ["shop-*", "web"], clusters: ["edge"], secrets: ["a\"b"], "#,
+            r#"pools: [{"size": "small", "zone": "a"}], sources: [AllowedSource(Url { scheme: "https", "#,
+            r#"cannot_be_a_base: false, username: "", password: None, host: Some(Domain("git.example.com")), "#,
+            r#"port: None, path: "/team", query: None, fragment: None })], "#,
+            r#"service_account: Some(("shop", "deployer")), cluster_kinds: ["ClusterRole"], pod_security: "baseline" }"#,
+        );
+        assert_eq!(tenant.key_text(), expected);
     }
 }
