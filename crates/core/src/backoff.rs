@@ -4,14 +4,14 @@ use std::time::Duration;
 
 #[derive(Clone)]
 pub struct Backoff {
-    first: Duration,
-    longest: Duration,
+    initial_delay: Duration,
+    max_delay: Duration,
     failures: u32,
 }
 
 impl Backoff {
-    pub const fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest, failures: 0 }
+    pub const fn new(initial_delay: Duration, max_delay: Duration) -> Self {
+        Self { initial_delay, max_delay, failures: 0 }
     }
 
     pub fn next_delay(&mut self) -> Duration {
@@ -19,9 +19,9 @@ impl Backoff {
         self.delay(self.failures - 1)
     }
 
-    /// For a caller that keeps the count itself.
+    /// Returns the delay after so many failures, for a caller that counts them itself.
     pub fn delay(&self, earlier_failures: u32) -> Duration {
-        self.first.saturating_mul(1 << earlier_failures.min(20)).min(self.longest)
+        self.initial_delay.saturating_mul(1 << earlier_failures.min(20)).min(self.max_delay)
     }
 
     pub fn reset(&mut self) {

@@ -1,4 +1,4 @@
-//! Hashes. Those that are stored are keyed, so a secret cannot be guessed against them.
+//! SHA-256 hashes. A hash that is stored is keyed, so that nobody can test guesses of a secret against it.
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde_json::Value;
@@ -14,7 +14,7 @@ impl Digest {
         Self(Sha256::digest(bytes).into())
     }
 
-    /// For names and ids made from things that are not secret.
+    /// Returns the first characters of the hash in hex. It is not keyed, so use it only for input that is not secret.
     pub fn short(&self, characters: usize) -> String {
         hex::encode(&self.0[..characters / 2])
     }
@@ -47,6 +47,7 @@ impl Hasher {
     }
 }
 
+/// The secret key with which hashes are keyed before they are stored.
 #[derive(Clone)]
 pub struct HashKey(Hmac<Sha256>);
 
@@ -57,11 +58,12 @@ impl HashKey {
         })
     }
 
-    /// Matches no stored hash, so everything is compared in full.
+    /// Makes a random key. Its hashes match no stored hash, so everything is compared in full.
     pub fn throwaway() -> Result<Self> {
         Self::new(random_hex(32)?.as_bytes())
     }
 
+    /// Returns the keyed form of a hash, which is safe to store.
     pub fn seal(&self, digest: Digest) -> String {
         hex::encode(&self.0.clone().chain_update(digest).finalize().into_bytes()[..12])
     }

@@ -54,7 +54,7 @@ impl GroupKind {
         self.pair() == ("apiextensions.k8s.io", "CustomResourceDefinition")
     }
 
-    /// Whether it is a kind that Towpath's controllers act on.
+    /// Returns whether Towpath's controllers act on this kind.
     pub fn is_infrastructure(&self) -> bool {
         self.group == "towpath.dev" && self.kind != "StagedService"
     }
@@ -67,7 +67,7 @@ impl GroupKind {
         self.pair() == ("towpath.dev", "WorkflowRun")
     }
 
-    /// Whether it runs Pods, or is one.
+    /// Returns whether an object of this kind runs Pods, or is a Pod.
     pub fn is_workload(&self) -> bool {
         matches!(
             self.pair(),
@@ -93,7 +93,7 @@ impl fmt::Display for GroupKind {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId {
     pub kind: GroupKind,
-    /// Empty for a cluster-scoped object.
+    /// The namespace is empty for a cluster-scoped object.
     pub namespace: String,
     pub name: String,
 }
@@ -126,9 +126,10 @@ pub struct ServiceId {
 }
 
 impl ServiceId {
-    /// Stands for a stage's claim on a cluster, as if that were a service.
+    /// A stage's claim on a cluster is reconciled as if it were a service of this name.
     pub const CLAIM: &str = "cluster-claim";
 
+    /// Returns the id under which the project's own objects, its cluster classes, are reconciled.
     pub fn of_pools() -> Self {
         Self::new("", "")
     }
@@ -141,6 +142,7 @@ impl ServiceId {
         Self { stage: stage.to_owned(), service: service.to_owned() }
     }
 
+    /// Returns whether this id stands for a stage's own objects, and not for a service.
     pub fn is_stage(&self) -> bool {
         self.service.is_empty()
     }
@@ -156,7 +158,7 @@ impl fmt::Display for ServiceId {
     }
 }
 
-/// Lenient readers: a field that is absent or of another type reads as empty.
+/// Reads and edits a Kubernetes object by JSON pointer. A field that is absent or of another type reads as empty.
 pub trait Object {
     fn at(&self, pointer: &str) -> &Value;
     fn set_metadata(&mut self, section: &str, key: &str, value: &str);
@@ -167,7 +169,7 @@ pub trait Object {
         self.at(pointer).as_str().unwrap_or("")
     }
 
-    /// A string as it is, and anything else as JSON.
+    /// Returns a string as it is, and any other value as JSON.
     fn to_text(&self) -> String {
         let value = self.at("");
         value.as_str().map_or_else(|| value.to_string(), str::to_owned)
@@ -201,12 +203,12 @@ pub trait Object {
         self.number("/metadata/generation").unwrap_or(0)
     }
 
-    /// A part as its type, or the default if it is absent or does not fit.
+    /// Deserializes the value at `pointer`. It returns the default if the value is absent or does not fit the type.
     fn part<T: DeserializeOwned + Default>(&self, pointer: &str) -> T {
         T::deserialize(self.at(pointer)).unwrap_or_default()
     }
 
-    /// A Secret's values, decoded.
+    /// Returns a Secret's decoded values, from both `data` and `stringData`.
     fn secret_data(&self) -> BTreeMap<String, Vec<u8>> {
         let encoded = self.entries("/data").filter_map(|(key, value)| Some((key.clone(), decoded(value.as_str()?)?)));
         let plain = self.entries("/stringData").filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into())));
@@ -237,7 +239,7 @@ pub trait Object {
         self.items("/status/conditions").iter().find(|condition| condition["type"] == name)
     }
 
-    /// For Towpath's own kinds, whose one condition is `Ready`.
+    /// Returns the first condition's message. This suits Towpath's own kinds, whose only condition is `Ready`.
     fn ready_message(&self) -> &str {
         self.text("/status/conditions/0/message")
     }
@@ -280,22 +282,23 @@ impl Object for Value {
         self.pointer_mut(parent)?.as_object_mut()?.remove(&unescape_segment(last))
     }
 
-    /// Makes the maps on the way. A path through a scalar or past the end of a list changes nothing.
+    /// Sets a field, and creates any missing maps above it. A path through a scalar or past the end of a list changes
+    /// nothing.
     fn set(&mut self, pointer: &str, value: Value) {
-        let mut place = self;
+        let mut target = self;
         for segment in pointer.split('/').skip(1) {
-            if place.is_null() {
-                *place = Value::Object(Map::new());
+            if target.is_null() {
+                *target = Value::Object(Map::new());
             }
-            let next = match place {
+            let next = match target {
                 Value::Object(map) => Some(map.entry(unescape_segment(segment)).or_insert(Value::Null)),
                 Value::Array(items) => segment.parse().ok().and_then(|i: usize| items.get_mut(i)),
                 _ => None,
             };
             let Some(next) = next else { return };
-            place = next;
+            target = next;
         }
-        *place = value;
+        *target = value;
     }
 }
 
@@ -307,12 +310,12 @@ pub fn secret<K: AsRef<str>>(
     serde_json::json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"namespace": namespace, "name": name}, "data": encoded(data)})
 }
 
-/// As a Secret's `data`.
+/// Encodes the values in base64, as a Secret's `data` holds them.
 pub fn encoded<K: AsRef<str>>(data: impl IntoIterator<Item = (K, impl AsRef<[u8]>)>) -> Value {
     data.into_iter().map(|(key, value)| (key.as_ref().to_owned(), Value::from(STANDARD.encode(value)))).collect()
 }
 
-/// One value of a Secret's `data`. The server accepts line breaks there, as `base64` prints them.
+/// Decodes one value of a Secret's `data`. The server accepts line breaks there, as `base64` prints them.
 pub fn decoded(text: &str) -> Option<Vec<u8>> {
     STANDARD.decode(text).or_else(|_| STANDARD.decode(text.split_ascii_whitespace().collect::<String>())).ok()
 }
@@ -321,6 +324,7 @@ pub fn decoded_text(text: &str) -> Option<String> {
     String::from_utf8(decoded(text)?).ok()
 }
 
+/// Escapes a key for use as one segment of a JSON pointer.
 pub fn escape_segment(key: &str) -> String {
     key.replace('~', "~0").replace('/', "~1")
 }
@@ -329,20 +333,31 @@ pub fn unescape_segment(segment: &str) -> String {
     segment.replace("~1", "/").replace("~0", "~")
 }
 
-/// Visits every string in a value, keys aside.
+/// Visits every string in a value, except the keys of maps.
 pub fn each_string<'a>(value: &'a Value, visit: &mut impl FnMut(&'a str)) {
     match value {
         Value::String(text) => visit(text),
-        Value::Array(items) => items.iter().for_each(|item| each_string(item, visit)),
-        Value::Object(map) => map.values().for_each(|item| each_string(item, visit)),
+        Value::Array(items) => {
+            for item in items {
+                each_string(item, visit);
+            }
+        }
+        Value::Object(map) => {
+            for item in map.values() {
+                each_string(item, visit);
+            }
+        }
         _ => {}
     }
 }
 
-/// What a CustomResourceDefinition defines, and whether that is namespaced.
+/// Returns the kind that a CustomResourceDefinition defines, and whether that kind is namespaced.
 pub fn defined_kind(definition: &Value) -> Option<(GroupKind, bool)> {
-    definition.group_kind().is_definition().then(|| {
-        let (group, kind) = (definition.text("/spec/group"), definition.text("/spec/names/kind"));
-        (GroupKind { group: group.to_owned(), kind: kind.to_owned() }, definition.text("/spec/scope") != "Cluster")
-    })
+    if !definition.group_kind().is_definition() {
+        return None;
+    }
+    let group = definition.text("/spec/group").to_owned();
+    let kind = definition.text("/spec/names/kind").to_owned();
+    let is_namespaced = definition.text("/spec/scope") != "Cluster";
+    Some((GroupKind { group, kind }, is_namespaced))
 }

@@ -57,7 +57,7 @@ pub struct Problem {
     pub reason: Option<Reason>,
 }
 
-/// A cause that some callers treat apart from all others.
+/// Identifies the few problems that a caller handles specially, so that no caller has to read a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     /// A stage has not been given the cluster that it claims.
@@ -109,7 +109,7 @@ impl Problem {
         self.or_at(|| Location::file(file))
     }
 
-    /// Leads the message with what it is about.
+    /// Prefixes the message with what it is about, as in `subject: message`.
     pub fn about(self, subject: impl fmt::Display) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self }
     }
@@ -119,14 +119,17 @@ impl Problem {
     }
 }
 
-/// The form for logs and status fields.
+/// A problem is written on one line in logs and status fields.
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(location) = &self.location {
             write!(f, "{location}: ")?;
         }
         f.write_str(&self.message)?;
-        self.hint.iter().try_for_each(|hint| write!(f, "; {hint}"))
+        if let Some(hint) = &self.hint {
+            write!(f, "; {hint}")?;
+        }
+        Ok(())
     }
 }
 
@@ -146,7 +149,7 @@ impl From<git2::Error> for Problem {
     }
 }
 
-/// The innermost cause of a library's error, which is the one that says something.
+/// Returns the innermost cause of a library's error, since the outer ones seldom say what went wrong.
 pub fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;

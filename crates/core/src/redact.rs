@@ -11,25 +11,28 @@ use crate::problem::Problem;
 
 pub const MASK: &str = "***";
 
-/// A JSON list of pointers to the fields of an object that come from decrypted values.
+/// This annotation holds a JSON list of pointers to the fields of an object that come from decrypted values.
 pub const MASKED_FIELDS: &str = "towpath.dev/masked";
 /// Away from the Secret that holds it, a shorter value cannot be told from an ordinary word or number.
-const SHORTEST_RECOGNISABLE: usize = 6;
-/// At the edge of an excerpt, this much of a secret is masked. Less gives next to nothing away.
-const SHORTEST_FRAGMENT: usize = 4;
+const MIN_SECRET_LENGTH: usize = 6;
+/// A piece of a secret at the edge of an excerpt is masked from this length on. Less reveals next to nothing.
+const MIN_FRAGMENT_LENGTH: usize = 4;
 
-/// Known secret values, in each spelling that a program might print.
+/// Masks known secret values, in each spelling that a program might print.
 #[derive(Clone, Default)]
 pub struct Redactor {
     spellings: BTreeSet<String>,
-    /// The lines of values that have several. They are masked in messages, and not in diffs, where they are too common.
+    /// These are the single lines of multi-line secrets. They are masked in messages, but not in diffs, where such
+    /// lines are too common.
     lines: BTreeSet<String>,
 }
 
 impl Redactor {
     pub fn of<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Self {
         let mut redactor = Self::default();
-        objects.into_iter().for_each(|object| redactor.learn_object(object));
+        for object in objects {
+            redactor.learn_object(object);
+        }
         redactor
     }
 
@@ -39,49 +42,56 @@ impl Redactor {
     }
 
     pub fn learn_object(&mut self, object: &Value) {
-        secret_values(object).iter().for_each(|value| self.learn(value));
+        for value in secret_values(object) {
+            self.learn(&value);
+        }
     }
 
     pub fn learn(&mut self, value: &str) {
-        if value.trim().len() >= SHORTEST_RECOGNISABLE {
+        if value.trim().len() >= MIN_SECRET_LENGTH {
             self.spellings.extend(spellings(value));
             // A YAML parser quotes `*name` without its star.
-            let core = value.trim_matches(|c: char| !c.is_alphanumeric());
-            self.spellings.extend((core.len() >= SHORTEST_RECOGNISABLE).then(|| core.to_owned()));
+            let without_punctuation = value.trim_matches(|c: char| !c.is_alphanumeric());
+            if without_punctuation.len() >= MIN_SECRET_LENGTH {
+                self.spellings.insert(without_punctuation.to_owned());
+            }
         }
         if value.contains('\n') {
-            let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_RECOGNISABLE);
+            let lines = value.lines().map(str::trim).filter(|line| line.len() >= MIN_SECRET_LENGTH);
             self.lines.extend(lines.map(str::to_owned));
         }
     }
 
-    /// For text that is masked a line at a time.
+    /// Learns a value and each of its lines as secrets, for text that is masked one line at a time.
     pub fn learn_lines(&mut self, value: &str) {
-        std::iter::once(value).chain(value.lines()).for_each(|text| self.learn(text));
+        self.learn(value);
+        for line in value.lines() {
+            self.learn(line);
+        }
     }
 
     pub fn text(&self, text: &str) -> String {
-        mask_spans(text, matches(text, &self.spellings))
+        mask_spans(text, find_spans(text, &self.spellings))
     }
 
-    /// For what a program said. That may have been cut at a line's end, or its lines may have been joined.
+    /// Masks a program's message, which may have cut a secret at the end of a line, or joined its lines.
     pub fn message(&self, text: &str) -> String {
-        mask_spans(text, matches(text, self.spellings.iter().chain(&self.lines)))
+        mask_spans(text, find_spans(text, self.spellings.iter().chain(&self.lines)))
     }
 
-    /// For a piece of a longer text, which may begin or end in the middle of a secret.
+    /// Masks a piece of a longer text, which may begin or end in the middle of a secret.
     pub fn excerpt(&self, text: &str) -> String {
-        let mut spans = matches(text, self.spellings.iter().chain(&self.lines));
+        let mut spans = find_spans(text, self.spellings.iter().chain(&self.lines));
         // A character that was cut in two has become the replacement character.
         let start = text.len() - text.trim_start_matches(char::REPLACEMENT_CHARACTER).len();
         let end = text.trim_end_matches([char::REPLACEMENT_CHARACTER, '\n']).len();
         for spelling in &self.spellings {
-            for (place, _) in spelling.char_indices() {
-                let (front, back) = spelling.split_at(place);
-                if front.len() >= SHORTEST_FRAGMENT && text[..end].ends_with(front) {
+            for (offset, _) in spelling.char_indices() {
+                let (front, back) = spelling.split_at(offset);
+                if front.len() >= MIN_FRAGMENT_LENGTH && text[..end].ends_with(front) {
                     spans.push((end - front.len(), end));
                 }
-                if back.len() >= SHORTEST_FRAGMENT && text[start..].starts_with(back) {
+                if back.len() >= MIN_FRAGMENT_LENGTH && text[start..].starts_with(back) {
                     spans.push((start, start + back.len()));
                 }
             }
@@ -89,17 +99,17 @@ impl Redactor {
         mask_spans(text, spans)
     }
 
-    /// For a text that was cut short, perhaps within a secret. It loses as much of its end as one could fill.
+    /// Masks a text that was cut short, perhaps within a secret. As much of its end is dropped as a secret could fill.
     pub fn cut_text(&self, text: &str) -> String {
-        // What is left of a character that was cut has become one of three bytes.
-        let longest = self.spellings.iter().map(|spelling| spelling.len() + 2).max().unwrap_or(0);
+        // A character that was cut in two has become the replacement character, which takes three bytes.
+        let max_secret_length = self.spellings.iter().map(|spelling| spelling.len() + 2).max().unwrap_or(0);
         let masked = self.text(text);
-        format!("{}...", &masked[..masked.floor_char_boundary(masked.len().saturating_sub(longest))])
+        format!("{}...", &masked[..masked.floor_char_boundary(masked.len().saturating_sub(max_secret_length))])
     }
 
-    /// For what a server said about `object`: there, even its shortest values are hidden.
+    /// Masks what a server said about `object`. Even the shortest of the object's secret values are hidden there.
     pub fn text_about(&self, object: &Value, text: &str) -> String {
-        let short = secret_values(object).into_iter().filter(|value| value.trim().len() < SHORTEST_RECOGNISABLE);
+        let short = secret_values(object).into_iter().filter(|value| value.trim().len() < MIN_SECRET_LENGTH);
         let short: BTreeSet<String> = short.flat_map(|value| spellings(&value)).collect();
         let ends_a_word = |c: char| c.is_whitespace() || "\"'`:,{}[]()".contains(c);
         let mask = |word: &str| {
@@ -127,7 +137,7 @@ fn secret_values(object: &Value) -> Vec<String> {
     values
 }
 
-/// The values of a Secret as written and as decoded, and the key that script targets expect in a ConfigMap.
+/// Returns a Secret's values as written and as decoded, or the key that script targets expect in a ConfigMap.
 fn values_by_kind(object: &Value) -> Vec<String> {
     if object.name() == "cap-values" && object["kind"] == "ConfigMap" {
         return object["data"]["ingress-key"].as_str().map(str::to_owned).into_iter().collect();
@@ -151,8 +161,8 @@ fn spellings(value: &str) -> Vec<String> {
     all
 }
 
-/// Where each match starts and ends.
-fn matches<'a>(text: &str, needles: impl IntoIterator<Item = &'a String>) -> Vec<(usize, usize)> {
+/// Returns the offsets at which each occurrence of a needle starts and ends.
+fn find_spans<'a>(text: &str, needles: impl IntoIterator<Item = &'a String>) -> Vec<(usize, usize)> {
     let found = needles.into_iter().flat_map(|needle| text.match_indices(needle.as_str()));
     found.map(|(start, needle)| (start, start + needle.len())).collect()
 }
@@ -160,7 +170,8 @@ fn matches<'a>(text: &str, needles: impl IntoIterator<Item = &'a String>) -> Vec
 /// Masks the union of the spans, so that overlapping values leave no remainder of each other.
 fn mask_spans(text: &str, mut spans: Vec<(usize, usize)>) -> String {
     spans.sort_unstable();
-    let (mut masked, mut copied) = (String::new(), 0);
+    let mut masked = String::new();
+    let mut copied = 0;
     for (start, end) in spans {
         if start >= copied {
             masked.push_str(&text[copied..start]);
@@ -171,7 +182,7 @@ fn mask_spans(text: &str, mut spans: Vec<(usize, usize)>) -> String {
     masked + &text[copied..]
 }
 
-/// A URL without its password, or without the token that stands in for its user.
+/// Masks a URL's password, or the token that stands in for its user.
 pub fn url(url: &str) -> String {
     let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
     match rest.rsplit_once('@') {
@@ -223,7 +234,7 @@ mod tests {
             let (front, back) = text.as_bytes().split_at(cut);
             for piece in [front, back] {
                 let shown = redactor.excerpt(&String::from_utf8_lossy(piece));
-                assert!(shown.chars().filter(|c| c.is_uppercase()).count() < SHORTEST_FRAGMENT, "{shown}");
+                assert!(shown.chars().filter(|c| c.is_uppercase()).count() < MIN_FRAGMENT_LENGTH, "{shown}");
             }
         }
         assert_eq!(redactor.excerpt("nothing of it"), "nothing of it");

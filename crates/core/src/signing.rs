@@ -8,12 +8,12 @@ use ring::hmac;
 pub struct Signer(hmac::Context);
 
 impl Signer {
-    /// For a signature of the body alone.
+    /// Starts a signature of the body alone, as GitHub and Gitea make it.
     pub fn plain(secret: &str) -> Self {
         Self::with_key(secret.as_bytes())
     }
 
-    /// A secret that starts with `whsec_` is the key in base64.
+    /// Starts a Standard Webhooks signature. A secret that starts with `whsec_` is the key in base64.
     pub fn standard(secret: &str, id: &str, timestamp: &str) -> Self {
         let key = secret.strip_prefix("whsec_").and_then(|key| STANDARD.decode(key).ok());
         let mut signer = Self::with_key(key.as_deref().unwrap_or(secret.as_bytes()));
@@ -33,13 +33,13 @@ impl Signer {
         hex::encode(self.0.sign())
     }
 
-    /// As the header `webhook-signature` has it.
+    /// Returns the signature in the form of the `webhook-signature` header.
     pub fn versioned(self) -> String {
         format!("v1,{}", STANDARD.encode(self.0.sign()))
     }
 }
 
-/// Compares in constant time, so that timing gives neither away.
+/// Compares two strings in constant time, so that timing reveals neither of them.
 pub fn are_equal(one: &str, other: &str) -> bool {
     let key = hmac::Key::new(hmac::HMAC_SHA256, b"");
     hmac::verify(&key, one.as_bytes(), hmac::sign(&key, other.as_bytes()).as_ref()).is_ok()

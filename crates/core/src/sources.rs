@@ -51,7 +51,7 @@ impl FromStr for AllowedSource {
 }
 
 impl AllowedSource {
-    /// The URL as it was checked, which is the only spelling that may be fetched.
+    /// Checks that a URL is allowed, and returns it as it was parsed. Only that spelling may be fetched.
     pub fn check(allowed: &[Self], text: &str) -> Result<String> {
         let is_plain = |url: &Url| url.query().is_none() && !url.path().contains(['%', '\\', ';']);
         let url = Url::parse(text).ok().filter(is_plain).filter(|url| allowed.iter().any(|source| source.covers(url)));

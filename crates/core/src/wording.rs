@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// A hint for a name that is not among `known`: the nearest one, or else the choices.
+/// Returns a hint for a name that is not among `known`. It suggests the nearest name, or else lists the choices.
 pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>, what: &str) -> String {
     let known: Vec<&str> = known.into_iter().collect();
     match nearest(name, known.iter().copied()) {
@@ -12,8 +12,9 @@ pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>, what: &
     }
 }
 
+/// Returns the known name that `name` is most likely a misspelling of.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    // The distance is quadratic, and no real name is this long.
+    // The edit distance takes quadratic time, and no real name is this long.
     if name.len() > 256 {
         return None;
     }
@@ -22,30 +23,30 @@ pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     distances.filter(|(distance, known)| *distance <= known.len().div_ceil(3)).min().map(|(_, known)| known)
 }
 
-/// `a, b and 3 more`.
-pub fn list(items: &[impl fmt::Display], most: usize) -> String {
-    let shown = items.iter().take(most).map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    match items.len().saturating_sub(most) {
+/// Lists at most `max_items` items, as in `a, b and 3 more`.
+pub fn list(items: &[impl fmt::Display], max_items: usize) -> String {
+    let shown = items.iter().take(max_items).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match items.len().saturating_sub(max_items) {
         0 => shown,
         more => format!("{shown} and {more} more"),
     }
 }
 
-/// `1 object`, `2 objects`.
+/// Puts a number before a noun, as in `1 object` and `2 objects`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// To four significant digits, and with all whole ones.
+/// Formats a number to four significant digits, but keeps every digit before the decimal point.
 pub fn figure(number: f64) -> String {
     let decimals = if number == 0.0 { 0.0 } else { (3.0 - number.abs().log10().floor()).clamp(0.0, 12.0) };
     let text = format!("{number:.*}", decimals as usize);
     if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').to_owned() } else { text }
 }
 
-/// The first `longest` characters, and a mark if there were more.
-pub fn clipped(text: &str, longest: usize) -> String {
-    match text.char_indices().nth(longest) {
+/// Returns the first `max_length` characters, followed by an ellipsis if there were more.
+pub fn clipped(text: &str, max_length: usize) -> String {
+    match text.char_indices().nth(max_length) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.to_owned(),
     }

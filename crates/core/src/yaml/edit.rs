@@ -34,11 +34,11 @@ pub struct Editor {
     has_byte_order_mark: bool,
     has_carriage_returns: bool,
     documents: Vec<Value>,
-    /// The document that changes go to.
+    /// Changes go to the document with this index.
     current: usize,
 }
 
-/// The text to put in place of a range.
+/// A splice is a range of the file, and the text to put in its place.
 type Splice = (Range<usize>, String);
 
 impl Editor {
@@ -58,7 +58,7 @@ impl Editor {
         })
     }
 
-    /// Those that are not empty.
+    /// Returns the documents that are not empty.
     pub fn documents(&self) -> &[Value] {
         &self.documents
     }
@@ -79,7 +79,7 @@ impl Editor {
         format!("{}{text}", if self.has_byte_order_mark { "\u{feff}" } else { "" }).into_bytes()
     }
 
-    /// Makes the maps on the way.
+    /// Sets the value at `path`, and creates any missing maps above it.
     pub fn set(&mut self, path: &[Step], value: &Value) -> Result<()> {
         if self.get(path) == Some(value) {
             return Ok(());
@@ -88,21 +88,33 @@ impl Editor {
             Some(root) => set_in(text, root, None, path, value),
             None => Some((after_last_document_marker(text), to_string(&nested(path, value)?))),
         };
-        self.change(path, splice, |root| place(root, path).map(|place| *place = value.clone()))
+        self.change(path, splice, |root| {
+            *value_at_mut(root, path)? = value.clone();
+            Some(())
+        })
     }
 
     pub fn remove(&mut self, path: &[Step]) -> Result<()> {
-        let (Some((last, above)), Some(_)) = (path.split_last(), self.get(path)) else { return Ok(()) };
-        match self.get(above).filter(|_| !above.is_empty()) {
-            Some(Value::Object(map)) if map.len() == 1 => return self.set(above, &json!({})),
-            Some(Value::Array(items)) if items.len() == 1 => return self.set(above, &json!([])),
-            _ => {}
+        let Some((last, parent_path)) = path.split_last() else { return Ok(()) };
+        if self.get(path).is_none() {
+            return Ok(());
+        }
+        // Removing the only child of a nested collection would leave a null, so the collection is written as empty.
+        if !parent_path.is_empty() {
+            match self.get(parent_path) {
+                Some(Value::Object(map)) if map.len() == 1 => return self.set(parent_path, &json!({})),
+                Some(Value::Array(items)) if items.len() == 1 => return self.set(parent_path, &json!([])),
+                _ => {}
+            }
         }
         let splice =
-            |text: &str, root: Option<&Outline>| Some((removal(text, find(root?, above)?, last)?, String::new()));
-        self.change(path, splice, |root| match (place(root, above)?, last) {
+            |text: &str, root: Option<&Outline>| Some((removal(text, find(root?, parent_path)?, last)?, String::new()));
+        self.change(path, splice, |root| match (value_at_mut(root, parent_path)?, last) {
             (Value::Object(map), Step::Key(key)) => map.remove(key).map(drop),
-            (Value::Array(items), Step::Index(index)) => (*index < items.len()).then(|| _ = items.remove(*index)),
+            (Value::Array(items), Step::Index(index)) if *index < items.len() => {
+                items.remove(*index);
+                Some(())
+            }
             _ => None,
         })
     }
@@ -122,15 +134,18 @@ impl Editor {
             Some((line_end(text, end)..line_end(text, end), format!("{}{item}", if is_spaced { "\n" } else { "" })))
         };
         self.change(path, splice, |root| {
-            place(root, path)?.as_array_mut().map(|items| items.insert(index + 1, value.clone()))
+            value_at_mut(root, path)?.as_array_mut()?.insert(index + 1, value.clone());
+            Some(())
         })
     }
 
+    /// Edits the text with `splice` and the parsed document with `change_value`. It keeps the edit only if the new text
+    /// parses to the new document.
     fn change(
         &mut self,
         path: &[Step],
         splice: impl FnOnce(&str, Option<&Outline>) -> Option<Splice>,
-        meant: impl FnOnce(&mut Value) -> Option<()>,
+        change_value: impl FnOnce(&mut Value) -> Option<()>,
     ) -> Result<()> {
         if self.documents.iter().any(|document| document["sops"]["mac"].is_string()) {
             return Err(Problem::new(format!("cannot change `{}`, since SOPS has encrypted the file", dotted(path)))
@@ -142,15 +157,17 @@ impl Editor {
             let text = [self.text.get(..range.start)?, &new, self.text.get(range.end..)?].concat();
             let mut documents = self.documents.clone();
             documents.resize(documents.len().max(1), Value::Null);
-            meant(documents.get_mut(self.current)?)?;
+            change_value(documents.get_mut(self.current)?)?;
             let found = values_of(&self.path, &text).ok()?;
             (found == documents || (found.is_empty() && documents == [json!({})])).then_some((text, found))
         };
-        (self.text, self.documents) = changed().ok_or_else(|| {
+        let (text, documents) = changed().ok_or_else(|| {
             Problem::new(format!("cannot change `{}` without changing something else", dotted(path)))
                 .in_file(&self.path)
                 .hint("check that the path fits the file, and write that part out without anchors or aliases")
         })?;
+        self.text = text;
+        self.documents = documents;
         Ok(())
     }
 }
@@ -167,7 +184,7 @@ pub fn dotted(path: &[Step]) -> String {
     steps.collect::<String>().trim_start_matches('.').to_owned()
 }
 
-fn place<'a>(root: &'a mut Value, path: &[Step]) -> Option<&'a mut Value> {
+fn value_at_mut<'a>(root: &'a mut Value, path: &[Step]) -> Option<&'a mut Value> {
     path.iter().try_fold(root, |value, step| match step {
         Step::Key(key) => (value.is_null() || value.is_object()).then(|| &mut value[key.as_str()]),
         Step::Index(index) => value.get_mut(index),
@@ -181,13 +198,13 @@ fn nested(path: &[Step], value: &Value) -> Option<Value> {
     })
 }
 
-/// Where the content of a file with only comments goes.
+/// Returns where to put content in a file that has only comments.
 fn after_last_document_marker(text: &str) -> Range<usize> {
     let end = text.strip_suffix("...\n").filter(|rest| rest.is_empty() || rest.ends_with('\n')).unwrap_or(text).len();
     end..end
 }
 
-/// A child, with its key if it has one.
+/// Returns a node's child, with its key if it has one.
 fn child<'a>(node: &'a Outline, step: &Step) -> Option<(Option<&'a Outline>, &'a Outline)> {
     match (&node.shape, step) {
         (Shape::Map(entries), Step::Key(name)) => {
@@ -210,11 +227,12 @@ fn indented(lines: &str, spaces: usize) -> String {
     lines.lines().map(|line| format!("{:spaces$}{line}\n", "")).collect()
 }
 
-/// `within` is the collection that holds `node`, and its key there.
+/// Returns the splice that sets `path` below `node`. `parent_and_key` is the collection that holds `node`, and its key
+/// there.
 fn set_in(
     text: &str,
     node: &Outline,
-    within: Option<(&Outline, Option<&Outline>)>,
+    parent_and_key: Option<(&Outline, Option<&Outline>)>,
     path: &[Step],
     value: &Value,
 ) -> Option<Splice> {
@@ -224,15 +242,15 @@ fn set_in(
     let value = nested(path, value)?;
     match &node.shape {
         Shape::Map(entries) if !path.is_empty() && node.is_flow(text) => {
-            let (entry, end) =
-                (value.to_string(), entries.last().map_or(node.span.start + 1, |(_, last)| last.span.end));
+            let entry = value.to_string();
+            let end = entries.last().map_or(node.span.start + 1, |(_, last)| last.span.end);
             Some((end..end, format!("{}{}", if entries.is_empty() { "" } else { ", " }, &entry[1..entry.len() - 1])))
         }
         Shape::Map(_) if !path.is_empty() => {
             let end = line_end(text, node.span.end);
             Some((end..end, indented(&to_string(&value), column(text, node.span.start))))
         }
-        _ => replacement(text, node, within?, &value),
+        _ => replacement(text, node, parent_and_key?, &value),
     }
 }
 
@@ -242,7 +260,8 @@ fn replacement(
     (parent, key): (&Outline, Option<&Outline>),
     value: &Value,
 ) -> Option<Splice> {
-    let (old, new) = (&text[node.span.clone()], to_string(value));
+    let old = &text[node.span.clone()];
+    let new = to_string(value);
     let space = if old.is_empty() { " " } else { "" };
     let is_scalar = !value.is_object() && !value.is_array();
     if parent.is_flow(text) || (value.is_string() && old.starts_with('"')) {

@@ -6,11 +6,11 @@ use serde_json::{Map, Value};
 
 use super::{Content, scalar};
 
-/// These lead an object, as people write them. All other keys are sorted.
+/// These keys come first in an object, as people write them. All other keys are sorted.
 const LEADING_KEYS: [&str; 5] = ["apiVersion", "kind", "name", "metadata", "triggeredOn"];
 
 /// YAML allows no longer key without a `?`.
-const LONGEST_SIMPLE_KEY: usize = 1000;
+const MAX_SIMPLE_KEY_LENGTH: usize = 1000;
 
 pub fn to_string(value: &Value) -> String {
     let mut out = String::new();
@@ -51,20 +51,20 @@ fn write_map(out: &mut String, map: &Map<String, Value>, indent: usize) {
     for (index, (key, value)) in leading.chain(rest).enumerate() {
         pad(out, if index == 0 { 0 } else { indent });
         let key = on_one_line(key);
-        if key.len() > LONGEST_SIMPLE_KEY {
+        if key.len() > MAX_SIMPLE_KEY_LENGTH {
             let _ = writeln!(out, "? {key}");
             pad(out, indent);
         } else {
             out.push_str(&key);
         }
-        let below = match value {
+        let nested_indent = match value {
             Value::Object(map) if !map.is_empty() => Some(indent + 2),
             Value::Array(items) if !items.is_empty() => Some(indent),
             _ => None,
         };
-        out.push_str(if below.is_some() { ":\n" } else { ": " });
-        pad(out, below.unwrap_or(0));
-        write_inline(out, value, below.unwrap_or(indent + 2));
+        out.push_str(if nested_indent.is_some() { ":\n" } else { ": " });
+        pad(out, nested_indent.unwrap_or(0));
+        write_inline(out, value, nested_indent.unwrap_or(indent + 2));
     }
 }
 
@@ -105,11 +105,11 @@ fn on_one_line(text: &str) -> String {
 
 fn is_safe_unquoted(text: &str) -> bool {
     // Other YAML readers see dates, base-60 numbers or huge floats in these.
-    let numeric = text.starts_with(|c: char| c.is_ascii_digit())
+    let looks_numeric = text.starts_with(|c: char| c.is_ascii_digit())
         && text.chars().all(|c| c.is_ascii_digit() || "-+:._eETtZ ".contains(c))
         && (text.matches('.').count() < 2 || text.contains(':'));
     text.starts_with(|c: char| c.is_alphanumeric() || "/_$(".contains(c))
-        && !numeric
+        && !looks_numeric
         && !text.ends_with([' ', ':'])
         && !text.contains(": ")
         && !text.contains(" #")

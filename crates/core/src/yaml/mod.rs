@@ -27,7 +27,7 @@ pub struct Node {
 pub enum Content {
     Null,
     Text(String),
-    /// Each keeps its text as typed, so that `1.10` can stay a version.
+    /// A boolean or a number keeps its text as typed, so that `1.10` can stay a version.
     Bool(String, bool),
     Number(String, Number),
     List(Vec<Node>),
@@ -35,6 +35,7 @@ pub enum Content {
 }
 
 impl Node {
+    /// Returns a scalar's text as it was typed, or `None` for a null, a list or a map.
     pub fn as_typed(&self) -> Option<&str> {
         match &self.content {
             Content::Text(text) | Content::Bool(text, _) | Content::Number(text, _) => Some(text),
@@ -54,12 +55,12 @@ impl Node {
         self.entries().iter().find(|(name, _)| name.as_typed() == Some(key)).map(|(_, value)| value)
     }
 
-    /// The items of the list under `key`.
+    /// Returns the items of the list under `key`.
     pub fn list(&self, key: &str) -> &[Node] {
         self.get(key).map_or(&[], Node::items)
     }
 
-    /// The node at a path of keys, or the deepest one on the way: a place to point at.
+    /// Returns the node at a path of keys, or else the deepest node on the way there, for an error to point at.
     pub fn closest(&self, path: &[&str]) -> &Node {
         match path.split_first().and_then(|(key, rest)| Some((self.get(key)?, rest))) {
             Some((child, rest)) => child.closest(rest),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_saphyr::granit_parser::{Event, Parser, Span, StrInput};
 
 pub struct Outline {
-    /// In bytes. It is empty for a value that is left out.
+    /// The span counts bytes. It is empty for a value that is left out.
     pub span: Range<usize>,
     pub shape: Shape,
 }
@@ -18,7 +18,7 @@ pub enum Shape {
 }
 
 impl Outline {
-    /// The documents that are not empty, of a text that is known to parse within the limits.
+    /// Outlines the documents that are not empty. The text must be known to parse within the limits.
     pub fn documents(text: &str) -> Option<Vec<Self>> {
         let mut reader = Reader { text, parser: super::parse::parser(text) };
         let mut documents = Vec::new();
@@ -35,7 +35,7 @@ impl Outline {
         matches!(&self.shape, Shape::Scalar(Some(text)) if text == name)
     }
 
-    /// Whether it is written in brackets or braces.
+    /// Returns whether the node is written in flow style, which means in brackets or braces.
     pub fn is_flow(&self, text: &str) -> bool {
         match self.shape {
             Shape::Scalar(_) => false,
@@ -71,28 +71,41 @@ impl Reader<'_> {
                 break span.byte_range()?;
             }
             let mut child = self.node(&event, span)?;
-            if let Some(key) = children.last().filter(|_| is_map && children.len() % 2 == 1 && child.span.is_empty()) {
+            let is_map_value = is_map && children.len() % 2 == 1;
+            if is_map_value
+                && child.span.is_empty()
+                && let Some(key) = children.last()
+            {
                 let after_colon = key.span.end + self.text[key.span.end..].find(':')? + 1;
                 child.span = after_colon..after_colon;
             }
             children.push(child);
         };
-        let span = match self.text.get(range.start..)?.starts_with(if is_map { '{' } else { '[' }) {
-            true => range.start..closing.start + 1,
-            false if is_map => children.first()?.span.start..children.last()?.span.end,
-            false => dash_before(self.text, children.first()?.span.start)?..children.last()?.span.end,
+        let opening_bracket = if is_map { '{' } else { '[' };
+        let span = if self.text.get(range.start..)?.starts_with(opening_bracket) {
+            range.start..closing.start + 1
+        } else if is_map {
+            children.first()?.span.start..children.last()?.span.end
+        } else {
+            dash_before(self.text, children.first()?.span.start)?..children.last()?.span.end
         };
+        // Callers slice the text by this span, so it must be a valid range of it.
         self.text.get(span.clone())?;
+        if !is_map {
+            return Some(Outline { span, shape: Shape::List(children) });
+        }
         let mut children = children.into_iter();
-        let shape = match is_map {
-            true => Shape::Map(std::iter::from_fn(|| children.next().zip(children.next())).collect()),
-            false => Shape::List(children.collect()),
-        };
-        Some(Outline { span, shape })
+        let mut entries = Vec::new();
+        while let Some(key) = children.next()
+            && let Some(value) = children.next()
+        {
+            entries.push((key, value));
+        }
+        Some(Outline { span, shape: Shape::Map(entries) })
     }
 }
 
-/// The `-` that opens the list item at `item`.
+/// Returns the offset of the `-` that opens the list item at offset `item`.
 pub fn dash_before(text: &str, item: usize) -> Option<usize> {
     let opens_a_line = |dash: &usize| text[line_start(text, *dash)..*dash].chars().all(|c| c == ' ' || c == '-');
     text[..item].rmatch_indices('-').map(|(dash, _)| dash).find(opens_a_line)
@@ -102,7 +115,7 @@ pub fn line_start(text: &str, at: usize) -> usize {
     text[..at].rfind('\n').map_or(0, |newline| newline + 1)
 }
 
-/// Just past the newline.
+/// Returns the offset just past the newline that ends the line at `at`.
 pub fn line_end(text: &str, at: usize) -> usize {
     text[at..].find('\n').map_or(text.len(), |newline| at + newline + 1)
 }

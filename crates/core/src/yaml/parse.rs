@@ -7,14 +7,14 @@ use serde_saphyr::granit_parser::{ErrorKind, Event, Options, Parser, ScalarStyle
 
 use super::{Content, Node, scalar};
 
-const DEEPEST: usize = 100;
-/// What anchors and aliases may copy in one file, in bytes of memory.
-const MAX_COPIED: usize = 64 << 20;
+const MAX_DEPTH: usize = 100;
+/// Anchors and aliases may copy this many bytes of memory in one file.
+const MAX_COPIED_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Duplicates {
     Refuse,
-    /// For what Helm prints: published charts repeat keys, and Helm installs them.
+    /// This suits Helm's output, because published charts repeat keys and Helm installs them.
     LastWins,
 }
 
@@ -28,7 +28,7 @@ pub struct Error {
 
 impl Error {
     fn too_deep(line: u32, column: u32) -> Self {
-        Self::at(line, column, format!("nested deeper than the limit of {DEEPEST} levels"), "flatten the structure")
+        Self::at(line, column, format!("nested deeper than the limit of {MAX_DEPTH} levels"), "flatten the structure")
     }
 
     fn at(line: u32, column: u32, message: impl Into<String>, hint: &'static str) -> Self {
@@ -42,9 +42,9 @@ pub fn parser(text: &str) -> Parser<'_, StrInput<'_>> {
     Parser::new_from_str_with_options(text, options)
 }
 
-/// The documents that are not empty.
+/// Parses a text, and returns its documents that are not empty.
 pub fn documents(text: &str, duplicates: Duplicates) -> Result<Vec<Node>, Error> {
-    let mut builder = Builder { parser: parser(text), anchors: HashMap::new(), copied: 0, duplicates };
+    let mut builder = Builder { parser: parser(text), anchors: HashMap::new(), copied_bytes: 0, duplicates };
     let mut documents = Vec::new();
     while let Some((event, span)) = builder.next()? {
         if event.is_node() {
@@ -58,14 +58,15 @@ pub fn documents(text: &str, duplicates: Duplicates) -> Result<Vec<Node>, Error>
 struct Builder<'a> {
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Node>,
-    copied: usize,
+    copied_bytes: usize,
     duplicates: Duplicates,
 }
 
 impl<'a> Builder<'a> {
     fn next(&mut self) -> Result<Option<(Event<'a>, Span)>, Error> {
         self.parser.next_event().transpose().map_err(|error| {
-            let (line, column) = (error.marker().line() as u32, error.marker().col() as u32 + 1);
+            let line = error.marker().line() as u32;
+            let column = error.marker().col() as u32 + 1;
             if matches!(error.kind(), ErrorKind::RecursionLimitExceeded) {
                 return Error::too_deep(line, column);
             }
@@ -74,20 +75,21 @@ impl<'a> Builder<'a> {
         })
     }
 
-    /// The next item of the open list or map, or `None` at its end.
+    /// Returns the next item of the open list or map, or `None` at its end.
     fn next_child(&mut self) -> Result<Option<(Event<'a>, Span)>, Error> {
         Ok(self.next()?.filter(|(event, _)| event.is_node()))
     }
 
     fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<Node, Error> {
-        let (line, column) = (span.start.line() as u32, span.start.col() as u32 + 1);
+        let line = span.start.line() as u32;
+        let column = span.start.col() as u32 + 1;
         let fail = |message: String, hint| Error::at(line, column, message, hint);
 
         let over_budget = || {
-            let message = format!("aliases expand to more than the limit of {} MiB", MAX_COPIED >> 20);
+            let message = format!("aliases expand to more than the limit of {} MiB", MAX_COPIED_BYTES >> 20);
             fail(message, "use fewer aliases inside anchors")
         };
-        if depth > DEEPEST {
+        if depth > MAX_DEPTH {
             return Err(Error::too_deep(line, column));
         }
         let anchor = event.anchor_id().filter(|id| *id != 0);
@@ -101,10 +103,10 @@ impl<'a> Builder<'a> {
                 let cycle = || fail("an alias refers to the value that holds it".into(), "remove the alias");
                 let target = self.anchors.get(&anchor_id).ok_or_else(cycle)?;
                 let (bytes, height) = measure(target);
-                self.copied += bytes;
-                if self.copied > MAX_COPIED {
+                self.copied_bytes += bytes;
+                if self.copied_bytes > MAX_COPIED_BYTES {
                     return Err(over_budget());
-                } else if depth + height > DEEPEST {
+                } else if depth + height > MAX_DEPTH {
                     return Err(Error::too_deep(line, column));
                 }
                 target.content.clone()
@@ -113,8 +115,8 @@ impl<'a> Builder<'a> {
         };
         let node = Node { line, column, content };
         if let Some(anchor) = anchor {
-            self.copied += measure(&node).0;
-            if self.copied > MAX_COPIED {
+            self.copied_bytes += measure(&node).0;
+            if self.copied_bytes > MAX_COPIED_BYTES {
                 return Err(over_budget());
             }
             self.anchors.insert(anchor, node.clone());
@@ -133,7 +135,7 @@ impl<'a> Builder<'a> {
     fn map(&mut self, depth: usize) -> Result<Content, Error> {
         let mut map = MapBuilder::default();
         while let Some((event, span)) = self.next_child()? {
-            let merges = matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. })));
+            let is_merge_key = matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. })));
             let key = self.node(event, span, depth + 1)?;
             if key.as_typed().is_none() {
                 let hint = "quote it; `{{ … }}` templates work only in a chart's templates";
@@ -141,7 +143,7 @@ impl<'a> Builder<'a> {
             }
             let Some((event, span)) = self.next_child()? else { break };
             let value = self.node(event, span, depth + 1)?;
-            if merges { map.merge(value)? } else { map.insert(key, value, self.duplicates)? }
+            if is_merge_key { map.merge(value)? } else { map.insert(key, value, self.duplicates)? }
         }
         Ok(Content::Map(map.entries))
     }
@@ -150,13 +152,14 @@ impl<'a> Builder<'a> {
 #[derive(Default)]
 struct MapBuilder {
     entries: Vec<(Node, Node)>,
-    /// Each key's index, and the line where it is written out, if it is.
+    /// For each key, this holds its index in `entries`, and the line where it is written out unless it was only merged
+    /// in.
     keys: HashMap<String, (usize, Option<u32>)>,
 }
 
 impl MapBuilder {
     fn insert(&mut self, key: Node, value: Node, duplicates: Duplicates) -> Result<(), Error> {
-        let (line, column) = (key.line, key.column);
+        let Node { line, column, .. } = key;
         let name = key.to_key();
         let written = self.put(name.clone(), key, value).replace(line);
         match written {
@@ -170,7 +173,7 @@ impl MapBuilder {
 
     /// As in kubectl, a merge overrides the keys above it, and the first of several merged maps wins.
     fn merge(&mut self, value: Node) -> Result<(), Error> {
-        let (line, column) = (value.line, value.column);
+        let Node { line, column, .. } = value;
         let sources = if let Content::List(items) = value.content { items } else { vec![value] };
         for source in sources.into_iter().rev() {
             let Content::Map(entries) = source.content else {
@@ -188,6 +191,7 @@ impl MapBuilder {
         Ok(())
     }
 
+    /// Adds or replaces an entry, and returns the slot for the line where its key is written out.
     fn put(&mut self, name: String, key: Node, value: Node) -> &mut Option<u32> {
         let (index, written) = self.keys.entry(name).or_insert((self.entries.len(), None));
         match self.entries.get_mut(*index) {
@@ -223,9 +227,15 @@ fn resolve(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Result<Content,
     }
 }
 
-/// The memory that a copy takes, and the levels below the node.
+/// Returns the bytes of memory that a copy of the node takes, and the number of levels below the node.
 fn measure(node: &Node) -> (usize, usize) {
     let children = node.items().iter().chain(node.entries().iter().flat_map(|(key, value)| [key, value]));
-    let own = size_of::<Node>() + node.as_typed().map_or(0, str::len);
-    children.map(measure).fold((own, 0), |(bytes, height), child| (bytes + child.0, height.max(child.1 + 1)))
+    let mut bytes = size_of::<Node>() + node.as_typed().map_or(0, str::len);
+    let mut height = 0;
+    for child in children {
+        let (child_bytes, child_height) = measure(child);
+        bytes += child_bytes;
+        height = height.max(child_height + 1);
+    }
+    (bytes, height)
 }

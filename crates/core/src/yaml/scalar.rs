@@ -4,7 +4,7 @@ use serde_json::Number;
 
 use super::Content;
 
-/// `None` for infinities and NaN, which JSON cannot hold.
+/// Resolves an unquoted scalar. It returns `None` for infinities and NaN, which JSON cannot hold.
 pub fn resolve(text: &str) -> Option<Content> {
     Some(match text {
         "" | "~" | "null" | "Null" | "NULL" => Content::Null,

@@ -1,4 +1,4 @@
-//! A file's text, however an editor saved it, and places in it.
+//! Decodes a file however an editor saved it, and turns positions in it into locations for error messages.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -9,7 +9,8 @@ use super::{Duplicates, Node, parse};
 use crate::problem::{Location, Problem, Result, Severity};
 use crate::redact::MASK;
 
-/// UTF-8 with no byte order mark and with Unix line ends. The error is the line of the first bad byte.
+/// Converts a file to UTF-8 with no byte order mark and with Unix line ends. The error is the line of the first bad
+/// byte.
 pub fn normalise(bytes: &[u8]) -> Result<Cow<'_, str>, u32> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, []) = rest.as_chunks::<2>() else { return Err(1_u32) };
@@ -53,24 +54,27 @@ impl File {
         &self.text
     }
 
-    /// The documents that are not empty.
+    /// Parses the file, and returns its documents that are not empty.
     pub fn documents(&self, duplicates: Duplicates) -> Result<Vec<Node>> {
-        parse::documents(&self.text, duplicates)
-            .or_else(|error| match self.json_as_yaml().filter(|_| error.is_syntax) {
-                Some(text) => parse::documents(&text, duplicates),
-                None => Err(error),
-            })
-            .map_err(|error| Problem::new(error.message).at(self.place(error.line, error.column)).hint(error.hint))
+        let mut parsed = parse::documents(&self.text, duplicates);
+        if parsed.as_ref().is_err_and(|error| error.is_syntax)
+            && let Some(text) = self.json_as_yaml()
+        {
+            parsed = parse::documents(&text, duplicates);
+        }
+        parsed.map_err(|error| Problem::new(error.message).at(self.place(error.line, error.column)).hint(error.hint))
     }
 
     /// kubectl also takes JSON that is not YAML, such as one object after another.
     fn json_as_yaml(&self) -> Option<String> {
+        if !self.text.trim_start().starts_with('{') {
+            return None;
+        }
         let values = serde_json::Deserializer::from_str(&self.text).into_iter::<Value>();
-        let documents = values.map(|value| Some(format!("---\n{}", super::to_string(&value.ok()?))));
-        self.text.trim_start().starts_with('{').then(|| documents.collect()).flatten()
+        values.map(|value| Some(format!("---\n{}", super::to_string(&value.ok()?)))).collect()
     }
 
-    /// The only document, or `None` if the file holds nothing.
+    /// Returns the file's only document, or `None` if the file holds nothing.
     pub fn document(&self) -> Result<Option<Node>> {
         let mut documents = self.documents(Duplicates::Refuse)?.into_iter();
         match (documents.next(), documents.next()) {
@@ -81,7 +85,8 @@ impl File {
         }
     }
 
-    /// For Keptn's formats: it lets the last of two equal keys win, and real files rely on that.
+    /// Like `document`, but a duplicate key is only a warning. Keptn lets the last of two equal keys win, and real
+    /// files in its formats rely on that.
     pub fn lenient_document(&self, warnings: &mut Vec<Problem>) -> Result<Option<Node>> {
         self.document().or_else(|problem| match self.documents(Duplicates::LastWins).as_deref() {
             Ok([root]) => {
@@ -97,7 +102,7 @@ impl File {
         self.place(node.line, node.column)
     }
 
-    /// A whole line, with no column.
+    /// Returns the location of a whole line, with no column.
     pub fn line(&self, line: u32) -> Location {
         Location { column: None, ..self.place(line, 1) }
     }
@@ -120,7 +125,7 @@ impl File {
     }
 }
 
-/// Keeps a line's indentation and key. A line with no plain key may be the inside of a secret.
+/// Masks all of a line but its indentation and key. A line with no plain key may be the inside of a secret.
 fn mask_value(line: &str) -> String {
     let body = line.trim_start_matches([' ', '\t', '-']);
     let indent = &line[..line.len() - body.len()];

@@ -9,6 +9,8 @@ use super::{Content, File, Node};
 use crate::problem::{Problem, Severity};
 use crate::wording::suggest;
 
+const MAX_UNKNOWN_KEYS_REPORTED: usize = 50;
+
 #[derive(Clone, Copy)]
 pub enum UnknownKeys {
     Refuse,
@@ -16,56 +18,59 @@ pub enum UnknownKeys {
 }
 
 impl File {
-    /// `None` if the document does not fit the type. Unknown keys add to `problems` but still give a value.
+    /// Deserializes `node`, or returns `None` if it does not fit the type. Unknown keys add to `problems` but still
+    /// give a value.
     pub fn read<T: DeserializeOwned>(
         &self,
         node: &Node,
         unknown: UnknownKeys,
         problems: &mut Vec<Problem>,
     ) -> Option<T> {
-        let strays = RefCell::new(Vec::new());
-        let result = T::deserialize(Reader { node, strays: &strays });
-        // Each location costs a pass over the file.
-        for (key, known) in strays.into_inner().into_iter().take(50) {
+        let unknown_keys = RefCell::new(Vec::new());
+        let result = T::deserialize(NodeDeserializer { node, unknown_keys: &unknown_keys });
+        // Only the first keys are reported, because each location costs a pass over the file.
+        for (key, known) in unknown_keys.into_inner().into_iter().take(MAX_UNKNOWN_KEYS_REPORTED) {
             let name = key.as_typed().unwrap_or("");
             let severity = if matches!(unknown, UnknownKeys::Warn) { Severity::Warning } else { Severity::Error };
             let problem = Problem { severity, ..Problem::new(format!("unknown key `{name}`")) };
             problems.push(problem.at(self.locate(key)).hint(suggest(name, known.iter().copied(), "keys here")));
         }
-        let mismatch = |error: Mismatch| {
-            let (line, column) = error.place.unwrap_or((node.line, node.column));
-            let hint =
-                error.hint.unwrap_or_else(|| "compare it with the manual, or the file's schema in schemas/".to_owned());
-            problems.push(Problem::new(error.message).at(self.place(line, column)).hint(hint));
+        let error = match result {
+            Ok(value) => return Some(value),
+            Err(error) => error,
         };
-        result.map_err(mismatch).ok()
+        let (line, column) = error.position.unwrap_or((node.line, node.column));
+        let hint =
+            error.hint.unwrap_or_else(|| "compare it with the manual, or the file's schema in schemas/".to_owned());
+        problems.push(Problem::new(error.message).at(self.place(line, column)).hint(hint));
+        None
     }
 }
 
 #[derive(Debug)]
-struct Mismatch {
+struct DeserializeError {
     message: String,
     hint: Option<String>,
-    place: Option<(u32, u32)>,
+    position: Option<(u32, u32)>,
 }
 
-impl Mismatch {
-    fn near(self, node: &Node) -> Self {
-        Self { place: self.place.or(Some((node.line, node.column))), ..self }
+impl DeserializeError {
+    fn or_at(self, node: &Node) -> Self {
+        Self { position: self.position.or(Some((node.line, node.column))), ..self }
     }
 }
 
-impl Display for Mismatch {
+impl Display for DeserializeError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for Mismatch {}
+impl std::error::Error for DeserializeError {}
 
-impl de::Error for Mismatch {
+impl de::Error for DeserializeError {
     fn custom<T: Display>(message: T) -> Self {
-        Self { message: message.to_string(), hint: None, place: None }
+        Self { message: message.to_string(), hint: None, position: None }
     }
 
     fn missing_field(field: &'static str) -> Self {
@@ -78,16 +83,17 @@ impl de::Error for Mismatch {
     }
 }
 
-type Strays<'a> = RefCell<Vec<(&'a Node, &'static [&'static str])>>;
+/// Collects each unknown key, together with the keys that are allowed in its place.
+type UnknownKeyLog<'a> = RefCell<Vec<(&'a Node, &'static [&'static str])>>;
 
 #[derive(Clone, Copy)]
-struct Reader<'a, 's> {
+struct NodeDeserializer<'a, 's> {
     node: &'a Node,
-    strays: &'s Strays<'a>,
+    unknown_keys: &'s UnknownKeyLog<'a>,
 }
 
-impl<'a> Reader<'a, '_> {
-    fn expected(&self, what: &str, example: &str) -> Mismatch {
+impl<'a> NodeDeserializer<'a, '_> {
+    fn expected(&self, what: &str, example: &str) -> DeserializeError {
         let found = match self.node.content {
             Content::Null => "nothing",
             Content::List(_) => "a list",
@@ -95,18 +101,18 @@ impl<'a> Reader<'a, '_> {
             _ => "a single value",
         };
         let message = format!("expected {what}, found {found}");
-        Mismatch { message, hint: Some(format!("write {example}")), place: None }.near(self.node)
+        DeserializeError { message, hint: Some(format!("write {example}")), position: None }.or_at(self.node)
     }
 
-    fn read<'de, S: DeserializeSeed<'de>>(&self, node: &'a Node, seed: S) -> Result<S::Value, Mismatch> {
-        seed.deserialize(Reader { node, strays: self.strays }).map_err(|error| error.near(node))
+    fn read<'de, S: DeserializeSeed<'de>>(&self, node: &'a Node, seed: S) -> Result<S::Value, DeserializeError> {
+        seed.deserialize(NodeDeserializer { node, unknown_keys: self.unknown_keys }).map_err(|error| error.or_at(node))
     }
 
     fn visit_entries<'de, V: Visitor<'de>>(
         self,
         known: Option<&'static [&'static str]>,
         visitor: V,
-    ) -> Result<V::Value, Mismatch> {
+    ) -> Result<V::Value, DeserializeError> {
         if !matches!(self.node.content, Content::Map(_) | Content::Null) {
             return Err(self.expected("a map", "`key: value` lines, with a space after the colon"));
         }
@@ -114,48 +120,48 @@ impl<'a> Reader<'a, '_> {
         for entry @ (key, value) in self.node.entries() {
             match known {
                 Some(known) if !known.contains(&key.as_typed().unwrap_or("")) => {
-                    self.strays.borrow_mut().push((key, known));
+                    self.unknown_keys.borrow_mut().push((key, known));
                 }
                 // A field with nothing after its colon counts as left out.
                 Some(_) if matches!(value.content, Content::Null) => {}
                 _ => entries.push(entry),
             }
         }
-        visitor.visit_map(Entries { reader: self, entries: entries.into_iter(), value: self.node })
+        visitor.visit_map(EntryAccess { deserializer: self, entries: entries.into_iter(), value: self.node })
     }
 }
 
-impl<'de> de::Deserializer<'de> for Reader<'_, '_> {
-    type Error = Mismatch;
+impl<'de> de::Deserializer<'de> for NodeDeserializer<'_, '_> {
+    type Error = DeserializeError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         self.node.to_json().deserialize_any(visitor).map_err(de::Error::custom)
     }
 
-    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         visitor.visit_str(self.node.as_typed().ok_or_else(|| self.expected("text", "one value after the colon"))?)
     }
 
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         self.deserialize_str(visitor)
     }
 
-    fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         self.deserialize_str(visitor)
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         if matches!(self.node.content, Content::Null) { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         match &self.node.content {
-            Content::List(items) => visitor.visit_seq(Items { reader: self, items: items.iter() }),
+            Content::List(items) => visitor.visit_seq(ListAccess { deserializer: self, items: items.iter() }),
             _ => Err(self.expected("a list", "`[a, b]`, or a line that starts with `- ` for each item")),
         }
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         self.visit_entries(None, visitor)
     }
 
@@ -164,7 +170,7 @@ impl<'de> de::Deserializer<'de> for Reader<'_, '_> {
         _: &'static str,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Mismatch> {
+    ) -> Result<V::Value, DeserializeError> {
         self.visit_entries(Some(fields), visitor)
     }
 
@@ -173,7 +179,7 @@ impl<'de> de::Deserializer<'de> for Reader<'_, '_> {
         _: &'static str,
         variants: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Mismatch> {
+    ) -> Result<V::Value, DeserializeError> {
         let name = self.node.as_typed().ok_or_else(|| self.expected("a word", &variants.join(" or ")))?;
         visitor.visit_enum(name.into_deserializer())
     }
@@ -184,35 +190,35 @@ impl<'de> de::Deserializer<'de> for Reader<'_, '_> {
     }
 }
 
-struct Items<'a, 's> {
-    reader: Reader<'a, 's>,
+struct ListAccess<'a, 's> {
+    deserializer: NodeDeserializer<'a, 's>,
     items: std::slice::Iter<'a, Node>,
 }
 
-impl<'de> de::SeqAccess<'de> for Items<'_, '_> {
-    type Error = Mismatch;
+impl<'de> de::SeqAccess<'de> for ListAccess<'_, '_> {
+    type Error = DeserializeError;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Mismatch> {
-        self.items.next().map(|item| self.reader.read(item, seed)).transpose()
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, DeserializeError> {
+        self.items.next().map(|item| self.deserializer.read(item, seed)).transpose()
     }
 }
 
-struct Entries<'a, 's> {
-    reader: Reader<'a, 's>,
+struct EntryAccess<'a, 's> {
+    deserializer: NodeDeserializer<'a, 's>,
     entries: std::vec::IntoIter<&'a (Node, Node)>,
     value: &'a Node,
 }
 
-impl<'de> de::MapAccess<'de> for Entries<'_, '_> {
-    type Error = Mismatch;
+impl<'de> de::MapAccess<'de> for EntryAccess<'_, '_> {
+    type Error = DeserializeError;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Mismatch> {
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, DeserializeError> {
         let Some((key, value)) = self.entries.next() else { return Ok(None) };
         self.value = value;
-        self.reader.read(key, seed).map(Some)
+        self.deserializer.read(key, seed).map(Some)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Mismatch> {
-        self.reader.read(self.value, seed)
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, DeserializeError> {
+        self.deserializer.read(self.value, seed)
     }
 }
