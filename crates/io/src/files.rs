@@ -4,10 +4,12 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// The error does not name the file, since people sometimes paste a secret in place of its path.
+/// Reads a whole file, and fails if it is larger than `max_bytes`. The error does not name the file, since people
+/// sometimes paste a secret in place of its path.
 pub fn read_at_most(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    if File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 > max_bytes {
+    let bytes_read = File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)?;
+    if bytes_read as u64 > max_bytes {
         return Err(io::Error::other(format!("it is over the limit of {} MiB", max_bytes >> 20)));
     }
     Ok(bytes)

@@ -1,4 +1,5 @@
-//! What this process counts. Every label's values come from the operator's config, a shipyard or a fixed list.
+//! The Prometheus metrics of this process. Every label's values come from the operator's config, a shipyard or a fixed
+//! list, so their number is bounded.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -18,7 +19,8 @@ pub enum Count {
     Workflows,
 }
 
-const COUNTS: [(&str, &str); 4] = [
+/// Each counter has a name and a help text, in the order of the variants of `Count`.
+const COUNTER_DESCRIPTIONS: [(&str, &str); 4] = [
     ("changes", "Objects that were changed, by action"),
     ("drift_repairs", "Objects that were put back"),
     ("runs", "Runs of sequences that have ended, by result"),
@@ -29,7 +31,7 @@ static COUNTERS: LazyLock<[Family<Labels, Counter>; 4]> = LazyLock::new(Default:
 static REQUESTS: LazyLock<Family<Labels, Histogram>> =
     LazyLock::new(|| Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.004, 2.5, 10))));
 
-/// Adding 0 makes the counter appear.
+/// Increases a project's counter. Adding 0 makes the counter appear in the output.
 pub fn add(count: Count, project: &str, label: Option<(&'static str, &str)>, amount: u64) {
     let labels = [("project", project)].into_iter().chain(label).map(|(name, value)| (name, value.to_owned()));
     COUNTERS[count as usize].get_or_create(&labels.collect()).inc_by(amount);
@@ -43,7 +45,9 @@ pub fn time_request(operation: &str, code: u16, took: Duration) {
 
 pub fn registry() -> Registry {
     let mut registry = Registry::with_prefix("towpath");
-    COUNTS.iter().zip(&*COUNTERS).for_each(|((name, help), family)| registry.register(*name, *help, family.clone()));
+    for ((name, help), family) in COUNTER_DESCRIPTIONS.iter().zip(&*COUNTERS) {
+        registry.register(*name, *help, family.clone());
+    }
     registry.register("api_request_seconds", "How long operations took", REQUESTS.clone());
     registry
 }

@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use towpath_core::problem::{Problem, Result, root_cause};
 
-/// It reads the system's certificates, which blocks.
+/// Builds a client that trusts the system's certificates. Reading them blocks.
 pub fn client() -> Result<reqwest::Client> {
     client_trusting(None)
 }
 
-/// `authority` is a PEM file of CAs beside the system's.
+/// Builds a client that trusts the CAs in the PEM file `authority` as well as the system's.
 pub fn client_trusting(authority: Option<&Path>) -> Result<reqwest::Client> {
     let read = |file: &Path| {
         let found = std::fs::read(file).ok().and_then(|pem| reqwest::Certificate::from_pem_bundle(&pem).ok());
         found.ok_or_else(|| Problem::new(format!("cannot load the CA file {}", file.display())).hint("name a PEM file"))
     };
     let authorities = authority.map(read).transpose()?.unwrap_or_default();
-    choose_cryptography();
+    install_crypto_provider();
     let builder = || {
         let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
         builder.connect_timeout(Duration::from_secs(10)).user_agent(concat!("towpath/", env!("CARGO_PKG_VERSION")))
@@ -33,7 +33,7 @@ pub fn client_trusting(authority: Option<&Path>) -> Result<reqwest::Client> {
     })
 }
 
-/// `None` if it is longer than `limit`.
+/// Reads a response's body, or returns `None` if it is longer than `limit` bytes.
 pub async fn body(mut response: reqwest::Response, limit: usize) -> reqwest::Result<Option<Vec<u8>>> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
@@ -45,13 +45,13 @@ pub async fn body(mut response: reqwest::Response, limit: usize) -> reqwest::Res
     Ok(Some(body))
 }
 
-/// The seconds of a `Retry-After` header.
+/// Returns the delay that a `Retry-After` header gives in seconds.
 pub fn retry_after(headers: &http::HeaderMap) -> Option<Duration> {
     Some(Duration::from_secs(headers.get("retry-after")?.to_str().ok()?.trim().parse().ok()?))
 }
 
-/// Before any client is made.
-pub fn choose_cryptography() {
+/// Selects the cryptography that rustls uses. Call this before building any TLS client.
+pub fn install_crypto_provider() {
     #[allow(deprecated, reason = "kube uses this provider, and two would make its choice ambiguous")]
     let _ = rustls::crypto::ring::default_provider().install_default();
 }

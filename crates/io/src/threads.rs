@@ -1,10 +1,10 @@
-//! Work and state that cross threads.
+//! Helpers for sharing state between threads, and for running blocking work from async code.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use towpath_core::problem::{Problem, Result};
 
-/// For what stays usable after a panic, such as a cache.
+/// Locks a mutex even if it is poisoned. Use it for data that stays usable after a panic, such as a cache.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

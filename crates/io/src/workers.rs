@@ -1,4 +1,4 @@
-//! At most one piece of work at a time for each key, with no news lost between two.
+//! A work queue that runs at most one task at a time for each key, and loses no event that arrives meanwhile.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,29 +10,38 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::sync::{Notify, mpsc};
 
-/// Starts `work` for each key that arrives. If that key's work is under way, it is notified, and started once more
-/// after it has ended.
+/// The state of a key whose task is running.
+#[derive(Default)]
+struct ActiveTask {
+    notify: Arc<Notify>,
+    /// The key arrived again while its task was running.
+    must_run_again: bool,
+}
+
+/// Starts `work` for each key that arrives. If that key's task is already running, the task is notified, and is
+/// started once more after it has ended.
 pub async fn one_for_each<K: Clone + Eq + Hash, F: Future<Output = ()>>(
     keys: &mut mpsc::UnboundedReceiver<K>,
     work: impl Fn(K, Arc<Notify>) -> F,
 ) -> Infallible {
-    let (mut under_way, mut running) = (HashMap::<K, (Arc<Notify>, bool)>::new(), FuturesUnordered::new());
+    let mut active = HashMap::<K, ActiveTask>::new();
+    let mut running = FuturesUnordered::new();
     loop {
         let key = tokio::select! {
             Some(key) = keys.recv() => key,
-            Some(key) = running.next() => match under_way.remove(&key) {
-                Some((_, true)) => key,
+            Some(key) = running.next() => match active.remove(&key) {
+                Some(task) if task.must_run_again => key,
                 _ => continue,
             },
             else => std::future::pending().await,
         };
-        match under_way.entry(key.clone()) {
+        match active.entry(key.clone()) {
             Entry::Occupied(mut entry) => {
-                entry.get().0.notify_one();
-                entry.get_mut().1 = true;
+                entry.get().notify.notify_one();
+                entry.get_mut().must_run_again = true;
             }
             Entry::Vacant(entry) => {
-                let work = work(key.clone(), entry.insert(Default::default()).0.clone());
+                let work = work(key.clone(), entry.insert(ActiveTask::default()).notify.clone());
                 running.push(async move {
                     work.await;
                     key

@@ -16,42 +16,42 @@ pub use identity::{is_running, local, this_process};
 
 use towpath_core::problem::{Problem, Result};
 
-const MAX_OUTPUT: u64 = 64 << 20;
-const MAX_ERROR_TEXT: u64 = 64 << 10;
+const MAX_STDOUT_BYTES: u64 = 64 << 20;
+const MAX_STDERR_BYTES: u64 = 64 << 10;
 
 pub struct Program {
     name: String,
     command: Command,
     input: Vec<u8>,
-    deadline: Duration,
-    most_memory: Option<u64>,
+    timeout: Duration,
+    max_memory_bytes: Option<u64>,
 }
 
-pub struct Ended {
+pub struct ProgramOutput {
     pub status: ExitStatus,
     pub output: Vec<u8>,
     pub errors: String,
 }
 
 impl Program {
-    pub fn new(name: &str, deadline: Duration) -> Self {
-        Self::of(name, Command::new(name), deadline)
+    pub fn new(name: &str, timeout: Duration) -> Self {
+        Self::from_command(name, Command::new(name), timeout)
     }
 
-    /// It is found by this process's PATH, and gets none of its environment.
-    pub async fn isolated(name: &'static str, deadline: Duration) -> Self {
+    /// Prepares a program that is looked up in this process's PATH, but inherits none of its environment.
+    pub async fn isolated(name: &'static str, timeout: Duration) -> Self {
         let find = move || {
             let folders = std::env::var_os("PATH")?;
             std::env::split_paths(&folders).map(|folder| folder.join(name)).find(|path| path.is_file())
         };
         let mut command = Command::new(crate::threads::blocking(find).await.ok().flatten().unwrap_or(name.into()));
         command.env_clear();
-        Self::of(name, command, deadline)
+        Self::from_command(name, command, timeout)
     }
 
-    fn of(name: &str, mut command: Command, deadline: Duration) -> Self {
+    fn from_command(name: &str, mut command: Command, timeout: Duration) -> Self {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
-        Self { name: name.to_owned(), command, input: Vec::new(), deadline, most_memory: None }
+        Self { name: name.to_owned(), command, input: Vec::new(), timeout, max_memory_bytes: None }
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -69,36 +69,40 @@ impl Program {
         self
     }
 
-    /// Only Linux enforces it.
+    /// Limits the program's memory. Only Linux enforces the limit.
     pub fn with_memory(self, bytes: u64) -> Self {
-        Self { most_memory: Some(bytes), ..self }
+        Self { max_memory_bytes: Some(bytes), ..self }
     }
 
     pub fn input(self, input: impl Into<Vec<u8>>) -> Self {
         Self { input: input.into(), ..self }
     }
 
-    /// The standard output. A failure's message is the program's own error text, not yet redacted.
+    /// Runs the program and returns its standard output. If the program fails, the problem's message is the program's
+    /// own error text, which has not been redacted yet.
     pub async fn run(self) -> Result<Vec<u8>> {
-        let (name, most_memory) = (self.name.clone(), self.most_memory);
-        match self.run_to_any_end().await? {
-            Ended { status, output, .. } if status.success() => Ok(output),
-            Ended { status, errors, .. } if errors.is_empty() => {
-                Err(Problem::new(format!("`{name}` ended with {status}"))
-                    .hint("check that it runs here, and has enough memory"))
-            }
-            Ended { errors, .. } => match most_memory.filter(|_| is_out_of_memory(&errors)) {
-                Some(most) => {
-                    Err(Problem::new(format!("it needs more than the limit of {} GiB of memory", most >> 30))
-                        .hint("look for a loop in a template"))
-                }
-                None => Err(Problem::new(errors)),
-            },
+        let name = self.name.clone();
+        let max_memory_bytes = self.max_memory_bytes;
+        let ProgramOutput { status, output, errors } = self.run_to_any_end().await?;
+        if status.success() {
+            return Ok(output);
         }
+        if errors.is_empty() {
+            return Err(Problem::new(format!("`{name}` ended with {status}"))
+                .hint("check that it runs here, and has enough memory"));
+        }
+        if let Some(limit) = max_memory_bytes
+            && is_out_of_memory(&errors)
+        {
+            return Err(Problem::new(format!("it needs more than the limit of {} GiB of memory", limit >> 30))
+                .hint("look for a loop in a template"));
+        }
+        Err(Problem::new(errors))
     }
 
-    /// Fails only if the program cannot start, or passes a limit.
-    pub async fn run_to_any_end(mut self) -> Result<Ended> {
+    /// Runs the program and returns its output whatever its exit status. It fails only if the program cannot start, or
+    /// exceeds a limit.
+    pub async fn run_to_any_end(mut self) -> Result<ProgramOutput> {
         let name = self.name.as_str();
         let mut child = self.command.spawn().map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => Problem::new(format!("`{name}` is not on the PATH")).hint(how_to_get(name)),
@@ -106,40 +110,44 @@ impl Program {
         })?;
         let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
         #[cfg(target_os = "linux")]
-        if let Some((child, most)) = group.0.zip(self.most_memory) {
-            let limit = rustix::process::Rlimit { current: Some(most), maximum: Some(most) };
+        if let Some(child) = group.0
+            && let Some(bytes) = self.max_memory_bytes
+        {
+            let limit = rustix::process::Rlimit { current: Some(bytes), maximum: Some(bytes) };
             let _ = rustix::process::prlimit(Some(child), rustix::process::Resource::Data, limit);
         }
-        let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
-        let feed = async {
+        let stdin = child.stdin.take();
+        let stdout = child.stdout.take();
+        let stderr = child.stderr.take();
+        let write_stdin = async {
             if let Some(mut stdin) = stdin {
-                // A program may exit without reading; its exit code tells.
+                // A program may exit without reading its input. Its exit status then says whether it failed.
                 let _ = stdin.write_all(&self.input).await;
             }
             Ok(())
         };
         let finish = async {
-            let ((), output, errors) = tokio::try_join!(feed, read_output(stdout), read_errors(stderr))?;
+            let ((), output, errors) = tokio::try_join!(write_stdin, read_stdout(stdout), read_stderr(stderr))?;
             io::Result::Ok((child.wait().await?, output, errors))
         };
-        let (status, output, errors) = tokio::time::timeout(self.deadline, finish)
+        let (status, output, errors) = tokio::time::timeout(self.timeout, finish)
             .await
             .map_err(|_| {
-                Problem::new(format!("`{name}` did not finish within {} s", self.deadline.as_secs()))
+                Problem::new(format!("`{name}` did not finish within {} s", self.timeout.as_secs()))
                     .hint("look for a server that does not answer, or a loop in a template")
             })?
             .map_err(|error| Problem::new(format!("`{name}`: {error}")).hint("look for a loop in a template"))?;
         group.0 = None;
-        Ok(Ended { status, output, errors: String::from_utf8_lossy(&errors).trim().to_owned() })
+        Ok(ProgramOutput { status, output, errors: String::from_utf8_lossy(&errors).trim().to_owned() })
     }
 }
 
-/// As Go's runtime says it.
+/// Recognises the message with which Go's runtime reports that it ran out of memory.
 fn is_out_of_memory(errors: &str) -> bool {
     errors.lines().any(|line| line.starts_with("fatal error: ") && line.contains("memory"))
 }
 
-/// Ends the program's children too when its run is given up.
+/// Kills the program and its children when dropped, which happens when a run is cancelled or times out.
 struct ProcessGroup(Option<Pid>);
 
 impl Drop for ProcessGroup {
@@ -150,29 +158,30 @@ impl Drop for ProcessGroup {
     }
 }
 
-async fn read_output(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+async fn read_stdout(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     let mut output = Vec::new();
     if let Some(pipe) = pipe {
-        pipe.take(MAX_OUTPUT + 1).read_to_end(&mut output).await?;
+        pipe.take(MAX_STDOUT_BYTES + 1).read_to_end(&mut output).await?;
     }
-    if output.len() as u64 > MAX_OUTPUT {
-        return Err(io::Error::other(format!("its output is over the limit of {} MiB", MAX_OUTPUT >> 20)));
+    if output.len() as u64 > MAX_STDOUT_BYTES {
+        return Err(io::Error::other(format!("its output is over the limit of {} MiB", MAX_STDOUT_BYTES >> 20)));
     }
     Ok(output)
 }
 
-async fn read_errors(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+async fn read_stderr(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     if let Some(mut pipe) = pipe {
-        (&mut pipe).take(MAX_ERROR_TEXT).read_to_end(&mut text).await?;
+        (&mut pipe).take(MAX_STDERR_BYTES).read_to_end(&mut text).await?;
         if tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await? > 0 {
-            // The start of a secret would not be recognised, and so not masked.
+            // The last line is dropped. It may end in the start of a secret, which would not be recognised and masked.
             text.truncate(text.iter().rposition(|byte| *byte == b'\n').unwrap_or(0));
         }
     }
     Ok(text)
 }
 
+/// Returns a hint that says where to install a missing program from.
 pub fn how_to_get(name: &str) -> String {
     let source = match name {
         "helm" => "https://helm.sh/docs/intro/install/, or `conda install -c conda-forge kubernetes-helm`",
