@@ -1,4 +1,4 @@
-//! What happened, as data. The command line prints it, and the server logs it.
+//! The events that the engine reports. The command line prints them, and the server logs them.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,9 +15,9 @@ use towpath_core::object::{ObjectId, ServiceId};
 pub enum Verb {
     Create,
     Update,
-    /// Take over from another tool.
+    /// Take the object over from another tool.
     Adopt,
-    /// Take over from another service.
+    /// Take the object over from another service.
     Move,
     Recreate,
     Delete,
@@ -68,7 +68,7 @@ pub enum Event {
         service: ServiceId,
         hold: Hold,
     },
-    /// After each step of a service that is placed.
+    /// This follows each reconciliation of a service that is placed.
     Stepped(Box<ServiceProgress>),
     Progress {
         done: usize,
@@ -82,10 +82,10 @@ pub struct ServiceProgress {
     pub service: ServiceId,
     pub version: String,
     pub commit: Option<String>,
-    /// Its name, and whether the live Services lead to it.
+    /// This is the candidate's name, and whether the live Services lead to it.
     pub candidate: Option<(String, bool)>,
     pub progress: Progress,
-    /// Of the files that it was working from, if they read.
+    /// This is the hash of the files that the engine worked from, if they could be read.
     pub inputs: Option<Digest>,
     /// These three are as `status` shows them.
     pub sync: SyncState,

@@ -22,32 +22,35 @@ use towpath_core::object::Object;
 pub const API_VERSION: &str = "towpath.dev/v1alpha1";
 pub const SYSTEM_NAMESPACE: &str = "towpath-system";
 
-/// Raised with every change to a definition, so that an older Towpath never replaces a newer one's.
+/// Raise this with every change to a custom resource definition, so that an older Towpath never replaces a newer one's.
 pub const REVISION: u32 = 2;
 pub const REVISION_ANNOTATION: &str = "towpath.dev/revision";
 
-/// The records' own comes first.
+/// Returns Towpath's custom resource definitions. That of StagedService comes first.
 pub fn definitions() -> Vec<Value> {
     let mut staged_service = json!(StagedService::crd());
     // Only Towpath writes a record, and one write for spec and status keeps the two in step through a crash.
     staged_service.remove("/spec/versions/0/subresources");
-    let mut others = [
-        json!(TerraformState::crd()),
-        json!(ClusterClass::crd()),
-        json!(ClusterClaim::crd()),
-        json!(WorkflowRun::crd()),
-    ];
-    others.iter_mut().for_each(drop_defaults);
-    let same = |field: &str| {
+    let mut terraform_state = json!(TerraformState::crd());
+    let mut cluster_class = json!(ClusterClass::crd());
+    let mut cluster_claim = json!(ClusterClaim::crd());
+    let mut workflow_run = json!(WorkflowRun::crd());
+    for definition in [&mut terraform_state, &mut cluster_class, &mut cluster_claim, &mut workflow_run] {
+        drop_defaults(definition);
+    }
+    let immutable = |field: &str| {
         let rule = format!(
             "has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
         );
         json!({"rule": rule, "message": "field is immutable", "fieldPath": format!(".{field}")})
     };
-    others[2].set(&format!("{SPEC_SCHEMA}/x-kubernetes-validations"), json!([same("secret"), same("clusterLabels")]));
-    let mut all: Vec<Value> = std::iter::once(staged_service).chain(others).collect();
-    all.iter_mut()
-        .for_each(|definition| definition.set_metadata("annotations", REVISION_ANNOTATION, &REVISION.to_string()));
+    let validations = json!([immutable("secret"), immutable("clusterLabels")]);
+    cluster_claim.set(&format!("{SPEC_SCHEMA}/x-kubernetes-validations"), validations);
+
+    let mut all = vec![staged_service, terraform_state, cluster_class, cluster_claim, workflow_run];
+    for definition in &mut all {
+        definition.set_metadata("annotations", REVISION_ANNOTATION, &REVISION.to_string());
+    }
     all
 }
 
@@ -57,27 +60,39 @@ pub fn class_spec_fields() -> Vec<String> {
     json!(ClusterClass::crd()).entries(&format!("{SPEC_SCHEMA}/properties")).map(|(name, _)| name.clone()).collect()
 }
 
-/// The server would write them into people's objects.
+/// Removes the defaults from a schema, because the API server would write them into people's objects.
 fn drop_defaults(schema: &mut Value) {
     match schema {
         Value::Object(map) => {
             map.remove("default");
-            map.values_mut().for_each(drop_defaults);
+            for value in map.values_mut() {
+                drop_defaults(value);
+            }
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_defaults),
+        Value::Array(items) => {
+            for item in items {
+                drop_defaults(item);
+            }
+        }
         _ => {}
     }
 }
 
-/// As a person would write it: with no field that is null or empty.
+/// Serializes a value as a person would write it, with no field that is null or empty.
 pub fn compact(record: &impl Serialize) -> Value {
     fn trim(value: &mut Value) {
         match value {
             Value::Object(map) => {
-                map.values_mut().for_each(trim);
+                for inner in map.values_mut() {
+                    trim(inner);
+                }
                 map.retain(|_, inner| !inner.is_null() && *inner != json!([]) && *inner != json!({}));
             }
-            Value::Array(items) => items.iter_mut().for_each(trim),
+            Value::Array(items) => {
+                for item in items {
+                    trim(item);
+                }
+            }
             _ => {}
         }
     }
@@ -87,7 +102,8 @@ pub fn compact(record: &impl Serialize) -> Value {
 }
 
 impl Condition {
-    /// The one condition of a resource. It keeps the time of the one `before` unless its truth has changed.
+    /// Returns a resource's only condition, `Ready`. It keeps the earlier transition time unless its status has
+    /// changed.
     pub fn ready(before: &[Self], is_ready: bool, reason: &str, message: &str) -> Vec<Self> {
         let status = if is_ready { "True" } else { "False" };
         let since = before

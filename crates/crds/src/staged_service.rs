@@ -130,17 +130,17 @@ pub struct CompressedStatus {
 }
 
 impl Status {
-    /// Whether all that is left of the service is Secrets that are kept for volume claims.
+    /// Returns whether all that is left of the service is Secrets that are kept for volume claims.
     pub fn has_only_kept_secrets(&self) -> bool {
         !self.inventory.is_empty() && self.inventory.iter().all(InventoryEntry::is_kept_for_claims)
     }
 
-    /// The objects whose health is the service's.
+    /// Returns the objects whose health makes up the service's health.
     pub fn applied(&self) -> Vec<&InventoryEntry> {
         self.inventory.iter().filter(|entry| entry.role.is_object() && !entry.uid.is_empty()).collect()
     }
 
-    /// Whether it neither waits to give an object up nor has left one to another service.
+    /// Returns whether the service neither waits to give an object up nor has left one to another service.
     pub fn has_only_its_own(&self) -> bool {
         self.inventory.iter().all(|entry| matches!(entry.role, Role::Object | Role::Hook))
     }
@@ -237,7 +237,8 @@ impl InventoryEntry {
         self.id().kind.is_secret() && (self.generated || self.adopted || self.role == Role::Hook)
     }
 
-    /// Whether it is what a hook left for others to use, such as a password, and not just its Job.
+    /// Returns whether a hook left this object for others to use, such as a password, and it is not just the hook's
+    /// Job.
     pub fn is_made_by_a_hook(&self) -> bool {
         self.role == Role::Hook && !self.id().kind.is_workload() && !self.id().kind.is_workflow_run()
     }

@@ -57,7 +57,7 @@ pub struct ModuleSpec {
 }
 
 impl ModuleSpec {
-    /// Every Secret that it names.
+    /// Returns the name of every Secret that the spec refers to.
     pub fn into_secrets(self) -> impl Iterator<Item = String> {
         let packed = self.packed_module.unwrap_or_default().secrets;
         let lists = [packed, self.terraform_variables_secrets, self.environment_secrets];

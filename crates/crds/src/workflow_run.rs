@@ -183,7 +183,7 @@ pub struct StepAttempt {
 }
 
 impl WorkflowStatus {
-    /// An earlier request's status says nothing of this one.
+    /// Reads a run's status. The status of an earlier request says nothing of this one, so it reads as the default.
     pub fn of(run: &Value) -> Self {
         let status: Self = run.part("/status");
         let is_outdated = request_of(run).is_some_and(|request| status.request.as_deref() != Some(request));
@@ -208,7 +208,7 @@ pub fn request_of(run: &Value) -> Option<&str> {
 }
 
 impl WorkflowRunSpec {
-    /// The indices of the steps that one waits for.
+    /// Returns the indices of the steps that the step at `index` waits for.
     pub fn needs(&self, index: usize) -> Vec<usize> {
         if self.steps.iter().all(|step| step.depends_on.is_none()) {
             return index.checked_sub(1).into_iter().collect();
@@ -217,9 +217,10 @@ impl WorkflowRunSpec {
         names.filter_map(|name| self.steps.iter().position(|step| step.name == *name)).collect()
     }
 
-    /// Those, and all that they wait for in turn.
+    /// Returns the steps that the step at `index` waits for, directly or through others.
     pub fn all_needs(&self, index: usize) -> BTreeSet<usize> {
-        let (mut found, mut pending) = (BTreeSet::new(), self.needs(index));
+        let mut found = BTreeSet::new();
+        let mut pending = self.needs(index);
         while let Some(next) = pending.pop() {
             if found.insert(next) {
                 pending.extend(self.needs(next));
@@ -228,7 +229,7 @@ impl WorkflowRunSpec {
         found
     }
 
-    /// As `compact` would write it, but for the two things that mean something when they are empty.
+    /// Serializes the spec as `compact` would, but keeps the two fields that mean something when they are empty.
     pub fn to_json(&self) -> Value {
         let mut value = super::compact(self);
         for (index, _) in
