@@ -1,4 +1,4 @@
-//! Credentials and trust for remote repositories.
+//! Chooses the credentials to offer a remote repository, and explains why a fetch or a push failed.
 
 use std::env;
 use std::path::PathBuf;
@@ -12,18 +12,18 @@ use towpath_core::problem::Problem;
 use towpath_core::redact;
 use towpath_io::process::Program;
 
-const LARGEST_SOURCE: usize = 256 << 20;
+const MAX_SOURCE_BYTES: usize = 256 << 20;
 
 /// Gives a token that is valid now.
 pub type TokenSource = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 
 /// The credentials that a remote may be offered.
 #[derive(Clone)]
-pub struct Trust {
+pub struct CredentialPolicy {
     pub machine: MachineCredentials,
-    /// Given for this repository.
+    /// This login was configured for this repository.
     pub login: Option<Login>,
-    pub lender: Option<TokenSource>,
+    pub token_source: Option<TokenSource>,
     /// Any other repository may be a stranger's, so its size is limited.
     pub is_config_repository: bool,
 }
@@ -37,33 +37,34 @@ pub enum MachineCredentials {
     None,
 }
 
-impl Trust {
+impl CredentialPolicy {
     pub fn of_config_repository() -> Self {
-        Self { machine: MachineCredentials::All, login: None, lender: None, is_config_repository: true }
+        Self { machine: MachineCredentials::All, login: None, token_source: None, is_config_repository: true }
     }
 
-    /// For a repository that an object in the cluster names.
-    pub fn of_guest(login: Option<Login>) -> Self {
-        Self { machine: MachineCredentials::None, login, lender: None, is_config_repository: false }
+    /// Returns the policy for a repository that an object in the cluster names.
+    pub fn of_referenced_repository(login: Option<Login>) -> Self {
+        Self { machine: MachineCredentials::None, login, token_source: None, is_config_repository: false }
     }
 
-    /// For other content from the same host.
+    /// Returns the policy for other content from the same host.
     pub fn on_same_host(&self) -> Self {
         Self { is_config_repository: false, ..self.clone() }
     }
 
-    /// No token goes to another host. An SSH key may, since signing in does not give it away.
+    /// Returns the policy for another host. No token goes there, but an SSH key may, since signing in does not reveal
+    /// it.
     pub fn on_other_host(&self) -> Self {
         let machine = match self.machine {
             MachineCredentials::All => MachineCredentials::AllButTheToken,
             narrower => narrower,
         };
         let login = self.login.clone().filter(|login| matches!(login, Login::Key(_)));
-        Self { machine, login, lender: None, is_config_repository: false }
+        Self { machine, login, token_source: None, is_config_repository: false }
     }
 
     /// A config repository with a login of its own is tried with that alone, so that a wrong one is noticed.
-    fn uses_the_machines(&self) -> bool {
+    fn uses_machine_credentials(&self) -> bool {
         self.machine != MachineCredentials::None && !(self.is_config_repository && self.login.is_some())
     }
 }
@@ -75,7 +76,7 @@ pub enum Login {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Doing {
+pub enum RemoteOperation {
     Fetch,
     Push,
 }
@@ -84,11 +85,11 @@ pub(super) fn setting(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-enum Attempt {
-    Given(Login),
+enum CredentialSource {
+    Login(Login),
     Token(String),
-    Lent(TokenSource),
-    Helper,
+    Provider(TokenSource),
+    CredentialHelper,
     Key(PathBuf),
     Agent,
 }
@@ -99,11 +100,11 @@ pub fn proxy() -> ProxyOptions<'static> {
     options
 }
 
-pub fn callbacks<'a>(url: &'a str, deadline: Instant, trust: &'a Trust) -> RemoteCallbacks<'a> {
-    let mut untried = attempts(url, trust).into_iter();
+pub fn callbacks<'a>(url: &'a str, deadline: Instant, credentials: &'a CredentialPolicy) -> RemoteCallbacks<'a> {
+    let mut untried = credential_sources(url, credentials).into_iter();
     let mut callbacks = RemoteCallbacks::new();
     callbacks.transfer_progress(move |progress| {
-        Instant::now() < deadline && (trust.is_config_repository || progress.received_bytes() < LARGEST_SOURCE)
+        Instant::now() < deadline && (credentials.is_config_repository || progress.received_bytes() < MAX_SOURCE_BYTES)
     });
     // libgit2 asks again after each refusal, for as long as it gets an answer.
     callbacks.credentials(move |_, user, allowed| {
@@ -111,52 +112,57 @@ pub fn callbacks<'a>(url: &'a str, deadline: Instant, trust: &'a Trust) -> Remot
             return Cred::username("git");
         }
         let refused = || git2::Error::new(ErrorCode::Auth, ErrorClass::Net, "the server accepted no credentials");
-        untried.by_ref().find_map(|attempt| credential(attempt, url, user)).ok_or_else(refused)
+        untried.by_ref().find_map(|source| credential(source, url, user)).ok_or_else(refused)
     });
     callbacks
 }
 
-fn attempts(url: &str, trust: &Trust) -> Vec<Attempt> {
+/// Returns the credentials to try for `url`, in order.
+fn credential_sources(url: &str, credentials: &CredentialPolicy) -> Vec<CredentialSource> {
     let is_http = url.starts_with("http");
-    let mut attempts = Vec::new();
-    match &trust.login {
+    let mut credential_sources = Vec::new();
+    match &credentials.login {
         Some(Login::Key(_)) if is_http => {}
-        login => attempts.extend(login.clone().map(Attempt::Given)),
+        Some(login) => credential_sources.push(CredentialSource::Login(login.clone())),
+        None => {}
     }
     if is_http {
-        if trust.uses_the_machines() && trust.machine == MachineCredentials::All {
-            attempts.extend(setting("TOWPATH_GIT_TOKEN").map(Attempt::Token));
+        if credentials.uses_machine_credentials() && credentials.machine == MachineCredentials::All {
+            credential_sources.extend(setting("TOWPATH_GIT_TOKEN").map(CredentialSource::Token));
         }
-        attempts.extend(trust.lender.clone().map(Attempt::Lent));
-        if trust.uses_the_machines() {
-            attempts.push(Attempt::Helper);
+        credential_sources.extend(credentials.token_source.clone().map(CredentialSource::Provider));
+        if credentials.uses_machine_credentials() {
+            credential_sources.push(CredentialSource::CredentialHelper);
         }
-    } else if trust.uses_the_machines() {
-        attempts.extend(machine_keys());
+    } else if credentials.uses_machine_credentials() {
+        credential_sources.extend(machine_keys());
     }
-    attempts
+    credential_sources
 }
 
-fn machine_keys() -> Vec<Attempt> {
+fn machine_keys() -> Vec<CredentialSource> {
     if let Some(key) = setting("TOWPATH_GIT_SSH_KEY") {
-        return vec![Attempt::Key(key.into())];
+        return vec![CredentialSource::Key(key.into())];
     }
-    let agent = setting("SSH_AUTH_SOCK").filter(|socket| PathBuf::from(socket).exists()).map(|_| Attempt::Agent);
+    let agent =
+        setting("SSH_AUTH_SOCK").filter(|socket| PathBuf::from(socket).exists()).map(|_| CredentialSource::Agent);
     let folder = env::home_dir().unwrap_or_default().join(".ssh");
     let keys = ["id_ed25519", "id_ecdsa", "id_rsa"].map(|name| folder.join(name));
-    agent.into_iter().chain(keys.into_iter().filter(|key| key.exists()).map(Attempt::Key)).collect()
+    agent.into_iter().chain(keys.into_iter().filter(|key| key.exists()).map(CredentialSource::Key)).collect()
 }
 
-fn credential(attempt: Attempt, url: &str, user: Option<&str>) -> Option<Cred> {
+fn credential(source: CredentialSource, url: &str, user: Option<&str>) -> Option<Cred> {
     let user = user.map(str::to_owned).or_else(|| setting("TOWPATH_GIT_USER")).unwrap_or_else(|| "git".to_owned());
-    match attempt {
-        Attempt::Given(Login::Password { user, password }) => Cred::userpass_plaintext(&user, &password).ok(),
-        Attempt::Given(Login::Key(key)) => Cred::ssh_key_from_memory(&user, None, &key, None).ok(),
-        Attempt::Token(token) => Cred::userpass_plaintext(&user, &token).ok(),
-        Attempt::Lent(lend) => Cred::userpass_plaintext("x-access-token", &lend()?).ok(),
-        Attempt::Helper => ask_helper(url),
-        Attempt::Key(key) => Cred::ssh_key(&user, None, &key, setting("TOWPATH_GIT_SSH_PASSPHRASE").as_deref()).ok(),
-        Attempt::Agent => Cred::ssh_key_from_agent(&user).ok(),
+    match source {
+        CredentialSource::Login(Login::Password { user, password }) => Cred::userpass_plaintext(&user, &password).ok(),
+        CredentialSource::Login(Login::Key(key)) => Cred::ssh_key_from_memory(&user, None, &key, None).ok(),
+        CredentialSource::Token(token) => Cred::userpass_plaintext(&user, &token).ok(),
+        CredentialSource::Provider(provide) => Cred::userpass_plaintext("x-access-token", &provide()?).ok(),
+        CredentialSource::CredentialHelper => ask_helper(url),
+        CredentialSource::Key(key) => {
+            Cred::ssh_key(&user, None, &key, setting("TOWPATH_GIT_SSH_PASSPHRASE").as_deref()).ok()
+        }
+        CredentialSource::Agent => Cred::ssh_key_from_agent(&user).ok(),
     }
 }
 
@@ -171,7 +177,8 @@ fn ask_helper(url: &str) -> Option<Cred> {
     Cred::userpass_plaintext(field("username=")?, field("password=")?).ok()
 }
 
-pub fn explain(doing: Doing, url: &str, trust: &Trust, error: &git2::Error) -> Problem {
+/// Turns libgit2's error into a problem with a hint, and with no credentials in it.
+pub fn explain(operation: RemoteOperation, url: &str, credentials: &CredentialPolicy, error: &git2::Error) -> Problem {
     let over_ssh = !url.starts_with("http");
     // libgit2 tells the HTTP status only in words.
     let has_status = |start: &str| error.message().contains(&format!("status code: {start}"));
@@ -183,19 +190,21 @@ pub fn explain(doing: Doing, url: &str, trust: &Trust, error: &git2::Error) -> P
         _ if over_ssh && error.message().to_lowercase().contains("repository") => {
             "check the repository's name, and that this key may read it"
         }
-        _ if is_refusal && !trust.uses_the_machines() => {
+        _ if is_refusal && !credentials.uses_machine_credentials() => {
             "check the URL, and have the server's operator give the project a `tokenFile` or `sshKeyFile` that allows this"
         }
         (ErrorCode::Auth, _) | (_, ErrorClass::Ssh) if over_ssh => {
             "set TOWPATH_GIT_SSH_KEY to a key file that the server knows, or add one to ssh-agent"
         }
         _ if is_busy => "the server is busy, so try again in a moment",
-        _ if doing == Doing::Push && is_refusal => "set TOWPATH_GIT_TOKEN to a token that may write to it",
+        _ if operation == RemoteOperation::Push && is_refusal => {
+            "set TOWPATH_GIT_TOKEN to a token that may write to it"
+        }
         (ErrorCode::Auth, _) => "set TOWPATH_GIT_TOKEN to a token that may read it, or set up a Git credential helper",
         _ => "check the URL, and that the server is up",
     };
     let shown = redact::url(url);
-    let verb = if doing == Doing::Push { "push to" } else { "fetch" };
+    let verb = if operation == RemoteOperation::Push { "push to" } else { "fetch" };
     // libgit2 blames itself for a method that it lacks when it has only run out of credentials to try.
     let cause = match error.code() {
         ErrorCode::Auth if !over_ssh => "the server accepted no credentials",
@@ -211,18 +220,18 @@ mod tests {
 
     #[test]
     fn a_project_with_bounds_is_offered_only_what_is_its_own_and_no_token_leaves_its_host() {
-        let lender: TokenSource = Arc::new(|| Some("lent".to_owned()));
+        let token_source: TokenSource = Arc::new(|| Some("lent".to_owned()));
         let login = Login::Password { user: "user".to_owned(), password: "own".to_owned() };
-        let bare = Trust { machine: MachineCredentials::None, ..Trust::of_config_repository() };
-        let equipped = Trust { login: Some(login), lender: Some(lender), ..bare.clone() };
+        let bare = CredentialPolicy { machine: MachineCredentials::None, ..CredentialPolicy::of_config_repository() };
+        let equipped = CredentialPolicy { login: Some(login), token_source: Some(token_source), ..bare.clone() };
         for url in ["https://example.com/config.git", "git@example.com:config.git"] {
-            for trust in [bare.clone(), bare.on_same_host(), bare.on_other_host(), equipped.on_other_host()] {
-                assert!(attempts(url, &trust).is_empty(), "{url}");
+            for credentials in [bare.clone(), bare.on_same_host(), bare.on_other_host(), equipped.on_other_host()] {
+                assert!(credential_sources(url, &credentials).is_empty(), "{url}");
             }
         }
-        for trust in [equipped.clone(), equipped.on_same_host()] {
-            let offered = attempts("https://example.com/config.git", &trust);
-            assert!(matches!(offered[..], [Attempt::Given(_), Attempt::Lent(_)]));
+        for credentials in [equipped.clone(), equipped.on_same_host()] {
+            let offered = credential_sources("https://example.com/config.git", &credentials);
+            assert!(matches!(offered[..], [CredentialSource::Login(_), CredentialSource::Provider(_)]));
         }
     }
 
@@ -231,8 +240,12 @@ mod tests {
         for (status, is_transient) in [(403, false), (404, false), (408, true), (429, true), (503, true)] {
             let message = format!("unexpected http status code: {status}");
             let error = git2::Error::new(ErrorCode::GenericError, ErrorClass::Http, message);
-            let problem =
-                explain(Doing::Push, "https://example.com/config.git", &Trust::of_config_repository(), &error);
+            let problem = explain(
+                RemoteOperation::Push,
+                "https://example.com/config.git",
+                &CredentialPolicy::of_config_repository(),
+                &error,
+            );
             assert_eq!(problem.is_transient, is_transient, "{status}");
             assert_eq!(problem.to_string().contains("TOWPATH_GIT_TOKEN"), !is_transient, "{status}");
         }

@@ -1,11 +1,11 @@
-//! What lies beside the branch that is read: other branches, and commits that are on none.
+//! Works outside the branch that is read: on other branches, and on commits that are on no branch.
 
 use super::push::{self, Update};
 use super::{Author, Draft, Edits, Origin, Snapshot};
 use towpath_core::problem::{Problem, Result};
 
 impl Origin {
-    /// The same repository at another revision.
+    /// Returns the same repository at another revision.
     pub fn at(&self, revision: &str) -> Self {
         Self { revision: Some(revision.to_owned()), ..self.clone() }
     }
@@ -17,7 +17,7 @@ impl Origin {
         };
         let commit = base.commit_aside(&draft.edits, &draft.message, author)?;
         let update = Update { name: format!("refs/heads/{branch}"), old: None, new: commit.parse()? };
-        match push::push(&repository, url, &self.trust, &update, &draft.refs_to_keep(base)?) {
+        match push::push(&repository, url, &self.credentials, &update, &draft.refs_to_keep(base)?) {
             Err(problem) if self.at(&update.name).snapshot().is_err() => Err(problem),
             _ => Ok(commit),
         }
@@ -25,12 +25,12 @@ impl Origin {
 }
 
 impl Snapshot {
-    /// `None` if it was read at a tag or a commit.
+    /// Returns the branch that was read, or `None` if a tag or a commit was read.
     pub fn branch_name(&self) -> Option<&str> {
         self.store.branch.as_deref()?.strip_prefix("refs/heads/")
     }
 
-    /// For a server that opens or reviews pull requests.
+    /// Like `branch_name`, but it fails if there is no branch. A server needs one to open or review pull requests.
     pub fn followed_branch(&self) -> Result<&str> {
         let none = || Problem::new("the server follows no branch").hint("name one with --rev or the config's `rev`");
         self.branch_name().ok_or_else(none)

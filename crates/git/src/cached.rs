@@ -12,7 +12,8 @@ use towpath_core::digest::Digest;
 use towpath_core::problem::{Problem, Result};
 
 impl Origin {
-    /// The repository at `commit`, with the tags of the last fetch. Signatures are checked as they are after a fetch.
+    /// Reads the repository at `commit`, with the tags of the last fetch. Signatures are checked as they are after a
+    /// fetch.
     pub fn cached_snapshot(&self, commit: &str) -> Result<Snapshot> {
         let folder = self.mirror_folder()?;
         let missing = || {
@@ -51,7 +52,7 @@ impl Origin {
     }
 }
 
-/// A crash or a full disk leaves the old content whole.
+/// Replaces a file atomically, so that a crash or a full disk leaves the old content whole.
 pub(super) fn write_if_changed(path: &Path, text: &str) -> io::Result<()> {
     if fs::read_to_string(path).is_ok_and(|before| before == text) {
         return Ok(());

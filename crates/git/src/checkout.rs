@@ -13,12 +13,12 @@ use towpath_core::problem::{Problem, Result};
 
 pub struct Upstream {
     pub origin: Origin,
-    /// The clone's name for it.
+    /// This is the clone's name for the remote, such as `origin`.
     remote: String,
 }
 
 impl Origin {
-    /// The same, but a revision that names the branch that is checked out means the folder as it is.
+    /// Returns this origin, except that a revision that names the checked-out branch means the folder as it is on disk.
     pub fn as_checked_out(&self) -> Self {
         let branch = self.folder().and_then(|folder| checked_out(&Repository::discover(folder).ok()?));
         let revision = self.revision.clone().filter(|name| branch != Some(format!("refs/heads/{name}")));
@@ -29,9 +29,12 @@ impl Origin {
         self.revision.is_some()
     }
 
-    /// The remote branch that this clone's own goes to. `None` if it is no clone, or has no remote.
+    /// Returns the remote branch that the clone pushes to, or `None` if it is not a clone or has no remote.
     pub fn upstream(&self, clone: &Snapshot) -> Result<Option<Upstream>> {
-        let Some(repository) = clone.reopen()?.filter(|_| clone.is_checkout) else { return Ok(None) };
+        let Some(repository) = clone.reopen()? else { return Ok(None) };
+        if !clone.is_checkout {
+            return Ok(None);
+        }
         let branch = clone.store.branch.as_deref();
         let tracked = |setting: &str| {
             repository
@@ -49,7 +52,8 @@ impl Origin {
         }
         let url = String::from_utf8_lossy(found.pushurl_bytes().unwrap_or(found.url_bytes())).into_owned();
         let revision = tracked("merge").or(branch.map(str::to_owned)).or(self.revision.clone());
-        let (cache, signing) = (self.cache.clone(), self.signing.clone());
+        let cache = self.cache.clone();
+        let signing = self.signing.clone();
         let mut origin = Origin { revision, cache, signing, ..Origin::new(&url, None, Path::new("")) };
         if let Address::Folder(path) = &origin.address {
             origin.address =
@@ -60,12 +64,12 @@ impl Origin {
 }
 
 impl Snapshot {
-    /// The head and its nearest ancestors, newest first.
+    /// Returns the ids of the head and its nearest ancestors, newest first.
     pub fn lineage(&self) -> Vec<String> {
         self.head.iter().flat_map(|head| std::iter::once(&head.id).chain(&head.ancestors)).cloned().collect()
     }
 
-    /// The newest commit of a clone's `lineage` that this branch has too.
+    /// Returns the newest commit of a clone's `lineage` that this branch has too.
     pub fn fork_point(&self, lineage: &[String]) -> Option<String> {
         let head = self.head_id()?;
         lineage.iter().filter_map(|id| self.commit(id)).find(|id| !self.descent(head, id).is_known_not_to_descend())
@@ -76,7 +80,8 @@ impl Snapshot {
     pub fn files_to_commit(&self, folder: &str) -> Result<Files> {
         let files = self.leaves(None, folder)?;
         let (Some(repository), Some(root)) = (self.reopen()?, self.working_tree()) else { return Ok(files) };
-        let (index, mut kept) = (repository.index()?, Files::new());
+        let index = repository.index()?;
+        let mut kept = Files::new();
         for (name, mut entry) in files {
             let inside = format!("{folder}/{name}").trim_start_matches('/').to_owned();
             let path = format!("{}{inside}", self.store.prefix);
@@ -122,7 +127,10 @@ fn is_as_staged(file: &Path, staged: &IndexEntry) -> bool {
 impl Upstream {
     /// A tag on any branch is delivered, so work that is not merged must not get one by accident.
     pub fn refuse_side_branch(&self, remote: Result<Snapshot>, is_asked_for: bool) -> Result<Snapshot> {
-        let own = self.origin.revision.as_deref().filter(|_| !is_asked_for);
+        if is_asked_for {
+            return remote;
+        }
+        let own = self.origin.revision.as_deref();
         let is_default = |remote: &Snapshot| {
             remote.store.default_branch.is_none() || remote.store.default_branch == remote.store.branch
         };
@@ -143,18 +151,26 @@ impl Upstream {
         let (Some(repository), Some(mirror), Some(head)) = (clone.reopen()?, remote.reopen()?, &remote.head) else {
             return Ok(false);
         };
-        let (head, tagged): (Oid, _) = (head.id.parse()?, remote.tag_id(tag));
+        let head: Oid = head.id.parse()?;
+        let tagged = remote.tag_id(tag);
         let mut pack = mirror.packbuilder()?;
         let mut walk = mirror.revwalk()?;
         walk.push(head)?;
         let own = repository.head().and_then(|head| head.peel_to_commit()).map(|commit| commit.id()).ok();
-        remote.fork_point(&clone.lineage()).iter().try_for_each(|shared| walk.hide(shared.parse()?))?;
-        tagged.iter().try_for_each(|id| walk.push(*id).and_then(|()| pack.insert_object(*id, None)))?;
+        if let Some(shared) = remote.fork_point(&clone.lineage()) {
+            walk.hide(shared.parse()?)?;
+        }
+        if let Some(id) = tagged {
+            walk.push(id)?;
+            pack.insert_object(id, None)?;
+        }
         pack.insert_walk(&mut walk)?;
         pack.write(&repository.commondir().join("objects/pack"), 0)?;
         repository.odb()?.refresh()?;
 
-        tagged.iter().for_each(|id| _ = repository.reference(&format!("refs/tags/{tag}"), *id, false, ""));
+        if let Some(id) = tagged {
+            let _ = repository.reference(&format!("refs/tags/{tag}"), id, false, "");
+        }
         if let Some(name) = remote.store.branch.as_deref().and_then(|name| name.strip_prefix("refs/heads/")) {
             repository.reference(&format!("refs/remotes/{}/{name}", self.remote), head, true, "towpath publish")?;
         }
@@ -167,7 +183,8 @@ impl Upstream {
         }
         // With the published files in place, staged and known as the base, they are no local changes to a checkout.
         let baseline = published.write_tree(&repository, Some(&repository.find_commit(own)?.tree()?))?;
-        let (baseline, target) = (repository.find_tree(baseline)?, repository.find_commit(head)?.tree()?);
+        let baseline = repository.find_tree(baseline)?;
+        let target = repository.find_commit(head)?.tree()?;
         let mut incoming = Edits::default();
         for delta in repository.diff_tree_to_tree(Some(&baseline), Some(&target), None)?.deltas() {
             let Some(path) = delta.new_file().path().and_then(Path::to_str) else { return Ok(false) };
@@ -183,7 +200,9 @@ impl Upstream {
         }
         let mut options = CheckoutBuilder::new();
         options.force().disable_pathspec_match(true);
-        incoming.iter().for_each(|(path, _)| _ = options.path(path));
+        for (path, _) in incoming.iter() {
+            options.path(path);
+        }
         if !incoming.is_empty() {
             working_tree::write(root, published)?;
             repository.checkout_tree(target.as_object(), Some(&mut options))?;
@@ -201,7 +220,8 @@ fn side_branch(name: &str) -> Problem {
 
 /// Makes the index say what `commit` does about the edited paths.
 pub(super) fn update_index(repository: &Repository, commit: Oid, edits: &Edits) -> Result<(), git2::Error> {
-    let (tree, mut index) = (repository.find_commit(commit)?.tree()?, repository.index()?);
+    let tree = repository.find_commit(commit)?.tree()?;
+    let mut index = repository.index()?;
     index.read(true)?;
     for (path, _) in edits.iter() {
         let Ok(entry) = tree.get_path(path.as_ref()) else {

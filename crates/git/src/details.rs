@@ -1,4 +1,4 @@
-//! A commit as people read it.
+//! Describes a commit for people to read.
 
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
@@ -8,7 +8,7 @@ use super::Snapshot;
 use super::history::changed_paths;
 use towpath_core::problem::Result;
 
-const LONGEST_MESSAGE: usize = 20_000;
+const MAX_MESSAGE_LENGTH: usize = 20_000;
 const MAX_FILES: usize = 500;
 
 /// It has no diff, since nothing here knows which lines are secret.
@@ -30,7 +30,7 @@ impl Snapshot {
         let mut files = changed_paths(&repository, parent, commit.id(), &self.store.prefix)?;
         files.truncate(MAX_FILES);
         let author = String::from_utf8_lossy(commit.author().name_bytes()).into_owned();
-        let message = format!("{:.LONGEST_MESSAGE$}", String::from_utf8_lossy(commit.message_bytes()));
+        let message = format!("{:.MAX_MESSAGE_LENGTH$}", String::from_utf8_lossy(commit.message_bytes()));
         let time = DateTime::from_timestamp(commit.time().seconds(), 0).unwrap_or_default();
         Ok(Some(CommitDetails { id, author, time, message, files }))
     }

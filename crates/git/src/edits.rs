@@ -15,16 +15,16 @@ const FOLDER_MODE: i32 = 0o040000;
 /// Files and links by their paths.
 pub type Files = BTreeMap<String, Entry>;
 
-/// The same files, with `folder` before each path.
+/// Returns the same files, with `folder` before each path.
 pub fn below(folder: &str, files: Files) -> Files {
     files.into_iter().map(|(name, entry)| (format!("{folder}/{name}"), entry)).collect()
 }
 
-/// By path from the folder that holds `.keptn`: the new file or link, or `None` to remove it.
+/// Maps a path from the folder that holds `.keptn` to its new file or link, or to `None` to remove it.
 #[derive(Clone, Default)]
 pub struct Edits(BTreeMap<String, Option<Entry>>);
 
-type Pending<'a> = Vec<(&'a str, Option<&'a Entry>)>;
+type PendingEdits<'a> = Vec<(&'a str, Option<&'a Entry>)>;
 
 impl Edits {
     pub fn put(&mut self, path: impl Into<String>, entry: Entry) {
@@ -39,7 +39,7 @@ impl Edits {
         Self(files.into_iter().map(|(path, entry)| (path, Some(entry))).collect())
     }
 
-    /// What makes the files `before` into the files `after`.
+    /// Returns the edits that turn the files `before` into the files `after`.
     pub fn between(before: &Files, after: &Files) -> Self {
         let removed = before.keys().filter(|path| !after.contains_key(*path)).map(|path| (path.clone(), None));
         let changed = after.iter().filter(|(path, entry)| before.get(*path) != Some(entry));
@@ -59,7 +59,7 @@ impl Edits {
         self.0.is_empty()
     }
 
-    /// Removals first, since a file may take the place of a folder.
+    /// Lists the edits with removals first, since a file may take the place of a folder.
     pub fn iter(&self) -> impl Iterator<Item = (&str, Option<&Entry>)> {
         let all = self.0.iter().map(|(path, entry)| (path.as_str(), entry.as_ref()));
         all.clone().filter(|(_, entry)| entry.is_none()).chain(all.filter(|(_, entry)| entry.is_some()))
@@ -69,7 +69,7 @@ impl Edits {
         Self(self.0.iter().map(|(path, entry)| (format!("{prefix}{path}"), entry.clone())).collect())
     }
 
-    /// What is at `path` afterwards, if `before` is there now.
+    /// Returns what is at `path` after the edits, given that `before` is there now.
     pub(super) fn apply_at(&self, path: &str, before: Option<Entry>) -> Result<Option<Entry>> {
         let within = |edited| match str::strip_prefix(edited, path)? {
             rest if path.is_empty() || rest.is_empty() => Some(rest),
@@ -86,9 +86,9 @@ impl Edits {
     }
 }
 
-/// By the first name of each path. An empty rest is an edit of that name itself.
-fn by_name(edits: Pending<'_>) -> BTreeMap<&str, Pending<'_>> {
-    let mut groups: BTreeMap<&str, Pending> = BTreeMap::new();
+/// Groups edits by the first name of their paths. An edit whose remaining path is empty is of that name itself.
+fn group_by_first_name(edits: PendingEdits<'_>) -> BTreeMap<&str, PendingEdits<'_>> {
+    let mut groups: BTreeMap<&str, PendingEdits> = BTreeMap::new();
     for (path, entry) in edits {
         let (name, rest) = path.split_once('/').unwrap_or((path, ""));
         groups.entry(name).or_default().push((rest, entry));
@@ -100,10 +100,12 @@ fn through_a_link(name: &str) -> Problem {
     Problem::new(format!("cannot write below `{name}`, which is a link or a file")).hint("make it a folder of its own")
 }
 
-fn apply(mut entry: Option<Entry>, mut edits: Pending) -> Result<Option<Entry>> {
+fn apply(mut entry: Option<Entry>, mut edits: PendingEdits) -> Result<Option<Entry>> {
     if let Some((_, own)) = edits.extract_if(.., |(path, _)| path.is_empty()).last() {
         entry = own.cloned();
-        edits.retain(|_| own.is_none());
+        if own.is_some() {
+            edits.clear();
+        }
     }
     let mut entries = match (&entry, edits.first()) {
         (_, None) => return Ok(entry),
@@ -111,19 +113,25 @@ fn apply(mut entry: Option<Entry>, mut edits: Pending) -> Result<Option<Entry>> 
         (None, _) => BTreeMap::new(),
         (Some(_), Some((path, _))) => return Err(through_a_link(&format!("the folder of {path}"))),
     };
-    for (name, edits) in by_name(edits) {
-        let edited = apply(entries.remove(name), edits)?;
-        entries.extend(edited.map(|entry| (name.to_owned(), entry)));
+    for (name, edits) in group_by_first_name(edits) {
+        if let Some(entry) = apply(entries.remove(name), edits)? {
+            entries.insert(name.to_owned(), entry);
+        }
     }
     let mut folder = Folder::default();
-    entries.into_iter().try_for_each(|(name, entry)| folder.add(name, entry))?;
-    Ok((!folder.entries.is_empty()).then(|| Entry::Folder(Arc::new(folder))))
+    for (name, entry) in entries {
+        folder.add(name, entry)?;
+    }
+    if folder.entries.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(Entry::Folder(Arc::new(folder))))
 }
 
-/// `None` for a folder that ends up empty.
-fn write_folder(repository: &Repository, base: Option<&Tree>, edits: Pending) -> Result<Option<Oid>> {
+/// Writes an edited folder as a tree. It returns `None` if the folder ends up empty.
+fn write_folder(repository: &Repository, base: Option<&Tree>, edits: PendingEdits) -> Result<Option<Oid>> {
     let mut builder = repository.treebuilder(base)?;
-    for (name, mut edits) in by_name(edits) {
+    for (name, mut edits) in group_by_first_name(edits) {
         let before = builder.get(name)?.map(|entry| (entry.id(), entry.filemode()));
         let own = edits.extract_if(.., |(rest, _)| rest.is_empty()).last().map(|(_, own)| own);
         let after = match (own, before) {
@@ -139,7 +147,9 @@ fn write_folder(repository: &Repository, base: Option<&Tree>, edits: Pending) ->
             _ => write_folder(repository, None, edits)?.map(|id| (id, FOLDER_MODE)),
         };
         match after {
-            Some((id, mode)) => drop(builder.insert(name, id, mode)?),
+            Some((id, mode)) => {
+                builder.insert(name, id, mode)?;
+            }
             None if before.is_some() => builder.remove(name)?,
             None => {}
         }

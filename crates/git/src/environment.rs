@@ -10,11 +10,12 @@ use super::{Login, Origin, authority};
 const SSH_WITH_NO_KEYS: &str = "ssh -F /dev/null -o BatchMode=yes -o PubkeyAuthentication=no";
 
 impl Origin {
-    /// For Kustomize, which clones remote bases. The project's own token is offered to its repository's host alone.
+    /// Returns the environment for Kustomize, which clones remote bases. The project's own token is offered to its
+    /// repository's host alone.
     ///
     /// It is empty where the machine's credentials may be used. It blocks.
     pub fn git_environment(&self) -> Vec<(&'static str, String)> {
-        if self.trust.machine != MachineCredentials::None {
+        if self.credentials.machine != MachineCredentials::None {
             return Vec::new();
         }
         let mut variables = vec![
@@ -40,9 +41,9 @@ impl Origin {
         variables
     }
 
-    /// The repository's scheme, host and port, and the header that signs in there.
+    /// Returns the repository's scheme, host and port, and the header that signs in there.
     fn authorization(&self) -> Option<(String, String)> {
-        let Some(Login::Password { user, password }) = &self.trust.login else { return None };
+        let Some(Login::Password { user, password }) = &self.credentials.login else { return None };
         let url = url::Url::parse(self.url()?).ok().filter(|url| url.scheme().starts_with("http"))?;
         let header = format!("Authorization: Basic {}", STANDARD.encode(format!("{user}:{password}")));
         Some((url.origin().ascii_serialization(), header))

@@ -9,15 +9,16 @@ use towpath_core::problem::Result;
 use towpath_core::redact;
 
 const REMEMBERED_ANCESTORS: usize = 100;
-const MAX_STEPS: usize = 1000;
-/// How far back a search for a trailer goes if the commit to stop at is gone.
+const MAX_LISTED_COMMITS: usize = 1000;
+/// A search for a trailer goes back at most this far, which matters if the commit to stop at is gone.
 const MAX_SEARCHED_COMMITS: usize = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Commit {
     pub id: String,
     pub time: i64,
-    /// The starts of the nearest first parents' ids, so that a clone that lacks this commit can tell it is behind.
+    /// These are the short ids of the nearest first parents, by which a clone that lacks this commit can tell that it
+    /// is behind.
     pub ancestors: Vec<String>,
 }
 
@@ -29,7 +30,7 @@ impl Commit {
         Ok(Self { id: id.to_string(), time: commit.time().seconds(), ancestors: ancestors.collect() })
     }
 
-    /// Whether this commit comes before `other`, given what the clone that holds it knows of the two.
+    /// Returns whether this commit comes before `other`, given what the clone that holds it knows of the two.
     pub fn is_behind(&self, other: &Commit, descent: Ancestry) -> bool {
         match descent {
             Ancestry::Descends | Ancestry::Diverges => false,
@@ -43,7 +44,7 @@ impl Commit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ancestry {
-    /// The same commit, or a descendant.
+    /// The commit is the earlier one, or descends from it.
     Descends,
     Precedes,
     Diverges,
@@ -56,7 +57,8 @@ pub enum Ancestry {
 impl Ancestry {
     pub(super) fn of(repository: &Repository, commit: &str, earlier: &str) -> Self {
         let related = || -> Result<Self, git2::Error> {
-            let (commit, earlier): (Oid, Oid) = (commit.parse()?, earlier.parse()?);
+            let commit: Oid = commit.parse()?;
+            let earlier: Oid = earlier.parse()?;
             Ok(match repository.find_commit(earlier) {
                 Err(error) if error.code() == ErrorCode::NotFound => Self::Lacks,
                 _ if commit == earlier || repository.graph_descendant_of(commit, earlier)? => Self::Descends,
@@ -75,7 +77,7 @@ impl Ancestry {
     }
 }
 
-/// One commit of a branch itself, a merge counting for all that it brings.
+/// One commit in a branch's first-parent history. A merge stands for all the changes that it brings.
 pub struct Step {
     pub commit: String,
     pub parent: String,
@@ -85,7 +87,7 @@ pub struct Step {
 }
 
 impl Snapshot {
-    /// A hash of where the config is: a clone's remote, branch and folder, or else its path on this machine.
+    /// Returns a hash of the clone's remote, branch and folder, or else of its path on this machine.
     /// It tells repositories apart where their commits cannot, as in a shallow clone or before a commit.
     pub fn location(&self) -> String {
         let mut hasher = Hasher::default();
@@ -101,7 +103,7 @@ impl Snapshot {
         hasher.part(self.store.branch.as_deref().unwrap_or_default()).part(&self.store.prefix).finish().short(16)
     }
 
-    /// The way from `since` to the head, oldest first. Empty if the head does not descend from it.
+    /// Returns the commits after `since` up to the head, oldest first, or none if the head does not descend from it.
     pub fn steps_since(&self, since: &str) -> Result<Vec<Step>> {
         let head = self.head.as_ref().filter(|head| self.descent(&head.id, since) == Ancestry::Descends);
         let (Some(head), Some(repository)) = (head, self.reopen()?) else { return Ok(Vec::new()) };
@@ -109,8 +111,9 @@ impl Snapshot {
         walk.simplify_first_parent()?;
         walk.push(head.id.parse()?)?;
         walk.hide(since.parse()?)?;
-        let (mut steps, text) = (Vec::new(), |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned());
-        for id in walk.take(MAX_STEPS) {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let mut steps = Vec::new();
+        for id in walk.take(MAX_LISTED_COMMITS) {
             let commit = repository.find_commit(id?)?;
             let Ok(parent) = commit.parent_id(0) else { break };
             steps.push(Step {
@@ -125,7 +128,7 @@ impl Snapshot {
         Ok(steps)
     }
 
-    /// The newest commit after `since` whose message has this line.
+    /// Returns the newest commit after `since` whose message has this line.
     pub fn commit_with_line(&self, line: &str, since: &str) -> Result<Option<String>> {
         let (Some(head), Some(objects)) = (&self.head, self.objects()) else { return Ok(None) };
         let mut walk = objects.repository.revwalk()?;
@@ -141,7 +144,7 @@ impl Snapshot {
     }
 }
 
-/// The files below `prefix` that differ between two commits, each by its path from there.
+/// Returns the files below `prefix` that differ between two commits, each by its path from there.
 pub(super) fn changed_paths(repository: &Repository, from: Option<Oid>, to: Oid, prefix: &str) -> Result<Vec<String>> {
     let tree = |commit| repository.find_commit(commit)?.tree();
     let diff = repository.diff_tree_to_tree(from.map(tree).transpose()?.as_ref(), Some(&tree(to)?), None)?;

@@ -5,7 +5,7 @@
 //! Start with `snapshot.rs`.
 
 mod access;
-mod aside;
+
 mod branches;
 mod cached;
 mod checkout;
@@ -20,11 +20,12 @@ mod mirror;
 mod objects;
 mod options;
 mod packs;
+mod pull_request;
 mod push;
+mod read_set;
 mod signatures;
 mod snapshot;
 mod tags;
-mod trail;
 mod tree;
 mod working_tree;
 mod write;
@@ -40,13 +41,13 @@ pub use history::{Ancestry, Commit};
 pub use lfs::is_pointer as is_lfs_pointer;
 pub use merge::{Merge, TextMerge, merge_text};
 pub use options::{authority, start_library};
+pub use read_set::{ReadRecorder, ReadSet};
 pub use signatures::Signers;
 pub use snapshot::{CONFIG_FOLDER, Snapshot};
-pub use trail::{ReadRecorder, ReadSet};
 pub use tree::{Blob, Entry, Folder, Found, TreeSize, is_within};
 pub use write::{Author, Draft};
 
-use self::access::{MachineCredentials, Trust};
+use self::access::{CredentialPolicy, MachineCredentials};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact;
 
@@ -56,7 +57,7 @@ pub struct Origin {
     address: Address,
     revision: Option<String>,
     cache: PathBuf,
-    trust: Trust,
+    credentials: CredentialPolicy,
     signing: signatures::KeyFiles,
 }
 
@@ -70,53 +71,61 @@ impl Origin {
     pub fn new(repository: &str, revision: Option<&str>, cache: &Path) -> Self {
         let path = Path::new(repository);
         let scp_like = repository.split_once(':').is_some_and(|(host, _)| !host.contains('/')) && !path.exists();
-        let address = match scp_like || repository.contains("://") {
-            true => Address::Url(repository.to_owned()),
-            false => Address::Folder(path.to_owned()),
+        let address = if scp_like || repository.contains("://") {
+            Address::Url(repository.to_owned())
+        } else {
+            Address::Folder(path.to_owned())
         };
-        let (revision, cache) = (revision.map(str::to_owned), cache.join("git"));
+        let revision = revision.map(str::to_owned);
+        let cache = cache.join("git");
         Self {
             address,
             revision,
             cache,
-            trust: Trust::of_config_repository(),
+            credentials: CredentialPolicy::of_config_repository(),
             signing: signatures::KeyFiles::default(),
         }
     }
 
-    /// Another repository, to take files from. A revision may follow the URL after `#`.
+    /// Returns the origin of another repository to take files from. A revision may follow the URL after `#`.
     pub fn source(&self, url: &str, cache: &Path) -> Self {
         let (url, revision) = url.split_once('#').map_or((url, None), |(url, revision)| (url, Some(revision)));
         let site = |url: &str| url::Url::parse(url).ok().map(|url| url.origin());
-        let is_neighbour =
+        let is_same_host =
             matches!(&self.address, Address::Url(own) if site(own).is_some_and(|own| Some(own) == site(url)));
         Self {
-            trust: if is_neighbour { self.trust.on_same_host() } else { self.trust.on_other_host() },
+            credentials: if is_same_host { self.credentials.on_same_host() } else { self.credentials.on_other_host() },
             ..Self::new(url, revision, cache)
         }
     }
 
-    /// A remote repository that an object in the cluster names.
+    /// Returns the origin of a remote repository that an object in the cluster names. It gets none of this machine's
+    /// credentials.
     pub fn guest(url: &str, revision: Option<&str>, login: Option<Login>, cache: &Path) -> Self {
-        Self { address: Address::Url(url.to_owned()), trust: Trust::of_guest(login), ..Self::new(url, revision, cache) }
+        Self {
+            address: Address::Url(url.to_owned()),
+            credentials: CredentialPolicy::of_referenced_repository(login),
+            ..Self::new(url, revision, cache)
+        }
     }
 
-    /// With a token for whenever the environment has none that the server takes.
-    pub fn borrowing(self, lender: TokenSource) -> Self {
-        Self { trust: Trust { lender: Some(lender), ..self.trust }, ..self }
+    /// Adds a source of tokens, which is used whenever the environment has no token that the server accepts.
+    pub fn borrowing(self, token_source: TokenSource) -> Self {
+        Self { credentials: CredentialPolicy { token_source: Some(token_source), ..self.credentials }, ..self }
     }
 
-    /// With these credentials in place of this machine's.
+    /// Uses this login in place of this machine's credentials.
     pub fn signing_in(self, login: Login) -> Self {
-        Self { trust: Trust { login: Some(login), ..self.trust }, ..self }
+        Self { credentials: CredentialPolicy { login: Some(login), ..self.credentials }, ..self }
     }
 
-    /// For a project with bounds. Neither its repository nor any that it names gets this machine's credentials.
+    /// Withholds this machine's credentials from the repository and from any that it names. This is for a tenant's
+    /// project.
     pub fn without_machine_credentials(self) -> Self {
-        Self { trust: Trust { machine: MachineCredentials::None, ..self.trust }, ..self }
+        Self { credentials: CredentialPolicy { machine: MachineCredentials::None, ..self.credentials }, ..self }
     }
 
-    /// With any credentials that it holds.
+    /// Returns a remote repository's URL, including any credentials in it.
     pub fn url(&self) -> Option<&str> {
         if let Address::Url(url) = &self.address { Some(url) } else { None }
     }
@@ -129,7 +138,8 @@ impl Origin {
         if let Address::Folder(path) = &self.address { Some(path) } else { None }
     }
 
-    /// Where signatures are required, its head has one, and a folder is read as that commit has it.
+    /// Reads the repository. If signatures are required, the head must be signed, and a folder is read as that commit
+    /// has it.
     pub fn snapshot(&self) -> Result<Snapshot> {
         if self.signing.require_signatures() && self.folder().is_some() && self.revision.is_none() {
             self.snapshot_to_build_on()?.refuse_uncommitted()?;
@@ -138,32 +148,39 @@ impl Origin {
         self.snapshot_to_build_on()
     }
 
-    /// A folder with its edits. The head is checked all the same, since Towpath's signature would vouch for it.
+    /// Reads the repository, including a folder's uncommitted edits. The head's signature is still checked, since
+    /// Towpath's own signature on a new commit would vouch for it.
     pub fn snapshot_to_build_on(&self) -> Result<Snapshot> {
         let snapshot = self.unchecked_snapshot()?;
-        snapshot.check_head().map(|()| snapshot)
+        snapshot.check_head()?;
+        Ok(snapshot)
     }
 
-    /// For files that someone offers, and that are not applied as they are.
+    /// Reads the repository without checking signatures. This is for files that someone offers, and that are not
+    /// applied as they are.
     pub fn unchecked_snapshot(&self) -> Result<Snapshot> {
         let policy = self.signing.read()?;
         let snapshot = match &self.address {
             Address::Folder(path) => Snapshot::of_folder(path, self.revision.as_deref()),
-            Address::Url(url) => mirror::fetch(url, self.revision.as_deref(), &self.cache, &self.trust)?.snapshot(None),
+            Address::Url(url) => {
+                mirror::fetch(url, self.revision.as_deref(), &self.cache, &self.credentials)?.snapshot(None)
+            }
         };
         snapshot?.under(policy)
     }
 
-    /// `None` if a remote's refs, and who may sign them, are still those of `previous`.
+    /// Reads the repository again. It returns `None` if a remote's refs, and who may sign them, are still those of
+    /// `previous`.
     pub fn snapshot_after(&self, previous: &Snapshot) -> Result<Option<Snapshot>> {
         let Address::Url(url) = &self.address else { return self.snapshot().map(Some) };
         let policy = self.signing.read()?;
-        let fetched = mirror::fetch(url, self.revision.as_deref(), &self.cache, &self.trust)?;
+        let fetched = mirror::fetch(url, self.revision.as_deref(), &self.cache, &self.credentials)?;
         if previous.has_refs(fetched.head, &fetched.refs.tags) && policy == *previous.store.policy {
             return Ok(None);
         }
         let snapshot = fetched.snapshot(Some(previous))?.under(policy)?;
-        snapshot.check_head().map(|()| Some(snapshot))
+        snapshot.check_head()?;
+        Ok(Some(snapshot))
     }
 }
 

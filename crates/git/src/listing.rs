@@ -39,7 +39,7 @@ impl Listing {
         write_if_changed(&mirror.join(FILE), &serde_json::to_string(&stored)?)
     }
 
-    /// The ref that `revision` names, and what it points to. With no revision, that is the default branch.
+    /// Returns the ref that `revision` names, and what it points to. With no revision, that is the default branch.
     pub fn followed(&self, revision: Option<&str>) -> Option<(String, Oid)> {
         let candidates = match revision {
             Some(revision) => [format!("refs/heads/{revision}"), format!("refs/tags/{revision}"), revision.to_owned()],
@@ -49,7 +49,7 @@ impl Listing {
         candidates.into_iter().find_map(|name| self.refs.get(&name).map(|id| (name, *id)))
     }
 
-    /// What a snapshot of `revision` knows of the refs.
+    /// Returns the refs as a snapshot of `revision` needs them.
     pub fn refs_for(&self, revision: Option<&str>) -> Refs {
         let followed = match self.followed(revision) {
             Some((name, _)) if name == "HEAD" => self.default_branch.clone(),

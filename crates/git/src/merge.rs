@@ -6,12 +6,12 @@ use git2::{ErrorCode, IndexAddOption, MergeFileInput, MergeFileOptions, Oid, Rep
 
 use super::Snapshot;
 use super::history::changed_paths;
-use super::snapshot::Store;
+use super::snapshot::SnapshotData;
 use super::tree::Entry;
 use towpath_core::problem::{Problem, Result};
 
-/// Above those of the loose and the packed objects, so that every write goes to memory.
-const IN_MEMORY_FIRST: i32 = 1000;
+/// This priority is above those of the loose and the packed objects, so that every write goes to memory.
+const MEMORY_BACKEND_PRIORITY: i32 = 1000;
 
 pub enum Merge {
     Clean {
@@ -23,7 +23,7 @@ pub enum Merge {
 }
 
 pub struct TextMerge {
-    /// With Git's markers around each conflict.
+    /// The text has Git's markers around each conflict.
     pub text: String,
     pub has_conflicts: bool,
 }
@@ -43,13 +43,15 @@ pub fn merge_text(base: &str, yours: &str, theirs: &str) -> Result<TextMerge> {
 }
 
 impl Snapshot {
-    /// `proposal`'s repository must have this snapshot's commit. The tags are this snapshot's.
+    /// Merges `proposal` into this snapshot, keeping this snapshot's tags. The proposal's repository must have this
+    /// snapshot's commit.
     pub fn merge(&self, proposal: &Self) -> Result<Merge> {
         let (Some(repository), Some(base), Some(head)) = (proposal.reopen()?, &self.head, &proposal.head) else {
             return Err(Problem::new("the repository has no commit to compare").hint("commit first"));
         };
-        repository.odb()?.add_new_mempack_backend(IN_MEMORY_FIRST)?;
-        let (base, mut head): (Oid, Oid) = (base.id.parse()?, head.id.parse()?);
+        repository.odb()?.add_new_mempack_backend(MEMORY_BACKEND_PRIORITY)?;
+        let base: Oid = base.id.parse()?;
+        let mut head: Oid = head.id.parse()?;
         if proposal.working_tree().is_some() {
             head = commit_working_tree(&repository, head)?;
         }
@@ -67,20 +69,20 @@ impl Snapshot {
         Ok(Merge::Clean { snapshot, paths })
     }
 
-    /// The same repository and tags, at another commit.
+    /// Returns a snapshot of the same repository and tags at another commit.
     pub fn at_commit(&self, commit: &str) -> Result<Self> {
         Self::assemble(self.reopen()?, Some(commit.parse()?), self.store.for_another_commit(self))
     }
 }
 
-impl Store {
-    /// `holder` is the snapshot whose repository has that commit.
+impl SnapshotData {
+    /// Copies what a snapshot of another commit shares with this one. `holder` is the snapshot whose repository has
+    /// that commit.
     pub(super) fn for_another_commit(&self, holder: &Snapshot) -> Self {
-        let (prefix, tags, kept) = (self.prefix.clone(), self.tags.clone(), self.kept.clone());
         Self {
-            prefix,
-            tags,
-            kept,
+            prefix: self.prefix.clone(),
+            tags: self.tags.clone(),
+            kept: self.kept.clone(),
             policy: self.policy.clone(),
             scratch: holder.store.scratch.clone(),
             ..Self::default()
@@ -89,10 +91,12 @@ impl Store {
 }
 
 fn unrelated(repository: &Repository) -> Problem {
-    Problem::new("it shares no history with its base").hint(match repository.is_shallow() {
-        true => "this checkout is shallow: run `git fetch --unshallow`, or have CI fetch the whole history",
-        false => "name the branch that it was made from",
-    })
+    let hint = if repository.is_shallow() {
+        "this checkout is shallow: run `git fetch --unshallow`, or have CI fetch the whole history"
+    } else {
+        "name the branch that it was made from"
+    };
+    Problem::new("it shares no history with its base").hint(hint)
 }
 
 /// The same trees and parents always give the same commit.
@@ -109,21 +113,24 @@ fn commit(repository: &Repository, tree: Oid, parents: &[&git2::Commit]) -> Resu
     )?)
 }
 
-/// What `git add --all && git commit` would make, or `head` itself if that is nothing.
+/// Returns the commit that `git add --all && git commit` would make, or `head` if there is nothing to commit.
 fn commit_working_tree(repository: &Repository, head: Oid) -> Result<Oid> {
-    let (mut index, root) = (repository.index()?, repository.workdir().unwrap_or(Path::new("")));
-    let mut passes_over = |path: &Path, _: &[u8]| {
+    let mut index = repository.index()?;
+    let root = repository.workdir().unwrap_or(Path::new(""));
+    let mut should_skip = |path: &Path, _: &[u8]| {
         let found = root.join(path).symlink_metadata();
         i32::from(found.is_ok_and(|found| found.is_dir() || Entry::oversized(found.len()).is_some()))
     };
-    index.add_all(["*"], IndexAddOption::DEFAULT, Some(&mut passes_over))?;
-    let (tree, parent) = (index.write_tree_to(repository)?, repository.find_commit(head)?);
+    index.add_all(["*"], IndexAddOption::DEFAULT, Some(&mut should_skip))?;
+    let tree = index.write_tree_to(repository)?;
+    let parent = repository.find_commit(head)?;
     if tree == parent.tree_id() { Ok(head) } else { commit(repository, tree, &[&parent]) }
 }
 
-/// The merge commit, or else the files in conflict.
+/// Returns the merge commit, or else the files in conflict.
 fn merge_commits(repository: &Repository, base: Oid, head: Oid) -> Result<Result<Oid, Vec<String>>> {
-    let (base, head) = (repository.find_commit(base)?, repository.find_commit(head)?);
+    let base = repository.find_commit(base)?;
+    let head = repository.find_commit(head)?;
     let mut index = repository.merge_commits(&base, &head, None)?;
     if index.has_conflicts() {
         let sides = index.conflicts()?.flatten().filter_map(|sides| sides.our.or(sides.their).or(sides.ancestor));

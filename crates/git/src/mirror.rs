@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use git2::{AutotagOption, Direction, FetchOptions, Oid, Repository};
 
-use super::access::{self, Doing, Trust};
+use super::access::{self, CredentialPolicy, RemoteOperation};
 use super::listing::Listing;
 use super::packs;
 use super::snapshot::{self, Snapshot, no_default_branch, unknown_revision};
@@ -16,7 +16,7 @@ use towpath_core::digest::Digest;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::redact;
 
-const FETCH_DEADLINE: Duration = Duration::from_secs(600);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Fetched {
     repository: Repository,
@@ -34,21 +34,21 @@ pub fn folder(cache: &Path, url: &str) -> PathBuf {
     cache.join(Digest::of(redact::url(url)).short(16))
 }
 
-pub fn fetch(url: &str, revision: Option<&str>, cache: &Path, trust: &Trust) -> Result<Fetched> {
+pub fn fetch(url: &str, revision: Option<&str>, cache: &Path, credentials: &CredentialPolicy) -> Result<Fetched> {
     super::options::prepare_for(url)?;
-    let deadline = Instant::now() + FETCH_DEADLINE;
+    let deadline = Instant::now() + FETCH_TIMEOUT;
     let folder = folder(cache, url);
     let _lock = lock(&folder, deadline).map_err(|error| {
         Problem::new(format!("cannot use the cache {}: {error}", folder.display()))
             .hint("set TOWPATH_CACHE_DIR to a folder that you may write to")
     })?;
-    // The fetch can do without this, as it must on a full disk.
+    // A fetch works without merging packs, and has to on a full disk.
     if let Err(problem) = packs::merge_if_many(&folder) {
         tracing::warn!("{problem}");
     }
     let repository = open(&folder)?;
-    let listing = download(&repository, url, revision, deadline, trust);
-    let listing = listing.map_err(|error| access::explain(Doing::Fetch, url, trust, &error))?;
+    let listing = download(&repository, url, revision, deadline, credentials);
+    let listing = listing.map_err(|error| access::explain(RemoteOperation::Fetch, url, credentials, &error))?;
     let head = match (listing.followed(revision), revision) {
         (Some((_, id)), _) => repository.find_object(id, None)?.peel_to_commit()?.id(),
         (None, Some(revision)) => {
@@ -65,7 +65,7 @@ pub fn fetch(url: &str, revision: Option<&str>, cache: &Path, trust: &Trust) -> 
     Ok(Fetched { repository, head, refs: listing.refs_for(revision) })
 }
 
-/// The only ref kept, which tells the server what is here already. The listing is the truth about all others.
+/// This is the mirror's only ref, and tells the server what is here already. All other refs are read from the listing.
 const FETCHED_REF: &str = "refs/heads/fetched";
 
 fn lock(folder: &Path, deadline: Instant) -> std::io::Result<File> {
@@ -99,11 +99,14 @@ fn download(
     url: &str,
     revision: Option<&str>,
     deadline: Instant,
-    trust: &Trust,
+    credentials: &CredentialPolicy,
 ) -> Result<Listing, git2::Error> {
     let mut remote = repository.remote_anonymous(url)?;
-    let mut connection =
-        remote.connect_auth(Direction::Fetch, Some(access::callbacks(url, deadline, trust)), Some(access::proxy()))?;
+    let mut connection = remote.connect_auth(
+        Direction::Fetch,
+        Some(access::callbacks(url, deadline, credentials)),
+        Some(access::proxy()),
+    )?;
     let default_branch = connection.default_branch().ok().map(|name| String::from_utf8_lossy(&name).into_owned());
     let listed = connection.list()?.iter().filter(|head| !head.name().ends_with("^{}") && !head.oid().is_zero());
     let listing = Listing { refs: listed.map(|head| (head.name().to_owned(), head.oid())).collect(), default_branch };
@@ -118,7 +121,7 @@ fn download(
     if listing.refs.iter().any(|(name, id)| is_wanted(name) && !objects.exists(*id)) {
         let branches = followed.unwrap_or_else(|| "refs/heads/*:refs/heads/*".to_owned());
         let mut options = FetchOptions::new();
-        options.remote_callbacks(access::callbacks(url, deadline, trust)).proxy_options(access::proxy());
+        options.remote_callbacks(access::callbacks(url, deadline, credentials)).proxy_options(access::proxy());
         options.download_tags(AutotagOption::None);
         let kept = format!("{KEPT_REFS}*:{KEPT_REFS}*");
         connection.remote().download(&[&branches, "refs/tags/*:refs/tags/*", &kept], Some(&mut options))?;

@@ -17,40 +17,42 @@ const MAX_LISTINGS: usize = 4;
 pub struct Objects {
     pub repository: Repository,
     loaded: HashMap<Oid, Entry>,
-    /// Steps already taken. Parsing `services/` costs as much as the project is large, and each service reads many paths.
-    children: Steps,
+    /// This caches earlier lookups. Parsing `services/` costs as much as the project is large, and each service reads
+    /// many paths.
+    children: ChildLookups,
     /// libgit2 keeps no large tree, so one that many services read would be parsed anew for each name.
-    listings: HashMap<Oid, HashMap<Vec<u8>, Item>>,
+    listings: HashMap<Oid, HashMap<Vec<u8>, TreeItem>>,
     parses: HashMap<Oid, usize>,
-    legacy: Legacy,
+    tree_cache: TreeCache,
 }
 
-/// From a tree by a name, or from a commit by none.
-type Steps = HashMap<(Oid, String), Option<Item>>;
+/// Maps a tree and a name to that child of the tree, and a commit and an empty name to its root tree.
+type ChildLookups = HashMap<(Oid, String), Option<TreeItem>>;
 
-/// What one snapshot leaves to the next, so that a push costs what it changed. It keeps no folder alive.
+/// The trees that one snapshot passes on to the next, so that reading a push costs only what it changed. The cache
+/// keeps no folder alive.
 #[derive(Default)]
-pub struct Legacy {
+pub struct TreeCache {
     folders: HashMap<Oid, Weak<Folder>>,
-    children: Steps,
+    children: ChildLookups,
 }
 
 impl Objects {
-    pub fn new(repository: Repository, legacy: Legacy) -> Self {
+    pub fn new(repository: Repository, tree_cache: TreeCache) -> Self {
         Self {
             repository,
             loaded: HashMap::new(),
             children: HashMap::new(),
             listings: HashMap::new(),
             parses: HashMap::new(),
-            legacy,
+            tree_cache,
         }
     }
 
-    pub fn legacy(&self) -> Legacy {
-        let mut folders = self.legacy.folders.clone();
+    pub fn tree_cache(&self) -> TreeCache {
+        let mut folders = self.tree_cache.folders.clone();
         folders.retain(|_, folder| folder.strong_count() > 0);
-        Legacy { folders, children: self.children.clone() }
+        TreeCache { folders, children: self.children.clone() }
     }
 
     pub fn find(&mut self, commit: Oid, path: &str) -> Result<Option<Found>> {
@@ -62,28 +64,31 @@ impl Objects {
             }
             let (name, below) = rest.split_once('/').unwrap_or((rest, ""));
             let Some(child) = self.child(item.id, Some(name))? else { return Ok(None) };
-            (item, rest) = (child, below);
+            item = child;
+            rest = below;
         }
         Ok(Some(Found { entry: self.load(item, 0, &mut TreeSize::default())?, rest: rest.to_owned() }))
     }
 
-    fn child(&mut self, parent: Oid, name: Option<&str>) -> Result<Option<Item>> {
+    fn child(&mut self, parent: Oid, name: Option<&str>) -> Result<Option<TreeItem>> {
         let key = (parent, name.unwrap_or("").to_owned());
         if let Some(known) = self.children.get(&key) {
             return Ok(*known);
         }
-        let child = match (self.legacy.children.remove(&key), name) {
+        let child = match (self.tree_cache.children.remove(&key), name) {
             (Some(known), _) => known,
-            (None, Some(name)) => self.named_in(parent, name)?,
-            (None, None) => {
-                Some(Item { id: self.repository.find_commit(parent)?.tree_id(), kind: Some(ObjectType::Tree), mode: 0 })
-            }
+            (None, Some(name)) => self.find_in_tree(parent, name)?,
+            (None, None) => Some(TreeItem {
+                id: self.repository.find_commit(parent)?.tree_id(),
+                kind: Some(ObjectType::Tree),
+                mode: 0,
+            }),
         };
         self.children.insert(key, child);
         Ok(child)
     }
 
-    fn named_in(&mut self, id: Oid, name: &str) -> Result<Option<Item>> {
+    fn find_in_tree(&mut self, id: Oid, name: &str) -> Result<Option<TreeItem>> {
         if let Some(listing) = self.listings.get(&id) {
             return Ok(listing.get(name.as_bytes()).copied());
         }
@@ -96,19 +101,19 @@ impl Objects {
                 self.listings.clear();
             }
             self.listings
-                .insert(id, tree.iter().map(|child| (child.name_bytes().to_vec(), Item::of(&child))).collect());
+                .insert(id, tree.iter().map(|child| (child.name_bytes().to_vec(), TreeItem::of(&child))).collect());
         }
-        Ok(tree.get_name(name).as_ref().map(Item::of))
+        Ok(tree.get_name(name).as_ref().map(TreeItem::of))
     }
 
-    fn load(&mut self, item: Item, depth: usize, total: &mut TreeSize) -> Result<Entry> {
+    fn load(&mut self, item: TreeItem, depth: usize, total: &mut TreeSize) -> Result<Entry> {
         Ok(match self.load_content(item, depth, total)? {
             Entry::File(blob) => Entry::File(Blob { is_executable: item.mode == EXECUTABLE_MODE, ..blob }),
             other => other,
         })
     }
 
-    fn load_content(&mut self, item: Item, depth: usize, total: &mut TreeSize) -> Result<Entry> {
+    fn load_content(&mut self, item: TreeItem, depth: usize, total: &mut TreeSize) -> Result<Entry> {
         if item.mode == LINK_MODE {
             return Ok(match self.load_file(item.id)? {
                 Entry::File(target) => Entry::Link(String::from_utf8_lossy(&target.bytes).into_owned()),
@@ -143,12 +148,12 @@ impl Objects {
     }
 
     fn load_folder(&mut self, id: Oid, depth: usize, total: &mut TreeSize) -> Result<Entry> {
-        if let Some(folder) = self.legacy.folders.get(&id).and_then(Weak::upgrade) {
+        if let Some(folder) = self.tree_cache.folders.get(&id).and_then(Weak::upgrade) {
             return Ok(Entry::Folder(folder));
         }
         let name = |child: &TreeEntry| String::from_utf8_lossy(child.name_bytes()).into_owned();
         let children: Vec<_> =
-            self.repository.find_tree(id)?.iter().map(|child| (name(&child), Item::of(&child))).collect();
+            self.repository.find_tree(id)?.iter().map(|child| (name(&child), TreeItem::of(&child))).collect();
         let mut folder = Folder::default();
         for (name, item) in children {
             // Git's own tools never write such a name, and it must not reach a path on disk.
@@ -157,19 +162,19 @@ impl Objects {
             }
         }
         let folder = Arc::new(folder);
-        self.legacy.folders.insert(id, Arc::downgrade(&folder));
+        self.tree_cache.folders.insert(id, Arc::downgrade(&folder));
         Ok(Entry::Folder(folder))
     }
 }
 
 #[derive(Clone, Copy)]
-struct Item {
+struct TreeItem {
     id: Oid,
     kind: Option<ObjectType>,
     mode: i32,
 }
 
-impl Item {
+impl TreeItem {
     fn of(entry: &TreeEntry) -> Self {
         Self { id: entry.id(), kind: entry.kind(), mode: entry.filemode() }
     }
@@ -190,9 +195,9 @@ mod tests {
         }
         let tree = builder.write().unwrap();
 
-        let mut objects = Objects::new(Repository::open_bare(folder.path()).unwrap(), Legacy::default());
+        let mut objects = Objects::new(Repository::open_bare(folder.path()).unwrap(), TreeCache::default());
         for number in 0..20 {
-            let found = objects.named_in(tree, &format!("file-{number}")).unwrap();
+            let found = objects.find_in_tree(tree, &format!("file-{number}")).unwrap();
             assert_eq!(found.map(|item| item.id), (number % 2 == 0).then_some(blob));
         }
         assert!(objects.listings.contains_key(&tree));

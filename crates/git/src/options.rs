@@ -32,17 +32,17 @@ pub fn start_library() {
     }
 }
 
-/// Comes before each connection.
+/// Sets the timeouts and loads the CAs, once. Call it before each connection.
 pub fn prepare_for(url: &str) -> Result<()> {
     static TIMEOUTS: OnceLock<Result<()>> = OnceLock::new();
     static AUTHORITIES: OnceLock<Result<()>> = OnceLock::new();
     TIMEOUTS.get_or_init(set_timeouts).clone()?;
-    // Plain HTTP too, since its proxy may use TLS.
+    // Plain HTTP counts too, since its proxy may use TLS.
     let may_use_tls = url.get(..4).is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"));
     if READS_FILES && may_use_tls { AUTHORITIES.get_or_init(load_authorities).clone() } else { Ok(()) }
 }
 
-/// The file of a private CA that the repository's host uses.
+/// Returns the file of a private CA that the repository's host uses.
 pub fn authority() -> Option<PathBuf> {
     let configured = || git2::Config::open_default().and_then(|config| config.get_path("http.sslCAInfo")).ok();
     setting("TOWPATH_GIT_CA").or_else(|| setting("GIT_SSL_CAINFO")).map(PathBuf::from).or_else(configured)

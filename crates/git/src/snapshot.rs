@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use git2::{ErrorCode, Oid, Repository};
 
 use super::history::{Ancestry, Commit};
-use super::objects::{Legacy, Objects};
+use super::objects::{Objects, TreeCache};
 use super::tree::{Entry, Found};
 use super::{Edits, ReadRecorder, ReadSet, working_tree};
 use towpath_core::problem::{Problem, Result};
@@ -19,20 +19,20 @@ pub type Tags = BTreeMap<String, Oid>;
 
 #[derive(Clone)]
 pub struct Snapshot {
-    /// `None` in a folder that is no repository, or has no commit yet.
+    /// There is no head in a folder that is not a repository, or that has no commit yet.
     pub head: Option<Commit>,
     pub is_shallow: bool,
-    /// Someone's own clone, which may lack what others have pushed.
+    /// This is true for a person's own clone, which may lack what others have pushed.
     pub is_checkout: bool,
-    pub(super) store: Arc<Store>,
+    pub(super) store: Arc<SnapshotData>,
     config: Option<Entry>,
-    /// Changes that the head is seen with, though they are in no commit.
+    /// Lookups at the head see these changes, although they are in no commit.
     edits: Edits,
-    /// Where lookups at the head are noted, for a `ReadRecorder`.
-    trail: Option<Arc<Mutex<ReadSet>>>,
+    /// Lookups at the head are noted here if a `ReadRecorder` made this copy.
+    read_set: Option<Arc<Mutex<ReadSet>>>,
 }
 
-/// What a remote lists, as the fields of `Store`.
+/// The refs that a remote lists. Each field becomes the field of `SnapshotData` with the same name.
 pub(super) struct Refs {
     pub branch: Option<String>,
     pub default_branch: Option<String>,
@@ -40,25 +40,26 @@ pub(super) struct Refs {
     pub kept: BTreeSet<String>,
 }
 
-/// What is the same however the head is edited.
+/// The part of a snapshot that all of its edited copies share.
 #[derive(Default)]
-pub(super) struct Store {
+pub(super) struct SnapshotData {
     /// The ref that the head was read from, if that is a branch.
     pub branch: Option<String>,
-    /// That of a remote, if it says.
+    /// This is the remote's default branch, if the remote names one.
     pub default_branch: Option<String>,
-    /// The way from the repository's root to the folder that holds `.keptn`, ending in `/` unless empty.
+    /// This is the path from the repository's root to the folder that holds `.keptn`. It ends in `/` unless it is
+    /// empty.
     pub prefix: String,
     pub tags: Tags,
     pub policy: Arc<super::signatures::Policy>,
     /// The commits that a remote keeps for Towpath.
     pub kept: BTreeSet<String>,
-    /// Set where the head's files come from disk rather than from a commit.
+    /// This is set if the head's files come from disk rather than from a commit.
     pub working_tree: Option<PathBuf>,
-    /// What was read from the head outside `.keptn`.
-    pub elsewhere: Mutex<HashMap<String, Option<Found>>>,
+    /// This caches the paths outside `.keptn` that were read from the head.
+    pub reads_outside_config: Mutex<HashMap<String, Option<Found>>>,
     pub objects: Option<Mutex<Objects>>,
-    pub descents: Mutex<HashMap<(String, String), Ancestry>>,
+    pub ancestry_cache: Mutex<HashMap<(String, String), Ancestry>>,
     /// The folder of a repository that exists only for this snapshot and those made from it.
     pub scratch: Option<Arc<tempfile::TempDir>>,
 }
@@ -78,21 +79,13 @@ impl Snapshot {
         let repository = match Repository::discover(&folder) {
             Ok(repository) => repository,
             Err(error) if error.code() == ErrorCode::NotFound && revision.is_none() => {
-                return Self::assemble(None, None, Store { working_tree: Some(folder), ..Store::default() });
-            }
-            Err(error) if error.code() == ErrorCode::NotFound => {
-                return Err(Problem::from(error).hint("run `git init` and commit there, or name a Git repository"));
-            }
-            Err(error) if error.code() == ErrorCode::Owner => {
-                return Err(
-                    Problem::from(error).hint("if you trust it, run `git config --global --add safe.directory FOLDER`")
+                return Self::assemble(
+                    None,
+                    None,
+                    SnapshotData { working_tree: Some(folder), ..SnapshotData::default() },
                 );
             }
-            Err(error) => {
-                return Err(
-                    Problem::from(error).hint("name a readable repository that uses neither SHA-256 nor reftable")
-                );
-            }
+            Err(error) => return Err(explain_open_error(error)),
         };
         let head = match (revision, repository.head()) {
             (Some(revision), _) => Some(resolve(&repository, revision)?),
@@ -110,39 +103,52 @@ impl Snapshot {
             Some(name) => Some(format!("refs/heads/{name}")).filter(|name| repository.find_reference(name).is_ok()),
             None => checked_out(&repository),
         };
-        Self::assemble(Some(repository), head, Store { branch, prefix, tags, working_tree, ..Store::default() })
+        Self::assemble(
+            Some(repository),
+            head,
+            SnapshotData { branch, prefix, tags, working_tree, ..SnapshotData::default() },
+        )
     }
 
     pub(super) fn of_mirror(repository: Repository, head: Oid, refs: Refs, previous: Option<&Self>) -> Result<Self> {
         let Refs { branch, default_branch, tags, kept } = refs;
-        let legacy = previous.and_then(Self::objects).map(|objects| objects.legacy()).unwrap_or_default();
-        let store = Store { branch, default_branch, tags, kept, ..Store::default() };
-        Self::assemble_with(legacy, Some(repository), Some(head), store)
+        let tree_cache = previous.and_then(Self::objects).map(|objects| objects.tree_cache()).unwrap_or_default();
+        let store = SnapshotData { branch, default_branch, tags, kept, ..SnapshotData::default() };
+        Self::assemble_with_cache(tree_cache, Some(repository), Some(head), store)
     }
 
-    pub(super) fn assemble(repository: Option<Repository>, head: Option<Oid>, store: Store) -> Result<Self> {
-        Self::assemble_with(Legacy::default(), repository, head, store)
+    pub(super) fn assemble(repository: Option<Repository>, head: Option<Oid>, store: SnapshotData) -> Result<Self> {
+        Self::assemble_with_cache(TreeCache::default(), repository, head, store)
     }
 
-    fn assemble_with(legacy: Legacy, repository: Option<Repository>, head: Option<Oid>, store: Store) -> Result<Self> {
+    fn assemble_with_cache(
+        tree_cache: TreeCache,
+        repository: Option<Repository>,
+        head: Option<Oid>,
+        store: SnapshotData,
+    ) -> Result<Self> {
+        let head = match (&repository, head) {
+            (Some(repository), Some(id)) => Some(Commit::read(repository, id)?),
+            _ => None,
+        };
         let mut snapshot = Self {
-            head: repository.as_ref().zip(head).map(|(repository, id)| Commit::read(repository, id)).transpose()?,
+            head,
             is_shallow: repository.as_ref().is_some_and(Repository::is_shallow),
             is_checkout: repository.as_ref().is_some_and(|repository| !repository.is_bare()),
-            store: Arc::new(Store {
-                objects: repository.map(|repository| Mutex::new(Objects::new(repository, legacy))),
+            store: Arc::new(SnapshotData {
+                objects: repository.map(|repository| Mutex::new(Objects::new(repository, tree_cache))),
                 ..store
             }),
             config: None,
             edits: Edits::default(),
-            trail: None,
+            read_set: None,
         };
         let config = snapshot.read_head(CONFIG_FOLDER).map_err(|problem| problem.in_file(CONFIG_FOLDER))?;
         snapshot.config = config.map(|found| found.entry);
         Ok(snapshot)
     }
 
-    /// For one that was just read, and that nothing shares yet.
+    /// Sets the signature policy of a snapshot that was just read, and that nothing shares yet.
     pub(super) fn under(mut self, policy: super::signatures::Policy) -> Result<Self> {
         let store = Arc::get_mut(&mut self.store).ok_or_else(|| Problem::new("the snapshot is in use already"))?;
         store.policy = Arc::new(policy);
@@ -153,13 +159,13 @@ impl Snapshot {
         self.head.as_ref().map(|head| head.id.as_str())
     }
 
-    /// With `.keptn` as the head's commit has it, whatever is on disk.
+    /// Returns a copy with `.keptn` as the head's commit has it, whatever is on disk.
     pub fn as_committed(&self) -> Result<Self> {
         let config = self.head.as_ref().map(|head| self.read_commit(&head.id, CONFIG_FOLDER)).transpose()?.flatten();
         Ok(Self { config: config.map(|found| found.entry), ..self.clone() })
     }
 
-    /// As it would be after a commit of `edits`.
+    /// Returns the snapshot as it would be after a commit of `edits`.
     pub fn edited(&self, edits: &Edits) -> Result<Self> {
         let mut edited = Self { config: edits.apply_at(CONFIG_FOLDER, self.config.clone())?, ..self.clone() };
         edited.edits.extend(edits.clone());
@@ -172,29 +178,31 @@ impl Snapshot {
             return self.read_commit(commit, path);
         }
         let found = self.find_at_head(path);
-        self.trail.iter().for_each(|trail| lock(trail).note(path, &found));
+        if let Some(read_set) = &self.read_set {
+            lock(read_set).note(path, &found);
+        }
         found
     }
 
     pub fn tracer(&self) -> ReadRecorder {
-        let trail = Arc::new(Mutex::default());
-        ReadRecorder { snapshot: Self { trail: Some(trail.clone()), ..self.clone() }, trail }
+        let read_set = Arc::new(Mutex::default());
+        ReadRecorder { snapshot: Self { read_set: Some(read_set.clone()), ..self.clone() }, read_set }
     }
 
     fn find_at_head(&self, path: &str) -> Result<Option<Found>> {
         if let (CONFIG_FOLDER, rest) = path.split_once('/').unwrap_or((path, "")) {
             return Ok(self.config.as_ref().and_then(|config| config.descend(rest)));
         }
-        let known = lock(&self.store.elsewhere).get(path).cloned();
+        let known = lock(&self.store.reads_outside_config).get(path).cloned();
         let found = known.map_or_else(|| self.read_head(path), Ok)?;
-        lock(&self.store.elsewhere).insert(path.to_owned(), found.clone());
+        lock(&self.store.reads_outside_config).insert(path.to_owned(), found.clone());
         if found.as_ref().is_some_and(|found| !found.rest.is_empty()) {
             return Ok(found);
         }
         Ok(self.edits.apply_at(path, found.map(|found| found.entry))?.map(|entry| Found { entry, rest: String::new() }))
     }
 
-    /// The files and links at any depth below `folder`, by path within it. No link is followed.
+    /// Returns the files and links at any depth below `folder`, by their paths within it. No link is followed.
     pub fn leaves(&self, commit: Option<&str>, folder: &str) -> Result<BTreeMap<String, Entry>> {
         match self.find(commit, folder)? {
             Some(Found { entry: entry @ Entry::Folder(_), .. }) => Ok(entry.leaves()),
@@ -221,12 +229,12 @@ impl Snapshot {
         self.store.objects.as_ref().map(lock)
     }
 
-    /// A handle for slow work, which readers of this snapshot must not wait for.
+    /// Opens a second handle on the repository for slow work, which readers of this snapshot must not wait for.
     pub(super) fn reopen(&self) -> Result<Option<Repository>> {
         Ok(self.objects().map(|objects| Repository::open(objects.repository.path())).transpose()?)
     }
 
-    /// What a sparse checkout leaves out would look like a deletion.
+    /// Fails if a sparse checkout leaves out part of `path`, because the missing files would look deleted.
     fn refuse_if_sparse(&self, path: &str) -> Result<()> {
         let Some(objects) = self.objects() else { return Ok(()) };
         let repository = &objects.repository;
@@ -238,11 +246,11 @@ impl Snapshot {
             entry.flags_extended & git2::IndexEntryExtendedFlag::SKIP_WORKTREE.bits() != 0
                 && entry.path.starts_with(folder.trim_start_matches('/').as_bytes())
         };
-        match repository.index().is_ok_and(|index| !index.iter().any(is_left_out)) {
-            true => Ok(()),
-            false => Err(Problem::new("this checkout is sparse, and lacks some of the folder")
-                .hint(format!("run `git sparse-checkout add {folder}`, or pass --rev HEAD"))),
+        if repository.index().is_ok_and(|index| !index.iter().any(is_left_out)) {
+            return Ok(());
         }
+        Err(Problem::new("this checkout is sparse, and lacks some of the folder")
+            .hint(format!("run `git sparse-checkout add {folder}`, or pass --rev HEAD")))
     }
 
     fn read_commit(&self, commit: &str, path: &str) -> Result<Option<Found>> {
@@ -250,40 +258,43 @@ impl Snapshot {
         objects.find(commit.parse()?, format!("{}{path}", self.store.prefix).trim_end_matches('/'))
     }
 
-    /// The full id of the commit that starts with `id`, if it is here.
+    /// Returns the full id of the commit that starts with `id`, if the repository has it.
     pub fn commit(&self, id: &str) -> Option<String> {
         Some(self.objects()?.repository.find_commit_by_prefix(id).ok()?.id().to_string())
     }
 
-    /// How `commit` stands to `earlier`, which may come from a clone that has more history, or another one.
+    /// Returns whether `commit` descends from `earlier`, which may come from a clone with more history or a different
+    /// history.
     pub fn descent(&self, commit: &str, earlier: &str) -> Ancestry {
         let find =
             || self.objects().map_or(Ancestry::Unknown, |objects| Ancestry::of(&objects.repository, commit, earlier));
-        *lock(&self.store.descents).entry((commit.to_owned(), earlier.to_owned())).or_insert_with(find)
+        *lock(&self.store.ancestry_cache).entry((commit.to_owned(), earlier.to_owned())).or_insert_with(find)
     }
 
     pub(super) fn has_refs(&self, head: Oid, tags: &Tags) -> bool {
         self.head.as_ref().is_some_and(|commit| commit.id == head.to_string()) && self.store.tags == *tags
     }
 
-    /// Whether the two have the same head, tags, `.keptn` and allowed signers.
+    /// Returns whether the two snapshots have the same head, tags, `.keptn` and allowed signers.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        (&self.head, &self.store.tags, &self.config) == (&other.head, &other.store.tags, &other.config)
+        self.head == other.head
+            && self.store.tags == other.store.tags
+            && self.config == other.config
             && self.store.policy == other.store.policy
     }
 
-    /// Whether Git is in the middle of changing the working tree, which then shows no one commit.
+    /// Returns whether Git is in the middle of changing the working tree, which then matches no single commit.
     pub fn is_being_rewritten(&self) -> bool {
         self.working_tree().is_some()
             && self.objects().is_some_and(|objects| objects.repository.path().join("index.lock").exists())
     }
 
-    /// The files and folders where a change makes a new snapshot.
+    /// Returns the files and folders to watch, because a change in them makes a new snapshot.
     pub fn places(&self) -> Vec<PathBuf> {
         let mut paths = Vec::new();
         if let Some(root) = self.working_tree() {
             paths.extend(
-                lock(&self.store.elsewhere)
+                lock(&self.store.reads_outside_config)
                     .keys()
                     .map(String::as_str)
                     .chain([CONFIG_FOLDER])
@@ -304,7 +315,16 @@ impl Snapshot {
     }
 }
 
-/// The branch that HEAD is on, even before its first commit.
+fn explain_open_error(error: git2::Error) -> Problem {
+    let hint = match error.code() {
+        ErrorCode::NotFound => "run `git init` and commit there, or name a Git repository",
+        ErrorCode::Owner => "if you trust it, run `git config --global --add safe.directory FOLDER`",
+        _ => "name a readable repository that uses neither SHA-256 nor reftable",
+    };
+    Problem::from(error).hint(hint)
+}
+
+/// Returns the branch that HEAD is on, even before its first commit.
 pub(super) fn checked_out(repository: &Repository) -> Option<String> {
     String::from_utf8(repository.find_reference("HEAD").ok()?.symbolic_target_bytes()?.to_vec()).ok()
 }
@@ -314,16 +334,24 @@ fn local_tags(repository: &Repository) -> Result<Tags> {
     for reference in repository.references_glob("refs/tags/*")? {
         let reference = reference?;
         let name = reference.name().ok().and_then(|name| name.strip_prefix("refs/tags/"));
-        tags.extend(name.map(str::to_owned).zip(reference.target()));
+        if let Some(name) = name
+            && let Some(target) = reference.target()
+        {
+            tags.insert(name.to_owned(), target);
+        }
     }
     Ok(tags)
 }
 
 /// A branch wins over a tag of the same name, unlike in Git: tags here are versions of one service.
 fn resolve(repository: &Repository, revision: &str) -> Result<Oid> {
-    let branches = [format!("refs/heads/{revision}"), format!("refs/remotes/origin/{revision}")];
-    let spellings = branches.iter().map(String::as_str).filter(|_| !revision.starts_with("HEAD")).chain([revision]);
-    let mut found = spellings.filter_map(|name| repository.revparse_single(name).ok()?.peel_to_commit().ok());
+    let mut spellings = Vec::new();
+    if !revision.starts_with("HEAD") {
+        spellings.push(format!("refs/heads/{revision}"));
+        spellings.push(format!("refs/remotes/origin/{revision}"));
+    }
+    spellings.push(revision.to_owned());
+    let mut found = spellings.iter().filter_map(|name| repository.revparse_single(name).ok()?.peel_to_commit().ok());
     found.next().map(|commit| commit.id()).ok_or_else(|| unknown_revision(revision))
 }
 

@@ -7,10 +7,10 @@ use towpath_core::problem::Result;
 
 pub struct Tag {
     pub commit: String,
-    /// The tagger, or for a light tag the commit's author.
+    /// This is the tagger, or for a lightweight tag the commit's author.
     pub maker: String,
     pub maker_email: String,
-    /// Empty for a light tag.
+    /// The message is empty for a lightweight tag.
     pub message: String,
 }
 
@@ -24,12 +24,12 @@ impl Snapshot {
         self.store.tags.get(tag).copied()
     }
 
-    /// Whether the tag is in both, untouched, and judged by the same signers.
+    /// Returns whether both snapshots have the same tag, and judge it by the same signers.
     pub fn shares_tag(&self, other: &Self, tag: &str) -> bool {
         self.tag_id(tag).is_some_and(|id| other.tag_id(tag) == Some(id)) && self.store.policy == other.store.policy
     }
 
-    /// An annotated or a light tag.
+    /// Reads an annotated or a lightweight tag.
     pub fn tag(&self, name: &str) -> Result<Option<Tag>> {
         let (Some(id), Some(objects)) = (self.tag_id(name), self.objects()) else { return Ok(None) };
         let object = objects.repository.find_object(id, None)?;

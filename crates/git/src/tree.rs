@@ -7,10 +7,10 @@ use super::lfs;
 use towpath_core::digest::Digest;
 use towpath_core::problem::{Problem, Result};
 
-const LARGEST_FILE: u64 = 16 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_ENTRIES: u64 = 500_000;
-const DEEPEST_FOLDER: usize = 64;
+const MAX_FOLDER_DEPTH: usize = 64;
 
 #[derive(Clone)]
 pub struct Blob {
@@ -40,7 +40,7 @@ pub enum Entry {
     File(Blob),
     Folder(Arc<Folder>),
     Link(String),
-    /// Only a problem for a service that reads it.
+    /// An entry that cannot be read is a problem only for a service that reads it.
     Unreadable(Arc<Problem>),
 }
 
@@ -54,15 +54,16 @@ impl Entry {
     }
 
     pub fn oversized(size: u64) -> Option<Self> {
-        (size > LARGEST_FILE).then(|| {
+        (size > MAX_FILE_BYTES).then(|| {
             Self::unreadable(
-                format!("the file is over the limit of {} MiB", LARGEST_FILE >> 20),
+                format!("the file is over the limit of {} MiB", MAX_FILE_BYTES >> 20),
                 "split it, or move it out",
             )
         })
     }
 
-    /// A file that was read from a commit, a folder or an archive. A Git LFS pointer is not the file that it names.
+    /// Makes the entry for a file from a commit, a folder or an archive. A Git LFS pointer is unreadable, because it is
+    /// not the file that it names.
     pub fn of_content(bytes: &[u8], is_executable: bool) -> Self {
         if lfs::is_pointer(bytes) {
             return Self::unreadable(
@@ -74,8 +75,8 @@ impl Entry {
     }
 
     pub(super) fn too_deep(depth: usize) -> Option<Self> {
-        (depth > DEEPEST_FOLDER).then(|| {
-            Self::unreadable(format!("folders nest deeper than the limit of {DEEPEST_FOLDER}"), "flatten them")
+        (depth > MAX_FOLDER_DEPTH).then(|| {
+            Self::unreadable(format!("folders nest deeper than the limit of {MAX_FOLDER_DEPTH}"), "flatten them")
         })
     }
 
@@ -91,25 +92,29 @@ impl Entry {
         Self::File(Blob::new(bytes.as_ref()))
     }
 
-    /// All that is no folder, at any depth, by its path from here.
+    /// Returns every entry that is not a folder, at any depth, by its path from here.
     pub fn leaves(&self) -> BTreeMap<String, Entry> {
         let Self::Folder(folder) = self else { return BTreeMap::from([(String::new(), self.clone())]) };
-        let below = |(name, entry): (&String, &Entry)| {
-            let name = name.clone();
-            entry
-                .leaves()
-                .into_iter()
-                .map(move |(path, leaf)| (if path.is_empty() { name.clone() } else { format!("{name}/{path}") }, leaf))
-        };
-        folder.entries.iter().flat_map(below).collect()
+        let mut leaves = BTreeMap::new();
+        for (name, entry) in &folder.entries {
+            for (path, leaf) in entry.leaves() {
+                let path = if path.is_empty() { name.clone() } else { format!("{name}/{path}") };
+                leaves.insert(path, leaf);
+            }
+        }
+        leaves
     }
 
     /// Walks down `path`, and stops early at anything that is not a folder.
     pub(super) fn descend(&self, path: &str) -> Option<Found> {
-        let (mut entry, mut rest) = (self, path);
-        while let (Self::Folder(folder), false) = (entry, rest.is_empty()) {
+        let mut entry = self;
+        let mut rest = path;
+        while let Self::Folder(folder) = entry
+            && !rest.is_empty()
+        {
             let (name, below) = rest.split_once('/').unwrap_or((rest, ""));
-            (entry, rest) = (folder.entries.get(name)?, below);
+            entry = folder.entries.get(name)?;
+            rest = below;
         }
         Some(Found { entry: entry.clone(), rest: rest.to_owned() })
     }
@@ -119,7 +124,7 @@ pub fn is_within(path: &str, folder: &str) -> bool {
     folder.is_empty() || path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-/// The entry at a path, or the one on the way that is no folder, with the `rest` of the path.
+/// The result of a lookup. If an entry on the way is not a folder, that entry is returned with the `rest` of the path.
 #[derive(Clone, PartialEq)]
 pub struct Found {
     pub entry: Entry,
@@ -157,10 +162,12 @@ impl TreeSize {
     pub fn add(&mut self, other: TreeSize) -> Result<()> {
         self.entries += other.entries;
         self.bytes += other.bytes;
-        let limit = match (self.entries > MAX_ENTRIES, self.bytes > MAX_BYTES) {
-            (true, _) => format!("{MAX_ENTRIES} files"),
-            (_, true) => format!("{} MiB", MAX_BYTES >> 20),
-            _ => return Ok(()),
+        let limit = if self.entries > MAX_ENTRIES {
+            format!("{MAX_ENTRIES} files")
+        } else if self.bytes > MAX_BYTES {
+            format!("{} MiB", MAX_BYTES >> 20)
+        } else {
+            return Ok(());
         };
         Err(Problem::new(format!("the folder holds more than the limit of {limit}"))
             .hint("move out what is not config"))

@@ -12,22 +12,23 @@ use super::tree::{Entry, Folder, Found, TreeSize};
 use towpath_core::problem::{Problem, Result};
 
 pub fn find(root: &Path, path: &str) -> Result<Option<Found>> {
-    let (mut place, mut rest) = (root.to_owned(), path);
+    let mut full_path = root.to_owned();
+    let mut rest = path;
     while !rest.is_empty() {
         let (name, below) = rest.split_once('/').unwrap_or((rest, ""));
-        place.push(name);
+        full_path.push(name);
         rest = below;
-        match fs::symlink_metadata(&place) {
+        match fs::symlink_metadata(&full_path) {
             _ if name == ".git" => return Ok(None),
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            Ok(metadata) if metadata.is_dir() && is_submodule(&place) => {
+            Ok(metadata) if metadata.is_dir() && is_submodule(&full_path) => {
                 return Ok(Some(Found { entry: Entry::submodule(), rest: rest.to_owned() }));
             }
             Ok(metadata) if metadata.is_dir() => {}
             _ => break,
         }
     }
-    Ok(Some(Found { entry: read(&place, 0, &mut TreeSize::default())?, rest: rest.to_owned() }))
+    Ok(Some(Found { entry: read(&full_path, 0, &mut TreeSize::default())?, rest: rest.to_owned() }))
 }
 
 fn read(path: &Path, depth: usize, total: &mut TreeSize) -> Result<Entry> {
@@ -63,8 +64,9 @@ fn read_folder(path: &Path, depth: usize, total: &mut TreeSize) -> Result<Entry>
     }
     let mut folder = Folder::default();
     for (name, is_folder) in children.into_iter().filter(|(name, _)| name != ".git") {
-        let place = path.join(&name);
-        let entry = if is_folder { read_folder(&place, depth + 1, total)? } else { read(&place, depth + 1, total)? };
+        let full_path = path.join(&name);
+        let entry =
+            if is_folder { read_folder(&full_path, depth + 1, total)? } else { read(&full_path, depth + 1, total)? };
         // Git keeps no empty folder, and a working tree must read as its commit would.
         if !matches!(&entry, Entry::Folder(child) if child.entries.is_empty()) {
             folder.add(name.to_string_lossy().into_owned(), entry)?;
@@ -77,7 +79,7 @@ fn unreadable(error: io::Error) -> Entry {
     Entry::unreadable(format!("cannot read it: {error}"), "check its permissions")
 }
 
-/// A commit would not hold its files, so a check must not pass on them here.
+/// Recognises a submodule. A commit would not hold its files, so a check must not pass on them here.
 fn is_submodule(folder: &Path) -> bool {
     folder.join(".git").exists()
 }
@@ -92,11 +94,13 @@ pub fn write(root: &Path, edits: &Edits) -> Result<()> {
 }
 
 fn write_one(root: &Path, relative: &Path, entry: Option<&Entry>) -> io::Result<()> {
-    let above = || relative.ancestors().skip(1).filter(|above| *above != Path::new("")).map(|above| root.join(above));
-    if above().any(|folder| folder.is_symlink()) {
+    let parents =
+        || relative.ancestors().skip(1).filter(|parent| *parent != Path::new("")).map(|parent| root.join(parent));
+    if parents().any(|folder| folder.is_symlink()) {
         return Err(io::Error::other("a folder on the way is a link"));
     }
-    let (path, folder) = (root.join(relative), above().next().unwrap_or_else(|| root.to_owned()));
+    let path = root.join(relative);
+    let folder = parents().next().unwrap_or_else(|| root.to_owned());
     let remove = || {
         fs::remove_file(&path).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
     };
@@ -110,9 +114,20 @@ fn write_one(root: &Path, relative: &Path, entry: Option<&Entry>) -> io::Result<
             file.persist(&path).map(drop).map_err(|error| error.error)
         }
         Some(Entry::Link(target)) => {
-            fs::create_dir_all(&folder).and_then(|()| remove()).and_then(|()| symlink(target, &path))
+            fs::create_dir_all(&folder)?;
+            remove()?;
+            symlink(target, &path)
         }
         Some(_) => Err(io::Error::other("it is neither a file nor a link")),
-        None => remove().map(|()| _ = above().try_for_each(fs::remove_dir)),
+        None => {
+            remove()?;
+            // Remove the folders that this has emptied. The first one that is not empty fails.
+            for parent in parents() {
+                if fs::remove_dir(parent).is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        }
     }
 }

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use git2::{ErrorCode, Oid, Repository, Signature};
 
 use super::push::{self, Update};
-use super::snapshot::Store;
+use super::snapshot::SnapshotData;
 use super::{Address, Edits, Entry, Origin, Snapshot, working_tree};
 use towpath_core::digest::random_hex;
 use towpath_core::problem::{Problem, Result};
 
-const LONGEST_CONTENTION: Duration = Duration::from_secs(120);
+const CONTENTION_TIMEOUT: Duration = Duration::from_secs(120);
 /// Holds a ref for each commit that a stage runs, so that the commit outlives its tag.
 pub(super) const KEPT_REFS: &str = "refs/towpath/kept/";
 
@@ -21,9 +21,10 @@ pub(super) const KEPT_REFS: &str = "refs/towpath/kept/";
 pub struct Draft {
     pub edits: Edits,
     pub message: String,
-    /// Commits to keep reachable.
+    /// These commits must stay reachable, so each gets a ref of its own.
     pub keep: Vec<String>,
-    /// The folders whose files on disk it was made from. An uncommitted change anywhere else is never overwritten.
+    /// The draft was made from the files on disk in these folders. An uncommitted change anywhere else is never
+    /// overwritten.
     pub made_from: Vec<String>,
 }
 
@@ -46,7 +47,7 @@ impl Author {
         Self { name, email: "towpath@localhost".to_owned() }
     }
 
-    /// Whoever Git would name in this folder, or else the login.
+    /// Returns the author that Git would use in the current folder, or else the user's login name.
     pub fn of_user() -> Self {
         let config =
             Repository::discover(".").and_then(|found| found.config()).or_else(|_| git2::Config::open_default());
@@ -69,50 +70,51 @@ impl Author {
 }
 
 pub struct Written<T> {
-    /// The head afterwards. `None` in a folder that is no repository.
+    /// This is the head after the write, or `None` in a folder that is not a repository.
     pub head: Option<String>,
     pub has_changed: bool,
     pub verdict: T,
 }
 
 impl Origin {
-    /// Commits what `decide` drafts from the newest state, which it is shown again whenever someone else was faster.
+    /// Commits what `decide` drafts from the newest snapshot. If someone else commits first, `decide` is called again.
     pub fn write<T>(
         &self,
         author: &Author,
         mut decide: impl FnMut(&Snapshot) -> Result<(Draft, T)>,
     ) -> Result<Written<T>> {
         let started = Instant::now();
-        let mut unexplained: Option<(Option<String>, Problem)> = None;
+        let mut last_failure: Option<(Option<String>, Problem)> = None;
         let mut attempt = 0_u64;
         loop {
             attempt += 1;
             let base = self.unchecked_snapshot()?;
-            // Its own signature would vouch for whatever lies beneath. A signer can mend that, so it is worth waiting.
+            // Towpath's signature would vouch for an unsigned commit beneath it. A signer can fix that, so the problem
+            // is transient.
             base.check_head().map_err(Problem::transient)?;
             let before = base.head_id().map(str::to_owned);
             // Servers word a lost race in many ways. What tells it from a refusal is that the branch has moved.
-            if let Some((_, problem)) = unexplained.take().filter(|(head, _)| *head == before && attempt > 3) {
+            if let Some((_, problem)) = last_failure.take().filter(|(head, _)| *head == before && attempt > 3) {
                 return Err(problem);
             }
             let (draft, verdict) = decide(&base)?;
-            let problem = match self.land(&base, &draft, author) {
+            let problem = match self.commit_draft(&base, &draft, author) {
                 Ok(head) => {
                     let has_changed = !draft.edits.is_empty() && (head.is_none() || head != before);
                     return Ok(Written { head, has_changed, verdict });
                 }
                 Err(problem) => problem,
             };
-            if started.elapsed() > LONGEST_CONTENTION {
+            if started.elapsed() > CONTENTION_TIMEOUT {
                 return Err(problem);
             }
-            unexplained = Some((before, problem));
+            last_failure = Some((before, problem));
             let jitter = u64::from_str_radix(&random_hex(2)?, 16).unwrap_or(0);
             std::thread::sleep(Duration::from_millis(5 + jitter % (40 * attempt.min(25))));
         }
     }
 
-    fn land(&self, base: &Snapshot, draft: &Draft, author: &Author) -> Result<Option<String>> {
+    fn commit_draft(&self, base: &Snapshot, draft: &Draft, author: &Author) -> Result<Option<String>> {
         let head = base.head_id().map(str::to_owned);
         if draft.edits.is_empty() {
             return Ok(head);
@@ -120,7 +122,7 @@ impl Origin {
         let Some(repository) = base.reopen()? else {
             return base.working_tree().map_or(Ok(()), |root| working_tree::write(root, &draft.edits)).map(|()| None);
         };
-        let Store { branch, prefix, policy, .. } = &*base.store;
+        let SnapshotData { branch, prefix, policy, .. } = &*base.store;
         let branch = branch.as_deref().ok_or_else(|| {
             Problem::new(format!("{self} is read at a tag or a commit, so there is no branch to commit to"))
                 .hint("check a branch out, or name one with --rev")
@@ -137,17 +139,16 @@ impl Origin {
         let moved = Update { name: branch.to_owned(), old: parent.map(|parent| parent.id()), new: commit };
         let kept = draft.refs_to_keep(base)?;
         match &self.address {
-            Address::Url(url) => push::push(&repository, url, &self.trust, &moved, &kept)?,
+            Address::Url(url) => push::push(&repository, url, &self.credentials, &moved, &kept)?,
             Address::Folder(_) => {
-                kept.iter()
-                    .try_for_each(|update| repository.reference(&update.name, update.new, true, "").map(drop))?;
-                let read = draft.made_from.iter().filter(|_| base.working_tree().is_some());
-                move_local_branch(
-                    &repository,
-                    &moved,
-                    &edits,
-                    &read.map(|folder| format!("{prefix}{folder}/")).collect::<Vec<_>>(),
-                )?;
+                for update in &kept {
+                    repository.reference(&update.name, update.new, true, "")?;
+                }
+                let made_from = match base.working_tree() {
+                    Some(_) => draft.made_from.iter().map(|folder| format!("{prefix}{folder}/")).collect(),
+                    None => Vec::new(),
+                };
+                move_local_branch(&repository, &moved, &edits, &made_from)?;
             }
         }
         Ok(Some(commit.to_string()))
@@ -162,21 +163,22 @@ impl Origin {
         let tag: Oid = snapshot.store.policy.tag(&repository, (author, message), name, commit.parse()?)?;
         let update = Update { name: format!("refs/tags/{name}"), old: None, new: tag };
         match &self.address {
-            Address::Url(url) => push::push(&repository, url, &self.trust, &update, &[]),
+            Address::Url(url) => push::push(&repository, url, &self.credentials, &update, &[]),
             Address::Folder(_) => Ok(repository.reference(&update.name, tag, false, "").map(drop)?),
         }
     }
 }
 
-/// As `git commit -- PATHS` does, it leaves whatever else is edited or staged.
+/// Moves a local branch and updates its checkout. Like `git commit -- PATHS`, it leaves alone whatever else is edited
+/// or staged.
 fn move_local_branch(repository: &Repository, update: &Update, edits: &Edits, made_from: &[String]) -> Result<()> {
     let mut transaction = repository.transaction()?;
     transaction.lock_ref(&update.name).map_err(busy)?;
     if repository.refname_to_id(&update.name).ok() != update.old {
         return Err(Problem::new("the branch has moved").hint("try again"));
     }
-    if let Some(root) =
-        repository.workdir().filter(|_| super::snapshot::checked_out(repository).as_ref() == Some(&update.name))
+    if let Some(root) = repository.workdir()
+        && super::snapshot::checked_out(repository).as_ref() == Some(&update.name)
     {
         let would_lose = |(path, entry): &(&str, Option<&Entry>)| {
             let on_disk = std::fs::read(root.join(path)).ok();

@@ -17,17 +17,17 @@ use towpath_core::yaml::normalise;
 use towpath_io::files::read_at_most;
 use towpath_io::process::Program;
 
-const LARGEST_FILE: u64 = 4 << 20;
-const SIGNING_DEADLINE: Duration = Duration::from_secs(60);
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const SIGNING_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What the operator names.
+/// The paths of the allowed signers and of the signing key, as the operator gave them.
 #[derive(Clone, Default)]
 pub(super) struct KeyFiles {
     signers: Option<PathBuf>,
     key: Option<PathBuf>,
 }
 
-/// What holds for one snapshot.
+/// The allowed signers and the signing key, as they were when one snapshot was read.
 #[derive(Default, PartialEq)]
 pub(super) struct Policy {
     signers: Option<Signers>,
@@ -63,12 +63,12 @@ fn read_text(path: &Path, flag: &str) -> Result<String> {
     let unreadable = |cause: String| {
         Problem::new(format!("cannot read {}: {cause}", path.display())).hint(format!("check the file of {flag}"))
     };
-    let bytes = read_at_most(path, LARGEST_FILE).map_err(|error| unreadable(error.to_string()))?;
+    let bytes = read_at_most(path, MAX_FILE_BYTES).map_err(|error| unreadable(error.to_string()))?;
     Ok(normalise(&bytes).map_err(|_| unreadable("it is not text".to_owned()))?.into_owned())
 }
 
 impl Policy {
-    /// `None` where nothing is signed.
+    /// Signs `content`, or returns `None` if the project does not use signatures.
     fn sign(&self, content: &[u8], time: i64) -> Result<Option<String>> {
         let (signers, key) = match (&self.signers, &self.key) {
             (None, None) => return Ok(None),
@@ -86,14 +86,14 @@ impl Policy {
         };
         let own = ssh::plain_key(&read_text(key, "--signing-key")?).and_then(|key| ssh::sign(&key, content));
         let signature = own.map_or_else(|| sign_with_ssh_keygen(key, content), Ok)?;
-        signers.check(Some(signature.as_bytes()), content, time).map_err(|why| {
-            Problem::new(format!("what Towpath would write {why}"))
+        signers.check(Some(signature.as_bytes()), content, time).map_err(|reason| {
+            Problem::new(format!("what Towpath would write {reason}"))
                 .hint(format!("add the public key of {} to the allowed signers", key.display()))
         })?;
         Ok(Some(signature))
     }
 
-    /// Moves no ref.
+    /// Writes a commit, signed if the project uses signatures. It moves no ref.
     pub fn commit(
         &self,
         repository: &Repository,
@@ -111,7 +111,8 @@ impl Policy {
 
     /// Makes an annotated tag's object, and no ref.
     pub fn tag(&self, repository: &Repository, (author, message): (&Author, &str), name: &str, of: Oid) -> Result<Oid> {
-        let (author, objects) = (author.signature()?, repository.odb()?);
+        let author = author.signature()?;
+        let objects = repository.odb()?;
         let message = format!("{}\n", message.trim_end());
         let plain = repository.tag_annotation_create(name, &repository.find_object(of, None)?, &author, &message)?;
         let content = objects.read(plain)?.data().to_vec();
@@ -122,9 +123,9 @@ impl Policy {
     }
 }
 
-/// For other kinds of key, and those in an agent. Nobody is there to type a passphrase.
+/// Signs with a key that `ssh::plain_key` cannot read, or that is in an agent. Nobody is there to type a passphrase.
 fn sign_with_ssh_keygen(key: &Path, content: &[u8]) -> Result<String> {
-    let program = Program::new("ssh-keygen", SIGNING_DEADLINE).args(["-q", "-Y", "sign", "-n", ssh::NAMESPACE, "-f"]);
+    let program = Program::new("ssh-keygen", SIGNING_TIMEOUT).args(["-q", "-Y", "sign", "-n", ssh::NAMESPACE, "-f"]);
     let program = program.args([key]).env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false").input(content);
     let signature = block_on(program.run())?.map_err(|problem| {
         let cause = problem.message.lines().last().unwrap_or("");
@@ -134,7 +135,7 @@ fn sign_with_ssh_keygen(key: &Path, content: &[u8]) -> Result<String> {
     Ok(String::from_utf8_lossy(&signature).into_owned())
 }
 
-/// What is signed, and the signature that ends it.
+/// Splits a tag object into the content that is signed, and the signature that ends it.
 fn split_tag(object: &[u8]) -> (&[u8], Option<&[u8]>) {
     let opening = b"\n-----BEGIN ";
     match object.windows(opening.len()).rposition(|found| found == opening) {
@@ -153,8 +154,8 @@ impl Snapshot {
             parts => Some(parts?),
         };
         let (signature, content) = parts.as_ref().map(|(signature, content)| (&**signature, &**content)).unzip();
-        signers.check(signature, content.unwrap_or_default(), commit.time().seconds()).map_err(|why| {
-            Problem::new(format!("the commit {id:.10} {why}"))
+        signers.check(signature, content.unwrap_or_default(), commit.time().seconds()).map_err(|reason| {
+            Problem::new(format!("the commit {id:.10} {reason}"))
                 .hint("review it, and have an allowed signer add a commit on top: `git commit -S --allow-empty`")
         })
     }
@@ -168,7 +169,8 @@ impl Snapshot {
     pub fn tag_signers(&self, name: &str) -> Result<Vec<String>> {
         let (Some(signers), Some(id)) = (&self.store.policy.signers, self.tag_id(name)) else { return Ok(Vec::new()) };
         let Some(objects) = self.objects() else { return Ok(Vec::new()) };
-        let (object, store) = (objects.repository.find_object(id, None)?, objects.repository.odb()?);
+        let object = objects.repository.find_object(id, None)?;
+        let store = objects.repository.odb()?;
         let checked = match object.as_tag() {
             None => Err("is not signed".to_owned()),
             // Anyone who may push can give an old version's signed tag a new name.
@@ -179,8 +181,8 @@ impl Snapshot {
                 signers.identify(signature, content, tag.tagger().map_or(0, |tagger| tagger.when().seconds()))
             }
         };
-        checked.map_err(|why| {
-            Problem::new(format!("the tag {name} {why}")).hint(format!(
+        checked.map_err(|reason| {
+            Problem::new(format!("the tag {name} {reason}")).hint(format!(
                 "review it, and have an allowed signer make it again: `git tag -f -s {name} {name}^{{}}`"
             ))
         })
@@ -195,9 +197,12 @@ impl Snapshot {
         }
     }
 
-    /// Edits on disk would otherwise be left out without a word.
+    /// Fails if `.keptn` has uncommitted edits, which would otherwise be left out silently.
     pub(super) fn refuse_uncommitted(&self) -> Result<()> {
-        let Some(objects) = self.objects().filter(|_| self.is_checkout) else { return Ok(()) };
+        if !self.is_checkout {
+            return Ok(());
+        }
+        let Some(objects) = self.objects() else { return Ok(()) };
         let mut options = StatusOptions::new();
         options.include_untracked(true).pathspec(format!("{}{CONFIG_FOLDER}", self.store.prefix));
         let changes = objects.repository.statuses(Some(&mut options))?;

@@ -13,7 +13,7 @@ pub struct Signers(Vec<Signer>);
 
 #[derive(Default, PartialEq)]
 struct Signer {
-    /// The names before the key, less those that are patterns.
+    /// These are the names before the key, without those that are patterns.
     names: Vec<String>,
     key: Vec<u8>,
     valid_after: Option<i64>,
@@ -59,7 +59,8 @@ impl Signers {
 }
 
 impl Signer {
-    /// `None` for a key that is listed for other purposes. No error quotes the line, which may be of a private key.
+    /// Parses one line, or returns `None` for a key that is not listed for Git. No error quotes the line, which may be
+    /// part of a private key.
     fn parse(line: &str) -> Result<Option<Self>> {
         let words = split_outside_quotes(line, char::is_whitespace);
         let listed = |(index, pair): (usize, &[&str])| {
@@ -70,7 +71,8 @@ impl Signer {
             Problem::new("this line holds no public key of a type that Towpath checks")
                 .hint("write a name and the content of a .pub file: Ed25519, ECDSA P-256 or P-384, or RSA")
         })?;
-        let (mut signer, mut is_for_git) = (Self { key, ..Self::default() }, true);
+        let mut signer = Self { key, ..Self::default() };
+        let mut is_for_git = true;
         if index > 0 {
             let names = words[0].trim_matches('"').split(',').filter(|name| !name.contains(['*', '?', '!']));
             signer.names = names.map(str::to_owned).collect();
@@ -106,7 +108,7 @@ fn names_git(patterns: &str) -> bool {
     !is_refused && patterns.split(',').any(matches_git)
 }
 
-/// With `*` and `?` as wildcards.
+/// Returns whether a pattern, with `*` and `?` as wildcards, matches Git's signature namespace.
 fn matches_git(pattern: &str) -> bool {
     let name = NAMESPACE.as_bytes();
     let advance = |reached: Vec<usize>, wanted: u8| match (wanted, reached.first()) {
@@ -124,9 +126,11 @@ fn time(text: &str) -> Result<i64> {
     let read = || {
         let whole = [8, 12, 14].contains(&digits.len()).then(|| format!("{digits:0<14}"))?;
         let time = NaiveDateTime::parse_from_str(&whole, "%Y%m%d%H%M%S").ok()?;
-        match digits == text {
-            true => Some(time.and_local_timezone(Local).earliest()?.timestamp()),
-            false => Some(time.and_utc().timestamp()),
+        let is_utc = digits != text;
+        if is_utc {
+            Some(time.and_utc().timestamp())
+        } else {
+            Some(time.and_local_timezone(Local).earliest()?.timestamp())
         }
     };
     read().ok_or_else(|| Problem::new(format!("`{text:.30}` is not a time")).hint("write it like 20270131Z"))

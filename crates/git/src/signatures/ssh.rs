@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use ring::digest::{SHA256, SHA512, digest};
 use ring::signature::{self as algorithms, Ed25519KeyPair, KeyPair, RsaPublicKeyComponents, UnparsedPublicKey};
 
-use super::wire::{Reader, armour, strings, unarmour};
+use super::wire::{Reader, armor, strings, unarmor};
 
 const MAGIC: &[u8] = b"SSHSIG";
 const LABEL: &str = "SSH SIGNATURE";
@@ -19,7 +19,7 @@ const TOKEN_ED25519: &str = "sk-ssh-ed25519@openssh.com";
 const TOKEN_P256: &str = "sk-ecdsa-sha2-nistp256@openssh.com";
 pub const KEY_TYPES: [&str; 6] = [ED25519, P256, P384, RSA, TOKEN_ED25519, TOKEN_P256];
 
-/// As `ssh-keygen -l` prints it.
+/// Returns a key's fingerprint as `ssh-keygen -l` prints it.
 pub fn fingerprint(key: &[u8]) -> String {
     format!("SHA256:{}", STANDARD_NO_PAD.encode(digest(&SHA256, key)))
 }
@@ -33,26 +33,36 @@ fn signed_data(content: &[u8], hash: &[u8]) -> Option<Vec<u8>> {
     Some([MAGIC, &strings(&[NAMESPACE.as_bytes(), b"", hash, digest(algorithm, content).as_ref()])].concat())
 }
 
-/// The public key that made `signature` over `content`. `None` if it is no such signature.
+/// Returns the public key that made `signature` over `content`, or `None` if the signature is not valid.
 pub fn signer(signature: &str, content: &[u8]) -> Option<Vec<u8>> {
-    let bytes = unarmour(LABEL, signature)?;
+    let bytes = unarmor(LABEL, signature)?;
     let mut reader = Reader(bytes.strip_prefix(MAGIC)?);
-    let (version, key, namespace) = (reader.number()?, reader.string()?, reader.string()?);
-    let (_reserved, hash, proof) = (reader.string()?, reader.string()?, reader.string()?);
+    let version = reader.number()?;
+    let key = reader.string()?;
+    let namespace = reader.string()?;
+    let _reserved = reader.string()?;
+    let hash = reader.string()?;
+    let signature_blob = reader.string()?;
     let is_for_git = version == 1 && namespace == NAMESPACE.as_bytes() && reader.0.is_empty();
-    (is_for_git && holds(Reader(key), Reader(proof), signed_data(content, hash)?)?).then(|| key.to_vec())
+    if !is_for_git {
+        return None;
+    }
+    let is_valid = verify(Reader(key), Reader(signature_blob), signed_data(content, hash)?)?;
+    is_valid.then(|| key.to_vec())
 }
 
-fn holds(mut key: Reader, mut proof: Reader, mut data: Vec<u8>) -> Option<bool> {
-    let (kind, method) = (str::from_utf8(key.string()?).ok()?, str::from_utf8(proof.string()?).ok()?);
-    let value = proof.string()?;
+fn verify(mut key: Reader, mut signature_blob: Reader, mut data: Vec<u8>) -> Option<bool> {
+    let kind = str::from_utf8(key.string()?).ok()?;
+    let method = str::from_utf8(signature_blob.string()?).ok()?;
+    let value = signature_blob.string()?;
     if kind == RSA {
         let parameters = match method {
             "rsa-sha2-256" => &algorithms::RSA_PKCS1_2048_8192_SHA256,
             "rsa-sha2-512" => &algorithms::RSA_PKCS1_2048_8192_SHA512,
             _ => return None,
         };
-        let (e, n) = (key.integer()?, key.integer()?);
+        let e = key.integer()?;
+        let n = key.integer()?;
         return Some(RsaPublicKeyComponents { n, e }.verify(parameters, &data, &padded(value, n.len())?).is_ok());
     }
     let (algorithm, value): (&'static dyn algorithms::VerificationAlgorithm, _) = match kind {
@@ -68,7 +78,8 @@ fn holds(mut key: Reader, mut proof: Reader, mut data: Vec<u8>) -> Option<bool> 
     let point = key.string()?;
     if kind.starts_with("sk-") {
         // A hardware token signs its application, its flags and its counter too.
-        data = [digest(&SHA256, key.string()?).as_ref(), proof.bytes(5)?, digest(&SHA256, &data).as_ref()].concat();
+        data = [digest(&SHA256, key.string()?).as_ref(), signature_blob.bytes(5)?, digest(&SHA256, &data).as_ref()]
+            .concat();
     }
     Some(UnparsedPublicKey::new(algorithm, point).verify(&data, &value).is_ok())
 }
@@ -82,15 +93,25 @@ fn fixed_pair(value: &[u8], length: usize) -> Option<Vec<u8>> {
     Some([padded(pair.integer()?, length)?, padded(pair.integer()?, length)?].concat())
 }
 
-/// `None` for any file but an Ed25519 key with no passphrase.
+/// Reads an Ed25519 private key that has no passphrase. It returns `None` for any other file.
 pub fn plain_key(file: &str) -> Option<Ed25519KeyPair> {
-    let bytes = unarmour("OPENSSH PRIVATE KEY", file)?;
+    let bytes = unarmor("OPENSSH PRIVATE KEY", file)?;
     let mut outer = Reader(bytes.strip_prefix(b"openssh-key-v1\0")?);
-    let (cipher, _, _, count) = (outer.string()?, outer.string()?, outer.string()?, outer.number()?);
-    let (_public, mut inner) = (outer.string()?, Reader(outer.string()?));
-    let (_check, kind, public, private) = (inner.bytes(8)?, inner.string()?, inner.string()?, inner.string()?);
-    let is_plain = cipher == b"none" && count == 1 && kind == ED25519.as_bytes();
-    Ed25519KeyPair::from_seed_and_public_key(private.get(..32).filter(|_| is_plain)?, public).ok()
+    let cipher = outer.string()?;
+    let _kdf_name = outer.string()?;
+    let _kdf_options = outer.string()?;
+    let key_count = outer.number()?;
+    let _public = outer.string()?;
+
+    let mut inner = Reader(outer.string()?);
+    let _check = inner.bytes(8)?;
+    let kind = inner.string()?;
+    let public = inner.string()?;
+    let private = inner.string()?;
+    if cipher != b"none" || key_count != 1 || kind != ED25519.as_bytes() {
+        return None;
+    }
+    Ed25519KeyPair::from_seed_and_public_key(private.get(..32)?, public).ok()
 }
 
 fn public_key(key: &Ed25519KeyPair) -> Vec<u8> {
@@ -98,7 +119,7 @@ fn public_key(key: &Ed25519KeyPair) -> Vec<u8> {
 }
 
 pub fn sign(key: &Ed25519KeyPair, content: &[u8]) -> Option<String> {
-    let proof = strings(&[ED25519.as_bytes(), key.sign(&signed_data(content, b"sha512")?).as_ref()]);
-    let fields = strings(&[&public_key(key), NAMESPACE.as_bytes(), b"", b"sha512", &proof]);
-    Some(armour(LABEL, &[MAGIC, &1_u32.to_be_bytes(), &fields].concat()))
+    let signature_blob = strings(&[ED25519.as_bytes(), key.sign(&signed_data(content, b"sha512")?).as_ref()]);
+    let fields = strings(&[&public_key(key), NAMESPACE.as_bytes(), b"", b"sha512", &signature_blob]);
+    Some(armor(LABEL, &[MAGIC, &1_u32.to_be_bytes(), &fields].concat()))
 }

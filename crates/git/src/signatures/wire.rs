@@ -19,7 +19,7 @@ impl<'a> Reader<'a> {
         self.bytes(length.try_into().ok()?)
     }
 
-    /// Without its leading zeros.
+    /// Reads a multiple-precision integer, without its leading zeros.
     pub fn integer(&mut self) -> Option<&'a [u8]> {
         let bytes = self.string()?;
         bytes.get(bytes.iter().take_while(|byte| **byte == 0).count()..)
@@ -30,14 +30,14 @@ pub fn strings(parts: &[&[u8]]) -> Vec<u8> {
     parts.iter().flat_map(|part| (part.len() as u32).to_be_bytes().into_iter().chain(part.iter().copied())).collect()
 }
 
-pub fn armour(label: &str, bytes: &[u8]) -> String {
+pub fn armor(label: &str, bytes: &[u8]) -> String {
     let encoded = STANDARD.encode(bytes);
     let lines: Vec<_> = encoded.as_bytes().chunks(70).map(String::from_utf8_lossy).collect();
     format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", lines.join("\n"))
 }
 
-/// `None` if anything but white space is around the armour.
-pub fn unarmour(label: &str, text: &str) -> Option<Vec<u8>> {
+/// Decodes an armored block. It returns `None` if anything but white space surrounds the block.
+pub fn unarmor(label: &str, text: &str) -> Option<Vec<u8>> {
     let body = text.trim().strip_prefix(&format!("-----BEGIN {label}-----"))?;
     let body = body.strip_suffix(&format!("-----END {label}-----"))?;
     STANDARD.decode(body.split_whitespace().collect::<String>()).ok()
