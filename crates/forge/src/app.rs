@@ -1,4 +1,4 @@
-//! A GitHub App's proof of who it is.
+//! Signs the token with which a GitHub App authenticates.
 
 use std::path::Path;
 
@@ -30,7 +30,8 @@ impl App {
         Ok(Self { id, key: key.ok_or(unusable.hint("give it the path of the .pem file from the App's settings"))? })
     }
 
-    /// A JSON Web Token. GitHub takes ten minutes at most, by a clock that may differ from this one.
+    /// Returns a JSON Web Token. GitHub accepts a lifetime of ten minutes at most, by a clock that may differ from this
+    /// one.
     pub fn assertion(&self) -> Result<String> {
         let now = Utc::now().timestamp();
         let parts = [json!({"alg": "RS256", "typ": "JWT"}), json!({"iat": now - 60, "exp": now + 480, "iss": self.id})];

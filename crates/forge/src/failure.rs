@@ -6,14 +6,14 @@ use serde_json::Value;
 use towpath_core::object::Object;
 use towpath_core::problem::Problem;
 
-pub struct Failure {
-    /// `None` if there was no answer.
+pub struct RequestError {
+    /// There is no status if the forge did not answer.
     pub status: Option<StatusCode>,
     pub message: String,
     pub is_transient: bool,
 }
 
-impl Failure {
+impl RequestError {
     pub fn transient(message: impl Into<String>) -> Self {
         Self { status: None, message: message.into(), is_transient: true }
     }
@@ -22,7 +22,7 @@ impl Failure {
         self.status.is_some_and(|status| status == code) && !self.is_transient
     }
 
-    pub fn while_trying(self, doing: &str) -> Problem {
+    pub fn while_trying(self, action: &str) -> Problem {
         let hint = match self.status.map(|status| status.as_u16()) {
             _ if self.message.contains("certificate") => "for a private CA, set TOWPATH_GIT_CA to its PEM file",
             _ if self.is_transient => "check that the forge is up, or wait",
@@ -33,12 +33,13 @@ impl Failure {
             _ => "mend what the forge names",
         };
         let status = self.status.map(|status| format!("the forge answers {status}: ")).unwrap_or_default();
-        let message = format!("cannot {doing}: {status}{}", self.message);
+        let message = format!("cannot {action}: {status}{}", self.message);
         Problem { is_transient: self.is_transient, ..Problem::new(message.trim_end_matches([':', ' '])).hint(hint) }
     }
 }
 
-/// GitLab's `message` may be a list or a map, and GitHub's details are in `errors`.
+/// Returns the text of an error response. GitLab's `message` may be a list or a map, and GitHub's details are in
+/// `errors`.
 pub fn explanation(body: &Value) -> String {
     let parts = [&body["message"], &body["error"]]
         .into_iter()

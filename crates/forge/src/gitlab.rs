@@ -1,14 +1,16 @@
+//! GitLab's API, in which a pull request is a merge request and a comment is a note.
+
 use chrono::{DateTime, TimeDelta};
 use http::Method;
 use serde_json::{Value, json};
 
-use super::dialect::{Call, Dialect, escaped};
+use super::forge_api::{ApiRequest, ForgeApi, escaped};
 use super::{Check, CheckState, Comment, Pull, PullState, User};
 use towpath_core::object::Object;
 
-const DEVELOPER: i64 = 30;
+const DEVELOPER_ACCESS_LEVEL: i64 = 30;
 
-/// With the project's path.
+/// GitLab's API for the project with this path.
 pub struct GitLab(pub String);
 
 impl GitLab {
@@ -17,49 +19,53 @@ impl GitLab {
     }
 }
 
-impl Dialect for GitLab {
+impl ForgeApi for GitLab {
     fn root(&self) -> String {
         format!("projects/{}", escaped(&self.0))
     }
 
-    fn open_pulls(&self, base: &str) -> Call {
-        Call::get(format!("{}/merge_requests?state=opened&target_branch={}&per_page=100", self.root(), escaped(base)))
+    fn open_pulls(&self, base: &str) -> ApiRequest {
+        ApiRequest::get(format!(
+            "{}/merge_requests?state=opened&target_branch={}&per_page=100",
+            self.root(),
+            escaped(base)
+        ))
     }
 
-    fn delete_branch(&self, branch: &str) -> Call {
-        Call::new(Method::DELETE, format!("{}/repository/branches/{}", self.root(), escaped(branch)), Value::Null)
+    fn delete_branch(&self, branch: &str) -> ApiRequest {
+        ApiRequest::new(Method::DELETE, format!("{}/repository/branches/{}", self.root(), escaped(branch)), Value::Null)
     }
 
     fn head_ref(&self, number: u64) -> String {
         format!("refs/merge-requests/{number}/head")
     }
 
-    fn pull(&self, number: u64) -> Call {
-        Call::get(self.request(number))
+    fn pull(&self, number: u64) -> ApiRequest {
+        ApiRequest::get(self.request(number))
     }
 
-    fn open_pull(&self, branch: &str, base: &str, title: &str, body: &str) -> Call {
+    fn open_pull(&self, branch: &str, base: &str, title: &str, body: &str) -> ApiRequest {
         let fields = json!({"source_branch": branch, "target_branch": base, "title": title, "description": body});
-        Call::new(Method::POST, format!("{}/merge_requests", self.root()), fields)
+        ApiRequest::new(Method::POST, format!("{}/merge_requests", self.root()), fields)
     }
 
-    fn close_pull(&self, number: u64) -> Call {
-        Call::new(Method::PUT, self.request(number), json!({"state_event": "close"}))
+    fn close_pull(&self, number: u64) -> ApiRequest {
+        ApiRequest::new(Method::PUT, self.request(number), json!({"state_event": "close"}))
     }
 
-    fn comments(&self, number: u64) -> Call {
-        Call::get(format!("{}/notes?order_by=created_at&sort=asc&per_page=100", self.request(number)))
+    fn comments(&self, number: u64) -> ApiRequest {
+        ApiRequest::get(format!("{}/notes?order_by=created_at&sort=asc&per_page=100", self.request(number)))
     }
 
-    fn add_comment(&self, number: u64, body: &str) -> Call {
-        Call::new(Method::POST, format!("{}/notes", self.request(number)), json!({"body": body}))
+    fn add_comment(&self, number: u64, body: &str) -> ApiRequest {
+        ApiRequest::new(Method::POST, format!("{}/notes", self.request(number)), json!({"body": body}))
     }
 
-    fn edit_comment(&self, number: u64, id: u64, body: &str) -> Call {
-        Call::new(Method::PUT, format!("{}/notes/{id}", self.request(number)), json!({"body": body}))
+    fn edit_comment(&self, number: u64, id: u64, body: &str) -> ApiRequest {
+        ApiRequest::new(Method::PUT, format!("{}/notes/{id}", self.request(number)), json!({"body": body}))
     }
 
-    fn set_status(&self, pull: &Pull, check: &Check) -> Call {
+    fn set_status(&self, pull: &Pull, check: &Check) -> ApiRequest {
         let state = match check.state {
             CheckState::Pending => "pending",
             CheckState::Success => "success",
@@ -70,23 +76,23 @@ impl Dialect for GitLab {
             // No branch here holds the commit, and GitLab wants a ref for the pipeline that the status joins.
             fields["ref"] = self.head_ref(pull.number).into();
         }
-        Call::new(Method::POST, format!("{}/statuses/{}", self.root(), escaped(&pull.head)), fields)
+        ApiRequest::new(Method::POST, format!("{}/statuses/{}", self.root(), escaped(&pull.head)), fields)
     }
 
-    fn permission(&self, user: &User) -> Call {
-        Call::get(format!("{}/members/all/{}", self.root(), user.id))
+    fn permission(&self, user: &User) -> ApiRequest {
+        ApiRequest::get(format!("{}/members/all/{}", self.root(), user.id))
     }
 
     fn grants_writing(&self, answer: &Value) -> bool {
-        answer.number("/access_level") >= Some(DEVELOPER)
+        answer.number("/access_level") >= Some(DEVELOPER_ACCESS_LEVEL)
     }
 
-    fn commit(&self, id: &str) -> Call {
-        Call::get(format!("{}/repository/commits/{}", self.root(), escaped(id)))
+    fn commit(&self, id: &str) -> ApiRequest {
+        ApiRequest::get(format!("{}/repository/commits/{}", self.root(), escaped(id)))
     }
 
-    fn profile(&self, user: &User) -> Option<Call> {
-        Some(Call::get(format!("users/{}", user.id)))
+    fn profile(&self, user: &User) -> Option<ApiRequest> {
+        Some(ApiRequest::get(format!("users/{}", user.id)))
     }
 
     /// GitLab does not say whose a commit's addresses are, so they and its names are compared with the profile.
@@ -107,8 +113,12 @@ impl Dialect for GitLab {
     }
 
     fn read_comment(&self, note: &Value) -> Option<Comment> {
-        let (id, author) = (note["id"].as_u64().filter(|_| note["system"] != true)?, self.read_user(&note["author"]));
-        // Its times have milliseconds, in which a new note's two may differ.
+        if note["system"] == true {
+            return None;
+        }
+        let id = note["id"].as_u64()?;
+        let author = self.read_user(&note["author"]);
+        // GitLab's times have milliseconds, in which a new note's two times may differ.
         let time = |field: &str| DateTime::parse_from_rfc3339(note.text(field)).unwrap_or_default();
         let is_edited = time("/updated_at") - time("/created_at") > TimeDelta::seconds(1);
         Some(Comment { id, author, body: note.text("/body").to_owned(), is_edited })

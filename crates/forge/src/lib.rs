@@ -1,12 +1,12 @@
 //! Pull requests, comments and commit statuses on GitHub, GitLab and Gitea or Forgejo.
 //!
-//! A `Dialect` says how one of them spells each request and answer. Sending, paging and waiting are written once.
+//! A `ForgeApi` says how one of them spells each request and answer. Sending, paging and waiting are written once.
 //!
-//! Start with this file, and then read `dialect.rs` for what differs between the forges.
+//! Start with this file, and then read `forge_api.rs` for what differs between the forges.
 
 mod app;
-mod dialect;
 mod failure;
+mod forge_api;
 mod gitea;
 mod github;
 mod gitlab;
@@ -23,30 +23,30 @@ use tokio::sync::OnceCell;
 pub use open_pulls::{Listing, OpenPulls};
 pub use settings::{Credentials, Kind, Settings, repository_page};
 
-use self::dialect::{Call, Dialect};
+use self::forge_api::{ApiRequest, ForgeApi};
 use self::transport::Transport;
 use towpath_core::problem::{Problem, Result};
 use towpath_git::TokenSource;
 
-/// GitHub's limit on a comment, in bytes. The others take at least as much.
+/// GitHub limits a comment to this many bytes. The other forges take at least as much.
 pub const LONGEST_TEXT: usize = 65_536;
-const LONGEST_STATUS: usize = 140;
+const MAX_STATUS_LENGTH: usize = 140;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pull {
     pub number: u64,
     pub state: PullState,
     pub url: String,
-    /// Who opened it.
+    /// This user opened the pull request.
     pub author: User,
-    /// The commit.
+    /// This is the id of the pull request's newest commit.
     pub head: String,
     pub head_branch: String,
     pub base_branch: String,
     /// Whether someone with no write access may have made its commits.
     pub is_from_fork: bool,
     pub labels: Vec<String>,
-    /// Changes with each comment, too.
+    /// The time of the last update changes with each comment, too.
     pub updated: String,
 }
 
@@ -89,69 +89,75 @@ pub struct Check {
 pub struct Forge {
     /// Whether the operator lets people allow their own commits.
     pub may_self_allow: bool,
-    dialect: Box<dyn Dialect>,
+    forge_api: Box<dyn ForgeApi>,
     transport: Transport,
-    /// `None` for a token that belongs to no user, such as that of a CI job.
-    me: OnceCell<Option<String>>,
+    /// The name is `None` for a token that belongs to no user, such as that of a CI job.
+    own_user_name: OnceCell<Option<String>>,
 }
 
 impl Forge {
     pub async fn connect(settings: Settings) -> Result<Arc<Self>> {
-        let dialect: Box<dyn Dialect> = match settings.kind {
+        let forge_api: Box<dyn ForgeApi> = match settings.kind {
             Kind::Github => Box::new(github::GitHub(settings.repository.clone())),
             Kind::Gitlab => Box::new(gitlab::GitLab(settings.repository.clone())),
             Kind::Gitea | Kind::Forgejo => Box::new(gitea::Gitea(settings.repository.clone())),
         };
         let may_self_allow = settings.may_self_allow;
-        Ok(Arc::new(Self { may_self_allow, dialect, transport: Transport::new(settings).await?, me: OnceCell::new() }))
+        Ok(Arc::new(Self {
+            may_self_allow,
+            forge_api,
+            transport: Transport::new(settings).await?,
+            own_user_name: OnceCell::new(),
+        }))
     }
 
-    /// Gives Git the same token. It blocks, as Git does.
+    /// Returns a source that gives Git the forge's token. Calling the source blocks, as Git does.
     pub fn lender(self: &Arc<Self>) -> TokenSource {
-        let (forge, runtime) = (self.clone(), tokio::runtime::Handle::current());
+        let forge = self.clone();
+        let runtime = tokio::runtime::Handle::current();
         Arc::new(move || {
             runtime.block_on(forge.transport.token()).inspect_err(|problem| tracing::warn!("{problem}")).ok()
         })
     }
 
     pub fn head_ref(&self, number: u64) -> String {
-        self.dialect.head_ref(number)
+        self.forge_api.head_ref(number)
     }
 
-    async fn send(&self, call: Call, doing: &str) -> Result<Value> {
-        self.transport.send(&call).await.map_err(|failure| failure.while_trying(doing))
+    async fn send(&self, api_request: ApiRequest, action: &str) -> Result<Value> {
+        self.transport.send(&api_request).await.map_err(|failure| failure.while_trying(action))
     }
 
-    async fn list(&self, call: Call, doing: &str) -> Result<Vec<Value>> {
-        self.transport.pages(call).await.map_err(|failure| failure.while_trying(doing))
+    async fn list(&self, api_request: ApiRequest, action: &str) -> Result<Vec<Value>> {
+        self.transport.pages(api_request).await.map_err(|failure| failure.while_trying(action))
     }
 
     fn read_pull(&self, answer: &Value) -> Result<Pull> {
-        let odd = || Problem::new("the forge's answer is no pull request").hint("check --forge and --forge-url");
-        self.dialect.read_pull(answer).ok_or_else(odd)
+        let unexpected = || Problem::new("the forge's answer is no pull request").hint("check --forge and --forge-url");
+        self.forge_api.read_pull(answer).ok_or_else(unexpected)
     }
 
     pub async fn open_pulls(&self, base: &str) -> Result<Vec<Pull>> {
-        let listed = self.list(self.dialect.open_pulls(base), "list the pull requests").await?;
-        let pulls = listed.iter().filter_map(|pull| self.dialect.read_pull(pull));
+        let listed = self.list(self.forge_api.open_pulls(base), "list the pull requests").await?;
+        let pulls = listed.iter().filter_map(|pull| self.forge_api.read_pull(pull));
         Ok(pulls.filter(|pull| pull.base_branch == base && pull.state == PullState::Open).collect())
     }
 
-    /// `None` if it was deleted.
+    /// Reads a pull request, or returns `None` if it was deleted.
     pub async fn pull(&self, number: u64) -> Result<Option<Pull>> {
-        match self.transport.send(&self.dialect.pull(number)).await {
-            // A repository that the token can no longer see answers the same.
+        match self.transport.send(&self.forge_api.pull(number)).await {
+            // A repository that the token can no longer see also gives a 404, so check that it is visible.
             Err(failure) if failure.is(404) => {
-                self.send(Call::get(self.dialect.root()), "read the repository").await.map(|_| None)
+                self.send(ApiRequest::get(self.forge_api.root()), "read the repository").await.map(|_| None)
             }
             Err(failure) => Err(failure.while_trying(&format!("read pull request {number}"))),
             Ok(answer) => self.read_pull(&answer).map(Some),
         }
     }
 
-    /// If the branch has an open one already, that is the answer.
+    /// Opens a pull request. If the branch already has an open one, that one is returned.
     pub async fn open_pull(&self, (branch, base): (&str, &str), title: &str, body: &str) -> Result<Pull> {
-        match self.send(self.dialect.open_pull(branch, base, title, body), "open a pull request").await {
+        match self.send(self.forge_api.open_pull(branch, base, title, body), "open a pull request").await {
             Ok(opened) => self.read_pull(&opened),
             Err(problem) => {
                 let mut open = self.open_pulls(base).await?.into_iter();
@@ -161,32 +167,32 @@ impl Forge {
     }
 
     pub async fn close_pull(&self, number: u64) -> Result<()> {
-        self.send(self.dialect.close_pull(number), &format!("close pull request {number}")).await.map(drop)
+        self.send(self.forge_api.close_pull(number), &format!("close pull request {number}")).await.map(drop)
     }
 
     /// A branch that stays does no harm, and the forge may have deleted it already.
     pub async fn try_to_delete_branch(&self, branch: &str) {
-        if let Err(problem) = self.send(self.dialect.delete_branch(branch), "delete a branch").await {
+        if let Err(problem) = self.send(self.forge_api.delete_branch(branch), "delete a branch").await {
             tracing::debug!("{problem}");
         }
     }
 
-    /// Oldest first.
+    /// Returns a pull request's comments, oldest first.
     pub async fn comments(&self, number: u64) -> Result<Vec<Comment>> {
         let listed =
-            self.list(self.dialect.comments(number), &format!("read the comments of pull request {number}")).await?;
-        Ok(listed.iter().filter_map(|comment| self.dialect.read_comment(comment)).collect())
+            self.list(self.forge_api.comments(number), &format!("read the comments of pull request {number}")).await?;
+        Ok(listed.iter().filter_map(|comment| self.forge_api.read_comment(comment)).collect())
     }
 
-    /// Returns its id.
+    /// Adds a comment to a pull request, and returns the comment's id.
     pub async fn add_comment(&self, number: u64, body: &str) -> Result<u64> {
-        let doing = format!("comment on pull request {number}");
-        Ok(self.send(self.dialect.add_comment(number, body), &doing).await?["id"].as_u64().unwrap_or(0))
+        let action = format!("comment on pull request {number}");
+        Ok(self.send(self.forge_api.add_comment(number, body), &action).await?["id"].as_u64().unwrap_or(0))
     }
 
-    /// False if the comment is gone.
+    /// Replaces a comment's text. It returns false if the comment has been deleted.
     pub async fn edit_comment(&self, number: u64, id: u64, body: &str) -> Result<bool> {
-        match self.transport.send(&self.dialect.edit_comment(number, id, body)).await {
+        match self.transport.send(&self.forge_api.edit_comment(number, id, body)).await {
             Err(failure) if failure.is(404) => Ok(false),
             Err(failure) => Err(failure.while_trying(&format!("edit the comment on pull request {number}"))),
             Ok(_) => Ok(true),
@@ -196,8 +202,8 @@ impl Forge {
     pub async fn set_status(&self, pull: &Pull, check: &Check) -> Result<()> {
         // GitHub refuses characters beyond the basic plane.
         let fit = check.description.chars().map(|c| if c.is_control() || c.len_utf8() > 3 { ' ' } else { c });
-        let check = Check { description: fit.take(LONGEST_STATUS).collect(), ..check.clone() };
-        match self.transport.send(&self.dialect.set_status(pull, &check)).await {
+        let check = Check { description: fit.take(MAX_STATUS_LENGTH).collect(), ..check.clone() };
+        match self.transport.send(&self.forge_api.set_status(pull, &check)).await {
             // GitLab refuses to set the state that a status has already.
             Err(failure) if failure.message.contains("Cannot transition status") => Ok(()),
             Err(failure) => Err(failure.while_trying(&format!("set the status of commit {:.10}", pull.head))),
@@ -206,8 +212,8 @@ impl Forge {
     }
 
     pub async fn may_write(&self, user: &User) -> Result<bool> {
-        match self.transport.send(&self.dialect.permission(user)).await {
-            Ok(answer) => Ok(self.dialect.grants_writing(&answer)),
+        match self.transport.send(&self.forge_api.permission(user)).await {
+            Ok(answer) => Ok(self.forge_api.grants_writing(&answer)),
             Err(failure) if failure.is(404) => Ok(false),
             Err(failure) => {
                 Err(failure.while_trying(&format!("ask whether {} may write to the repository", user.name)))
@@ -215,32 +221,34 @@ impl Forge {
         }
     }
 
-    /// Whether the commit names this user as its author or its committer.
+    /// Returns whether the commit names this user as its author or its committer.
     pub async fn has_made(&self, user: &User, commit: &str) -> Result<bool> {
-        let commit = match self.transport.send(&self.dialect.commit(commit)).await {
+        let commit = match self.transport.send(&self.forge_api.commit(commit)).await {
             Ok(commit) => commit,
             // A CI job may have made the commit itself, and then it is no account's.
             Err(failure) if failure.is(404) => return Ok(false),
             Err(failure) => return Err(failure.while_trying(&format!("ask who made commit {commit:.10}"))),
         };
-        let profile = match self.dialect.profile(user) {
-            Some(call) => self.send(call, &format!("read the profile of {}", user.name)).await?,
+        let profile = match self.forge_api.profile(user) {
+            Some(api_request) => self.send(api_request, &format!("read the profile of {}", user.name)).await?,
             None => Value::Null,
         };
-        Ok(self.dialect.is_made_by(&commit, user, &profile))
+        Ok(self.forge_api.is_made_by(&commit, user, &profile))
     }
 
-    /// Whether Towpath's own comments are by this user.
+    /// Returns whether this is the user as whom Towpath comments.
     pub async fn is_me(&self, user: &User) -> Result<bool> {
         let ask = async || match self.transport.app_name().await? {
             Some(app) => Ok(Some(format!("{app}[bot]"))),
-            None => match self.transport.send(&Call::get("user")).await {
-                Ok(me) => Ok(Some(self.dialect.read_user(&me).name)),
-                Err(failure) if self.dialect.has_tokens_of_no_user() && failure.is(403) => Ok(None),
+            None => match self.transport.send(&ApiRequest::get("user")).await {
+                Ok(own_user_name) => Ok(Some(self.forge_api.read_user(&own_user_name).name)),
+                Err(failure) if self.forge_api.has_tokens_of_no_user() && failure.is(403) => Ok(None),
                 Err(failure) => Err(failure.while_trying("ask whose token this is")),
             },
         };
-        let me = self.me.get_or_try_init(ask).await?;
-        Ok(me.as_ref().map_or_else(|| user.name.ends_with("[bot]"), |me| *me == user.name))
+        let own_user_name = self.own_user_name.get_or_try_init(ask).await?;
+        Ok(own_user_name
+            .as_ref()
+            .map_or_else(|| user.name.ends_with("[bot]"), |own_user_name| *own_user_name == user.name))
     }
 }

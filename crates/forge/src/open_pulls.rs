@@ -8,10 +8,10 @@ use tokio::sync::{Notify, watch};
 
 use super::{Forge, Pull};
 
-/// However short the repository's interval, or however many webhooks come.
-const SHORTEST_GAP: Duration = Duration::from_millis(200);
+/// Polls are at least this far apart, however short the repository's interval is and however many webhooks come.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// By number. `None` until the first listing.
+/// Holds the open pull requests by number. It is `None` until the first listing.
 pub type Listing = Option<Arc<BTreeMap<u64, Pull>>>;
 
 pub struct OpenPulls {
@@ -26,33 +26,35 @@ impl OpenPulls {
         Arc::new(Self { forge, interval, listing: watch::Sender::new(None), hint: Notify::new() })
     }
 
-    /// It changes with every listing, whether that differs or not.
+    /// Returns a receiver that is woken by every listing, whether that differs from the last or not.
     pub fn watch(&self) -> watch::Receiver<Listing> {
         self.listing.subscribe()
     }
 
-    /// Hints that come together share one listing.
+    /// Requests a poll soon. Requests that come together share one listing.
     pub fn hint(&self) {
         self.hint.notify_one();
     }
 
-    /// Never returns.
+    /// Polls the pull requests against `base`, and never returns.
     pub async fn poll(&self, base: &str) {
-        let mut said = None;
+        let mut last_logged = None;
         loop {
             match self.forge.open_pulls(base).await {
                 Ok(pulls) => {
                     self.listing
                         .send_replace(Some(Arc::new(pulls.into_iter().map(|pull| (pull.number, pull)).collect())));
-                    said = None;
+                    last_logged = None;
                 }
-                Err(problem) if said.replace(problem.clone()).as_ref() != Some(&problem) => {
-                    tracing::error!("{problem}")
+                Err(problem) => {
+                    if last_logged.as_ref() != Some(&problem) {
+                        tracing::error!("{problem}");
+                    }
+                    last_logged = Some(problem);
                 }
-                Err(_) => {}
             }
-            tokio::time::sleep(SHORTEST_GAP).await;
-            let _ = tokio::time::timeout(self.interval.saturating_sub(SHORTEST_GAP), self.hint.notified()).await;
+            tokio::time::sleep(MIN_POLL_INTERVAL).await;
+            let _ = tokio::time::timeout(self.interval.saturating_sub(MIN_POLL_INTERVAL), self.hint.notified()).await;
         }
     }
 }

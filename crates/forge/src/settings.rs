@@ -22,9 +22,9 @@ pub enum Credentials {
 
 pub struct Settings {
     pub kind: Kind,
-    /// The API's root, with no slash at the end.
+    /// This is the URL of the API's root, with no slash at the end.
     pub api: String,
-    /// `owner/name`, or GitLab's longer path.
+    /// The repository is `owner/name`, or GitLab's longer path.
     pub repository: String,
     pub credentials: Credentials,
     /// Whether people may allow their own commits.
@@ -32,7 +32,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// What is not given follows from `remote`, the repository's URL.
+    /// Builds the settings, and derives whatever is not given from `remote`, the repository's URL.
     pub fn new(
         kind: Kind,
         (api, repository): (Option<String>, Option<String>),
@@ -64,11 +64,12 @@ impl Settings {
     }
 }
 
-/// Where a browser would find the repository, if the forge is set up as usual.
+/// Returns where a browser would find the repository, if the forge is set up as usual.
 fn web_address(remote: &str) -> Option<Url> {
-    let url = match remote.contains("://") {
-        true => Url::parse(remote).ok()?,
-        false => Url::parse(&format!("ssh://{}", remote.replacen(':', "/", 1))).ok()?,
+    let url = if remote.contains("://") {
+        Url::parse(remote).ok()?
+    } else {
+        Url::parse(&format!("ssh://{}", remote.replacen(':', "/", 1))).ok()?
     };
     match url.scheme() {
         "http" | "https" => Some(url),
@@ -77,7 +78,7 @@ fn web_address(remote: &str) -> Option<Url> {
     }
 }
 
-/// The repository's web page, for a link, so with no credentials.
+/// Returns the repository's web page. It is meant for a link, so it has no credentials.
 pub fn repository_page(remote: &str) -> Option<String> {
     let url = web_address(remote)?;
     Some(format!("{}/{}", url.origin().ascii_serialization(), segments(&url).join("/")))
@@ -101,7 +102,8 @@ fn usual_api(kind: Kind, remote: &Url) -> String {
 }
 
 fn path_within(kind: Kind, api: &Url, remote: &Url) -> String {
-    let (names, root) = (segments(remote), segments(api));
+    let names = segments(remote);
+    let root = segments(api);
     match kind {
         Kind::Gitlab => names.strip_prefix(&root[..root.len().saturating_sub(2)]).unwrap_or(&names).join("/"),
         _ => names[names.len().saturating_sub(2)..].join("/"),

@@ -5,20 +5,20 @@ use http::HeaderMap;
 
 use towpath_core::signing::{Signer, are_equal};
 
-/// How far the time of a signature that has one may be from now.
+/// A signature's timestamp may be this far from now.
 const MAX_SKEW_SECONDS: u64 = 300;
 
 pub enum Proof {
     /// GitLab's secret token. It covers no body, so `offered` has checked it already.
     Token,
-    /// That of GitHub, Gitea and Forgejo.
+    /// GitHub, Gitea and Forgejo send an HMAC of the body in hex.
     Hex(Signer, String),
-    /// GitLab's signing token.
+    /// GitLab's signing token makes a Standard Webhooks signature.
     Standard(Signer, String),
 }
 
 impl Proof {
-    /// `None` if the request offers none that could hold.
+    /// Returns the proof that a request offers, or `None` if it has none that could be valid.
     pub fn offered(headers: &HeaderMap, secret: &str) -> Option<Self> {
         let header =
             |name: &str| headers.get(name).and_then(|value| value.to_str().ok()).filter(|value| !value.is_empty());

@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 use super::{Check, CheckState, Comment, Pull, PullState, User};
 use towpath_core::object::Object;
 
-pub struct Call {
+pub struct ApiRequest {
     pub method: Method,
-    /// Below the API's root, with its query.
+    /// The path is relative to the API's root, and includes the query.
     pub path: String,
     pub body: Value,
 }
 
-impl Call {
+impl ApiRequest {
     pub fn new(method: Method, path: impl Into<String>, body: Value) -> Self {
         Self { method, path: path.into(), body }
     }
@@ -23,21 +23,21 @@ impl Call {
     }
 }
 
-/// As one segment of a path, or one value of a query.
+/// Escapes a text for use as one segment of a path, or one value of a query.
 pub fn escaped(text: &str) -> String {
     url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
 }
 
-/// As several segments, so its slashes stay.
+/// Escapes a text for use as several segments of a path, so its slashes stay.
 pub fn escaped_path(text: &str) -> String {
     escaped(text).replace("%2F", "/")
 }
 
-pub trait Dialect: Send + Sync {
-    /// The repository's own path.
+pub trait ForgeApi: Send + Sync {
+    /// Returns the API path of the repository itself.
     fn root(&self) -> String;
-    fn open_pulls(&self, base: &str) -> Call;
-    fn delete_branch(&self, branch: &str) -> Call;
+    fn open_pulls(&self, base: &str) -> ApiRequest;
+    fn delete_branch(&self, branch: &str) -> ApiRequest;
 
     /// Whether a valid token may belong to no user, as a CI job's does.
     fn has_tokens_of_no_user(&self) -> bool {
@@ -48,32 +48,32 @@ pub trait Dialect: Send + Sync {
         format!("refs/pull/{number}/head")
     }
 
-    fn pull(&self, number: u64) -> Call {
-        Call::get(format!("{}/pulls/{number}", self.root()))
+    fn pull(&self, number: u64) -> ApiRequest {
+        ApiRequest::get(format!("{}/pulls/{number}", self.root()))
     }
 
-    fn open_pull(&self, branch: &str, base: &str, title: &str, body: &str) -> Call {
+    fn open_pull(&self, branch: &str, base: &str, title: &str, body: &str) -> ApiRequest {
         let fields = json!({"head": branch, "base": base, "title": title, "body": body});
-        Call::new(Method::POST, format!("{}/pulls", self.root()), fields)
+        ApiRequest::new(Method::POST, format!("{}/pulls", self.root()), fields)
     }
 
-    fn close_pull(&self, number: u64) -> Call {
-        Call::new(Method::PATCH, self.pull(number).path, json!({"state": "closed"}))
+    fn close_pull(&self, number: u64) -> ApiRequest {
+        ApiRequest::new(Method::PATCH, self.pull(number).path, json!({"state": "closed"}))
     }
 
-    fn comments(&self, number: u64) -> Call {
-        Call::get(format!("{}/issues/{number}/comments?per_page=100", self.root()))
+    fn comments(&self, number: u64) -> ApiRequest {
+        ApiRequest::get(format!("{}/issues/{number}/comments?per_page=100", self.root()))
     }
 
-    fn add_comment(&self, number: u64, body: &str) -> Call {
-        Call::new(Method::POST, format!("{}/issues/{number}/comments", self.root()), json!({"body": body}))
+    fn add_comment(&self, number: u64, body: &str) -> ApiRequest {
+        ApiRequest::new(Method::POST, format!("{}/issues/{number}/comments", self.root()), json!({"body": body}))
     }
 
-    fn edit_comment(&self, _number: u64, id: u64, body: &str) -> Call {
-        Call::new(Method::PATCH, format!("{}/issues/comments/{id}", self.root()), json!({"body": body}))
+    fn edit_comment(&self, _number: u64, id: u64, body: &str) -> ApiRequest {
+        ApiRequest::new(Method::PATCH, format!("{}/issues/comments/{id}", self.root()), json!({"body": body}))
     }
 
-    fn set_status(&self, pull: &Pull, check: &Check) -> Call {
+    fn set_status(&self, pull: &Pull, check: &Check) -> ApiRequest {
         let state = match check.state {
             CheckState::Pending => "pending",
             CheckState::Success => "success",
@@ -81,23 +81,23 @@ pub trait Dialect: Send + Sync {
         };
         let fields =
             json!({"state": state, "context": check.name, "description": check.description, "target_url": pull.url});
-        Call::new(Method::POST, format!("{}/statuses/{}", self.root(), escaped(&pull.head)), fields)
+        ApiRequest::new(Method::POST, format!("{}/statuses/{}", self.root(), escaped(&pull.head)), fields)
     }
 
-    fn permission(&self, user: &User) -> Call {
-        Call::get(format!("{}/collaborators/{}/permission", self.root(), escaped(&user.name)))
+    fn permission(&self, user: &User) -> ApiRequest {
+        ApiRequest::get(format!("{}/collaborators/{}/permission", self.root(), escaped(&user.name)))
     }
 
     fn grants_writing(&self, answer: &Value) -> bool {
         matches!(answer.text("/permission"), "write" | "admin" | "owner")
     }
 
-    fn commit(&self, id: &str) -> Call {
-        Call::get(format!("{}/commits/{}", self.root(), escaped(id)))
+    fn commit(&self, id: &str) -> ApiRequest {
+        ApiRequest::get(format!("{}/commits/{}", self.root(), escaped(id)))
     }
 
-    /// `None` where a commit names its accounts itself.
-    fn profile(&self, _user: &User) -> Option<Call> {
+    /// Returns the request for a user's profile, or `None` on a forge whose commits name their accounts.
+    fn profile(&self, _user: &User) -> Option<ApiRequest> {
         None
     }
 
@@ -110,12 +110,13 @@ pub trait Dialect: Send + Sync {
     }
 
     fn read_comment(&self, comment: &Value) -> Option<Comment> {
-        let (id, author) = (comment["id"].as_u64()?, self.read_user(&comment["user"]));
+        let id = comment["id"].as_u64()?;
+        let author = self.read_user(&comment["user"]);
         let is_edited = comment["updated_at"] != comment["created_at"];
         Some(Comment { id, author, body: comment.text("/body").to_owned(), is_edited })
     }
 
-    /// `None` unless it is a branch of the repository itself.
+    /// Returns a pull request's branch, or `None` if that branch is in a fork.
     fn own_branch<'a>(&self, pull: &'a Value) -> Option<&'a str> {
         let is_own = pull.number("/head/repo/id").is_some_and(|id| Some(id) == pull.number("/base/repo/id"));
         is_own.then(|| pull.text("/head/ref"))
