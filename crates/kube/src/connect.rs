@@ -17,7 +17,7 @@ use towpath_core::redact;
 use towpath_crds::SYSTEM_NAMESPACE;
 use towpath_io::threads::blocking;
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(15);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct HomeOptions {
@@ -38,38 +38,41 @@ impl Cluster {
         Self::connect(Access::Home(options.clone()), move || home_config(&options)).await
     }
 
-    /// With no UID and no discovery, for an account that may not read those.
+    /// Connects without reading the cluster's UID or its discovery, for an account that may not read those.
     pub async fn home_unexplored(options: &HomeOptions) -> Result<Self> {
         let options = options.clone();
         Self::load(Access::Home(options.clone()), move || home_config(&options)).await
     }
 
-    /// Whoever can write the Secret could run programs or read files here, so that takes the operator's word.
+    /// Connects with a kubeconfig from a Secret. Whoever can write that Secret could run programs or read files on this
+    /// machine, so such a kubeconfig is refused unless the operator allows it.
     pub async fn from_kubeconfig(text: Arc<str>, allow_exec_plugins: bool) -> Result<Arc<Self>> {
         let config = {
             let text = text.clone();
             move || {
                 let kubeconfig = Kubeconfig::from_yaml(&text).map_err(|_| unusable("it is not valid"))?;
-                if let Some(what) = reaches_this_machine(&kubeconfig).filter(|_| !allow_exec_plugins) {
+                if !allow_exec_plugins && let Some(what) = local_access(&kubeconfig) {
                     return Err(Problem::new(format!("the kubeconfig {what}"))
                         .hint("put the credentials in it, or start Towpath with --allow-exec-plugins"));
                 }
-                let only_context = kubeconfig.contexts.first().filter(|_| kubeconfig.contexts.len() == 1);
-                let context = only_context.map(|context| context.name.clone());
-                select(kubeconfig, context)
+                let context = match kubeconfig.contexts.as_slice() {
+                    [only] => Some(only.name.clone()),
+                    _ => None,
+                };
+                select_context(kubeconfig, context)
             }
         };
         Self::connect(Access::Kubeconfig(text), config).await
     }
 
-    /// It reads files, and may run a credential plugin.
+    /// Builds the client on a blocking thread, because that reads files and may run a credential plugin.
     async fn load(access: Access, config: impl FnOnce() -> Result<Config> + Send + 'static) -> Result<Self> {
         blocking(move || {
             let mut config = config()?;
             // A plugin that may ask questions writes straight to this process's stderr, which is a server's log.
-            let can_be_answered = matches!(access, Access::Home(_)) && std::io::stdin().is_terminal();
+            let is_interactive = matches!(access, Access::Home(_)) && std::io::stdin().is_terminal();
             if let Some(plugin) = &mut config.auth_info.exec
-                && !can_be_answered
+                && !is_interactive
             {
                 plugin.interactive_mode = Some(ExecInteractiveMode::Never);
             }
@@ -85,7 +88,8 @@ impl Cluster {
     async fn connect(access: Access, config: impl FnOnce() -> Result<Config> + Send + 'static) -> Result<Arc<Self>> {
         let open = async {
             let mut cluster = Self::load(access, config).await?;
-            let (namespaces, system) = (Resource::namespaces(), ObjectId::namespace("kube-system"));
+            let namespaces = Resource::namespaces();
+            let system = ObjectId::namespace("kube-system");
             let (system, _) = tokio::try_join!(cluster.get(&namespaces, &system), cluster.discover())
                 .map_err(|error| error.while_trying("reach the cluster"))?;
             let starting =
@@ -93,14 +97,15 @@ impl Cluster {
             cluster.uid = system.ok_or_else(starting)?.uid().to_owned();
             Ok(Arc::new(cluster))
         };
-        tokio::time::timeout(CONNECT_DEADLINE, open).await.map_err(|_| {
-            ApiError::unanswered(format!("no answer within {} s", CONNECT_DEADLINE.as_secs()))
+        tokio::time::timeout(CONNECT_TIMEOUT, open).await.map_err(|_| {
+            ApiError::unanswered(format!("no answer within {} s", CONNECT_TIMEOUT.as_secs()))
                 .while_trying("reach the cluster")
         })?
     }
 }
 
-/// The cause of a client's error. An error about credentials quotes what an exec plugin printed, which may be a token.
+/// Returns the cause of a client's error. An error about credentials is replaced, because it quotes what an exec plugin
+/// printed, which may be a token.
 pub(super) fn safe_cause(error: &kube::Error) -> String {
     let mut causes = std::iter::successors(Some(error as &dyn Error), |&cause| cause.source());
     if matches!(error, kube::Error::Auth(_)) || causes.any(|cause| cause.is::<AuthError>()) {
@@ -114,7 +119,7 @@ fn unusable(cause: &str) -> Problem {
 }
 
 impl HomeOptions {
-    /// As for kubectl, only a file named by the flag has to exist.
+    /// Returns the kubeconfig files to merge. As with kubectl, only a file named by the flag has to exist.
     pub fn files(&self) -> Vec<PathBuf> {
         let mut paths: Vec<PathBuf> = match (&self.kubeconfig, listed_files()) {
             (Some(path), _) => vec![path.clone()],
@@ -131,10 +136,14 @@ fn listed_files() -> Option<std::ffi::OsString> {
 }
 
 fn home_config(options: &HomeOptions) -> Result<Config> {
-    let (paths, listed) = (options.files(), listed_files());
+    let paths = options.files();
+    let listed = listed_files();
     if paths.is_empty() {
         let none = || Problem::new("there is no kubeconfig").hint("set KUBECONFIG, or pass --kubeconfig");
-        return Config::incluster().ok().filter(|_| listed.is_none() && options.context.is_none()).ok_or_else(none);
+        if listed.is_some() || options.context.is_some() {
+            return Err(none());
+        }
+        return Config::incluster().map_err(|_| none());
     }
     let mut merged = Kubeconfig::default();
     for path in &paths {
@@ -143,16 +152,17 @@ fn home_config(options: &HomeOptions) -> Result<Config> {
             |_| unusable(&format!("{} is {}", path.display(), if path.exists() { "not valid" } else { "missing" }));
         merged = Kubeconfig::read_from(path).and_then(|next| merged.merge(next)).map_err(invalid)?;
     }
-    select(merged, options.context.clone())
+    select_context(merged, options.context.clone())
 }
 
-fn select(kubeconfig: Kubeconfig, context: Option<String>) -> Result<Config> {
+fn select_context(kubeconfig: Kubeconfig, context: Option<String>) -> Result<Config> {
     let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
     futures::executor::block_on(Config::from_custom_kubeconfig(kubeconfig, &options))
         .map_err(|error| unusable(&error.to_string()))
 }
 
-fn reaches_this_machine(kubeconfig: &Kubeconfig) -> Option<&'static str> {
+/// Says how a kubeconfig would use this machine's programs or files, if it would.
+fn local_access(kubeconfig: &Kubeconfig) -> Option<&'static str> {
     let mut users = kubeconfig.auth_infos.iter().filter_map(|user| user.auth_info.as_ref());
     let mut clusters = kubeconfig.clusters.iter().filter_map(|cluster| cluster.cluster.as_ref());
     if users.clone().any(|user| user.exec.is_some() || user.auth_provider.is_some()) {
@@ -168,9 +178,11 @@ pub async fn read_kubeconfig(home: &Cluster, secret: &str) -> Result<Arc<str>> {
     read_secret(home, secret, "kubeconfig").await
 }
 
-/// One key of a Secret in Towpath's own namespace.
+/// Reads one key of a Secret in Towpath's own namespace.
 pub async fn read_secret(home: &Cluster, secret: &str, key: &str) -> Result<Arc<str>> {
-    home.tenant().map_or(Ok(()), |tenant| tenant.check_secret(secret, key))?;
+    if let Some(tenant) = home.tenant() {
+        tenant.check_secret(secret, key)?;
+    }
     let id = Resource::secrets().id(SYSTEM_NAMESPACE, secret);
     let bytes = home
         .objects(Resource::secrets())

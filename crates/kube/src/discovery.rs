@@ -15,7 +15,7 @@ const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGrou
 #[derive(Default, PartialEq, Eq)]
 pub struct Discovery {
     pub version: String,
-    /// Each kind's versions, the preferred one first.
+    /// Each kind's versions are listed with the preferred one first.
     kinds: BTreeMap<GroupKind, Vec<Resource>>,
     listable: BTreeSet<GroupKind>,
     failed_groups: BTreeSet<String>,
@@ -24,7 +24,7 @@ pub struct Discovery {
 pub enum Lookup<'a> {
     Served(&'a Resource),
     Absent,
-    /// Its group's server does not answer, so its objects may well exist.
+    /// The server of the kind's group does not answer, so objects of the kind may well exist.
     Unknown,
 }
 
@@ -38,7 +38,8 @@ impl Discovery {
                 }
                 let api_version = format!("{}/{}", group.name(), version.text("/version"));
                 for served in version.items("/resources") {
-                    let (kind, plural) = (served.text("/responseKind/kind"), served.text("/resource"));
+                    let kind = served.text("/responseKind/kind");
+                    let plural = served.text("/resource");
                     let is_namespaced = served.text("/scope") == "Namespaced";
                     let resource = Resource::known(api_version.trim_start_matches('/'), kind, plural, is_namespaced);
                     let kind = GroupKind::new(&resource.api_version, kind);
@@ -56,7 +57,7 @@ impl Discovery {
         self.kinds.get(kind).map_or(&[], Vec::as_slice)
     }
 
-    /// At any version.
+    /// Returns whether the kind is served at any version.
     pub fn serves(&self, kind: &GroupKind) -> bool {
         self.kinds.contains_key(kind)
     }
@@ -65,7 +66,7 @@ impl Discovery {
         self.versions(kind).iter().find(|resource| resource.api_version == api_version)
     }
 
-    /// The kind at `api_version` or, if that is no longer served, at another.
+    /// Looks up the kind at `api_version` or, if that is no longer served, at the preferred version.
     pub fn find(&self, api_version: &str, kind: &GroupKind) -> Lookup<'_> {
         match self.exactly(api_version, kind).or(self.versions(kind).first()) {
             Some(resource) => Lookup::Served(resource),
@@ -74,7 +75,7 @@ impl Discovery {
         }
     }
 
-    /// The API groups that are registered, and whose server does not answer.
+    /// Returns the API groups that are registered, but whose server does not answer.
     pub fn unavailable_groups(&self) -> &BTreeSet<String> {
         &self.failed_groups
     }
@@ -83,7 +84,7 @@ impl Discovery {
         self.versions(kind).first().map(|resource| resource.is_namespaced)
     }
 
-    /// Whether deleting `container`, a Namespace or a definition, deletes `object` too.
+    /// Returns whether deleting `container`, a Namespace or a custom resource definition, deletes `object` too.
     pub fn takes_along(&self, container: &ObjectId, object: &ObjectId) -> bool {
         let defines = |(plural, group): (&str, &str)| {
             let versions = self.versions(&object.kind);
@@ -94,13 +95,13 @@ impl Discovery {
             || (container.kind.is_definition() && container.name.split_once('.').is_some_and(defines))
     }
 
-    /// The kinds whose objects go when their Namespace does.
+    /// Returns the kinds whose objects are deleted with their Namespace.
     pub fn namespace_contents(&self) -> impl Iterator<Item = &Resource> {
         let preferred = self.listable.iter().filter_map(|kind| self.versions(kind).first());
         preferred.filter(|resource| resource.is_namespaced && resource.kind != "Event")
     }
 
-    /// In the two forms that charts test for: `apps/v1` and `apps/v1/Deployment`.
+    /// Returns the served APIs in the two forms that charts test for: `apps/v1` and `apps/v1/Deployment`.
     pub fn api_versions(&self) -> BTreeSet<String> {
         let forms =
             |resource: &Resource| [resource.api_version.clone(), format!("{}/{}", resource.api_version, resource.kind)];
@@ -109,7 +110,7 @@ impl Discovery {
 }
 
 impl Cluster {
-    /// Keeps the same `Arc` while nothing has changed.
+    /// Refreshes the discovery. It keeps the same `Arc` while nothing has changed.
     pub async fn discover(&self) -> Result<Arc<Discovery>, ApiError> {
         let get = |path, media| self.request(Method::GET, path, media, None);
         let (version, core, groups) =
@@ -118,7 +119,7 @@ impl Cluster {
         discovery.add(&core);
         discovery.add(&groups);
         if discovery.kinds.is_empty() {
-            return Err(self.silent("it lists no kinds; Towpath needs Kubernetes 1.27 or later"));
+            return Err(self.no_answer("it lists no kinds; Towpath needs Kubernetes 1.27 or later"));
         }
         let mut current = self.discovery.write().unwrap_or_else(PoisonError::into_inner);
         if **current != discovery {
@@ -127,7 +128,7 @@ impl Cluster {
         Ok(current.clone())
     }
 
-    /// Whether the API server hands this group's requests to another server.
+    /// Returns whether the API server hands this group's requests to another server.
     pub async fn is_aggregated(&self, api_version: &str) -> Result<bool, ApiError> {
         let services = Resource::known("apiregistration.k8s.io/v1", "APIService", "apiservices", false);
         let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
@@ -135,7 +136,8 @@ impl Cluster {
         Ok(service.is_some_and(|service| service.at("/spec/service").is_object()))
     }
 
-    /// Discovery can lag, and leaves out a definition that serves no version, so its silence proves nothing.
+    /// Returns whether the cluster defines a kind, without relying on discovery. Discovery can lag, and leaves out a
+    /// custom resource definition that serves no version.
     pub async fn defines(&self, api_version: &str, kind: &GroupKind) -> Result<bool, ApiError> {
         if self.is_aggregated(api_version).await? {
             return Ok(true);

@@ -10,7 +10,7 @@ use towpath_core::redact::Redactor;
 
 #[derive(Clone, Debug)]
 pub struct ApiError {
-    /// `None` if the server gave no answer.
+    /// This is the HTTP status, or `None` if the server gave no answer.
     pub code: Option<u16>,
     pub reason: String,
     pub message: String,
@@ -31,13 +31,13 @@ impl ApiError {
         self.code == Some(code)
     }
 
-    /// `doing` completes "cannot …".
-    pub fn while_trying(&self, doing: impl fmt::Display) -> Problem {
-        let problem = Problem::new(format!("cannot {doing}: {}", self.message)).hint(self.hint());
+    /// Turns the error into a problem. `action` completes the sentence "cannot …".
+    pub fn while_trying(&self, action: impl fmt::Display) -> Problem {
+        let problem = Problem::new(format!("cannot {action}: {}", self.message)).hint(self.hint());
         Problem { is_transient: self.is_transient(), ..problem }
     }
 
-    /// For a failed apply. The server quotes what it was sent, secrets included.
+    /// Describes a failed apply. The message is redacted, because the server quotes what it was sent, secrets included.
     pub fn about_object(&self, object: &Value, redactor: &Redactor) -> Problem {
         let message = redactor.text_about(object, &self.message);
         let message = match message.split_once("typed patch object (").and_then(|(_, rest)| rest.split_once("): ")) {
@@ -47,7 +47,7 @@ impl ApiError {
         Problem { message: format!("cannot apply {}: {message}", object.id()), ..self.while_trying("") }
     }
 
-    /// Whether the server finds fault with the object itself, whatever else is in the cluster.
+    /// Returns whether the server finds fault with the object itself, whatever else is in the cluster.
     pub fn is_rejection(&self) -> bool {
         self.is(422)
             || self.message.contains("typed patch object")
@@ -58,7 +58,7 @@ impl ApiError {
         match self.code {
             _ if self.is_rejection() => false,
             None | Some(409 | 429 | 500..) => true,
-            // Something that it needs, such as a namespace's default account, is still being made.
+            // Something that the object needs, such as a namespace's default account, is still being made.
             _ => {
                 self.is(405)
                     || ["not found", "could not find", "being terminated"]

@@ -12,12 +12,13 @@ use towpath_crds::{self as resources, REVISION, REVISION_ANNOTATION, SYSTEM_NAME
 
 pub const KEY_SECRET: &str = "towpath-hash-key";
 
-/// The namespace and the records' definition, which reconciling needs. It writes only what is missing or older.
+/// Installs the namespace and the StagedService definition, which reconciling needs. It writes only what is missing or
+/// older.
 pub async fn install(home: &Cluster) -> Result<()> {
     install_some(home, 1).await
 }
 
-/// The same, with the definitions that the controllers need.
+/// Like `install`, and also installs the custom resource definitions that the controllers need.
 pub async fn install_all(home: &Cluster) -> Result<()> {
     install_some(home, usize::MAX).await
 }
@@ -36,14 +37,16 @@ async fn install_some(home: &Cluster, definitions: usize) -> Result<()> {
         match home.get(&Resource::definitions(), &definition.id()).await.map(|live| live.and_then(revision)) {
             Ok(Some(revision)) if revision >= REVISION => {}
             Err(error) if error.is(403) && is_served() => {}
-            _ => _ = home.apply(&Resource::definitions(), &definition, false).await.map_err(failed)?,
+            _ => {
+                home.apply(&Resource::definitions(), &definition, false).await.map_err(failed)?;
+            }
         }
         home.discover_until(is_served).await.map_err(failed)?;
     }
     Ok(())
 }
 
-/// `None` where there is none yet, or the user may not read it.
+/// Reads the hash key. It returns `None` if there is none yet, or if the user may not read it.
 pub async fn stored_hash_key(home: &Cluster) -> Result<Option<HashKey>> {
     let id = Resource::secrets().id(SYSTEM_NAMESPACE, KEY_SECRET);
     match home.get(&Resource::secrets(), &id).await {
@@ -56,7 +59,7 @@ pub async fn stored_hash_key(home: &Cluster) -> Result<Option<HashKey>> {
     }
 }
 
-/// Makes the key if there is none.
+/// Reads the hash key, and creates it first if there is none.
 pub async fn hash_key(home: &Cluster) -> Result<HashKey> {
     if let Some(key) = stored_hash_key(home).await? {
         return Ok(key);

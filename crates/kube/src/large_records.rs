@@ -20,7 +20,7 @@ use towpath_io::threads::blocking;
 /// A ConfigMap holds at most 1 MiB, and a record needs room for its summary.
 const MAX_PART_BYTES: usize = 1_000_000;
 const MAX_HOLDS_IN_SUMMARY: usize = 100;
-/// On each ConfigMap, a hash of the name of the record that it continues.
+/// This label on each ConfigMap holds a hash of the name of the record that it continues.
 const RECORD_LABEL: &str = "towpath.dev/record";
 
 /// Returns the status as it goes into the record, after writing the ConfigMaps that it needs.
@@ -76,7 +76,7 @@ fn label_of(record: &Record) -> String {
     Digest::of(record.name()).short(16)
 }
 
-/// What kubectl and the console's board show: everything but the lists that grow with the service.
+/// Returns what kubectl and the console's board show: everything but the lists that grow with the service.
 fn summarize(status: &Status) -> Status {
     let without_steps = |hold: &Hold| Hold { id: hold.id.clone(), reason: hold.reason.clone(), steps: Vec::new() };
     Status {

@@ -1,4 +1,5 @@
-//! Reads a project's project state for those who must not miss a suspension. A watch can stall without any sign of it.
+//! Reads a project's state straight from the API server, for callers that must not miss a suspension. A watch would not
+//! do, because it can stall without any sign.
 
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -9,7 +10,7 @@ use towpath_core::problem::Result;
 pub struct LatestProjectState {
     home: Cluster,
     project: String,
-    /// The last answer, with the time at which it was requested.
+    /// This is the last answer, with the time at which it was requested.
     last: Mutex<Option<(Instant, ProjectState)>>,
 }
 

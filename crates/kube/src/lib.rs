@@ -3,7 +3,6 @@
 //! Start with `api.rs`, which makes every request.
 
 mod api;
-mod conduct;
 mod connect;
 mod discovery;
 mod error;
@@ -11,13 +10,15 @@ mod install;
 mod large_records;
 mod latest_project_state;
 mod lease;
+mod limiter;
 mod objects;
-mod pace;
 mod project_state;
 mod records;
 mod resource;
 pub mod tenant;
+mod tenant_namespaces;
 mod watch;
+mod write_guard;
 
 pub use api::{Cluster, FIELD_MANAGER};
 pub use connect::{Access, HomeOptions, read_kubeconfig, read_secret};

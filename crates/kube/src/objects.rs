@@ -24,7 +24,7 @@ impl Objects<'_> {
         self.cluster.get(&self.resource, &id).await.map_err(|error| error.while_trying(format_args!("read {id}")))
     }
 
-    /// Empty where the kind is not defined.
+    /// Lists objects. The list is empty if the cluster does not define the kind.
     pub async fn list(&self, query: &Query) -> Result<Vec<Value>> {
         match self.cluster.list(&self.resource, query).await {
             Err(error)
@@ -37,7 +37,7 @@ impl Objects<'_> {
         }
     }
 
-    /// `None` if its name is taken.
+    /// Creates an object, or returns `None` if its name is taken.
     pub async fn create(&self, object: &Value) -> Result<Option<Value>> {
         match self.cluster.create(&self.resource, object, false).await {
             Err(error) if error.is(409) => Ok(None),
@@ -54,7 +54,7 @@ impl Objects<'_> {
             .map_err(|error| error.while_trying(format_args!("write {}", object.id())))
     }
 
-    /// Patches this very object, and no other of its name.
+    /// Patches this object, and never a newer object of the same name.
     pub async fn patch(&self, object: &Value, mut patch: Value) -> Result<Value> {
         patch.set("/metadata/uid", object.uid().into());
         self.cluster
@@ -63,7 +63,7 @@ impl Objects<'_> {
             .map_err(|error| error.while_trying(format_args!("change {}", object.id())))
     }
 
-    /// The same, and only if it has not changed since it was read.
+    /// Like `patch`, but it fails if the object has changed since it was read.
     pub async fn patch_as_read(&self, object: &Value, mut patch: Value) -> Result<Value> {
         patch.set("/metadata/resourceVersion", object.resource_version().into());
         self.patch(object, patch).await
@@ -79,11 +79,13 @@ impl Objects<'_> {
         }
         let mut finalizers = object.items("/metadata/finalizers").to_vec();
         finalizers.retain(|other| other != finalizer);
-        finalizers.extend(is_wanted.then(|| finalizer.into()));
+        if is_wanted {
+            finalizers.push(finalizer.into());
+        }
         self.patch_as_read(object, json!({"metadata": {"finalizers": finalizers}})).await
     }
 
-    /// It writes nothing if that is its status already.
+    /// Sets an object's status. It writes nothing if the object has that status already.
     pub async fn set_status(&self, object: &Value, status: Value) -> Result<Value> {
         if object["status"] == status {
             return Ok(object.clone());

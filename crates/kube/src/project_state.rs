@@ -31,7 +31,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// Empty for the whole project.
+    /// Returns a text that identifies the scope. It is empty for the whole project.
     pub fn key(&self) -> String {
         let parts = [("stage", &self.stage), ("service", &self.service)];
         parts.into_iter().filter_map(|(part, name)| Some(format!("{part} {} ", name.as_ref()?))).collect()
@@ -82,7 +82,7 @@ impl fmt::Display for Suspension {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Confirmation {
     pub steps: BTreeSet<String>,
-    /// As `[stage, service]`. It lapses once they are all in sync.
+    /// Each service is stored as `[stage, service]`. The confirmation lapses once they are all in sync.
     pub services: BTreeSet<(String, String)>,
 }
 
@@ -91,22 +91,22 @@ pub struct Confirmation {
 #[serde(rename_all = "camelCase")]
 pub struct PreviewTerm {
     pub pull_request: u64,
-    /// The commit that the time counts from.
+    /// The preview's lifetime counts from this commit.
     pub head: String,
     pub expires: DateTime<Utc>,
 }
 
 impl ProjectState {
     pub const APPLIED: &str = "applied";
-    /// The last commit that was followed by one that does not descend from it.
+    /// This key holds the last commit that was followed by one that does not descend from it.
     pub const ABANDONED: &str = "abandoned";
-    /// Why the server cannot follow the repository, while that lasts.
+    /// This key holds the reason why the server cannot follow the repository, while that lasts.
     pub const PROBLEM: &str = "problem";
     pub const STAGES: &str = "stages";
     pub const HEALTH_RULES: &str = "healthRules";
-    /// A hash of where the config repository is, by which a renamed project is recognised.
+    /// This key holds a hash of the config repository's address, by which a renamed project is recognised.
     pub const REPOSITORY: &str = "repository";
-    /// The name that the repository has given the project since, while that rename is held.
+    /// This key holds the project's new name in the repository, while that rename is held.
     pub const RENAMED_TO: &str = "renamedTo";
 
     pub fn resource() -> Resource {
@@ -147,7 +147,7 @@ impl ProjectState {
         Ok(found.as_ref().map(Self::of_object).unwrap_or_default())
     }
 
-    /// The project state of every project on the cluster, by the project's name.
+    /// Reads the state of every project on the cluster, by the project's name.
     pub async fn read_all(home: &Cluster) -> Result<BTreeMap<String, Self>> {
         let query = Query::within(SYSTEM_NAMESPACE).labelled(PROJECT_LABEL);
         let mut project_states = BTreeMap::new();
@@ -162,7 +162,8 @@ impl ProjectState {
 
     /// Sets each fact, and removes those that are `null`.
     pub async fn write(home: &Cluster, project: &str, facts: Vec<(String, Value)>) -> Result<()> {
-        let (resource, name) = (Self::resource(), Self::name(project));
+        let resource = Self::resource();
+        let name = Self::name(project);
         let id = resource.id(SYSTEM_NAMESPACE, &name);
         let text = |fact: Value| if fact.is_null() { fact } else { fact.to_string().into() };
         let patch = json!({"data": facts.into_iter().map(|(key, fact)| (key, text(fact))).collect::<Value>()});
@@ -196,7 +197,7 @@ impl ProjectState {
         self.facts.iter().filter_map(move |(key, fact)| Some((key.strip_prefix(prefix)?, T::deserialize(fact).ok()?)))
     }
 
-    /// Those that have not ended.
+    /// Returns the suspensions that have not ended.
     pub fn suspensions(&self, now: DateTime<Utc>) -> Vec<Suspension> {
         let all = self.facts_under::<Suspension>("suspended.").map(|(_, suspension)| suspension);
         all.filter(|suspension| suspension.until.is_none_or(|end| end > now)).collect()
@@ -210,7 +211,7 @@ impl ProjectState {
         self.facts.contains_key(&Self::preview_key(stage))
     }
 
-    /// By the id of the hold.
+    /// Returns each confirmation with the id of the hold that it confirms.
     pub fn confirmations(&self) -> impl Iterator<Item = (&str, Confirmation)> {
         self.facts_under("confirmed.")
     }

@@ -12,7 +12,7 @@ use towpath_crds::{SYSTEM_NAMESPACE, StagedService, StagedServiceSpec, Status};
 pub struct Record {
     pub spec: StagedServiceSpec,
     pub status: Status,
-    /// Empty until it is stored.
+    /// The UID is empty until the record is stored.
     pub uid: String,
     version: String,
     /// Whether it is stored in compressed form, and so may have ConfigMaps that continue it.
@@ -24,13 +24,14 @@ impl Record {
         Self { spec, status, ..Self::default() }
     }
 
-    /// `project.stage.service`, made unique where the service's name is not fit for one.
+    /// Returns `project.stage.service`. A hash is added if the service's name had to be changed to fit an object's
+    /// name.
     pub fn name(&self) -> String {
         let StagedServiceSpec { project, stage, service, .. } = &self.spec;
-        let fit = service.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-        let fit = fit.trim_matches('-');
-        let mut parts = vec![project.clone(), stage.clone(), fit.chars().take(63).collect()];
-        if fit != service {
+        let sanitized = service.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let sanitized = sanitized.trim_matches('-');
+        let mut parts = vec![project.clone(), stage.clone(), sanitized.chars().take(63).collect()];
+        if sanitized != service {
             parts.push(format!("x{}", Digest::of(service).short(8)));
         }
         if self.spec.departed {
@@ -57,7 +58,7 @@ impl Records<'_> {
             .labelled(project.map(|name| format!("{PROJECT_LABEL}={name}")).unwrap_or_default())
     }
 
-    /// Empty on a cluster that has never seen Towpath.
+    /// Lists one project's records, or all. The list is empty on a cluster that has never seen Towpath.
     pub async fn list(&self, project: Option<&str>) -> Result<Vec<Record>> {
         self.find(&Self::query(project)).await
     }
@@ -66,7 +67,9 @@ impl Records<'_> {
         let resource = Self::resource();
         let mut records = Vec::new();
         let read = |object: serde_json::Value| {
-            let (id, uid, version) = (object.id(), object.uid().to_owned(), object.resource_version().to_owned());
+            let id = object.id();
+            let uid = object.uid().to_owned();
+            let version = object.resource_version().to_owned();
             records.push(match serde_json::from_value::<StagedService>(object) {
                 Ok(stored) => {
                     let status = stored.status.unwrap_or_default();

@@ -16,12 +16,12 @@ pub struct Resource {
 
 #[derive(Clone, Debug, Default)]
 pub struct Query {
-    /// Empty for all.
+    /// An empty namespace selects all namespaces.
     pub namespace: String,
     pub labels: String,
     pub fields: String,
     pub metadata_only: bool,
-    /// A list ends after at most so many.
+    /// If this is set, a list ends after at most so many objects.
     pub only_first: Option<usize>,
 }
 
@@ -144,12 +144,13 @@ impl Query {
 }
 
 pub(super) fn encode(text: &str) -> String {
-    text.bytes().fold(String::new(), |mut out, byte| {
+    let mut encoded = String::new();
+    for byte in text.bytes() {
         if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            out.push(byte.into());
+            encoded.push(byte.into());
         } else {
-            let _ = write!(out, "%{byte:02X}");
+            let _ = write!(encoded, "%{byte:02X}");
         }
-        out
-    })
+    }
+    encoded
 }

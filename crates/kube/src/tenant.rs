@@ -1,4 +1,4 @@
-//! What the operator lets a project reach. A trusted project has no such bounds.
+//! The limits that the operator sets on a project that is not trusted. A trusted project has no `Tenant`.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -18,23 +18,24 @@ pub const POD_SECURITY_LABEL: &str = "pod-security.kubernetes.io/enforce";
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tenant {
     pub project: String,
-    /// Each is a name, or the start of one followed by `*`.
+    /// Each pattern is a namespace's name, or the start of one followed by `*`.
     pub namespaces: Vec<String>,
-    /// Secrets in towpath-system that hold a kubeconfig.
+    /// The project may use the kubeconfigs in these Secrets of towpath-system.
     pub clusters: Vec<String>,
-    /// Other Secrets there.
+    /// The project may also use these other Secrets of towpath-system.
     pub secrets: Vec<String>,
     /// A claim must ask for all labels of one of these.
     pub pools: Vec<BTreeMap<String, String>>,
     pub sources: Vec<AllowedSource>,
-    /// Its namespace and name. With none, the project is `admin` in each of its namespaces, and nothing else.
+    /// This is the namespace and name of the service account to act as. With none, the project is `admin` in each of
+    /// its namespaces, and nothing else.
     pub service_account: Option<(String, String)>,
-    /// Beside namespaced ones, as `Kind` or `Kind.group`.
+    /// The project may use these cluster-scoped kinds, each written as `Kind` or `Kind.group`.
     pub cluster_kinds: Vec<String>,
     pub pod_security: String,
 }
 
-fn fits(pattern: &str, name: &str) -> bool {
+fn matches_pattern(pattern: &str, name: &str) -> bool {
     pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
 }
 
@@ -63,7 +64,7 @@ impl Tenant {
         )
     }
 
-    /// Whom the cluster takes its writes to be from.
+    /// Returns the user that Towpath impersonates for this project's writes.
     pub fn user(&self) -> String {
         match &self.service_account {
             Some((namespace, name)) => format!("system:serviceaccount:{namespace}:{name}"),
@@ -78,8 +79,11 @@ impl Tenant {
 
     pub fn check_namespace(&self, name: &str) -> Result<()> {
         let is_towpaths = name == SYSTEM_NAMESPACE || name.starts_with("towpath-terraform");
-        let is_allowed = !is_towpaths && self.namespaces.iter().any(|pattern| fits(pattern, name));
-        is_allowed.then_some(()).ok_or_else(|| self.refusal(format_args!("the namespace {name}"), "namespaces"))
+        let is_allowed = !is_towpaths && self.namespaces.iter().any(|pattern| matches_pattern(pattern, name));
+        if !is_allowed {
+            return Err(self.refusal(format_args!("the namespace {name}"), "namespaces"));
+        }
+        Ok(())
     }
 
     pub fn check_object(&self, id: &ObjectId) -> Result<()> {
@@ -91,22 +95,22 @@ impl Tenant {
         }
     }
 
-    /// Whether it is among what Towpath keeps for this project in its own namespace.
+    /// Returns whether the object is one that Towpath keeps for this project in towpath-system.
     pub fn owns_in_system(&self, id: &ObjectId) -> bool {
         id.namespace == SYSTEM_NAMESPACE && id.name.starts_with(&format!("{}.", self.project))
     }
 
-    /// For a Secret in towpath-system.
+    /// Checks that the project may read this key of a Secret in towpath-system.
     pub fn check_secret(&self, name: &str, key: &str) -> Result<()> {
         let (allowed, setting) =
             if key == "kubeconfig" { (&self.clusters, "clusters") } else { (&self.secrets, "secrets") };
-        let is_allowed = self.has_claimed(name) || allowed.iter().any(|pattern| fits(pattern, name));
-        is_allowed
-            .then_some(())
-            .ok_or_else(|| self.refusal(format_args!("the Secret {SYSTEM_NAMESPACE}/{name}"), setting))
+        if self.has_claimed(name) || allowed.iter().any(|pattern| matches_pattern(pattern, name)) {
+            return Ok(());
+        }
+        Err(self.refusal(format_args!("the Secret {SYSTEM_NAMESPACE}/{name}"), setting))
     }
 
-    /// Whether that Secret leads to a cluster that is the project's alone.
+    /// Returns whether the Secret holds the kubeconfig of a cluster that the project has claimed for itself.
     pub fn has_claimed(&self, secret: &str) -> bool {
         secret.starts_with(&format!("claim.{}.", self.project))
     }
@@ -115,32 +119,34 @@ impl Tenant {
         let asks_for = |labels: &BTreeMap<String, String>| {
             labels.iter().all(|(key, value)| selector.match_labels.get(key) == Some(value))
         };
+        if self.pools.iter().any(asks_for) {
+            return Ok(());
+        }
         let asked = json!(selector.match_labels);
-        self.pools
-            .iter()
-            .any(asks_for)
-            .then_some(())
-            .ok_or_else(|| self.refusal(format_args!("pools by the labels {asked}"), "pools"))
+        Err(self.refusal(format_args!("pools by the labels {asked}"), "pools"))
     }
 
     pub fn check_source(&self, url: &str) -> Result<()> {
+        let address = url.trim_start_matches("git::");
         // Kustomize names a revision in the query.
-        let (plain, query) =
-            url.trim_start_matches("git::").split_once('?').unwrap_or((url.trim_start_matches("git::"), "ref="));
-        let is_allowed =
-            query.starts_with("ref=") && !plain.contains("..") && AllowedSource::check(&self.sources, plain).is_ok();
-        is_allowed.then_some(()).ok_or_else(|| self.refusal(format_args!("{:.300}", redact::url(url)), "sources"))
+        let (plain, query) = address.split_once('?').unwrap_or((address, "ref="));
+        if query.starts_with("ref=") && !plain.contains("..") && AllowedSource::check(&self.sources, plain).is_ok() {
+            return Ok(());
+        }
+        Err(self.refusal(format_args!("{:.300}", redact::url(url)), "sources"))
     }
 
-    /// A pattern that would take in all the namespaces of another project's stages.
+    /// Returns a pattern of this tenant that matches all the namespaces of another project's stages, if there is one.
     pub fn pattern_around(&self, project: &str) -> Option<&String> {
-        self.namespaces.iter().find(|pattern| fits(pattern, &format!("{project}-")))
+        self.namespaces.iter().find(|pattern| matches_pattern(pattern, &format!("{project}-")))
     }
 
-    /// A pattern of each tenant, if some namespace would fit both.
+    /// Returns one pattern of each tenant, if some namespace would match both.
     pub fn overlap<'a>(&'a self, other: &'a Self) -> Option<(&'a String, &'a String)> {
         let mut pairs = self.namespaces.iter().flat_map(|own| other.namespaces.iter().map(move |theirs| (own, theirs)));
-        pairs.find(|(own, theirs)| fits(own, theirs.trim_end_matches('*')) || fits(theirs, own.trim_end_matches('*')))
+        pairs.find(|(own, theirs)| {
+            matches_pattern(own, theirs.trim_end_matches('*')) || matches_pattern(theirs, own.trim_end_matches('*'))
+        })
     }
 }
 

@@ -6,14 +6,14 @@ use http::Method;
 use http_body_util::BodyExt;
 use serde_json::Value;
 
-use super::api::{DEADLINE, asked_delay};
+use super::api::{REQUEST_TIMEOUT, throttling_delay};
 use super::{ApiError, Cluster, Query, Resource};
 use towpath_core::backoff::Backoff;
 use towpath_core::object::Object;
 use towpath_core::problem::root_cause;
 
 /// The server sends a bookmark about once a minute, so a longer silence is a dead connection.
-const LONGEST_SILENCE: Duration = Duration::from_secs(150);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(150);
 
 pub enum WatchEvent {
     /// A full list follows, as `Present`, up to `Listed`.
@@ -27,33 +27,33 @@ pub enum WatchEvent {
 }
 
 impl Cluster {
-    /// Returns the version to watch from.
+    /// Reports a full list as watch events, and returns the version to watch from.
     pub async fn list_seen(
         &self,
         resource: &Resource,
         query: &Query,
-        seen: &mut (impl FnMut(WatchEvent) + Send),
+        on_event: &mut (impl FnMut(WatchEvent) + Send),
     ) -> Result<String, ApiError> {
-        seen(WatchEvent::Listing);
-        let version = self.list_each(resource, query, |object| seen(WatchEvent::Present(object))).await?;
-        seen(WatchEvent::Listed { version: version.clone() });
+        on_event(WatchEvent::Listing);
+        let version = self.list_each(resource, query, |object| on_event(WatchEvent::Present(object))).await?;
+        on_event(WatchEvent::Listed { version: version.clone() });
         Ok(version)
     }
 
-    /// Never returns. With no `version` to go on from, it starts with a list.
+    /// Watches a kind, and never returns. If there is no `version` to resume from, it starts with a list.
     pub async fn follow(
         &self,
         resource: &Resource,
         query: &Query,
         mut version: Option<String>,
-        mut seen: impl FnMut(WatchEvent) + Send,
+        mut on_event: impl FnMut(WatchEvent) + Send,
     ) {
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
         loop {
             let started = tokio::time::Instant::now();
             let outcome = match &mut version {
-                Some(version) => self.watch(resource, query, version, &mut seen).await,
-                None => self.list_seen(resource, query, &mut seen).await.map(|listed| version = Some(listed)),
+                Some(version) => self.watch(resource, query, version, &mut on_event).await,
+                None => self.list_seen(resource, query, &mut on_event).await.map(|listed| version = Some(listed)),
             };
             if started.elapsed() > Duration::from_secs(10) {
                 backoff.reset();
@@ -63,7 +63,7 @@ impl Cluster {
                 version = None;
                 if !error.is(410) {
                     tracing::debug!(kind = %resource.kind, "a watch broke: {}", error.message);
-                    seen(WatchEvent::Interrupted);
+                    on_event(WatchEvent::Interrupted);
                 }
                 tokio::time::sleep(backoff.next_delay()).await;
             }
@@ -75,39 +75,42 @@ impl Cluster {
         resource: &Resource,
         query: &Query,
         version: &mut String,
-        seen: &mut (impl FnMut(WatchEvent) + Send),
+        on_event: &mut (impl FnMut(WatchEvent) + Send),
     ) -> Result<(), ApiError> {
         let started = tokio::time::Instant::now();
         let path =
             format!("{}&watch=true&allowWatchBookmarks=true&resourceVersion={version}", resource.selection(query));
-        let open = tokio::time::timeout(DEADLINE, self.open(Method::GET, &path, "application/json", Vec::new(), None));
-        let (head, mut body) = open.await.map_err(|_| self.silent("timed out"))??.into_parts();
-        if let Some(delay) = asked_delay(head.status.as_u16(), &head.headers).filter(|_| head.status == 429) {
-            seen(WatchEvent::Interrupted);
+        let open =
+            tokio::time::timeout(REQUEST_TIMEOUT, self.open(Method::GET, &path, "application/json", Vec::new(), None));
+        let (head, mut body) = open.await.map_err(|_| self.no_answer("timed out"))??.into_parts();
+        if head.status == 429
+            && let Some(delay) = throttling_delay(head.status.as_u16(), &head.headers)
+        {
+            on_event(WatchEvent::Interrupted);
             tokio::time::sleep(delay).await;
         }
         if !head.status.is_success() {
             return Err(ApiError::of_status(head.status.as_u16(), &Value::Null));
         }
         let mut line = Vec::new();
-        while let Ok(Some(frame)) = tokio::time::timeout(LONGEST_SILENCE, body.frame()).await {
-            let frame = frame.map_err(|error| self.silent(&root_cause(&error)))?;
+        while let Ok(Some(frame)) = tokio::time::timeout(IDLE_TIMEOUT, body.frame()).await {
+            let frame = frame.map_err(|error| self.no_answer(&root_cause(&error)))?;
             for piece in frame.data_ref().into_iter().flat_map(|data| data.split_inclusive(|byte| *byte == b'\n')) {
                 line.extend_from_slice(piece);
                 if !piece.ends_with(b"\n") {
                     continue;
                 }
-                let mut event: Value =
-                    serde_json::from_slice(&std::mem::take(&mut line)).map_err(|_| self.silent("not with events"))?;
+                let mut event: Value = serde_json::from_slice(&std::mem::take(&mut line))
+                    .map_err(|_| self.no_answer("not with events"))?;
                 let object = event.remove("/object").unwrap_or_default();
                 if event.text("/type") == "ERROR" {
                     return Err(ApiError::of_status(object.number("/code").unwrap_or(500) as u16, &object));
                 }
                 object.resource_version().clone_into(version);
                 match event.text("/type") {
-                    "DELETED" => seen(WatchEvent::Gone(object)),
+                    "DELETED" => on_event(WatchEvent::Gone(object)),
                     "BOOKMARK" => {}
-                    _ => seen(WatchEvent::Present(object)),
+                    _ => on_event(WatchEvent::Present(object)),
                 }
             }
         }
