@@ -241,14 +241,12 @@ impl Forge {
         let ask = async || match self.transport.app_name().await? {
             Some(app) => Ok(Some(format!("{app}[bot]"))),
             None => match self.transport.send(&ApiRequest::get("user")).await {
-                Ok(own_user_name) => Ok(Some(self.forge_api.read_user(&own_user_name).name)),
+                Ok(account) => Ok(Some(self.forge_api.read_user(&account).name)),
                 Err(failure) if self.forge_api.has_tokens_of_no_user() && failure.is(403) => Ok(None),
                 Err(failure) => Err(failure.while_trying("ask whose token this is")),
             },
         };
         let own_user_name = self.own_user_name.get_or_try_init(ask).await?;
-        Ok(own_user_name
-            .as_ref()
-            .map_or_else(|| user.name.ends_with("[bot]"), |own_user_name| *own_user_name == user.name))
+        Ok(own_user_name.as_ref().map_or_else(|| user.name.ends_with("[bot]"), |name| *name == user.name))
     }
 }
