@@ -13,6 +13,7 @@ mod inputs;
 mod launch;
 mod location;
 mod outputs;
+mod postgres;
 mod preview;
 mod run;
 pub mod runner;

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::backend::{Access, Backend};
 use super::commands::{Commands, Errors, lock_id};
 use super::inputs::Variables;
-use super::location::location;
+use super::location::OwnBackend;
 use super::run::StateFacts;
 use super::{FoundState, Job, Log, Operation, Outputs, Report, StateSecret, StateStore, changes};
 use towpath_config::packing;
@@ -249,14 +249,17 @@ impl Steps<'_> {
             }
             return Ok(None);
         }
-        // A state in the run's own folder would go with it.
-        let outlasts_run = !self.work.job.in_pod && backend.text("/config/path").starts_with('/');
-        match backend.text("/type") {
-            "local" if !outlasts_run => Err(Problem::new("its `local` backend would lose the state when the run ends")
-                .hint("remove the backend, or name another")),
-            "" => Err(Problem::new("it seems to name a backend, but Terraform finds none").hint("remove that block")),
-            _ => Ok(Some(location(backend, &self.commands.environment))),
+        // Terraform also inherits the environment of this process.
+        let mut environment: BTreeMap<String, String> = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .collect();
+        environment.extend(self.commands.environment.clone());
+        let own = OwnBackend { recorded: backend, environment: &environment };
+        if own.kind().is_empty() {
+            return Err(Problem::new("it seems to name a backend, but Terraform finds none").hint("remove that block"));
         }
+        own.check_outlasts_run(self.work.job.in_pod)?;
+        Ok(Some(own.location()))
     }
 
     async fn pull_expected_state(&mut self) -> Result<StateFacts, Errors> {
