@@ -47,6 +47,7 @@ pub async fn preview(
     let job = Job {
         is_restored: false,
         granted_location,
+        granted_lineage: None,
         object: (state.namespace().to_owned(), state.name().to_owned()),
         key: key.clone(),
         operation: Operation::Preview,

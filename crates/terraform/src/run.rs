@@ -58,9 +58,22 @@ pub struct Job {
     /// Where a backend that the module names may keep its state. At any other location, the run stops after `init`.
     #[serde(default)]
     pub granted_location: Option<String>,
+    /// Set until the TerraformState has applied resources of its own: the lineage that was at the location when it was
+    /// granted. Resources of another lineage also stop the run, since someone may have made them by another address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub granted_lineage: Option<String>,
 }
 
 impl Job {
+    pub(super) fn is_granted(&self, found: &FoundState) -> bool {
+        self.granted_location.as_ref() == Some(&found.location)
+    }
+
+    /// Whether the state has resources that were not there when its location was granted.
+    pub(super) fn must_ask_about(&self, state: &StateFacts) -> bool {
+        state.resources > 0 && self.granted_lineage.as_ref().is_some_and(|granted| *granted != state.lineage)
+    }
+
     pub fn timeout_of(spec: &ModuleSpec) -> Duration {
         spec.timeout
             .as_deref()
@@ -95,6 +108,9 @@ pub struct Report {
 /// A state in a backend that the module names.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FoundState {
+    /// The kind of backend, such as `s3`.
+    #[serde(default)]
+    pub backend: String,
     pub location: String,
     /// Empty if there is no state yet.
     pub lineage: String,

@@ -182,12 +182,14 @@ impl Steps<'_> {
             write_files(&self.commands.folder, packing::unpack(&self.work.state_store.get(plan).await?)?).await?;
         }
         self.commands.run(&["init", "-no-color"]).await?;
-        if let Some(location) = self.own_location().await?
-            && job.granted_location.as_ref() != Some(&location)
+        if let Some(found) = self.own_location().await?
+            && (!job.is_granted(&found) || job.granted_lineage.is_some())
         {
-            let lineage = self.pull_expected_state().await?.lineage;
-            self.report.found = Some(FoundState { location, lineage });
-            return Ok(());
+            let state = self.pull_expected_state().await?;
+            if !job.is_granted(&found) || job.must_ask_about(&state) {
+                self.report.found = Some(FoundState { lineage: state.lineage, ..found });
+                return Ok(());
+            }
         }
         match (&job.unlock, &self.backend) {
             (Some(id), Some(backend)) => backend.state().unlock(id).await?,
@@ -235,7 +237,8 @@ impl Steps<'_> {
     }
 
     /// Checks the backend that `init` has settled on. Returns where it keeps the state, if it is the module's own.
-    async fn own_location(&self) -> Result<Option<String>> {
+    /// The lineage is left empty.
+    async fn own_location(&self) -> Result<Option<FoundState>> {
         let file = self.commands.folder.join(DATA_FOLDER).join("terraform.tfstate");
         let settled: Value =
             serde_json::from_slice(&tokio::fs::read(file).await.unwrap_or_default()).unwrap_or_default();
@@ -259,7 +262,7 @@ impl Steps<'_> {
             return Err(Problem::new("it seems to name a backend, but Terraform finds none").hint("remove that block"));
         }
         own.check_outlasts_run(self.work.job.in_pod)?;
-        Ok(Some(own.location()))
+        Ok(Some(FoundState { backend: own.kind().to_owned(), location: own.location(), lineage: String::new() }))
     }
 
     async fn pull_expected_state(&mut self) -> Result<StateFacts, Errors> {

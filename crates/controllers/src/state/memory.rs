@@ -54,6 +54,9 @@ pub struct Memory {
     /// Where the module's own backend keeps the state. No other TerraformState may run on that location.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub granted_location: Option<String>,
+    /// The lineage that was at `granted_location` when that was granted. It is empty if there was no state.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub granted_lineage: Option<String>,
     /// The last location that a run asked for, whether or not it was granted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub found_location: Option<String>,
@@ -106,6 +109,39 @@ impl Memory {
             }
         }
         self.wanted = Some(inputs);
+    }
+
+    /// Returns the lineage of the state to which this TerraformState has applied resources, if there is one.
+    pub fn applied_lineage(&self) -> Option<&str> {
+        self.applied.as_ref()?;
+        self.lineage.as_deref()
+    }
+
+    /// Returns the value for the next job's `granted_lineage`.
+    pub fn lineage_to_check(&self) -> Option<String> {
+        if self.applied_lineage().is_some() {
+            return None;
+        }
+        Some(self.granted_lineage.clone().unwrap_or_default())
+    }
+
+    /// Records the environment variables that the next run gets.
+    pub fn set_environment(&mut self, environment: Archive) {
+        if environment == self.environment {
+            return;
+        }
+        self.environment = environment;
+        // New credentials are worth a try at once, so a failure is dated long ago.
+        if self.failures > 0 || self.ended_at.is_none() {
+            self.ended_at = Some(DateTime::UNIX_EPOCH);
+        }
+        // The environment may point the module's own backend elsewhere. Only a run can tell, and free the old location
+        // for another TerraformState. A saved plan would still write to the old one.
+        let has_own_backend = self.granted_location.is_some() || (self.applied.is_some() && !self.is_in_vault);
+        if has_own_backend {
+            self.is_complete = false;
+            self.held = None;
+        }
     }
 
     /// What failed or was held was about something else.
@@ -213,6 +249,7 @@ impl Memory {
             }
             None => {
                 self.granted_location = Some(found.location);
+                self.granted_lineage = Some(found.lineage);
                 // The run that was due is still due, whichever delay it had waited for.
                 self.ended_at = Some(DateTime::UNIX_EPOCH);
             }
@@ -292,6 +329,25 @@ pub struct Doing {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_new_environment_starts_a_run_only_for_a_module_with_its_own_backend() {
+        let next_after = |environment: Archive, is_in_vault| {
+            let mut memory = Memory {
+                wanted: Some(Stored::default()),
+                applied: Some(Stored::default()),
+                is_complete: true,
+                ended_at: Some(Utc::now()),
+                is_in_vault,
+                ..Memory::default()
+            };
+            memory.set_environment(environment);
+            memory.next(&Asked::default(), Utc::now())
+        };
+        assert_eq!(next_after(Archive::of(b"new"), false), Move::Run(Operation::Apply));
+        assert_eq!(next_after(Archive::of(b"new"), true), Move::Wait(None));
+        assert_eq!(next_after(Archive::default(), false), Move::Wait(None));
+    }
 
     #[test]
     fn a_confirmed_plan_that_names_the_kubernetes_backend_is_made_again_before_it_is_applied() {

@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 pub use kept::kept_states;
 pub use memory::as_restored;
 pub use requests::{REQUESTS, confirm, shown_run, unlock, wanted_module};
-pub use sharing::{find_other_user, granted_location, state_in_use};
+pub use sharing::{find_other_user, found_state_in_use, granted_location, state_in_use};
 
 use self::memory::{Asked, Doing, Memory, Move};
 use self::reading::Reading;
@@ -267,6 +267,7 @@ impl Look<'_> {
             timeout: Job::timeout_of(&self.spec),
             is_restored: memory.is_restored,
             granted_location: memory.granted_location.clone(),
+            granted_lineage: memory.lineage_to_check(),
             operation,
         };
         let turn = starting.lock().await;

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use chrono::DateTime;
 use serde_json::json;
 
 use super::Look;
@@ -69,12 +68,8 @@ impl Look<'_> {
         if let Ok(Some(inputs)) = inputs {
             memory.want(inputs);
         }
-        if let Some(environment) = environment.ok().filter(|environment| *environment != memory.environment) {
-            // New credentials are worth a try at once, so a failure is dated long ago.
-            memory.environment = environment;
-            if memory.failures > 0 || memory.ended_at.is_none() {
-                memory.ended_at = Some(DateTime::UNIX_EPOCH);
-            }
+        if let Ok(environment) = environment {
+            memory.set_environment(environment);
         }
         if is_whole || trouble.is_some() {
             memory.generation = object.generation();
