@@ -22,6 +22,7 @@ mod state_secret;
 mod state_store;
 mod steps;
 pub mod uploads;
+mod workspace_state;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -38,6 +39,7 @@ pub use run::{FoundState, Job, Log, Operation, Report, Run};
 pub use shared_role::remove_shared_roles;
 pub use state_secret::StateSecret;
 pub use state_store::{Archive, STATE_STORE_NAMESPACE, StateStore, Stored};
+pub use workspace_state::WorkspaceState;
 
 use towpath_kube::HomeOptions;
 

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::run::PREVIEW_KEY;
 use super::state_store::OWNER_LABEL;
 use super::steps::Work;
-use super::{Inputs, Job, Launcher, Liveness, Operation, Report, Run, Secrets, Settings, StateStore};
+use super::{Inputs, Job, Launcher, Liveness, Operation, Report, Run, Secrets, Settings, StateStore, WorkspaceState};
 use towpath_core::digest::random_hex;
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
@@ -62,6 +62,13 @@ pub async fn preview(
         service_account: spec.service_account_name.clone(),
         timeout: Job::timeout_of(&spec),
     };
+    if let Some(lineage) = &job.lineage {
+        let state_key = StateStore::key_of(state.namespace(), state.name());
+        // If the search fails, the run itself reports what is wrong with the state.
+        if let Ok(Some(old)) = WorkspaceState::find(StateStore { key: &state_key, ..state_store }, lineage).await {
+            return Err(old.not_moved_yet());
+        }
+    }
     if !in_pod {
         return run_here(state_store, settings, &job, inputs, environment).await;
     }

@@ -217,3 +217,61 @@ resource "terraform_data" "host" {
     other_cluster.set_nonblocking(true).unwrap();
     assert!(other_cluster.accept().is_err(), "the provider's cluster was asked for the state");
 }
+
+#[test]
+fn a_state_of_a_named_workspace_is_taken_up_by_its_lineage() {
+    let yard = Yard::new();
+    database(&yard, "");
+    yard.sync();
+    let things = yard.things();
+
+    // Release 0.1.0 stored the state like this under `TF_WORKSPACE=blue`.
+    let default = yard.vault("db").into_iter().find(|name| name.starts_with("secret/tfstate-default-")).unwrap();
+    let mut old = yard.get(&format!("{default} -n towpath-terraform"));
+    let name = default.replace("secret/tfstate-default-", "tfstate-blue-");
+    old["metadata"] = json!({"namespace": "towpath-terraform", "name": name, "labels": old["metadata"]["labels"]});
+    old["metadata"]["labels"]["tfstateWorkspace"] = json!("blue");
+    yard.run_with("kubectl create -f -", &old.to_string()).ok();
+    yard.run(&format!("kubectl -n towpath-terraform delete {default}")).ok();
+
+    yard.write("stages/dev/db/values.yaml", "note: later\n");
+    yard.towpath("plan").fails().says(&name).omits("abandon");
+    yard.sync();
+    assert_eq!(yard.get("terraformstate/db")["status"]["outputs"]["note"], "later");
+    assert_eq!(yard.things(), things);
+    assert!(!yard.has(&format!("secret/{name} -n towpath-terraform")));
+}
+
+#[test]
+fn a_state_that_is_in_use_under_another_address_is_refused_by_its_lineage() {
+    let yard = Yard::new();
+    let original = yard.home().join("prod.tfstate");
+    let other = yard.home().join("dev.tfstate");
+    yard.stages(&["dev", "prod"]);
+    database(
+        &yard,
+        &format!("terraform {{\n  backend \"local\" {{\n    path = \"{}\"\n  }}\n}}\n", original.display()),
+    );
+    yard.pin("prod", "db", "HEAD");
+    yard.towpath("sync --stage prod").ok();
+    let applied = fs::read(&original).unwrap();
+
+    std::os::unix::fs::symlink(&original, &other).unwrap();
+    yard.kubectl("create namespace PROJECT-dev");
+    yard.kubectl_with(
+        "apply",
+        &[secret("backend", &format!("TF_CLI_ARGS_init: -backend-config=path={}", other.display()))],
+    );
+    yard.write("stages/dev/db/metadata.yaml", "version: HEAD\nterraform: {environmentSecrets: [backend]}\n");
+    yard.write("stages/dev/db/values.yaml", "note: dev\n");
+    yard.towpath("plan --stage dev").fails().says("already in use by prod/db");
+    yard.towpath("sync").fails().says("`local` backend").says("deliberate copy");
+    assert_eq!(fs::read(&original).unwrap(), applied);
+
+    let mut copy: Value = serde_json::from_slice(&applied).unwrap();
+    copy["lineage"] = json!("a-lineage-of-its-own");
+    fs::remove_file(&other).unwrap();
+    fs::write(&other, copy.to_string()).unwrap();
+    yard.sync();
+    assert_eq!(fs::read(&original).unwrap(), applied);
+}

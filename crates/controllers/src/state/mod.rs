@@ -30,7 +30,8 @@ use towpath_core::problem::{Problem, Result};
 use towpath_crds::{ABANDON_ANNOTATION, CONFIRM_ANNOTATION, ModuleSpec, TerraformStatus, UNLOCK_ANNOTATION, compact};
 use towpath_kube::{Cluster, Objects, ProjectState, Query, Resource};
 use towpath_terraform::{
-    Job, Launcher, Liveness, Operation, Outputs, Report, Run, STATE_STORE_NAMESPACE, Settings, StateStore, uploads,
+    Job, Launcher, Liveness, Operation, Outputs, Report, Run, STATE_STORE_NAMESPACE, Settings, StateStore,
+    WorkspaceState, uploads,
 };
 
 const FINALIZER: &str = "towpath.dev/destroy";
@@ -248,7 +249,25 @@ impl Look<'_> {
         Ok(suspensions.iter().any(|suspension| suspension.scope.covers(&service)))
     }
 
+    /// Takes up a state that release 0.1.0 stored under a named workspace. A run in a Pod has no right to look for it.
+    async fn move_workspace_state(&self) -> Result<()> {
+        if self.memory.is_in_vault
+            && let Some(lineage) = &self.memory.lineage
+            && let Some(old) = WorkspaceState::find(self.state_store, lineage).await?
+        {
+            old.move_to_default(self.state_store).await?;
+        }
+        Ok(())
+    }
+
     async fn start(mut self, operation: Operation) -> Result<Next> {
+        if let Err(problem) = self.move_workspace_state().await {
+            if problem.is_transient {
+                return Err(problem);
+            }
+            self.report(None, Some(problem)).await?;
+            return Ok(Next { after: Some(CHECK_QUEUE_EVERY), ..Next::default() });
+        }
         let (States { settings, starting, .. }, memory) = (self.states, &self.memory);
         let inputs = memory.inputs_for(&operation).cloned().unwrap_or_default();
         let (in_pod, program) = settings.runner_for(self.state_store.namespace);
