@@ -7,20 +7,28 @@ use serde_json::Value;
 use super::StateStore;
 use super::access::TOKEN_VARIABLE;
 use super::state_store::{OWNER_LABEL, RUNNER_ACCOUNT};
+use towpath_core::backoff::Backoff;
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_kube::{Cluster, Query, Resource};
 
 const RETRY_EVERY: Duration = Duration::from_secs(5);
 
-/// Returns once it is gone from every state store. It stays while a Pod runs that has no other way to save its state.
+/// Returns once the Role is gone from every state store. It stays while a Pod runs that has no other way to save its
+/// state.
 pub async fn remove_shared_roles(home: &Cluster) {
+    retry_until_none_is_left(|| remove_unused(home)).await;
+}
+
+/// Even a refused request is tried again, since an operator may grant the missing right at any time.
+async fn retry_until_none_is_left<F: Future<Output = Result<usize>>>(mut attempt: impl FnMut() -> F) {
+    let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(300));
     loop {
-        match remove_unused(home).await {
+        match attempt().await {
             Ok(0) => return,
             Err(problem) if !problem.is_transient => {
                 tracing::warn!("runner Pods may still be able to read every Terraform state: {problem}");
-                return;
+                tokio::time::sleep(backoff.next_delay()).await;
             }
             _ => tokio::time::sleep(RETRY_EVERY).await,
         }
@@ -54,4 +62,17 @@ fn needs_shared_role(pod: &Value) -> bool {
     let has_ended = matches!(pod.text("/status/phase"), "Failed" | "Succeeded");
     let has_token = pod.items("/spec/containers/0/env").iter().any(|variable| variable["name"] == TOKEN_VARIABLE);
     !has_ended && !has_token
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use towpath_core::problem::Problem;
+
+    #[tokio::test]
+    async fn a_refused_removal_is_tried_again() {
+        let mut outcomes = vec![Ok(0), Err(Problem::new("forbidden"))];
+        retry_until_none_is_left(|| std::future::ready(outcomes.pop().unwrap())).await;
+        assert!(outcomes.is_empty());
+    }
 }
