@@ -1,6 +1,7 @@
 //! TerraformStates and Terraform services, with the real OpenTofu.
 
 mod access;
+mod cleanup;
 mod safety;
 
 use std::fs;
@@ -8,6 +9,7 @@ use std::fs;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
+use self::cleanup::CleanYard;
 use crate::support::*;
 
 fn database(world: &World, things: &str, values: &str) {
@@ -19,7 +21,7 @@ fn database(world: &World, things: &str, values: &str) {
 
 #[test]
 fn a_terraform_service_is_planned_applied_read_held_and_destroyed() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     let set = |values: &str| database(&yard, &yard.folder().display().to_string(), values);
     set("name: first\nnote: one\n");
     yard.write("services/db/metadata.yaml", "terraform: {variablesSecrets: [variables]}\n");
@@ -77,7 +79,7 @@ fn a_terraform_service_is_planned_applied_read_held_and_destroyed() {
 
 #[test]
 fn a_server_passes_new_outputs_on_and_keeps_a_sensitive_one_out_of_the_readers_status() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     let set = |values: &str| database(&yard, &yard.folder().display().to_string(), values);
     set("{name: a, password: hunter2-one}");
     yard.write("services/app/terraform/main.tf", "variable \"url\" {}\noutput \"url\" { value = var.url }\n");
@@ -103,7 +105,7 @@ fn a_server_passes_new_outputs_on_and_keeps_a_sensitive_one_out_of_the_readers_s
 
 #[test]
 fn a_state_repairs_drift_is_never_emptied_and_is_destroyed_with_its_repository_and_namespace_gone() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     // Over one object's limit, however it is compressed.
     yard.write("../parts/named/main.tf", "output \"name\" { value = \"relative\" }\n");
     yard.write("../module/main.tf", "");
@@ -161,7 +163,7 @@ resource "terraform_data" "slow" {
 
 #[test]
 fn runs_are_capped_and_outlive_the_server_and_a_killed_one_leaves_a_lock_that_only_its_id_releases() {
-    let mut yard = Yard::new();
+    let mut yard = CleanYard::new();
     // OpenTofu then warns on stderr, which is no failure.
     yard.world.set("TF_CLI_CONFIG_FILE", "/nonexistent");
     let spec = yard.module(SLOW);

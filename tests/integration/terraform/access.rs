@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
+use super::cleanup::CleanYard;
 use crate::support::*;
 
 const VAULT: &str = "-n towpath-terraform";
@@ -51,7 +52,7 @@ fn run_as(yard: &Yard, pod: &Value, kubeconfig: &str) {
 
 #[test]
 fn a_run_reaches_only_its_own_state_and_a_plan_cannot_write_it() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     service(&yard, "mine", "one");
     service(&yard, "other", "one");
     yard.sync();
@@ -96,7 +97,7 @@ fn a_run_reaches_only_its_own_state_and_a_plan_cannot_write_it() {
 
 #[test]
 fn a_state_of_the_kubernetes_backend_is_taken_up_and_the_shared_role_goes_after_its_last_pod() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     service(&yard, "db", "one");
     yard.sync();
     let things = yard.things();

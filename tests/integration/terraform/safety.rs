@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use super::cleanup::CleanYard;
 use crate::support::*;
 
 /// A service `db` in `dev` with one file, whose name is new each time that it is created.
@@ -28,7 +29,7 @@ fn await_another(yard: &Yard, object: &str, before: &str) -> String {
 
 #[test]
 fn only_a_confirmed_hold_destroys_a_services_infrastructure() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     database(&yard, "");
     let server = yard.serve(". --interval 500ms");
     let mut uid = await_another(&yard, "terraformstate/db", "");
@@ -61,7 +62,7 @@ fn only_a_confirmed_hold_destroys_a_services_infrastructure() {
 
 #[test]
 fn deleting_the_definitions_destroys_no_state_and_no_member_of_a_pool() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     let spec = yard.module(MODULE);
     let _server = yard.controllers();
     let objects = [
@@ -102,7 +103,7 @@ fn deleting_the_definitions_destroys_no_state_and_no_member_of_a_pool() {
 
 #[test]
 fn a_declared_claim_keeps_its_member_when_the_claim_the_member_or_the_class_is_deleted() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     let spec = yard.module(MODULE);
     let class = custom_resource("ClusterClass", "name: small, namespace: PROJECT-dev", &format!("{spec}, maximum: 2"));
     yard.write("cluster-classes/small.yaml", &class);
@@ -130,7 +131,7 @@ fn a_declared_claim_keeps_its_member_when_the_claim_the_member_or_the_class_is_d
 
 #[test]
 fn a_version_includes_its_relative_modules_and_a_pin_that_ran_the_branchs_is_held() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     let shared =
         |size: &str| yard.write("../modules/sizes/main.tf", &format!("output \"size\" {{ value = \"{size}\" }}\n"));
     let size = || yard.get("terraformstate/db")["status"]["outputs"]["size"].clone();
@@ -169,7 +170,7 @@ fn a_version_includes_its_relative_modules_and_a_pin_that_ran_the_branchs_is_hel
 
 #[test]
 fn a_second_stage_is_refused_a_state_that_is_in_use() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     let state = yard.home().join("shared.tfstate");
     yard.stages(&["dev", "prod"]);
     database(&yard, &format!("terraform {{\n  backend \"local\" {{\n    path = \"{}\"\n  }}\n}}\n", state.display()));
@@ -194,7 +195,7 @@ fn a_second_stage_is_refused_a_state_that_is_in_use() {
 
 #[test]
 fn variables_for_a_provider_reach_it_and_do_not_redirect_the_state() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     let records_host = r#"
 resource "terraform_data" "host" {
   provisioner "local-exec" { command = "echo $KUBE_HOST $KUBE_NAMESPACE >${var.things}/../host" }
@@ -220,7 +221,7 @@ resource "terraform_data" "host" {
 
 #[test]
 fn a_state_of_a_named_workspace_is_taken_up_by_its_lineage() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     database(&yard, "");
     yard.sync();
     let things = yard.things();
@@ -244,7 +245,7 @@ fn a_state_of_a_named_workspace_is_taken_up_by_its_lineage() {
 
 #[test]
 fn a_state_that_is_in_use_under_another_address_is_refused_by_its_lineage() {
-    let yard = Yard::new();
+    let yard = CleanYard::new();
     let original = yard.home().join("prod.tfstate");
     let other = yard.home().join("dev.tfstate");
     yard.stages(&["dev", "prod"]);
