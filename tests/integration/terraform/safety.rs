@@ -273,6 +273,8 @@ fn a_state_that_is_in_use_under_another_address_is_refused_by_its_lineage() {
     copy["lineage"] = json!("a-lineage-of-its-own");
     fs::remove_file(&other).unwrap();
     fs::write(&other, copy.to_string()).unwrap();
+    // The first sync retries the state, but may still report the failure that it listed before that.
+    yard.towpath("sync");
     yard.sync();
     assert_eq!(fs::read(&original).unwrap(), applied);
 }
