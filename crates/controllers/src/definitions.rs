@@ -15,7 +15,7 @@ fn name_of(resource: &Resource) -> String {
     format!("{}.{}", resource.plural, resource.group_kind().group)
 }
 
-/// The UID of the kind's definition. `None` if that is gone, or is being deleted.
+/// Returns the UID of the kind's custom resource definition, or `None` if that is gone or is being deleted.
 pub async fn uid(home: &Cluster, resource: &Resource) -> Result<Option<String>> {
     let definition = home.objects(Resource::definitions()).get("", &name_of(resource)).await?;
     Ok(definition.filter(|definition| !definition.is_terminating()).map(|definition| definition.uid().to_owned()))

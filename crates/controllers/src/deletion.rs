@@ -11,7 +11,7 @@ use towpath_core::problem::Result;
 use towpath_crds::DESTROY_ANNOTATION;
 use towpath_kube::{ApiError, Cluster, Resource};
 
-/// Keeps a claim until the pool has read its annotation. States and classes have finalizers anyway.
+/// Keeps a claim until the pool has read its annotation. StateController and classes have finalizers anyway.
 pub(super) const CLAIM_FINALIZER: &str = "towpath.dev/release";
 /// A controller may write to the object between the annotation and the delete, which then starts again.
 const MAX_ATTEMPTS: usize = 10;
@@ -32,14 +32,14 @@ pub(super) fn is_marked_to_destroy(object: &Value) -> bool {
     object.annotation(DESTROY_ANNOTATION) == Some(object.uid())
 }
 
-/// What the deletion of this terminating object means.
-pub(super) async fn judge(home: &Cluster, resource: &Resource, object: &Value) -> Result<Deletion> {
+/// Decides whether the deletion of this terminating object is meant to destroy its infrastructure.
+pub(super) async fn classify(home: &Cluster, resource: &Resource, object: &Value) -> Result<Deletion> {
     let destroys =
         is_marked_to_destroy(object) || (!is_declared(object) && definitions::uid(home, resource).await?.is_some());
     Ok(if destroys { Deletion::Destroys } else { Deletion::KeepsInfrastructure })
 }
 
-/// Whether it is a TerraformState, a ClusterClass or a ClusterClaim.
+/// Whether the kind is a TerraformState, a ClusterClass or a ClusterClaim.
 pub fn stands_for_infrastructure(kind: &GroupKind) -> bool {
     kind.is_infrastructure() && !kind.is_workflow_run()
 }

@@ -1,16 +1,17 @@
 //! The controllers of Towpath's custom resources. One process in a cluster runs them at a time.
 //!
-//! Each look at an object reads it afresh, takes at most one step and returns, so a crash at any point loses nothing.
+//! Each reconcile reads its object afresh, takes at most one step and returns, so a crash at any point loses nothing.
 //!
-//! Start with `state/mod.rs`.
+//! Start with `state/mod.rs`, the controller of TerraformStates. `pool` serves ClusterClasses and ClusterClaims, and
+//! `workflow` runs WorkflowRuns. `queue.rs` decides when states and pools are reconciled.
 
 mod definitions;
 mod deletion;
 mod overview;
 mod pool;
 mod queue;
-mod readings;
 mod secrets;
+mod spec_cache;
 mod state;
 pub mod workflow;
 
@@ -38,32 +39,32 @@ use towpath_core::problem::Result;
 use towpath_kube::{Attempt, Cluster, Holder, Lease, Query, Resource, Scope, WatchEvent, hash_key, install_all};
 use towpath_terraform::{STATE_STORE_NAMESPACE, Settings, StateStore};
 
-const LOOKS_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_RECONCILES: usize = 16;
 
-/// Namespace and name.
+/// An object's namespace and name.
 type Name = (String, String);
 
 fn name_of(object: &Value) -> Name {
     (object.namespace().to_owned(), object.name().to_owned())
 }
 
-/// The project and the service that declare it, if any does.
+/// Returns the project and the service that declare this object, if any does.
 fn service_of(object: &Value) -> Option<(&str, ServiceId)> {
     Some((object.label(PROJECT_LABEL)?, ServiceId::new(object.label(STAGE_LABEL)?, object.label(SERVICE_LABEL)?)))
 }
 
-/// What a look at an object leaves to do.
+/// The result of reconciling one object.
 #[derive(Clone, Copy, Default)]
-struct Next {
-    /// When to look again if nothing changes.
+struct Requeue {
+    /// When to reconcile the object again if nothing changes.
     after: Option<Duration>,
-    /// Whether it is on its way somewhere that needs nobody's help.
+    /// Whether the object is still making progress that needs no person. A one-off `sync` waits while it is.
     is_busy: bool,
-    /// Whether it waits only for another run to end.
+    /// Whether the object waits only for another run to end.
     is_queued: bool,
 }
 
-/// What a one-off `sync` looks after while no server does.
+/// The objects that a one-off `sync` reconciles while no server runs the controllers.
 pub struct ControllerScope {
     pub project: String,
     pub scope: Scope,
@@ -71,50 +72,55 @@ pub struct ControllerScope {
 }
 
 struct Controllers {
-    states: state::States,
-    pools: pool::Pools,
+    states: state::StateController,
+    pools: pool::PoolController,
     home: Cluster,
-    /// `None` for all that the cluster has.
-    share: Option<ControllerScope>,
+    /// `None` stands for every object in the cluster.
+    scope: Option<ControllerScope>,
 }
 
 impl Controllers {
-    async fn new(home: &Cluster, settings: &Settings, share: Option<ControllerScope>) -> Result<Self> {
+    async fn new(home: &Cluster, settings: &Settings, scope: Option<ControllerScope>) -> Result<Self> {
         let (key, ()) = tokio::try_join!(hash_key(home), StateStore::install(home, STATE_STORE_NAMESPACE))?;
         let home = home.with_own_queue();
-        let states = state::States::new(home.with_own_queue(), settings.clone(), key.clone());
-        Ok(Self { states, pools: pool::Pools::new(home.with_own_queue(), settings.clone(), key), home, share })
+        let states = state::StateController::new(home.with_own_queue(), settings.clone(), key.clone());
+        Ok(Self { states, pools: pool::PoolController::new(home.with_own_queue(), settings.clone(), key), home, scope })
     }
 
     fn has_pools(&self) -> bool {
-        self.share.as_ref().is_none_or(|share| share.has_pools)
+        self.scope.as_ref().is_none_or(|scope| scope.has_pools)
     }
 
-    fn looks_after(&self, state: &Value) -> bool {
-        self.share.as_ref().is_none_or(|share| {
-            service_of(state).is_some_and(|(project, service)| project == share.project && share.scope.covers(&service))
-                || (share.has_pools && pool::is_member(state))
-        })
+    fn is_responsible_for(&self, state: &Value) -> bool {
+        let Some(scope) = &self.scope else { return true };
+        let is_in_scope = service_of(state)
+            .is_some_and(|(project, service)| project == scope.project && scope.scope.covers(&service));
+        is_in_scope || (scope.has_pools && pool::is_member(state))
     }
 
-    /// Looks at everything once, and tells whether anything is busy. If `is_impatient`, failures are tried again now.
-    async fn sweep(&self, is_impatient: bool) -> Result<bool> {
+    /// Reconciles everything once, and returns whether anything is busy. With `skips_backoff`, failures are retried now.
+    async fn sweep(&self, skips_backoff: bool) -> Result<bool> {
         let mut is_busy = false;
         if self.has_pools() {
             let classes = self.home.objects(Resource::cluster_classes()).list(&Query::default()).await?;
             join_all(classes.iter().map(|class| self.pools.resolve(name_of(class)))).await;
-            is_busy = self.pools.look().await.map_or(true, |next| next.is_busy);
+            is_busy = self.pools.reconcile().await.map_or(true, |next| next.is_busy);
         }
         let states = self.home.objects(Resource::terraform_states()).list(&Query::default()).await?;
-        let names: Vec<Name> = states.iter().filter(|state| self.looks_after(state)).map(name_of).collect();
-        let looks =
-            stream::iter(names).map(|name| self.states.look(name, is_impatient)).buffer_unordered(LOOKS_AT_ONCE);
-        let looks: Vec<Result<Next>> = looks.collect().await;
-        Ok(is_busy
-            || looks.iter().any(|look| look.as_ref().map_or_else(|problem| problem.is_transient, |next| next.is_busy)))
+        let names: Vec<Name> = states.iter().filter(|state| self.is_responsible_for(state)).map(name_of).collect();
+        let reconciles = stream::iter(names)
+            .map(|name| self.states.reconcile(name, skips_backoff))
+            .buffer_unordered(MAX_CONCURRENT_RECONCILES);
+        let reconciles: Vec<Result<Requeue>> = reconciles.collect().await;
+        let is_state_busy = |outcome: &Result<Requeue>| match outcome {
+            Ok(requeue) => requeue.is_busy,
+            Err(problem) => problem.is_transient,
+        };
+        Ok(is_busy || reconciles.iter().any(is_state_busy))
     }
 }
 
+/// Waits until this process holds the Lease.
 async fn take(lease: &mut Lease) -> Result<()> {
     while let Attempt::HeldBy { .. } = lease.try_take().await? {
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -122,7 +128,7 @@ async fn take(lease: &mut Lease) -> Result<()> {
     Ok(())
 }
 
-/// Until there is something to control, a server holds no Lease for it and makes no state store.
+/// Waits until the cluster has an object to control. Until then, a server takes no Lease and creates no state store.
 async fn await_work(home: &Cluster) {
     let kinds = [Resource::terraform_states(), Resource::cluster_classes(), Resource::cluster_claims()];
     let mut kinds = Vec::from(kinds.map(|kind| (kind, Query::default())));
@@ -137,7 +143,7 @@ async fn await_work(home: &Cluster) {
     tokio::select! { _ = watches => {}, () = found.notified() => {} }
 }
 
-/// Returns when `stop` is cancelled. Whatever goes wrong, it starts again.
+/// Runs the controllers until `stop` is cancelled, and restarts them after any failure.
 pub async fn serve(settings: Settings, workflows: workflow::Settings, identity: String, stop: CancellationToken) {
     let mut lease = None;
     let run = async {
@@ -174,23 +180,24 @@ pub async fn serve(settings: Settings, workflows: workflow::Settings, identity: 
     }
 }
 
-/// Runs the controllers beside `work` whenever nobody else does, and after it until they rest or the `deadline` comes.
+/// Runs the controllers beside `work` whenever nobody else does, and afterwards until nothing is busy or the
+/// `deadline` has passed.
 pub async fn beside<T>(
     home: &Cluster,
     settings: &Settings,
     lease: &mut Lease,
-    share: ControllerScope,
+    scope: ControllerScope,
     deadline: Instant,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let controllers = Controllers::new(home, settings, Some(share)).await?;
+    let controllers = Controllers::new(home, settings, Some(scope)).await?;
     let mut work = std::pin::pin!(work);
     let is_first = matches!(lease.try_take().await?, Attempt::Taken);
     if !is_first {
         tokio::select! { done = &mut work => return done, taken = take(lease) => taken? }
     }
     let control = async {
-        // So that the work does not take an earlier failure for this sync's.
+        // Failed states are retried first, so that `work` does not report an earlier failure as this sync's.
         controllers.sweep(is_first).await?;
         let done = tokio::select! { done = work => done?, never = controllers.follow() => match never {} };
         while controllers.sweep(false).await? {

@@ -1,4 +1,4 @@
-//! How the pools stand, and which states need a person, for `status`.
+//! Collects what `towpath status` shows about pools, and about Terraform states that belong to no service.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use towpath_kube::{Cluster, Query, Resource};
 #[serde(rename_all = "camelCase")]
 pub struct Overview {
     pub pools: Vec<PoolStatus>,
-    /// Those that are no project's, and no well member of a pool.
+    /// The states that belong to no project, without the healthy members of pools.
     pub terraform_states: Vec<StateStatus>,
 }
 
@@ -44,7 +44,8 @@ pub struct StateStatus {
 impl PoolStatus {
     pub fn of(class: &Value) -> Self {
         let ClassStatus { available, minimum_available, assigned, existing, waiting, .. } = class.part("/status");
-        let ((namespace, name), maximum) = (super::name_of(class), class.part::<ClusterClassSpec>("/spec").maximum);
+        let (namespace, name) = super::name_of(class);
+        let maximum = class.part::<ClusterClassSpec>("/spec").maximum;
         Self {
             namespace,
             name,
@@ -60,15 +61,18 @@ impl PoolStatus {
 }
 
 pub async fn overview(home: &Cluster) -> Result<Overview> {
-    let (classes, states, all) =
-        (home.objects(Resource::cluster_classes()), home.objects(Resource::terraform_states()), Query::default());
+    let classes = home.objects(Resource::cluster_classes());
+    let states = home.objects(Resource::terraform_states());
+    let all = Query::default();
     let (classes, states) = tokio::try_join!(classes.list(&all), states.list(&all))?;
     let state = |state: &Value| {
-        let (TerraformStatus { status, resources, hold, .. }, (namespace, name)) =
-            (state.part("/status"), super::name_of(state));
-        let is_shown = state.label(PROJECT_LABEL).is_none()
-            && (!pool::is_member(state) || status == Phase::Failed || hold.is_some());
-        is_shown.then(|| StateStatus { namespace, name, status, resources, message: state.ready_message().to_owned() })
+        let TerraformStatus { status, resources, hold, .. } = state.part("/status");
+        let is_healthy_member = pool::is_member(state) && status != Phase::Failed && hold.is_none();
+        if state.label(PROJECT_LABEL).is_some() || is_healthy_member {
+            return None;
+        }
+        let (namespace, name) = super::name_of(state);
+        Some(StateStatus { namespace, name, status, resources, message: state.ready_message().to_owned() })
     };
     let mut terraform_states: Vec<StateStatus> = states.iter().filter_map(state).collect();
     match left_behind(home, &classes, &states).await {
@@ -103,6 +107,7 @@ async fn left_behind(home: &Cluster, classes: &[Value], states: &[Value]) -> Res
     Ok(left)
 }
 
+/// Returns a message if this member's claim is gone, or if it has no claim and its class is gone.
 fn what_it_lacks(member: &Value, classes: &[Value], claims: &[Value]) -> Option<String> {
     if let Some(uid) = member.annotation(pool::CLAIM_ANNOTATION) {
         let pool::Claimant { namespace, name, .. } = pool::Claimant::of(member)?;

@@ -15,11 +15,13 @@ pub fn owned_by(mut secret: Value, owner: &Value) -> Value {
     secret
 }
 
-/// The Secret of that name if it is its owner's already. One that a deleted owner left is removed.
+/// Returns the live Secret of this name if it has the same owner. Deletes a Secret that a deleted owner has left behind,
+/// and refuses any other.
 pub async fn make_room(home: &Cluster, secret: &Value) -> Result<Option<Value>> {
     let secrets = home.objects(Resource::secrets());
     let Some(live) = secrets.get(secret.namespace(), secret.name()).await? else { return Ok(None) };
-    let (theirs, mine) = (live.at(OWNER), secret.at(OWNER));
+    let theirs = live.at(OWNER);
+    let mine = secret.at(OWNER);
     if theirs["uid"] == mine["uid"] {
         return Ok(Some(live));
     }

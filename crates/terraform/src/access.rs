@@ -16,9 +16,9 @@ use towpath_core::problem::{Problem, Result};
 use towpath_kube::{Cluster, Resource};
 
 const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
-/// Where the Pod has the Secret with its token.
+/// The folder in which the Pod mounts the Secret with its token.
 pub const TOKEN_FOLDER: &str = "/var/run/towpath";
-/// Set in the Pod, to the token's file.
+/// The environment variable that gives the path of the token's file in the Pod.
 pub const TOKEN_VARIABLE: &str = "TOWPATH_RUN_TOKEN_FILE";
 /// Beyond its timeout, a run may wait for a node, for Terraform to stop, and for the API server to come back.
 const TOKEN_MARGIN: Duration = Duration::from_secs(2 * 3600);
@@ -37,7 +37,7 @@ pub enum Grant {
     Absent,
     Issued,
     /// The module can write the run's Secret with its token, and has changed the job since that was issued.
-    Abused,
+    JobAltered,
 }
 
 pub async fn grant_of(home: &Cluster, run: &Run) -> Result<Grant> {
@@ -45,11 +45,11 @@ pub async fn grant_of(home: &Cluster, run: &Run) -> Result<Grant> {
     Ok(match token {
         None => Grant::Absent,
         Some(token) if token.secret_data().remove("job") == Some(job_digest(&run.job).into_bytes()) => Grant::Issued,
-        Some(_) => Grant::Abused,
+        Some(_) => Grant::JobAltered,
     })
 }
 
-/// It can be repeated after a crash, since the token is stored last.
+/// Creates the run's account, Role and token. This can be repeated after a crash, since the token is stored last.
 pub async fn grant(home: &Cluster, run: &Run) -> Result<()> {
     let namespace = run.secret.namespace();
     let name = name_of(run);
@@ -82,6 +82,10 @@ pub async fn grant(home: &Cluster, run: &Run) -> Result<()> {
     create(home, Resource::secrets(), secret).await
 }
 
+fn rule(group: &str, resource: &str, names: Vec<String>, verbs: &[&str]) -> Value {
+    json!({"apiGroups": [group], "resources": [resource], "resourceNames": names, "verbs": verbs})
+}
+
 fn rules(run: &Run, state: StateStore<'_>) -> Value {
     let job = &run.job;
     let own = StateStore { key: &job.key, ..state };
@@ -93,7 +97,6 @@ fn rules(run: &Run, state: StateStore<'_>) -> Value {
     let mut readable: Vec<String> = archives.into_iter().flat_map(|archive| own.part_names(archive)).collect();
     readable.push(state.state_secret());
 
-    let rule = |group: &str, resource: &str, names: Vec<String>, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "resourceNames": names, "verbs": verbs});
     let mut rules = vec![
         rule("", "secrets", readable, &["get"]),
         rule("", "secrets", vec![run.secret.name().to_owned()], &["get", "patch"]),
@@ -126,7 +129,7 @@ pub(super) async fn create(home: &Cluster, resource: Resource, mut object: Value
     home.objects(resource).create(&object).await.map(drop)
 }
 
-/// The token stops working with its account. Its Secret stays with the run's, so that no second token is issued.
+/// Deletes the run's account, which invalidates its token. The token's Secret stays, so that no second one is issued.
 pub async fn revoke(home: &Cluster, run: &Run) -> Result<()> {
     let name = name_of(run);
     for resource in [Resource::service_accounts(), Resource::role_bindings(), Resource::roles()] {

@@ -25,7 +25,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_io::threads::lock;
 use towpath_kube::Cluster;
 
-/// The server stops when this is dropped.
+/// A running backend server. It stops when this value is dropped.
 pub struct Backend {
     url: String,
     shared: Arc<Shared>,

@@ -12,7 +12,7 @@ use towpath_core::redact::Redactor;
 use towpath_core::wording::list;
 use towpath_crds::Hold;
 
-const LONGEST_VALUE: usize = 200;
+const MAX_VALUE_LENGTH: usize = 200;
 const MAX_DETAILS: usize = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -22,7 +22,7 @@ pub enum Action {
     Update,
     Replace,
     Destroy,
-    /// It leaves the state, and stays in the world.
+    /// The resource is removed from the state, but not destroyed.
     Forget,
     Import,
 }
@@ -37,7 +37,15 @@ pub struct ResourceChange {
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+        // These words are part of a hold's id, so they must not change.
+        f.pad(match self {
+            Self::Create => "create",
+            Self::Update => "update",
+            Self::Replace => "replace",
+            Self::Destroy => "destroy",
+            Self::Forget => "forget",
+            Self::Import => "import",
+        })
     }
 }
 
@@ -53,14 +61,20 @@ impl ResourceChange {
     }
 }
 
-/// A provider may copy a sensitive value into an attribute that it does not mark.
+/// Makes the redactor mask the plan's sensitive values, since a provider may copy one into an unmarked attribute.
 pub fn teach(plan: &Value, redactor: &mut Redactor) {
     fn marked(value: &Value, marks: &Value, redactor: &mut Redactor) {
         match marks {
             Value::Bool(true) => each_string(value, &mut |text| redactor.learn_lines(text)),
-            Value::Object(marks) => marks.iter().for_each(|(key, marks)| marked(&value[key], marks, redactor)),
+            Value::Object(marks) => {
+                for (key, marks) in marks {
+                    marked(&value[key], marks, redactor);
+                }
+            }
             Value::Array(marks) => {
-                marks.iter().enumerate().for_each(|(index, marks)| marked(&value[index], marks, redactor))
+                for (index, marks) in marks.iter().enumerate() {
+                    marked(&value[index], marks, redactor);
+                }
             }
             _ => {}
         }
@@ -75,6 +89,7 @@ pub fn teach(plan: &Value, redactor: &mut Redactor) {
     }
 }
 
+/// Returns the plan's changes, and a hold if any of them needs confirming.
 /// `subject` names the state and the module, so that a hold's id stands for this plan alone.
 pub fn read(
     plan: &Value,
@@ -82,20 +97,12 @@ pub fn read(
     subject: &str,
     is_restored: bool,
 ) -> (Vec<ResourceChange>, Option<Hold>) {
-    let (mut changes, mut hasher) = (Vec::new(), Hasher::default());
+    let mut changes = Vec::new();
+    let mut hasher = Hasher::default();
     hasher.part(subject);
     for resource in plan.items("/resource_changes") {
         let change = &resource["change"];
-        let has = |action: &str| change.items("/actions").contains(&action.into());
-        let action = match (has("create"), has("delete")) {
-            (true, true) => Action::Replace,
-            (true, _) => Action::Create,
-            (_, true) => Action::Destroy,
-            _ if has("update") => Action::Update,
-            _ if has("forget") => Action::Forget,
-            _ if change["importing"].is_object() => Action::Import,
-            _ => continue,
-        };
+        let Some(action) = action_of(change) else { continue };
         let mut details = Vec::new();
         if matches!(action, Action::Create | Action::Update | Action::Replace) {
             let sides =
@@ -103,29 +110,48 @@ pub fn read(
             compare("", sides, redactor, &mut details);
         }
         let address = redactor.text(resource.text("/address"));
-        details
-            .iter()
-            .fold(hasher.part(&address).part(action.to_string()).json(&change["before"]["id"]), |hasher, line| {
-                hasher.part(line)
-            });
+        hasher.part(&address).part(action.to_string()).json(&change["before"]["id"]);
+        for line in &details {
+            hasher.part(line);
+        }
         if details.len() > MAX_DETAILS {
             details.splice(MAX_DETAILS.., [format!("… and {} more", details.len() - MAX_DETAILS)]);
         }
         changes.push(ResourceChange { address, action, details });
     }
     let held: Vec<&ResourceChange> = changes.iter().filter(|change| is_restored || change.destroys()).collect();
-    let doubt = if is_restored { ", from a restored state that may lack what was done since its backup" } else { "" };
-    let hold = (!held.is_empty()).then(|| Hold {
-        id: hasher.finish().short(10),
-        reason: format!("would {}{doubt}", list(&held, 4)),
-        steps: Vec::new(),
-    });
-    (changes, hold)
+    if held.is_empty() {
+        return (changes, None);
+    }
+    let caveat = if is_restored { ", from a restored state that may lack what was done since its backup" } else { "" };
+    let reason = format!("would {}{caveat}", list(&held, 4));
+    (changes, Some(Hold { id: hasher.finish().short(10), reason, steps: Vec::new() }))
+}
+
+/// Returns `None` for a resource that stays as it is.
+fn action_of(change: &Value) -> Option<Action> {
+    let has = |action: &str| change.items("/actions").contains(&action.into());
+    if has("create") && has("delete") {
+        Some(Action::Replace)
+    } else if has("create") {
+        Some(Action::Create)
+    } else if has("delete") {
+        Some(Action::Destroy)
+    } else if has("update") {
+        Some(Action::Update)
+    } else if has("forget") {
+        Some(Action::Forget)
+    } else if change["importing"].is_object() {
+        Some(Action::Import)
+    } else {
+        None
+    }
 }
 
 /// The value before and after, the marks of what is sensitive in each, and the marks of what is not known yet.
 type Sides<'a> = [&'a Value; 5];
 
+/// Adds a line for each attribute under `path` that the plan changes.
 fn compare(path: &str, sides: Sides, redactor: &Redactor, lines: &mut Vec<String>) {
     let [before, after, hides_before, hides_after, is_unknown] = sides;
     let is_hidden = *hides_before == true || *hides_after == true;
@@ -136,28 +162,39 @@ fn compare(path: &str, sides: Sides, redactor: &Redactor, lines: &mut Vec<String
     if are(Value::is_object) {
         let keys: BTreeSet<&String> =
             [before, after, is_unknown].into_iter().flat_map(|side| side.entries("")).map(|(key, _)| key).collect();
-        return keys.into_iter().for_each(|key| {
-            compare(format!("{path}.{key}").trim_start_matches('.'), sides.map(|side| &side[key]), redactor, lines)
-        });
-    } else if are(Value::is_array) {
-        let length = before.items("").len().max(after.items("").len());
-        return (0..length)
-            .for_each(|index| compare(&format!("{path}[{index}]"), sides.map(|side| &side[index]), redactor, lines));
-    }
-    let shown = |value: &Value, marks: &Value| match is_hidden || marks.to_string().contains("true") {
-        true => "(sensitive)".to_owned(),
-        false => {
-            let text = redactor.text(&value.to_string());
-            if text.chars().count() > LONGEST_VALUE { format!("{text:.LONGEST_VALUE$}…") } else { text }
+        for key in keys {
+            compare(format!("{path}.{key}").trim_start_matches('.'), sides.map(|side| &side[key]), redactor, lines);
         }
+        return;
+    }
+    if are(Value::is_array) {
+        for index in 0..before.items("").len().max(after.items("").len()) {
+            compare(&format!("{path}[{index}]"), sides.map(|side| &side[index]), redactor, lines);
+        }
+        return;
+    }
+    let shown = |value: &Value, marks: &Value| {
+        if is_hidden || marks.to_string().contains("true") {
+            return "(sensitive)".to_owned();
+        }
+        let text = redactor.text(&value.to_string());
+        if text.chars().count() > MAX_VALUE_LENGTH { format!("{text:.MAX_VALUE_LENGTH$}…") } else { text }
     };
     let path = redactor.text(path);
-    match (before.is_null(), *is_unknown == true) {
-        (true, true) => {}
-        (false, true) => lines.push(format!("~ {path}: {} -> (known after apply)", shown(before, hides_before))),
-        _ if before == after => {}
-        (true, _) => lines.push(format!("+ {path}: {}", shown(after, hides_after))),
-        _ if after.is_null() => lines.push(format!("- {path}: {}", shown(before, hides_before))),
-        _ => lines.push(format!("~ {path}: {} -> {}", shown(before, hides_before), shown(after, hides_after))),
+    if *is_unknown == true {
+        if !before.is_null() {
+            lines.push(format!("~ {path}: {} -> (known after apply)", shown(before, hides_before)));
+        }
+        return;
+    }
+    if before == after {
+        return;
+    }
+    if before.is_null() {
+        lines.push(format!("+ {path}: {}", shown(after, hides_after)));
+    } else if after.is_null() {
+        lines.push(format!("- {path}: {}", shown(before, hides_before)));
+    } else {
+        lines.push(format!("~ {path}: {} -> {}", shown(before, hides_before), shown(after, hides_after)));
     }
 }

@@ -17,9 +17,9 @@ use towpath_git::{Login, Origin};
 use towpath_io::threads::blocking;
 use towpath_kube::{Cluster, Resource};
 
-/// The layered values. Unlike other variables, they are not masked.
+/// The file of a service's layered values. Unlike other variables, these are not masked.
 pub const VALUES_FILE: &str = "values.tfvars.json";
-/// Starts the names of the module's own files that SOPS had encrypted. It sorts them first, so they are the weakest.
+/// The prefix of variable files that SOPS had encrypted. It sorts them first, so every other file overrides them.
 pub const DECRYPTED_FILES: &str = "decrypted-";
 pub const SENSITIVE_FILE: &str = "sensitive.tfvars.json";
 
@@ -32,7 +32,7 @@ pub struct Inputs {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Variables {
-    /// Terraform reads each by its variable's type.
+    /// Single variables by name. Terraform parses each value according to its variable's type.
     pub named: BTreeMap<String, String>,
     /// Files by name, weakest first. They win over the named ones.
     pub files: Vec<(String, String)>,
@@ -56,7 +56,7 @@ impl Secrets<'_> {
         self.home.objects(Resource::secrets()).get(self.namespace, name).await?.ok_or_else(absent)
     }
 
-    /// The keys of all, in order.
+    /// Returns the keys and values of all the named Secrets, in order.
     async fn texts(&self, names: &[String]) -> Result<Vec<(String, String)>> {
         let mut texts = Vec::new();
         for name in names {
@@ -65,10 +65,11 @@ impl Secrets<'_> {
                     Problem::new(format!("`{key}` in Secret {name} is not text"))
                         .hint("encode it, and decode it in the module")
                 };
-                texts.push((
-                    key.clone(),
-                    String::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(binary)?,
-                ));
+                let text = String::from_utf8(bytes).map_err(|_| binary())?;
+                if text.contains('\0') {
+                    return Err(binary());
+                }
+                texts.push((key, text));
             }
         }
         Ok(texts)
@@ -93,7 +94,8 @@ impl Secrets<'_> {
 }
 
 impl Inputs {
-    /// `None` while the Secrets of a packed module are not those that the spec describes.
+    /// Reads the module and the variables that a spec names. Returns `None` while the Secrets of a packed module are not
+    /// those that the spec describes.
     pub async fn resolve(spec: &ModuleSpec, secrets: &Secrets<'_>, settings: &Settings) -> Result<Option<Self>> {
         check_durations(spec)?;
         let path = join("", spec.terraform_module_path.as_deref().unwrap_or(""))?;
@@ -114,9 +116,10 @@ impl Inputs {
             (None, None) => return Err(Problem::new("it names no module").hint("set `terraformModuleGitRepository`")),
         };
         for (key, text) in secrets.texts(&spec.terraform_variables_secrets).await? {
-            match key.ends_with(".tfvars") || key.ends_with(".tfvars.json") {
-                true => variables.files.push((format!("secret-{key}"), text.trim_start_matches('\u{feff}').to_owned())),
-                false => _ = variables.named.insert(key, text),
+            if key.ends_with(".tfvars") || key.ends_with(".tfvars.json") {
+                variables.files.push((format!("secret-{key}"), text.trim_start_matches('\u{feff}').to_owned()));
+            } else {
+                variables.named.insert(key, text);
             }
         }
         Ok(Some(Self { archive, path, commit, variables }))
@@ -156,43 +159,63 @@ async fn fetch(
     read.await?
 }
 
-fn teach_scalars(value: &Value, redactor: &mut Redactor) {
+fn mask_scalars(value: &Value, redactor: &mut Redactor) {
     match value {
-        Value::Object(map) => map.values().for_each(|inner| teach_scalars(inner, redactor)),
-        Value::Array(items) => items.iter().for_each(|inner| teach_scalars(inner, redactor)),
+        Value::Object(map) => {
+            for inner in map.values() {
+                mask_scalars(inner, redactor);
+            }
+        }
+        Value::Array(items) => {
+            for inner in items {
+                mask_scalars(inner, redactor);
+            }
+        }
         Value::String(text) => redactor.learn_lines(text),
         other => redactor.learn(&other.to_string()),
     }
 }
 
-fn teach_file(text: &str, redactor: &mut Redactor) {
-    match serde_json::from_str::<Value>(text) {
-        Ok(json) => teach_scalars(&json, redactor),
-        Err(_) => text
-            .lines()
-            .flat_map(|line| line.split('"').skip(1).step_by(2).chain([line]))
-            .for_each(|text| redactor.learn(text)),
+/// Masks the values in a file of variables. For HCL, these are each quoted string and each whole line.
+fn mask_file(text: &str, redactor: &mut Redactor) {
+    if let Ok(json) = serde_json::from_str::<Value>(text) {
+        return mask_scalars(&json, redactor);
+    }
+    for line in text.lines() {
+        for quoted in line.split('"').skip(1).step_by(2) {
+            redactor.learn(quoted);
+        }
+        redactor.learn(line);
     }
 }
 
 impl Variables {
-    /// Terraform does not know which values are decrypted, or another module's sensitive outputs.
+    /// Marks as sensitive each output that repeats a decrypted value or another module's sensitive output. Terraform
+    /// does not know that those are secret.
     pub fn pass_on_sensitivity(&self, outputs: &mut Outputs) {
         let mut redactor = Redactor::default();
-        for (_, text) in
-            self.files.iter().filter(|(name, _)| name == SENSITIVE_FILE || name.starts_with(DECRYPTED_FILES))
-        {
-            teach_file(text, &mut redactor);
+        for (name, text) in &self.files {
+            if name == SENSITIVE_FILE || name.starts_with(DECRYPTED_FILES) {
+                mask_file(text, &mut redactor);
+            }
         }
-        outputs.0.values_mut().for_each(|output| output.sensitive |= redactor.text(&output.text()) != output.text());
+        for output in outputs.0.values_mut() {
+            output.sensitive |= redactor.text(&output.text()) != output.text();
+        }
     }
 
+    /// Makes the redactor mask every variable but the layered values.
     pub fn teach(&self, redactor: &mut Redactor) {
-        self.named.values().for_each(|text| redactor.learn_lines(text));
-        for text in
-            self.named.values().chain(self.files.iter().filter(|(name, _)| name != VALUES_FILE).map(|(_, text)| text))
-        {
-            teach_file(text, redactor);
+        for text in self.named.values() {
+            redactor.learn_lines(text);
+        }
+        for text in self.named.values() {
+            mask_file(text, redactor);
+        }
+        for (name, text) in &self.files {
+            if name != VALUES_FILE {
+                mask_file(text, redactor);
+            }
         }
     }
 }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::access::{self, Grant, TOKEN_FOLDER, TOKEN_VARIABLE};
-use super::commands::GRACE;
+use super::commands::GRACE_PERIOD;
 use super::state_store::{OWNER_LABEL, RUNNER_ACCOUNT};
 use super::{Operation, Report, Run, STATE_STORE_NAMESPACE, Settings};
 use towpath_core::object::Object;
@@ -23,23 +23,23 @@ use towpath_io::process;
 use towpath_io::threads::{blocking, lock};
 use towpath_kube::{Cluster, Resource};
 
-const LONGEST_PROCESS_START: Duration = Duration::from_secs(60);
-const LONGEST_POD_START: Duration = Duration::from_secs(600);
-/// For a process on another machine.
-const LONGEST_SILENCE: Duration = Duration::from_secs(300);
+const PROCESS_START_TIMEOUT: Duration = Duration::from_secs(60);
+const POD_START_TIMEOUT: Duration = Duration::from_secs(600);
+/// A runner process on another machine counts as dead once its heartbeat is this old.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(300);
 pub const RUNNER_USER: u32 = 65532;
 
 pub struct Launcher {
     settings: Settings,
-    /// By the UID of the run: when this process first saw it unclaimed.
+    /// When this process first saw each unclaimed run, by the run's UID.
     launched: Mutex<HashMap<String, Instant>>,
 }
 
 pub enum Liveness {
-    /// With what it waits for.
+    /// The runner has not claimed the run yet. The text says what it waits for, and may be empty.
     Starting(String),
     Working,
-    /// The run has been given a report that says why.
+    /// The runner is gone or will never start. The run has been given a report that says why.
     Lost,
 }
 
@@ -48,11 +48,11 @@ impl Launcher {
         Self { settings, launched: Mutex::default() }
     }
 
-    /// For a run that has no report yet.
-    pub async fn tend(&self, home: &Cluster, run: &Run) -> Result<Liveness> {
+    /// Starts or checks the runner of a run that has no report yet.
+    pub async fn supervise(&self, home: &Cluster, run: &Run) -> Result<Liveness> {
         let grant = access::grant_of(home, run).await?;
         let verdict = match run.heartbeat() {
-            _ if grant == Grant::Abused => {
+            _ if grant == Grant::JobAltered => {
                 let problem =
                     Problem::new("its job was changed after it had started").hint("look at what the module runs");
                 Err(Report::failed(&problem))
@@ -73,20 +73,26 @@ impl Launcher {
         }
     }
 
-    /// The inner error is why it will never start.
+    /// Starts the runner if need be, and returns what it waits for. The inner error says why it will never start. An
+    /// outer error means only that this attempt failed.
     async fn start(&self, home: &Cluster, run: &Run, grant: Grant) -> Result<Result<String>> {
         let (is_new, waited) = match lock(&self.launched).entry(run.secret.uid().to_owned()) {
             Entry::Vacant(entry) => (true, entry.insert(Instant::now()).elapsed()),
             Entry::Occupied(entry) => (false, entry.get().elapsed()),
         };
-        if !run.job.in_pod {
-            let silent =
-                Problem::new("its runner did not start").hint("check that this process's kubeconfig still works");
-            return Ok(match is_new {
-                true => self.spawn(run).map(|()| String::new()),
-                false => (waited < LONGEST_PROCESS_START).then(String::new).ok_or(silent),
-            });
+        if run.job.in_pod {
+            return self.start_pod(home, run, grant, waited).await;
         }
+        if is_new {
+            return Ok(self.spawn(run).map(|()| String::new()));
+        }
+        if waited < PROCESS_START_TIMEOUT {
+            return Ok(Ok(String::new()));
+        }
+        Ok(Err(Problem::new("its runner did not start").hint("check that this process's kubeconfig still works")))
+    }
+
+    async fn start_pod(&self, home: &Cluster, run: &Run, grant: Grant, waited: Duration) -> Result<Result<String>> {
         let pods = home.objects(Resource::pods());
         let Some(pod) = pods.get(run.secret.namespace(), &pod_name(run)).await? else {
             let create = async {
@@ -96,38 +102,16 @@ impl Launcher {
                 pods.create(&self.pod(run)).await
             };
             return match create.await {
-                Err(problem) if problem.is_transient && waited < LONGEST_PROCESS_START => Err(problem),
+                Err(problem) if problem.is_transient && waited < PROCESS_START_TIMEOUT => Err(problem),
                 created => Ok(created
                     .map(|_| String::new())
                     .map_err(|problem| problem.hint("mend that, or use --terraform-runner local"))),
             };
         };
-        let (waiting, id) = (pod.at("/status/containerStatuses/0/state/waiting"), pod.id());
-        let why = unscheduled(&pod).map_or(
-            if pod.text("/spec/nodeName").is_empty() { "no node has taken it" } else { waiting.text("/reason") },
-            |found| found.text("/message"),
-        );
-        Ok(match (pod.text("/status/phase"), waiting.text("/reason")) {
-            (_, reason) if is_pull_failure(reason) => {
-                Err(Problem::new(format!("{id} cannot pull the image {}", pod.text("/spec/containers/0/image"))).hint(
-                    "build one with scripts/image and name it with --runner-image, or use --terraform-runner local",
-                ))
-            }
-            ("Failed" | "Succeeded", _) => {
-                let said = pod.text("/status/containerStatuses/0/state/terminated/message").trim();
-                Err(Problem::new(format!("{id} ended before it took the run: {said:.500}"))
-                    .hint("check that its image is of this Towpath"))
-            }
-            _ if waited > LONGEST_POD_START => {
-                Err(Problem::new(format!("{id} did not start: {why}"))
-                    .hint("mend that, or use --terraform-runner local"))
-            }
-            _ if why.is_empty() => Ok(String::new()),
-            _ => Ok(format!("waiting for {id}: {why}")),
-        })
+        Ok(why_pod_waits(&pod, waited))
     }
 
-    /// In a process group of its own, which no signal to this one reaches.
+    /// Starts a runner in a process group of its own, so that no signal to this process reaches it.
     fn spawn(&self, run: &Run) -> Result<()> {
         let program =
             if cfg!(target_os = "linux") { Ok(PathBuf::from("/proc/self/exe")) } else { std::env::current_exe() };
@@ -137,8 +121,12 @@ impl Launcher {
                 .arg0("towpath")
                 .args(["terraform-run", run.secret.name()])
                 .env("TOWPATH_CACHE_DIR", std::path::absolute(&self.settings.cache)?);
-            self.settings.home.kubeconfig.iter().for_each(|file| _ = command.arg("--kubeconfig").arg(file));
-            self.settings.home.context.iter().for_each(|context| _ = command.args(["--context", context]));
+            if let Some(file) = &self.settings.home.kubeconfig {
+                command.arg("--kubeconfig").arg(file);
+            }
+            if let Some(context) = &self.settings.home.context {
+                command.args(["--context", context]);
+            }
             command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()
         });
         spawned.map(drop).map_err(|error| {
@@ -156,17 +144,18 @@ impl Launcher {
         blocking(move || match process::local(&beat.process) {
             Some(runner) if process::is_running(runner) => true,
             Some(runner) => {
-                // What it started has nobody to report to, and must not go on under a lock that is called orphaned.
+                // The dead runner's Terraform has nobody to report to, and must not go on under a lock that is called
+                // orphaned.
                 let _ = kill_process_group(runner, Signal::KILL);
                 false
             }
-            None => Utc::now() < beat.at + LONGEST_SILENCE,
+            None => Utc::now() < beat.at + HEARTBEAT_TIMEOUT,
         })
         .await
     }
 
     /// Removes what is left of a run that has its report.
-    pub async fn tidy(&self, home: &Cluster, run: &Run) -> Result<()> {
+    pub async fn clean_up(&self, home: &Cluster, run: &Run) -> Result<()> {
         lock(&self.launched).remove(run.secret.uid());
         if run.job.in_pod || access::grant_of(home, run).await? != Grant::Absent {
             access::revoke(home, run).await?;
@@ -176,11 +165,12 @@ impl Launcher {
     }
 
     fn pod(&self, run: &Run) -> Value {
-        let providers =
-            self.settings.cache_claim.as_ref().filter(|_| run.secret.namespace() == STATE_STORE_NAMESPACE).map_or_else(
-                || json!({"name": "providers", "emptyDir": {}}),
-                |claim| json!({"name": "providers", "persistentVolumeClaim": {"claimName": claim}}),
-            );
+        let providers = match &self.settings.cache_claim {
+            Some(claim) if run.secret.namespace() == STATE_STORE_NAMESPACE => {
+                json!({"name": "providers", "persistentVolumeClaim": {"claimName": claim}})
+            }
+            _ => json!({"name": "providers", "emptyDir": {}}),
+        };
         let token_file = format!("{TOKEN_FOLDER}/token");
         let variables = [("HOME", "/work"), ("TOWPATH_CACHE_DIR", "/work"), (TOKEN_VARIABLE, &token_file)]
             .map(|(name, value)| json!({"name": name, "value": value}));
@@ -219,7 +209,7 @@ impl Launcher {
             "spec": {
                 "restartPolicy": "Never",
                 "serviceAccountName": run.job.service_account.as_deref().unwrap_or(RUNNER_ACCOUNT),
-                "terminationGracePeriodSeconds": GRACE.as_secs() + 30,
+                "terminationGracePeriodSeconds": GRACE_PERIOD.as_secs() + 30,
                 "securityContext": {"runAsNonRoot": true, "runAsUser": RUNNER_USER, "fsGroup": RUNNER_USER, "seccompProfile": {"type": "RuntimeDefault"}},
                 "containers": [container],
                 "volumes": scratch.into_iter().chain([providers, token]).collect::<Value>(),
@@ -228,7 +218,33 @@ impl Launcher {
     }
 }
 
-/// With the run's UID, since a state that is made again counts its runs from the start.
+/// Returns what a Pod that has not claimed its run waits for, or an error if it never will claim it.
+fn why_pod_waits(pod: &Value, waited: Duration) -> Result<String> {
+    let id = pod.id();
+    let reason = pod.text("/status/containerStatuses/0/state/waiting/reason");
+    if is_pull_failure(reason) {
+        return Err(Problem::new(format!("{id} cannot pull the image {}", pod.text("/spec/containers/0/image")))
+            .hint("build one with scripts/image and name it with --runner-image, or use --terraform-runner local"));
+    }
+    if matches!(pod.text("/status/phase"), "Failed" | "Succeeded") {
+        let message = pod.text("/status/containerStatuses/0/state/terminated/message").trim();
+        return Err(Problem::new(format!("{id} ended before it took the run: {message:.500}"))
+            .hint("check that its image is of this Towpath"));
+    }
+    let why = match unscheduled(pod) {
+        Some(condition) => condition.text("/message"),
+        None if pod.text("/spec/nodeName").is_empty() => "no node has taken it",
+        None => reason,
+    };
+    if waited > POD_START_TIMEOUT {
+        return Err(
+            Problem::new(format!("{id} did not start: {why}")).hint("mend that, or use --terraform-runner local")
+        );
+    }
+    if why.is_empty() { Ok(String::new()) } else { Ok(format!("waiting for {id}: {why}")) }
+}
+
+/// The name includes the run's UID, since a state that is created again counts its runs from the start.
 fn pod_name(run: &Run) -> String {
     format!("{}-{:.8}", run.job.key.replace('.', "-"), run.secret.uid())
 }

@@ -38,35 +38,38 @@ pub use preview::preview;
 pub use run::{FoundState, Job, Log, Operation, Report, Run};
 pub use shared_role::remove_shared_roles;
 pub use state_secret::StateSecret;
-pub use state_store::{Archive, STATE_STORE_NAMESPACE, StateStore, Stored};
+pub use state_store::{Archive, STATE_STORE_NAMESPACE, StateStore, StoredInputs};
 pub use workspace_state::WorkspaceState;
 
 use towpath_kube::HomeOptions;
 
-/// The operator's choices.
+/// The operator's settings for Terraform runs.
 #[derive(Clone)]
 pub struct Settings {
+    /// Whether runs take place in Pods. Otherwise they are processes on this machine.
     pub in_pod: bool,
-    /// `tofu` or `terraform`, or a path to one.
+    /// The program to run: `tofu` or `terraform`, or a path to one.
     pub program: String,
     pub image: String,
     /// A volume claim in the state store's namespace, where Pods keep their providers.
     pub cache_claim: Option<String>,
     pub most_runs: usize,
-    /// As many as `most_runs`.
+    /// Limits how many previews run at once. It has as many permits as there may be runs.
     pub previews: Arc<Semaphore>,
-    /// How often a module's repository is asked for news.
+    /// How often a module's repository is checked for new commits.
     pub interval: Duration,
     pub cache: PathBuf,
     pub home: HomeOptions,
 }
 
 impl Settings {
-    /// Whether a run in that state store is in a Pod, and its program. A tenant's never runs on this machine.
+    /// Returns whether a run in this state store takes place in a Pod, and which program it runs.
+    /// A tenant's module never runs on this machine.
     pub fn runner_for(&self, state_store: &str) -> (bool, String) {
-        match state_store == STATE_STORE_NAMESPACE || self.in_pod {
-            true => (self.in_pod, self.program.clone()),
-            false => (true, "tofu".to_owned()),
+        if state_store == STATE_STORE_NAMESPACE || self.in_pod {
+            (self.in_pod, self.program.clone())
+        } else {
+            (true, "tofu".to_owned())
         }
     }
 }

@@ -9,9 +9,9 @@ use towpath_core::object::{self, Object, each_string};
 use towpath_core::redact::Redactor;
 
 /// Says which of the Secret's keys are sensitive, and which hold JSON.
-const KINDS: &str = "towpath.dev/outputs";
+const KINDS_ANNOTATION: &str = "towpath.dev/outputs";
 
-/// As `terraform output -json` prints them.
+/// A module's outputs, in the form in which `terraform output -json` prints them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outputs(pub BTreeMap<String, Output>);
 
@@ -49,16 +49,16 @@ impl Outputs {
         };
         let kinds =
             json!({"sensitive": names(|output| output.sensitive), "json": names(|output| !output.value.is_string())});
-        secret.set_metadata("annotations", KINDS, &kinds.to_string());
+        secret.set_metadata("annotations", KINDS_ANNOTATION, &kinds.to_string());
         secret
     }
 
-    /// `None` for a Secret that is not one of outputs.
+    /// Reads the outputs back from their Secret. Returns `None` for any other Secret.
     pub fn of_secret(secret: &Value) -> Option<Self> {
-        let kinds: Value = serde_json::from_str(secret.annotation(KINDS)?).ok()?;
+        let kinds: Value = serde_json::from_str(secret.annotation(KINDS_ANNOTATION)?).ok()?;
         let output = |(name, bytes): (String, Vec<u8>)| {
             let is = |kind: &str| kinds.items(kind).contains(&name.as_str().into());
-            let parsed = serde_json::from_slice(&bytes).ok().filter(|_| is("/json"));
+            let parsed = if is("/json") { serde_json::from_slice(&bytes).ok() } else { None };
             let output = Output {
                 value: parsed.unwrap_or_else(|| String::from_utf8_lossy(&bytes).into()),
                 sensitive: is("/sensitive"),
@@ -68,17 +68,17 @@ impl Outputs {
         Some(Self(secret.secret_data().into_iter().map(output).collect()))
     }
 
-    /// For those of `names` that it lacks.
+    /// Adds a placeholder for each of `names` that has no output yet.
     pub fn add_stand_ins(&mut self, names: Vec<String>) {
         for name in names {
             self.0.entry(name).or_insert_with(|| Output { value: "known-after-apply".into(), sensitive: false });
         }
     }
 
+    /// Makes the redactor mask the sensitive outputs.
     pub fn teach(&self, redactor: &mut Redactor) {
-        self.0
-            .values()
-            .filter(|output| output.sensitive)
-            .for_each(|output| each_string(&output.value, &mut |text| redactor.learn_lines(text)));
+        for output in self.0.values().filter(|output| output.sensitive) {
+            each_string(&output.value, &mut |text| redactor.learn_lines(text));
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! What applying a TerraformState would do, with no lock taken and no state written.
+//! Shows what applying a TerraformState would do. A preview takes no lock and writes no state.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::run::PREVIEW_KEY;
 use super::state_store::OWNER_LABEL;
-use super::steps::Work;
+use super::steps::RunContext;
 use super::{Inputs, Job, Launcher, Liveness, Operation, Report, Run, Secrets, Settings, StateStore, WorkspaceState};
 use towpath_core::digest::random_hex;
 use towpath_core::object::Object;
@@ -17,10 +17,12 @@ use towpath_core::problem::{Problem, Result};
 use towpath_crds::{ModuleSpec, TerraformStatus};
 use towpath_kube::{Cluster, Query, Resource, stored_hash_key};
 
-const POLL_EVERY: Duration = Duration::from_millis(500);
-const LONGEST_PREVIEW: Duration = Duration::from_secs(6 * 3600);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_PREVIEW_AGE: Duration = Duration::from_secs(6 * 3600);
 
-/// `rendered` has the state and the Secrets that come with it. It runs where a real run would, for the same credentials.
+/// Plans a TerraformState. `rendered` has that object and the Secrets that come with it.
+///
+/// The plan runs where a real run would, so that it has the same credentials.
 pub async fn preview(
     home: &Cluster,
     settings: &Settings,
@@ -29,12 +31,12 @@ pub async fn preview(
     granted_location: Option<String>,
 ) -> Result<Report> {
     let _turn = settings.previews.acquire().await;
-    let (spec, secrets) =
-        (state.part::<ModuleSpec>("/spec"), Secrets { home, namespace: state.namespace(), coming: rendered });
+    let spec: ModuleSpec = state.part("/spec");
+    let secrets = Secrets { home, namespace: state.namespace(), coming: rendered };
     let changed =
         || Problem::new("a patch has changed the Secrets that hold its module").hint("patch the TerraformState alone");
-    let (inputs, environment) =
-        (Inputs::resolve(&spec, &secrets, settings).await?.ok_or_else(changed)?, secrets.environment(&spec).await?);
+    let inputs = Inputs::resolve(&spec, &secrets, settings).await?.ok_or_else(changed)?;
+    let environment = secrets.environment(&spec).await?;
     let states = home.objects(Resource::terraform_states());
     let live = if home.discovery().serves(&state.group_kind()) {
         states.get(state.namespace(), state.name()).await?
@@ -43,7 +45,8 @@ pub async fn preview(
     };
     let key = format!("{PREVIEW_KEY}{}", random_hex(6)?);
     let namespace = &StateStore::namespace_of(state);
-    let (state_store, (in_pod, program)) = (StateStore { home, namespace, key: &key }, settings.runner_for(namespace));
+    let state_store = StateStore { home, namespace, key: &key };
+    let (in_pod, program) = settings.runner_for(namespace);
     let job = Job {
         is_restored: false,
         granted_location,
@@ -87,7 +90,7 @@ async fn run_here(
 ) -> Result<Report> {
     let scratch = tempfile::tempdir()
         .map_err(|error| Problem::new(format!("cannot make a folder for the plan: {error}")).hint("check TMPDIR"))?;
-    let work = Work {
+    let work = RunContext {
         job,
         state_store,
         uploads: state_store,
@@ -99,7 +102,7 @@ async fn run_here(
         progress: Default::default(),
         stop: CancellationToken::new(),
     };
-    Ok(work.carry_out().await)
+    Ok(work.execute().await)
 }
 
 async fn run_in_pod(
@@ -111,13 +114,14 @@ async fn run_in_pod(
 ) -> Result<Report> {
     state_store.put_inputs(inputs).await?;
     job.environment = state_store.put(json!(environment).to_string().as_bytes()).await?;
-    let (launcher, mut run) = (Launcher::new(settings.clone()), Run::create(state_store, 1, job).await?);
+    let launcher = Launcher::new(settings.clone());
+    let mut run = Run::create(state_store, 1, job).await?;
     let mut last_warning = String::new();
     loop {
         if let Some(report) = run.report() {
-            return launcher.tidy(state_store.home, &run).await.map(|()| report);
+            return launcher.clean_up(state_store.home, &run).await.map(|()| report);
         }
-        match launcher.tend(state_store.home, &run).await {
+        match launcher.supervise(state_store.home, &run).await {
             // Of all that a Pod waits for, only a node may take long enough to mention.
             Ok(Liveness::Starting(why)) if why.contains("node") && why != last_warning => {
                 tracing::warn!("{why}");
@@ -126,22 +130,22 @@ async fn run_in_pod(
             Err(problem) if !problem.is_transient => return Err(problem),
             _ => {}
         }
-        tokio::time::sleep(POLL_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         run = Run::read(state_store.home, state_store.namespace, run.secret.name())
             .await?
             .ok_or_else(|| Problem::new("someone deleted the plan's run").hint("try again"))?;
     }
 }
 
-/// An interrupted `plan` leaves its copy of the variables behind.
+/// Removes old previews. An interrupted `plan` leaves its copy of the variables behind.
 async fn clear_abandoned(home: &Cluster, namespace: &str) -> Result<()> {
     let runs = home
         .objects(Resource::secrets())
         .list(&Query { metadata_only: true, ..Run::query(namespace, "waiting,running,ended") })
         .await?;
     for run in runs.iter().filter(|run| Run::is_preview(run)) {
-        let is_abandoned = run.created_at().is_some_and(|made| made + LONGEST_PREVIEW < Utc::now());
-        if let Some(key) = run.label(OWNER_LABEL).filter(|_| is_abandoned) {
+        let is_abandoned = run.created_at().is_some_and(|made| made + MAX_PREVIEW_AGE < Utc::now());
+        if is_abandoned && let Some(key) = run.label(OWNER_LABEL) {
             StateStore { home, namespace, key }.clear().await?;
         }
     }

@@ -1,4 +1,5 @@
-//! One run, as the Secret that its starter and its runner share.
+//! One run of Terraform, stored as a Secret. A controller writes the `Job` there, and a runner adds its `Log` and its
+//! `Report`. These types are stored, so their serialized names must not change.
 
 use std::time::Duration;
 
@@ -7,27 +8,49 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Archive, Outputs, ResourceChange, STATE_STORE_NAMESPACE, StateStore, Stored};
+use super::{Archive, Outputs, ResourceChange, STATE_STORE_NAMESPACE, StateStore, StoredInputs};
 use towpath_config::parse_duration;
 use towpath_core::object::{Object, encoded};
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{Hold, ModuleSpec};
 use towpath_kube::{Cluster, Query, Resource};
 
-/// `waiting`, `running`, `applying` or `ended`.
+/// The label that holds a run's `RunStep`.
 pub(super) const STEP_LABEL: &str = "towpath.dev/step";
-/// Starts the key of a preview. That of a state has no dot.
+/// The prefix of a preview's key. A state's key has no dot, so the two never clash.
 pub(super) const PREVIEW_KEY: &str = "preview.";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
-const LONGEST_LOG: usize = 200 << 10;
+const MAX_LOG_BYTES: usize = 200 << 10;
+
+/// How far a run has come.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RunStep {
+    Waiting,
+    Running,
+    Applying,
+    Ended,
+}
+
+impl RunStep {
+    /// Returns the value of the run's step label.
+    pub(super) fn as_str(self) -> &'static str {
+        match self {
+            Self::Waiting => "waiting",
+            Self::Running => "running",
+            Self::Applying => "applying",
+            Self::Ended => "ended",
+        }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Operation {
     /// Plans, and applies unless that would destroy something.
     Apply,
+    /// Applies a plan that was held and has been confirmed.
     ApplySaved(Archive),
     Destroy,
-    /// Plans, with no lock.
+    /// Plans without taking the state's lock, and applies nothing.
     Preview,
 }
 
@@ -35,18 +58,18 @@ pub enum Operation {
 pub struct Job {
     /// The TerraformState's namespace and name.
     pub object: (String, String),
-    /// Whose archives it reads and writes.
+    /// The key in the state store under which the run reads and writes archives.
     pub key: String,
     pub operation: Operation,
-    pub inputs: Stored,
-    /// A keyed hash of them, so that a hold's id covers the values that it hides and tells nothing about them.
+    pub inputs: StoredInputs,
+    /// A keyed hash of the inputs. It lets a hold's id cover sensitive values without revealing anything about them.
     pub seal: String,
     pub environment: Archive,
-    /// What the state must have.
+    /// The lineage that the state must have. The run fails if the state is gone or has another.
     pub lineage: Option<String>,
     /// The id of a lock to release first.
     pub unlock: Option<String>,
-    /// A state that an earlier run could not write, to write first.
+    /// A state that an earlier run could not write to its backend. This run writes it first.
     pub unsaved_state: Option<Archive>,
     pub program: String,
     pub in_pod: bool,
@@ -70,7 +93,7 @@ impl Job {
     }
 
     /// Whether the state has resources that were not there when its location was granted.
-    pub(super) fn must_ask_about(&self, state: &StateFacts) -> bool {
+    pub(super) fn must_ask_about(&self, state: &StateSummary) -> bool {
         state.resources > 0 && self.granted_lineage.as_ref().is_some_and(|granted| *granted != state.lineage)
     }
 
@@ -86,22 +109,22 @@ impl Job {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
-    /// Empty if it succeeded.
+    /// The list is empty if the run succeeded.
     pub errors: Vec<String>,
-    /// The id of the lock that was in its way.
+    /// The id of the lock that blocked the run.
     pub lock: Option<String>,
     pub changes: Vec<ResourceChange>,
     pub hold: Option<Hold>,
     pub saved_plan: Option<Archive>,
-    /// Whether it may have changed anything.
+    /// Whether the run may have changed any resource.
     pub has_applied: bool,
-    /// Whether its runner ended without a word.
+    /// Whether the runner ended without writing a report.
     pub has_died: bool,
     pub outputs: Option<Outputs>,
-    pub state: Option<StateFacts>,
-    /// The state, where it could not be written to its backend.
+    pub state: Option<StateSummary>,
+    /// The new state, if it could not be written to its backend.
     pub unsaved_state: Option<Archive>,
-    /// Set if it stopped before planning, because its state is at a location that it has not been granted.
+    /// Set if the run stopped before planning, because it has not been granted the state that it found.
     pub found: Option<FoundState>,
 }
 
@@ -112,15 +135,16 @@ pub struct FoundState {
     #[serde(default)]
     pub backend: String,
     pub location: String,
-    /// Empty if there is no state yet.
+    /// The lineage is empty if there is no state yet.
     pub lineage: String,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct StateFacts {
+pub struct StateSummary {
     pub lineage: String,
     pub resources: u64,
-    pub is_in_vault: bool,
+    #[serde(rename = "is_in_vault")]
+    pub is_in_state_store: bool,
 }
 
 impl Report {
@@ -132,7 +156,7 @@ impl Report {
 /// The end of what a run printed.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Log {
-    /// How many bytes came before it.
+    /// How many bytes have been dropped from before `text`.
     pub start: usize,
     pub text: String,
 }
@@ -140,8 +164,8 @@ pub struct Log {
 impl Log {
     pub fn add(&mut self, line: &str) {
         self.text.extend([line, "\n"]);
-        if self.text.len() > LONGEST_LOG {
-            let cut = self.text.ceil_char_boundary(self.text.len() - LONGEST_LOG / 2);
+        if self.text.len() > MAX_LOG_BYTES {
+            let cut = self.text.ceil_char_boundary(self.text.len() - MAX_LOG_BYTES / 2);
             self.text.drain(..cut);
             self.start += cut;
         }
@@ -164,7 +188,7 @@ impl Run {
         format!("run.{key}.{number}")
     }
 
-    /// Those that have come as far as one of these steps.
+    /// Selects the runs whose step label has one of the comma-separated values in `steps`.
     pub fn query(state_store: &str, steps: &str) -> Query {
         Query::within(state_store).labelled(format!("{STEP_LABEL} in ({steps})"))
     }
@@ -175,7 +199,7 @@ impl Run {
 
     pub fn of(secret: Value) -> Option<Self> {
         let mut job: Job = serde_json::from_slice(secret.secret_data().get("job")?).ok()?;
-        // A module can write this Secret, and a tenant's never runs on this machine.
+        // A module can write this Secret, so its `in_pod` is not trusted. A tenant's module never runs on this machine.
         job.in_pod |= secret.namespace() != STATE_STORE_NAMESPACE;
         Some(Self { job, secret })
     }
@@ -183,17 +207,16 @@ impl Run {
     pub async fn read(home: &Cluster, state_store: &str, name: &str) -> Result<Option<Self>> {
         let unreadable =
             || Problem::new(format!("cannot read the run {name}")).hint("give the runner the image of this Towpath");
-        home.objects(Resource::secrets())
-            .get(state_store, name)
-            .await?
-            .map(|secret| Self::of(secret).ok_or_else(unreadable))
-            .transpose()
+        match home.objects(Resource::secrets()).get(state_store, name).await? {
+            Some(secret) => Self::of(secret).map(Some).ok_or_else(unreadable),
+            None => Ok(None),
+        }
     }
 
     pub async fn create(state_store: StateStore<'_>, number: u64, job: Job) -> Result<Self> {
         let mut secret = state_store
             .secret(&Self::name(state_store.key, number), [("job", json!(job).to_string().as_bytes())].into());
-        secret.set_metadata("labels", STEP_LABEL, "waiting");
+        secret.set_metadata("labels", STEP_LABEL, RunStep::Waiting.as_str());
         let taken = || Problem::new(format!("{} exists already", secret.id())).hint("try again").transient();
         Ok(Self { secret: state_store.secrets().create(&secret).await?.ok_or_else(taken)?, job })
     }
@@ -216,22 +239,32 @@ impl Run {
 
     /// Whether this is the Secret of a run that has no report yet.
     pub fn is_under_way(secret: &Value) -> bool {
-        secret.label(STEP_LABEL).is_some_and(|step| step != "ended")
+        secret.label(STEP_LABEL).is_some_and(|step| step != RunStep::Ended.as_str())
     }
 
     pub fn is_applying(&self) -> bool {
-        self.secret.label(STEP_LABEL) == Some("applying")
+        self.secret.label(STEP_LABEL) == Some(RunStep::Applying.as_str())
     }
 
-    pub(super) fn patch(step: &str, fields: &[(&str, Value)]) -> Value {
-        json!({"metadata": {"labels": {STEP_LABEL: step}}, "data": encoded(fields.iter().map(|(name, value)| (name, value.to_string())))})
+    /// Builds a merge patch for a run's Secret that sets its step and these fields.
+    pub(super) fn patch(step: RunStep, fields: &[(&str, Value)]) -> Value {
+        let data = encoded(fields.iter().map(|(name, value)| (name, value.to_string())));
+        json!({"metadata": {"labels": {STEP_LABEL: step.as_str()}}, "data": data})
     }
 
-    /// Ends it for a runner that cannot, unless that has written since this was read.
+    /// Writes the report on behalf of a runner that cannot. This fails if the runner has written since the run was read.
     pub async fn give_up(&self, home: &Cluster, report: &Report) -> Result<()> {
-        home.objects(Resource::secrets())
-            .patch_as_read(&self.secret, Self::patch("ended", &[("report", json!(report))]))
-            .await
-            .map(drop)
+        let patch = Self::patch(RunStep::Ended, &[("report", json!(report))]);
+        home.objects(Resource::secrets()).patch_as_read(&self.secret, patch).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_state_summary_keeps_its_stored_names() {
+        assert_eq!(json!(StateSummary::default()), json!({"lineage": "", "resources": 0, "is_in_vault": false}));
     }
 }

@@ -1,5 +1,6 @@
 //! The runner's side of a run: it claims the job, works, and keeps writing its log until it can write its report.
 
+use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,23 +11,23 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::run::Heartbeat;
-use super::steps::{Progress, Work};
+use super::run::{Heartbeat, RunStep};
+use super::steps::{Progress, RunContext};
 use super::uploads::UPLOADS_NAMESPACE;
 use super::{Report, Run, StateStore, access};
 use towpath_core::backoff::Backoff;
 use towpath_core::object::Object;
-use towpath_core::problem::{Problem, Result};
+use towpath_core::problem::Result;
 use towpath_io::process::this_process;
 use towpath_io::threads::{blocking, lock};
 use towpath_kube::{Cluster, HomeOptions};
 
-const LOG_EVERY: Duration = Duration::from_millis(500);
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(20);
-/// The report is all that says what happened, so it outwaits an API server that is away.
-const LONGEST_OUTAGE: Duration = Duration::from_secs(1800);
+const LOG_INTERVAL: Duration = Duration::from_millis(500);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
+/// The report is the only record of what happened, so the runner keeps trying to write it while the API server is down.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(1800);
 
-/// It does nothing if another runner was first, so starting one twice is harmless.
+/// Carries out the named run. It does nothing if another runner has claimed the run, so starting it twice is harmless.
 pub async fn run(
     options: &HomeOptions,
     namespace: &str,
@@ -39,83 +40,111 @@ pub async fn run(
         None => options.clone(),
     };
     let home = Cluster::home_unexplored(&options).await?;
-    let Some(run) =
-        Run::read(&home, namespace, name).await?.filter(|run| run.heartbeat().is_none() && run.report().is_none())
-    else {
+    let Some(run) = Run::read(&home, namespace, name).await? else { return Ok(()) };
+    if run.heartbeat().is_some() || run.report().is_some() {
         return Ok(());
+    }
+    let runner = Runner {
+        state_store: StateStore { home: &home, namespace, key: &run.job.key },
+        run: &run,
+        process: blocking(this_process).await?,
+        progress: Arc::default(),
     };
-    let (state_store, process, progress) = (
-        StateStore { home: &home, namespace, key: &run.job.key },
-        blocking(this_process).await?,
-        Arc::new(Progress::default()),
-    );
-    let news = |step: &str, more: Option<(&'static str, Value)>| {
-        let fields = [
-            ("runner", json!(Heartbeat { process: process.clone(), at: Utc::now() })),
-            ("log", json!(*lock(&progress.log))),
-        ];
-        Run::patch(step, &fields.into_iter().chain(more).collect::<Vec<_>>())
+    runner.claim().await?;
+    let report = tokio::select! {
+        report = runner.execute(cache, stop) => report.unwrap_or_else(|problem| Report::failed(&problem)),
+        never = runner.keep_writing_progress() => match never {},
     };
-    state_store.secrets().patch_as_read(&run.secret, news("running", None)).await?;
+    runner.write_report(&report).await
+}
 
-    let work = async {
-        let work = Work {
-            archive: state_store.get(&run.job.inputs.module).await?,
-            variables: state_store.get_json(&run.job.inputs.variables).await?,
-            environment: state_store.get_json(&run.job.environment).await?,
-            // The same for each run of a state, since a module may record where it is.
-            folder: cache.join("terraform/work").join(&run.job.key),
+struct Runner<'a> {
+    state_store: StateStore<'a>,
+    run: &'a Run,
+    /// Identifies this process, so that a controller on the same machine can tell whether it is still running.
+    process: String,
+    progress: Arc<Progress>,
+}
+
+impl Runner<'_> {
+    /// Builds a patch with a fresh heartbeat, the log so far, and the report if there is one.
+    fn patch(&self, step: RunStep, report: Option<&Report>) -> Value {
+        let heartbeat = Heartbeat { process: self.process.clone(), at: Utc::now() };
+        let mut fields = vec![("runner", json!(heartbeat)), ("log", json!(*lock(&self.progress.log)))];
+        if let Some(report) = report {
+            fields.push(("report", json!(report)));
+        }
+        Run::patch(step, &fields)
+    }
+
+    /// Writes the first heartbeat. This fails if another runner has written since the run was read.
+    async fn claim(&self) -> Result<()> {
+        self.state_store.secrets().patch_as_read(&self.run.secret, self.patch(RunStep::Running, None)).await.map(drop)
+    }
+
+    async fn execute(&self, cache: &Path, stop: CancellationToken) -> Result<Report> {
+        let state_store = self.state_store;
+        let job = &self.run.job;
+        let uploads = if job.in_pod { StateStore { namespace: UPLOADS_NAMESPACE, ..state_store } } else { state_store };
+        let context = RunContext {
+            archive: state_store.get(&job.inputs.module).await?,
+            variables: state_store.get_json(&job.inputs.variables).await?,
+            environment: state_store.get_json(&job.environment).await?,
+            // Every run of a state uses the same folder, since a module may record its own path.
+            folder: cache.join("terraform/work").join(&job.key),
             providers: cache.join("terraform/providers"),
-            job: &run.job,
-            progress: progress.clone(),
+            job,
+            progress: self.progress.clone(),
             state_store,
-            uploads: if run.job.in_pod {
-                StateStore { namespace: UPLOADS_NAMESPACE, ..state_store }
-            } else {
-                state_store
-            },
+            uploads,
             stop,
         };
-        Ok::<_, Problem>(work.carry_out().await)
-    };
-    let keep_writing = async {
-        let (mut written, mut when) = ((0, false), Instant::now());
+        Ok(context.execute().await)
+    }
+
+    /// Writes the log whenever it has grown or the step has changed, and otherwise a heartbeat now and then.
+    async fn keep_writing_progress(&self) -> Infallible {
+        let mut written_length = 0;
+        let mut written_step = RunStep::Running;
+        let mut written_at = Instant::now();
         loop {
-            tokio::time::sleep(LOG_EVERY).await;
+            tokio::time::sleep(LOG_INTERVAL).await;
             let length = {
-                let log = lock(&progress.log);
+                let log = lock(&self.progress.log);
                 log.start + log.text.len()
             };
-            let now = (length, progress.is_applying.load(Ordering::Relaxed));
-            if (now != written || when.elapsed() > HEARTBEAT_EVERY)
-                && state_store
-                    .secrets()
-                    .patch(&run.secret, news(if now.1 { "applying" } else { "running" }, None))
-                    .await
-                    .is_ok()
-            {
-                (written, when) = (now, Instant::now());
+            let is_applying = self.progress.is_applying.load(Ordering::Relaxed);
+            let step = if is_applying { RunStep::Applying } else { RunStep::Running };
+            let is_due = length != written_length || step != written_step || written_at.elapsed() > HEARTBEAT_INTERVAL;
+            if is_due && self.state_store.secrets().patch(&self.run.secret, self.patch(step, None)).await.is_ok() {
+                written_length = length;
+                written_step = step;
+                written_at = Instant::now();
             }
         }
-    };
-    let report = tokio::select! {
-        report = work => report.unwrap_or_else(|problem| Report::failed(&problem)),
-        () = keep_writing => Report::default(),
-    };
-    let (mut backoff, gives_up) =
-        (Backoff::new(Duration::from_millis(200), Duration::from_secs(10)), Instant::now() + LONGEST_OUTAGE);
-    loop {
-        match state_store.secrets().patch(&run.secret, news("ended", Some(("report", json!(report))))).await {
-            Err(problem) if !problem.is_transient || Instant::now() > gives_up => return Err(problem),
-            Err(_)
-                if Run::read(&home, namespace, name)
-                    .await
-                    .is_ok_and(|found| found.is_none_or(|found| found.secret.uid() != run.secret.uid())) =>
-            {
+    }
+
+    async fn write_report(&self, report: &Report) -> Result<()> {
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
+        let deadline = Instant::now() + REPORT_TIMEOUT;
+        loop {
+            let patch = self.patch(RunStep::Ended, Some(report));
+            let Err(problem) = self.state_store.secrets().patch(&self.run.secret, patch).await else { return Ok(()) };
+            if !problem.is_transient || Instant::now() > deadline {
+                return Err(problem);
+            }
+            if self.is_run_deleted().await {
                 return Ok(());
             }
-            Err(_) => tokio::time::sleep(backoff.next_delay()).await,
-            Ok(_) => return Ok(()),
+            tokio::time::sleep(backoff.next_delay()).await;
+        }
+    }
+
+    async fn is_run_deleted(&self) -> bool {
+        match Run::read(self.state_store.home, self.state_store.namespace, self.run.secret.name()).await {
+            Ok(Some(found)) => found.secret.uid() != self.run.secret.uid(),
+            Ok(None) => true,
+            Err(_) => false,
         }
     }
 }

@@ -12,7 +12,7 @@ use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_kube::{Cluster, Query, Resource};
 
-const RETRY_EVERY: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Returns once the Role is gone from every state store. It stays while a Pod runs that has no other way to save its
 /// state.
@@ -30,12 +30,12 @@ async fn retry_until_none_is_left<F: Future<Output = Result<usize>>>(mut attempt
                 tracing::warn!("runner Pods may still be able to read every Terraform state: {problem}");
                 tokio::time::sleep(backoff.next_delay()).await;
             }
-            _ => tokio::time::sleep(RETRY_EVERY).await,
+            _ => tokio::time::sleep(RETRY_INTERVAL).await,
         }
     }
 }
 
-/// Returns how many are still in use.
+/// Removes the shared Roles that no Pod needs, and returns how many are still in use.
 async fn remove_unused(home: &Cluster) -> Result<usize> {
     let bindings = home.objects(Resource::role_bindings());
     let query = Query { fields: format!("metadata.name={RUNNER_ACCOUNT}"), ..Query::default() };

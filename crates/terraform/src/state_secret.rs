@@ -128,7 +128,7 @@ impl StateSecret<'_> {
         Ok(Locking::Taken)
     }
 
-    /// A lock with another id stays.
+    /// Releases the lock with this id. A lock with another id stays.
     pub async fn unlock(&self, id: &str) -> Result<()> {
         let lease = self.lease().await?;
         if lease.text("/spec/holderIdentity") == id {

@@ -18,11 +18,11 @@ use towpath_kube::{Cluster, Lease, Objects, Query, Resource};
 
 pub const STATE_STORE_NAMESPACE: &str = "towpath-terraform";
 pub(super) const RUNNER_ACCOUNT: &str = "runner";
-/// On everything that belongs to one state, but for what Terraform's backend makes.
+/// This label has the state's key. It is on all of a state's objects except the state's own Secret and Lease.
 pub(super) const OWNER_LABEL: &str = "towpath.dev/state";
 const STATE_PREFIX: &str = "tfstate-default-";
 const ARCHIVE_LABEL: &str = "towpath.dev/archive";
-/// A run reports how many parts its archives have, and could name any number.
+/// The limit on an archive's parts. A run reports how many parts its archives have, and could name any number.
 const MAX_PARTS: usize = 1000;
 
 /// The part of the state store that belongs to one state.
@@ -40,21 +40,21 @@ pub struct Archive {
     parts: usize,
 }
 
-/// Inputs as the state store has them, which needs neither their repository nor their Secrets.
+/// A run's inputs as archives in the state store. Using them needs neither their repository nor their Secrets.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Stored {
+pub struct StoredInputs {
     pub module: Archive,
     pub path: String,
     pub commit: Option<String>,
     pub variables: Archive,
 }
 
-impl Stored {
+impl StoredInputs {
     pub fn seal(&self, key: &HashKey) -> String {
         key.seal_json(&json!([self.module, self.path, self.variables]))
     }
 
-    /// A commit that leaves the module as it is changes nothing.
+    /// Compares all but the commit, since a commit that leaves the module as it is changes nothing.
     pub fn is_same_as(&self, other: &Self) -> bool {
         (&self.module, &self.path, &self.variables) == (&other.module, &other.path, &other.variables)
     }
@@ -71,8 +71,8 @@ impl Inputs {
         json!(self.variables).to_string().into_bytes()
     }
 
-    pub fn as_stored(&self) -> Stored {
-        Stored {
+    pub fn as_stored(&self) -> StoredInputs {
+        StoredInputs {
             module: Archive::of(&self.archive),
             path: self.path.clone(),
             commit: self.commit.clone(),
@@ -82,7 +82,8 @@ impl Inputs {
 }
 
 impl<'a> StateStore<'a> {
-    /// A module may use any service account of its state store, so each tenant has one of its own.
+    /// Returns the namespace of a TerraformState's state store. Each tenant has a namespace of its own, since a module may
+    /// use any service account there.
     pub fn namespace_of(state: &Value) -> String {
         Self::namespace_for(state.annotation(STATE_STORE_ANNOTATION))
     }
@@ -100,13 +101,14 @@ impl<'a> StateStore<'a> {
         name.strip_prefix(STATE_STORE_NAMESPACE).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
     }
 
-    /// By name, so that an object that is made again finds its state.
+    /// Returns a TerraformState's key. It depends only on the names, so an object that is created again finds its state.
     pub fn key_of(namespace: &str, name: &str) -> String {
         let start: String = name.chars().take(24).map(|c| if c == '.' { '-' } else { c }).collect();
         format!("{}-{}x", start.trim_end_matches('-'), Hasher::default().part(namespace).part(name).finish().short(14))
     }
 
-    /// Its service account is that of the Pods which name no other. It has no rights, since each run gets its own.
+    /// Creates the namespace, and the service account for Pods that name no other. That account has no rights, since each
+    /// run gets its own.
     pub async fn install(home: &Cluster, namespace: &str) -> Result<()> {
         Self::install_namespace(home, namespace).await?;
         if home.objects(Resource::service_accounts()).get(namespace, RUNNER_ACCOUNT).await?.is_none() {
@@ -128,7 +130,7 @@ impl<'a> StateStore<'a> {
         self.home.objects(Resource::secrets())
     }
 
-    /// As Terraform's backend names it.
+    /// Returns the name of the state's Secret, which is the name that Terraform's `kubernetes` backend would use.
     pub fn state_secret_of(key: &str) -> String {
         format!("{STATE_PREFIX}{key}")
     }
@@ -167,13 +169,13 @@ impl<'a> StateStore<'a> {
         Self::record_name_of(self.key)
     }
 
-    /// What a controller remembers about the state, and the Secret that it was read from.
+    /// Returns the controller's record of the state, and the Secret that it was read from.
     pub async fn read_record<T: DeserializeOwned>(&self) -> Result<Option<(T, Value)>> {
         let Some(secret) = self.secrets().get(self.namespace, &self.record_name()).await? else { return Ok(None) };
         Ok(Some((parse_record(&secret)?, secret)))
     }
 
-    /// The same for every state in the namespaces that `state_stores` selects.
+    /// Returns the record and its Secret for every state in the namespaces that `state_stores` selects.
     pub async fn records<T: DeserializeOwned>(home: &Cluster, state_stores: Query) -> Result<Vec<(T, Value)>> {
         let query = state_stores.labelled(format!("{OWNER_LABEL},!{ARCHIVE_LABEL},!{STEP_LABEL}"));
         let mut secrets = home.objects(Resource::secrets()).list(&query).await?;
@@ -181,7 +183,8 @@ impl<'a> StateStore<'a> {
         secrets.into_iter().map(|secret| Ok((parse_record(&secret)?, secret))).collect()
     }
 
-    /// It fails if the record is no longer `before`. `label` is for finding the record without reading it.
+    /// Writes the record, and fails if its Secret has changed since `before`. `label` lets others find the record without
+    /// reading it.
     pub async fn write_record(
         &self,
         record: &impl Serialize,
@@ -233,7 +236,7 @@ impl<'a> StateStore<'a> {
             Problem::new(format!("an archive of {} in {} is missing or damaged", self.key, self.namespace))
                 .hint("restore it from a backup")
         };
-        (Archive::of(&bytes) == *archive).then_some(bytes).ok_or_else(damaged)
+        if Archive::of(&bytes) == *archive { Ok(bytes) } else { Err(damaged()) }
     }
 
     pub(super) async fn get_json<T: DeserializeOwned>(&self, archive: &Archive) -> Result<T> {
@@ -241,7 +244,7 @@ impl<'a> StateStore<'a> {
             .map_err(|_| Problem::new("an archive is of another release").hint("give the runner this Towpath's image"))
     }
 
-    pub async fn put_inputs(&self, inputs: &Inputs) -> Result<Stored> {
+    pub async fn put_inputs(&self, inputs: &Inputs) -> Result<StoredInputs> {
         self.put(&inputs.archive).await?;
         self.put(&inputs.variables_text()).await?;
         Ok(inputs.as_stored())
@@ -255,6 +258,7 @@ impl<'a> StateStore<'a> {
         self.secrets().list(&query).await
     }
 
+    /// Deletes the state's archives, except these.
     pub async fn keep_only(&self, archives: &[&Archive]) -> Result<()> {
         for secret in self.own(&format!(",{ARCHIVE_LABEL}")).await? {
             if !archives.iter().any(|archive| secret.label(ARCHIVE_LABEL) == Some(&archive.digest)) {
@@ -264,6 +268,7 @@ impl<'a> StateStore<'a> {
         Ok(())
     }
 
+    /// Deletes the state's ended runs, except those with these numbers.
     pub async fn keep_runs(&self, numbers: &[u64]) -> Result<()> {
         for run in self.own(&format!(",{STEP_LABEL}=ended")).await? {
             if !numbers.iter().any(|number| run.name() == Run::name(self.key, *number)) {
@@ -273,7 +278,7 @@ impl<'a> StateStore<'a> {
         Ok(())
     }
 
-    /// Removes the state and all that belongs to it. The record goes last, since it says that this is right.
+    /// Removes the state and all that belongs to it. The record goes last, since it shows that the state was destroyed.
     pub async fn clear(&self) -> Result<()> {
         self.secrets().delete_named(self.namespace, &self.state_secret()).await?;
         self.home.objects(Lease::resource()).delete_named(self.namespace, &self.lock_name()).await?;

@@ -12,10 +12,10 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::backend::{Access, Backend};
-use super::commands::{Commands, Errors, lock_id};
+use super::commands::{Commands, Errors, GRACE_PERIOD, lock_id};
 use super::inputs::Variables;
 use super::location::OwnBackend;
-use super::run::StateFacts;
+use super::run::StateSummary;
 use super::{FoundState, Job, Log, Operation, Outputs, Report, StateSecret, StateStore, changes};
 use towpath_config::packing;
 use towpath_config::{Module, SourceFile};
@@ -33,15 +33,15 @@ const LOCK_FILE: &str = ".terraform.lock.hcl";
 const MAX_OUTPUT_BYTES: usize = 300 << 10;
 const MAX_CHANGE_BYTES: usize = 300 << 10;
 
-pub struct Work<'a> {
+pub struct RunContext<'a> {
     pub job: &'a Job,
     pub state_store: StateStore<'a>,
-    /// Where the archives that it makes go.
+    /// Where the run stores a saved plan, or a state that it could not write.
     pub uploads: StateStore<'a>,
     pub archive: Vec<u8>,
     pub variables: Variables,
     pub environment: BTreeMap<String, String>,
-    /// It is made, and removed again.
+    /// The run's working folder, which is created at its start and removed at its end.
     pub folder: PathBuf,
     pub providers: PathBuf,
     pub progress: Arc<Progress>,
@@ -55,11 +55,11 @@ pub struct Progress {
 }
 
 struct Steps<'a> {
-    work: &'a Work<'a>,
+    work: &'a RunContext<'a>,
     commands: Commands,
-    /// `-var-file` flags.
+    /// The `-var-file` flags to pass to `plan`.
     variable_files: Vec<String>,
-    /// `None` if the module names its own.
+    /// The default backend. It is `None` if the module names a backend of its own.
     backend: Option<Backend>,
     report: Report,
 }
@@ -70,21 +70,23 @@ fn text_file(path: String, text: impl AsRef<[u8]>) -> SourceFile {
 
 async fn write_files(root: &Path, files: Vec<SourceFile>) -> Result<()> {
     let root = root.to_owned();
-    let write = move || {
-        files.iter().try_for_each(|file| {
+    let write = move || -> std::io::Result<()> {
+        for file in &files {
             let path = root.join(&file.path);
+            let mode = if file.blob.is_executable { 0o755 } else { 0o644 };
             fs::DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&root))?;
             fs::write(&path, &file.blob.bytes)?;
-            fs::set_permissions(&path, fs::Permissions::from_mode(if file.blob.is_executable { 0o755 } else { 0o644 }))
-        })
+            fs::set_permissions(&path, fs::Permissions::from_mode(mode))?;
+        }
+        Ok(())
     };
     blocking(write).await?.map_err(|error| {
         Problem::new(format!("cannot write the module's files: {error}")).hint("check that there is room")
     })
 }
 
-impl Work<'_> {
-    pub async fn carry_out(&self) -> Report {
+impl RunContext<'_> {
+    pub async fn execute(&self) -> Report {
         let _ = tokio::fs::remove_dir_all(&self.folder).await;
         let report = match self.prepare().await {
             Ok(mut steps) => {
@@ -99,16 +101,19 @@ impl Work<'_> {
         report
     }
 
+    /// Writes the module and its variables into the run's folder, and starts the default backend if it is needed.
     async fn prepare(&self) -> Result<Steps<'_>> {
-        let (job, archive, path) = (self.job, self.archive.clone(), self.job.inputs.path.clone());
+        let archive = self.archive.clone();
+        let path = self.job.inputs.path.clone();
         let module = blocking(move || Ok::<_, Problem>(Module { path, files: packing::unpack(&archive)? })).await??;
-        let (has_own_backend, inside) = (module.has_backend(), Path::new("module").join(&module.path));
+        let has_own_backend = module.has_backend();
+        let module_folder = Path::new("module").join(&module.path);
         let mut files: Vec<SourceFile> =
             module.files.into_iter().map(|file| SourceFile { path: format!("module/{}", file.path), ..file }).collect();
         let mut backend = None;
         if !has_own_backend {
             backend = Some(self.start_backend().await?);
-            let path = inside.join("towpath_backend.tf.json").display().to_string();
+            let path = module_folder.join("towpath_backend.tf.json").display().to_string();
             files.push(text_file(path, Backend::settings().to_string()));
         }
         let mut variable_files = Vec::new();
@@ -121,9 +126,30 @@ impl Work<'_> {
 
         let mut redactor = Redactor::default();
         self.variables.teach(&mut redactor);
-        self.environment.values().for_each(|text| redactor.learn_lines(text));
+        for text in self.environment.values() {
+            redactor.learn_lines(text);
+        }
+        let mut environment = self.process_environment();
+        if let Some(backend) = &backend {
+            backend.add_to(&mut environment);
+            redactor.learn(backend.url());
+        }
+        let commands = Commands {
+            program: self.job.program.clone(),
+            folder: self.folder.join(module_folder),
+            environment,
+            redactor,
+            log: self.progress.log.clone(),
+            deadline: Instant::now() + self.job.timeout,
+            stop: self.stop.clone(),
+        };
+        Ok(Steps { work: self, commands, variable_files, backend, report: Report::default() })
+    }
+
+    /// Returns the environment variables to set for Terraform.
+    fn process_environment(&self) -> BTreeMap<String, String> {
         let providers = self.providers.display().to_string();
-        let own = [
+        let defaults = [
             ("TF_IN_AUTOMATION", "1"),
             ("TF_INPUT", "0"),
             ("CHECKPOINT_DISABLE", "1"),
@@ -132,26 +158,11 @@ impl Work<'_> {
             ("TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE", "true"),
         ];
         let mut environment: BTreeMap<String, String> =
-            own.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect();
+            defaults.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect();
         environment.extend(self.environment.clone());
         environment.extend(self.variables.named.iter().map(|(name, value)| (format!("TF_VAR_{name}"), value.clone())));
         environment.insert("TF_DATA_DIR".to_owned(), DATA_FOLDER.to_owned());
-        if let Some(backend) = &backend {
-            backend.add_to(&mut environment);
-            redactor.learn(backend.url());
-        }
-        let (folder, log, deadline) =
-            (self.folder.join(inside), self.progress.log.clone(), Instant::now() + job.timeout);
-        let commands = Commands {
-            program: job.program.clone(),
-            folder,
-            environment,
-            redactor,
-            log,
-            deadline,
-            stop: self.stop.clone(),
-        };
-        Ok(Steps { work: self, commands, variable_files, backend, report: Report::default() })
+        environment
     }
 
     async fn start_backend(&self) -> Result<Backend> {
@@ -182,36 +193,57 @@ impl Steps<'_> {
             write_files(&self.commands.folder, packing::unpack(&self.work.state_store.get(plan).await?)?).await?;
         }
         self.commands.run(&["init", "-no-color"]).await?;
-        if let Some(found) = self.own_location().await?
-            && (!job.is_granted(&found) || job.granted_lineage.is_some())
-        {
-            let state = self.pull_expected_state().await?;
-            if !job.is_granted(&found) || job.must_ask_about(&state) {
-                self.report.found = Some(FoundState { lineage: state.lineage, ..found });
-                return Ok(());
-            }
+        self.report.found = self.find_ungranted_state().await?;
+        if self.report.found.is_some() {
+            return Ok(());
         }
-        match (&job.unlock, &self.backend) {
-            (Some(id), Some(backend)) => backend.state().unlock(id).await?,
-            (Some(id), None) => self.commands.run(&["force-unlock", "-force", "-no-color", id]).await?,
-            (None, _) => {}
-        }
-        if let Some(state) = &job.unsaved_state {
-            write_files(
-                &self.commands.folder,
-                vec![text_file("unsaved.tfstate".to_owned(), self.work.state_store.get(state).await?)],
-            )
-            .await?;
-            self.commands.run(&["state", "push", "unsaved.tfstate"]).await?;
-        }
+        self.recover_from_earlier_run().await?;
         self.report.state = Some(self.pull_expected_state().await?);
         let has_changes = matches!(job.operation, Operation::ApplySaved(_)) || self.plan().await?;
-        match job.operation {
-            Operation::Preview => return Ok(()),
-            Operation::Apply if self.report.hold.is_some() => return self.save_plan().await,
-            _ if has_changes => self.apply().await?,
-            _ => {}
+        if job.operation == Operation::Preview {
+            return Ok(());
         }
+        if job.operation == Operation::Apply && self.report.hold.is_some() {
+            return self.save_plan().await;
+        }
+        if has_changes {
+            self.apply().await?;
+        }
+        self.read_outputs().await
+    }
+
+    /// Returns the state in the module's own backend, if the controller has to grant it before anything is planned.
+    async fn find_ungranted_state(&mut self) -> Result<Option<FoundState>, Errors> {
+        let job = self.work.job;
+        let Some(found) = self.check_backend().await? else { return Ok(None) };
+        if job.is_granted(&found) && job.granted_lineage.is_none() {
+            return Ok(None);
+        }
+        let state = self.pull_expected_state().await?;
+        if job.is_granted(&found) && !job.must_ask_about(&state) {
+            return Ok(None);
+        }
+        Ok(Some(FoundState { lineage: state.lineage, ..found }))
+    }
+
+    /// Releases the lock that the job names, and writes a state that an earlier run could not write.
+    async fn recover_from_earlier_run(&mut self) -> Result<(), Errors> {
+        let job = self.work.job;
+        if let Some(id) = &job.unlock {
+            match &self.backend {
+                Some(backend) => backend.state().unlock(id).await?,
+                None => self.commands.run(&["force-unlock", "-force", "-no-color", id]).await?,
+            }
+        }
+        if let Some(archive) = &job.unsaved_state {
+            let state = self.work.state_store.get(archive).await?;
+            write_files(&self.commands.folder, vec![text_file("unsaved.tfstate".to_owned(), state)]).await?;
+            self.commands.run(&["state", "push", "unsaved.tfstate"]).await?;
+        }
+        Ok(())
+    }
+
+    async fn read_outputs(&mut self) -> Result<(), Errors> {
         let outputs = self.commands.read(&["output", "-json"]).await?;
         if outputs.to_string().len() > MAX_OUTPUT_BYTES {
             return Err(Problem::new(format!("its outputs are over the limit of {} KiB", MAX_OUTPUT_BYTES >> 10))
@@ -237,8 +269,8 @@ impl Steps<'_> {
     }
 
     /// Checks the backend that `init` has settled on. Returns where it keeps the state, if it is the module's own.
-    /// The lineage is left empty.
-    async fn own_location(&self) -> Result<Option<FoundState>> {
+    /// The caller fills in the lineage.
+    async fn check_backend(&self) -> Result<Option<FoundState>> {
         let file = self.commands.folder.join(DATA_FOLDER).join("terraform.tfstate");
         let settled: Value =
             serde_json::from_slice(&tokio::fs::read(file).await.unwrap_or_default()).unwrap_or_default();
@@ -265,7 +297,7 @@ impl Steps<'_> {
         Ok(Some(FoundState { backend: own.kind().to_owned(), location: own.location(), lineage: String::new() }))
     }
 
-    async fn pull_expected_state(&mut self) -> Result<StateFacts, Errors> {
+    async fn pull_expected_state(&mut self) -> Result<StateSummary, Errors> {
         let state = self.pull_state().await?;
         match &self.work.job.lineage {
             Some(lineage) if *lineage != state.lineage => {
@@ -275,17 +307,22 @@ impl Steps<'_> {
         }
     }
 
-    async fn pull_state(&mut self) -> Result<StateFacts, Errors> {
+    async fn pull_state(&mut self) -> Result<StateSummary, Errors> {
         let state = self.commands.read(&["state", "pull"]).await?;
         state.part::<Outputs>("/outputs").teach(&mut self.commands.redactor);
         let managed = state.items("/resources").iter().filter(|resource| resource["mode"] == "managed");
         let resources = managed.map(|resource| resource.items("/instances").len() as u64).sum();
-        Ok(StateFacts { lineage: state.text("/lineage").to_owned(), resources, is_in_vault: self.backend.is_some() })
+        Ok(StateSummary {
+            lineage: state.text("/lineage").to_owned(),
+            resources,
+            is_in_state_store: self.backend.is_some(),
+        })
     }
 
-    /// Whether it has changes.
+    /// Makes a plan, and returns whether it has changes.
     async fn plan(&mut self) -> Result<bool, Errors> {
-        let (job, out) = (self.work.job, format!("-out={PLAN_FILE}"));
+        let job = self.work.job;
+        let out = format!("-out={PLAN_FILE}");
         let mut arguments = vec!["plan", "-no-color", "-compact-warnings", "-detailed-exitcode", &out];
         arguments.extend(self.variable_files.iter().map(String::as_str));
         match job.operation {
@@ -294,7 +331,7 @@ impl Steps<'_> {
             _ => {}
         }
         if !self.commands.plan(&arguments).await? {
-            self.commands.say("No changes.");
+            self.commands.log_line("No changes.");
             return Ok(false);
         }
         let plan = self.commands.read(&["show", "-json", PLAN_FILE]).await?;
@@ -302,35 +339,33 @@ impl Steps<'_> {
         let subject = format!("{}/{} {}", job.object.0, job.object.1, job.seal);
         let (mut changes, hold) = changes::read(&plan, &self.commands.redactor, &subject, job.is_restored);
         for change in &changes {
-            self.commands.say(
-                &std::iter::once(change.to_string())
-                    .chain(change.details.iter().cloned())
-                    .collect::<Vec<_>>()
-                    .join("\n    "),
-            );
+            let mut lines = vec![change.to_string()];
+            lines.extend_from_slice(&change.details);
+            self.commands.log_line(&lines.join("\n    "));
         }
         if json!(changes).to_string().len() > MAX_CHANGE_BYTES {
-            changes.iter_mut().for_each(|change| change.details.clear());
+            for change in &mut changes {
+                change.details.clear();
+            }
+            // The changes that destroy something come first, so that they survive the cut.
             changes.sort_by_key(|change| !change.destroys());
             changes.truncate(1000);
         }
-        (self.report.changes, self.report.hold) = (changes, hold.filter(|_| job.operation != Operation::Destroy));
+        self.report.changes = changes;
+        self.report.hold = if job.operation == Operation::Destroy { None } else { hold };
         Ok(true)
     }
 
-    /// The lock file goes with it, since a plan is valid only for the providers' versions that made it.
+    /// Stores the plan with the lock file, since a plan is valid only for the provider versions that made it.
     async fn save_plan(&mut self) -> Result<(), Errors> {
         let mut files = Vec::new();
         for name in [PLAN_FILE, LOCK_FILE] {
-            files.extend(
-                tokio::fs::read(self.commands.folder.join(name))
-                    .await
-                    .ok()
-                    .map(|bytes| text_file(name.to_owned(), bytes)),
-            );
+            if let Ok(bytes) = tokio::fs::read(self.commands.folder.join(name)).await {
+                files.push(text_file(name.to_owned(), bytes));
+            }
         }
         self.report.saved_plan = Some(self.work.uploads.put(&blocking(move || packing::pack(&files)).await??).await?);
-        self.commands.say("This plan is held, so it is saved, and waits to be confirmed.");
+        self.commands.log_line("This plan is held, so it is saved, and waits to be confirmed.");
         Ok(())
     }
 
@@ -342,15 +377,17 @@ impl Steps<'_> {
         self.work.progress.is_applying.store(true, Ordering::Relaxed);
         let applied = self.commands.run(&["apply", "-no-color", "-compact-warnings", PLAN_FILE]).await;
         // What follows only reads or saves what has happened, so neither a signal nor the timeout cuts it short.
-        (self.commands.stop, self.commands.deadline) =
-            (CancellationToken::new(), self.commands.deadline.max(Instant::now() + super::commands::GRACE));
+        self.commands.stop = CancellationToken::new();
+        self.commands.deadline = self.commands.deadline.max(Instant::now() + GRACE_PERIOD);
         if let Ok(state) = tokio::fs::read(self.commands.folder.join("errored.tfstate")).await
             && self.commands.run(&["state", "push", "errored.tfstate"]).await.is_err()
         {
             self.report.unsaved_state = Some(self.work.uploads.put(&state).await?);
         }
         let state = self.pull_state().await;
-        self.report.state = state.as_ref().ok().cloned().or(self.report.state.take());
+        if let Ok(state) = &state {
+            self.report.state = Some(state.clone());
+        }
         applied.and(state).map(drop)
     }
 }

@@ -1,12 +1,12 @@
-//! A class and its members as they were seen: what `moves` is told about them, and what is written back.
+//! Turns a ClusterClass and its members into input for `moves`, writes the class's status, and creates members.
 
 use std::time::Duration;
 
 use chrono::{DateTime, SecondsFormat, Utc};
 use serde_json::{Value, json};
 
-use super::moves::{Class, Life, Member};
-use super::{Pools, Revision, created_at, time_of};
+use super::moves::{Class, Member, MemberPhase};
+use super::{PoolController, Revision, created_at, time_of};
 use towpath_config::Window;
 use towpath_core::backoff::Backoff;
 use towpath_core::object::Object;
@@ -17,40 +17,40 @@ use towpath_crds::{
 };
 use towpath_kube::Resource;
 
-/// Its value is the member's slot.
+/// This label marks a pool's member, and its value is the member's slot.
 pub const MEMBER_LABEL: &str = "towpath.dev/pool-slot";
 pub const CLASS_ANNOTATION: &str = "towpath.dev/class";
 pub const CLAIM_ANNOTATION: &str = "towpath.dev/claim";
 const REVISION_ANNOTATION: &str = "towpath.dev/module-revision";
 pub const FINALIZER: &str = "towpath.dev/members";
-const RETRIES: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(900));
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(900));
 
-pub struct SeenClass {
-    /// Null for members whose class is gone.
+pub struct ObservedClass {
+    /// The ClusterClass. It is null for members whose class is gone.
     pub object: Value,
     pub spec: ClusterClassSpec,
     pub members: Vec<Value>,
     pub pool: Class,
     revision: Option<Revision>,
-    /// Why it can make no member.
+    /// Why the class cannot create members.
     trouble: Option<Problem>,
     failures: Option<Failures>,
 }
 
 fn member(object: &Value, revision: Option<&Revision>) -> Member {
     let status: TerraformStatus = object.part("/status");
-    let life = match status.status {
-        _ if object.is_terminating() => Life::Leaving,
-        Phase::Completed => Life::Ready,
-        _ if status.status == Phase::Failed || status.hold.is_some() => Life::Failed,
-        _ => Life::Making,
+    let phase = match status.status {
+        _ if object.is_terminating() => MemberPhase::Terminating,
+        Phase::Completed => MemberPhase::Ready,
+        _ if status.status == Phase::Failed || status.hold.is_some() => MemberPhase::Failed,
+        _ => MemberPhase::Creating,
     };
     Member {
         uid: object.uid().to_owned(),
         slot: object.label(MEMBER_LABEL).and_then(|slot| slot.parse().ok()).unwrap_or(u32::MAX),
         claim: object.annotation(CLAIM_ANNOTATION).map(str::to_owned),
         is_outdated: revision.is_some_and(|revision| object.annotation(REVISION_ANNOTATION) != Some(&revision.hash)),
-        life,
+        phase,
     }
 }
 
@@ -68,19 +68,20 @@ fn message_of(state: &Value) -> String {
     format!("{}: {}", state.name(), state.ready_message())
 }
 
-impl SeenClass {
+impl ObservedClass {
     pub(super) fn new(
         module: Option<Result<Option<Revision>>>,
         object: Value,
         members: Vec<Value>,
         now: DateTime<Utc>,
     ) -> Self {
-        let (spec, before): (ClusterClassSpec, ClassStatus) = (object.part("/spec"), object.part("/status"));
+        let spec: ClusterClassSpec = object.part("/spec");
+        let before: ClassStatus = object.part("/status");
         let minimum = minimum(&spec, now);
         let trouble = module.clone().and_then(Result::err).or(minimum.clone().err());
         let revision = module.and_then(Result::ok).flatten();
         let mut pool = Class {
-            // A schedule that does not read must not shrink the pool.
+            // An invalid schedule must not shrink the pool.
             minimum: minimum.unwrap_or(before.minimum_available),
             maximum: spec.maximum,
             is_deleted: object.is_null() || object.is_terminating(),
@@ -92,17 +93,20 @@ impl SeenClass {
         let has_recovered = |failures: &Failures| {
             let is_later = |object: &Value| time_of(&failures.retry_at).is_none_or(|time| created_at(object) >= time);
             let is_content = before.waiting == 0
-                && pool.unassigned(Life::Ready).filter(|member| !member.is_outdated).count() >= pool.minimum as usize;
+                && pool.unassigned(MemberPhase::Ready).filter(|member| !member.is_outdated).count()
+                    >= pool.minimum as usize;
             let is_another = revision.as_ref().is_some_and(|revision| before.revision.as_ref() != Some(&revision.hash));
-            is_another || is_content || current().any(|(object, member)| member.life == Life::Ready && is_later(object))
+            is_another
+                || is_content
+                || current().any(|(object, member)| member.phase == MemberPhase::Ready && is_later(object))
         };
         let mut failures = before.failures.clone().filter(|failures| !has_recovered(failures));
         // Members that were made together count as one failure.
         let counted = failures.as_ref().and_then(|failures| time_of(&failures.retry_at)).unwrap_or_default();
-        let mut failed = current().filter(|(_, member)| member.life == Life::Failed && member.claim.is_none());
+        let mut failed = current().filter(|(_, member)| member.phase == MemberPhase::Failed && member.claim.is_none());
         if let Some((failed, _)) = failed.find(|(object, _)| created_at(object) >= counted) {
             let earlier = failures.map_or(0, |failures| failures.count);
-            let retry_at = now + RETRIES.delay(earlier);
+            let retry_at = now + RETRY_BACKOFF.delay(earlier);
             failures = Some(Failures {
                 count: earlier + 1,
                 error: message_of(failed),
@@ -111,8 +115,8 @@ impl SeenClass {
         }
         let is_backing_off =
             failures.as_ref().and_then(|failures| time_of(&failures.retry_at)).is_some_and(|time| time > now);
-        (pool.is_failing, pool.may_make) =
-            (failures.is_some(), revision.is_some() && trouble.is_none() && !is_backing_off);
+        pool.is_failing = failures.is_some();
+        pool.may_create = revision.is_some() && trouble.is_none() && !is_backing_off;
         Self { object, spec, members, pool, revision, trouble, failures }
     }
 
@@ -120,7 +124,7 @@ impl SeenClass {
         time_of(&self.failures.as_ref()?.retry_at)
     }
 
-    /// What keeps it from making members, if that needs a person.
+    /// Returns what keeps the class from creating members, if that needs a person.
     pub fn failure(&self) -> Option<String> {
         let is_stuck = |member: &&Value| {
             member.is_terminating()
@@ -139,10 +143,14 @@ impl SeenClass {
     }
 
     fn status(&self, waiting: usize) -> ClassStatus {
-        let (pool, before): (_, ClassStatus) = (&self.pool, self.object.part("/status"));
-        let assigned =
-            pool.members.iter().filter(|member| member.claim.is_some() && member.life != Life::Leaving).count();
-        let available = pool.unassigned(Life::Ready).count();
+        let pool = &self.pool;
+        let before: ClassStatus = self.object.part("/status");
+        let assigned = pool
+            .members
+            .iter()
+            .filter(|member| member.claim.is_some() && member.phase != MemberPhase::Terminating)
+            .count();
+        let available = pool.unassigned(MemberPhase::Ready).count();
         let (is_ready, reason, message) = match self.failure() {
             _ if pool.is_deleted => (
                 false,
@@ -175,8 +183,8 @@ impl SeenClass {
     }
 }
 
-impl Pools {
-    pub(super) async fn report(&self, class: &SeenClass, waiting: usize) -> Result<()> {
+impl PoolController {
+    pub(super) async fn report(&self, class: &ObservedClass, waiting: usize) -> Result<()> {
         let classes = self.home.objects(Resource::cluster_classes());
         if class.object.is_null() {
             return Ok(());
@@ -191,11 +199,11 @@ impl Pools {
         classes.set_status(&object, compact(&class.status(waiting))).await.map(drop)
     }
 
-    /// With no owner reference, since the garbage collector would not spare a claimed one.
-    pub(super) async fn make(&self, class: &SeenClass, slot: u32) -> Result<()> {
-        let (Some(revision), object, module) = (&class.revision, &class.object, class.spec.module.clone()) else {
-            return Ok(());
-        };
+    /// Creates a member. It has no owner reference, since the garbage collector would not spare a claimed member.
+    pub(super) async fn create_member(&self, class: &ObservedClass, slot: u32) -> Result<()> {
+        let Some(revision) = &class.revision else { return Ok(()) };
+        let object = &class.object;
+        let module = class.spec.module.clone();
         let spec = ModuleSpec {
             terraform_module_git_branch: revision.commit.clone(),
             drift_interval: module.drift_interval.clone().or(Some("0".to_owned())),

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::classes::{CLAIM_ANNOTATION, CLASS_ANNOTATION};
-use super::{Pools, is_member};
+use super::{PoolController, is_member};
 use crate::deletion::{self, CLAIM_FINALIZER};
 use crate::{Name, definitions, name_of, service_of, state};
 use towpath_core::object::Object;
@@ -29,9 +29,10 @@ pub struct Claimant {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum Origin {
-    /// Only the engine releases its member, which removes the member's note.
+    /// Git declares the claim. Only the engine releases its member, which removes the member's note.
     Git,
-    /// Deleting it releases its member, unless the definition with this UID is deleted too.
+    /// The claim was made by hand. Deleting it releases its member, unless the custom resource definition with this UID
+    /// is deleted too.
     Definition(String),
 }
 
@@ -63,7 +64,7 @@ fn awaits_claim(claimant: Option<&Claimant>, definition: Option<&str>) -> bool {
     }
 }
 
-impl Pools {
+impl PoolController {
     /// Adds the members that it creates again. Returns the classes that still lack one, and must not reuse its slot.
     pub(super) async fn recreate_members(&self, members: &mut Vec<Value>) -> Result<HashSet<Name>> {
         let mut incomplete = HashSet::new();
@@ -108,7 +109,7 @@ impl Pools {
                 let is_released = claim.is_terminating() && deletion::is_marked_to_destroy(claim);
                 let wanted = if is_released { None } else { Some(Claimant::new(claim, definition)) };
                 if claimant != wanted {
-                    *member = self.mark(member, &uid, wanted).await?;
+                    *member = self.assign(member, &uid, wanted).await?;
                 }
                 continue;
             }
@@ -124,7 +125,9 @@ impl Pools {
                 Some(name_of(claim)) == name && !claim.is_terminating() && claim["status"]["terraformState"].is_null()
             };
             match claims.iter().find(is_successor) {
-                Some(claim) => *member = self.mark(member, claim.uid(), Some(Claimant::new(claim, definition))).await?,
+                Some(claim) => {
+                    *member = self.assign(member, claim.uid(), Some(Claimant::new(claim, definition))).await?
+                }
                 None => awaited.push(uid),
             }
         }
@@ -145,8 +148,8 @@ impl Pools {
         Ok(remaining)
     }
 
-    /// The one write that decides whose a member is.
-    pub(super) async fn mark(&self, member: &Value, claim: &str, claimant: Option<Claimant>) -> Result<Value> {
+    /// Assigns a member to a claim. This one write decides whose the member is, and fails if the member has changed.
+    pub(super) async fn assign(&self, member: &Value, claim: &str, claimant: Option<Claimant>) -> Result<Value> {
         let claimant = claimant.map(|claimant| json!(claimant).to_string());
         let annotations = json!({CLAIM_ANNOTATION: claim, CLAIMANT_ANNOTATION: claimant});
         self.members().patch_as_read(member, json!({"metadata": {"annotations": annotations}})).await

@@ -4,14 +4,14 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::memory::Memory;
+use super::record::StateRecord;
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_crds::DESTROY_ANNOTATION;
 use towpath_kube::{Cluster, Query, Resource};
 use towpath_terraform::StateStore;
 
-/// On the record of a state that has a copy of its object.
+/// This label is on each record that holds a copy of its TerraformState.
 pub const HAS_COPY_LABEL: &str = "towpath.dev/has-object";
 
 pub struct KeptState {
@@ -32,7 +32,7 @@ pub fn copy_of(object: &Value) -> Value {
     copy
 }
 
-/// `live` are the TerraformStates that were listed just before.
+/// Returns the kept states. `live` are the TerraformStates that were listed just before.
 pub async fn kept_states(home: &Cluster, live: &[Value]) -> Result<Vec<KeptState>> {
     let live: HashSet<String> = live.iter().map(|state| StateStore::key_of(state.namespace(), state.name())).collect();
     let query = Query { metadata_only: true, ..Query::default().labelled(HAS_COPY_LABEL) };
@@ -40,8 +40,8 @@ pub async fn kept_states(home: &Cluster, live: &[Value]) -> Result<Vec<KeptState
     for record in home.objects(Resource::secrets()).list(&query).await? {
         let Some(key) = StateStore::key_of_record(&record).filter(|key| !live.contains(*key)) else { continue };
         let state_store = StateStore { home, namespace: record.namespace(), key };
-        if let Some((Memory { object: Some(object), resources, .. }, _)) = state_store.read_record().await? {
-            // A record speaks only for an object that would use it.
+        if let Some((StateRecord { object: Some(object), resources, .. }, _)) = state_store.read_record().await? {
+            // A record's copy counts only if that object would use this very record.
             if StateStore::namespace_of(&object) == state_store.namespace
                 && StateStore::key_of(object.namespace(), object.name()) == key
             {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::memory::Memory;
+use super::record::StateRecord;
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_crds::{ABANDON_ANNOTATION, CONFIRM_ANNOTATION, UNLOCK_ANNOTATION};
@@ -29,21 +29,22 @@ pub async fn unlock(home: &Cluster, lock: &str) -> Result<Option<Value>> {
     request(home, UNLOCK_ANNOTATION, "/status/lock/id", lock).await
 }
 
-/// The run that is under way, or else the last that had something to say.
+/// Returns the run that is under way, or else the last run that failed or found something to do.
 pub async fn shown_run(home: &Cluster, state: &Value) -> Result<Option<Run>> {
-    let (key, namespace) = (StateStore::key_of(state.namespace(), state.name()), &StateStore::namespace_of(state));
-    let Some((memory, _)) = StateStore { home, namespace, key: &key }.read_record::<Memory>().await? else {
+    let key = StateStore::key_of(state.namespace(), state.name());
+    let namespace = &StateStore::namespace_of(state);
+    let Some((record, _)) = StateStore { home, namespace, key: &key }.read_record::<StateRecord>().await? else {
         return Ok(None);
     };
-    match Run::read(home, namespace, &Run::name(&key, memory.runs + 1)).await? {
-        None => Run::read(home, namespace, &Run::name(&key, memory.shown_run)).await,
+    match Run::read(home, namespace, &Run::name(&key, record.runs + 1)).await? {
+        None => Run::read(home, namespace, &Run::name(&key, record.shown_run)).await,
         under_way => Ok(under_way),
     }
 }
 
 /// The archive of the module that the state was last given, if the state store has one.
 pub async fn wanted_module(state_store: StateStore<'_>) -> Result<Option<Vec<u8>>> {
-    match state_store.read_record::<Memory>().await?.and_then(|(memory, _)| memory.wanted) {
+    match state_store.read_record::<StateRecord>().await?.and_then(|(record, _)| record.wanted) {
         Some(inputs) => state_store.get(&inputs.module).await.map(Some),
         None => Ok(None),
     }

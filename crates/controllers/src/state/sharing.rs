@@ -8,22 +8,25 @@ use std::fmt::Display;
 
 use serde_json::Value;
 
-use super::memory::Memory;
+use super::record::StateRecord;
 use crate::service_of;
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
 use towpath_kube::{Cluster, Query, Resource};
 use towpath_terraform::{FoundState, StateStore};
 
-/// Whether the state that `other` remembers is the one that a run has found.
-fn uses(other: &Memory, found: &FoundState) -> bool {
+/// Whether the TerraformState with the record `other` uses the location that a run has found.
+fn uses(other: &StateRecord, found: &FoundState) -> bool {
     if other.granted_location.is_some() {
         return other.granted_location.as_ref() == Some(&found.location);
     }
-    // One that was applied before locations were granted is known by its lineage. A copy of a state has the same
+    // A state that was applied before locations were granted is known by its lineage. A copy of a state has the same
     // lineage, so that counts only until a run shows that it is somewhere else.
     let may_be_there = other.found_location.as_ref().is_none_or(|location| *location == found.location);
-    !other.is_in_vault && other.applied.is_some() && other.lineage.as_ref() == Some(&found.lineage) && may_be_there
+    !other.is_in_state_store
+        && other.applied.is_some()
+        && other.lineage.as_ref() == Some(&found.lineage)
+        && may_be_there
 }
 
 /// How another TerraformState stands in the way of a state that a run has found.
@@ -34,12 +37,12 @@ enum Conflict {
     SameLineage,
 }
 
-fn conflict(own: &Memory, other: &Memory, found: &FoundState) -> Option<Conflict> {
+fn conflict(own: &StateRecord, other: &StateRecord, found: &FoundState) -> Option<Conflict> {
     if uses(other, found) {
         return Some(Conflict::SameLocation);
     }
     let is_new_to_state = own.applied_lineage() != Some(&found.lineage);
-    let other_has_a_state = other.applied.is_some() || other.granted_location.is_some() || other.is_in_vault;
+    let other_has_a_state = other.applied.is_some() || other.granted_location.is_some() || other.is_in_state_store;
     if is_new_to_state && other_has_a_state && other.lineage.as_ref() == Some(&found.lineage) {
         return Some(Conflict::SameLineage);
     }
@@ -50,8 +53,8 @@ fn conflict(own: &Memory, other: &Memory, found: &FoundState) -> Option<Conflict
 pub async fn granted_location(home: &Cluster, state: &Value) -> Result<Option<String>> {
     let key = StateStore::key_of(state.namespace(), state.name());
     let state_store = StateStore { home, namespace: &StateStore::namespace_of(state), key: &key };
-    match state_store.read_record::<Memory>().await? {
-        Some((memory, _)) if memory.applied_lineage().is_some() => Ok(memory.granted_location),
+    match state_store.read_record::<StateRecord>().await? {
+        Some((record, _)) if record.applied_lineage().is_some() => Ok(record.granted_location),
         _ => Ok(None),
     }
 }
@@ -65,7 +68,7 @@ pub async fn find_other_user(
     found: &FoundState,
 ) -> Result<Option<Problem>> {
     let own_key = StateStore::key_of(state.namespace(), state.name());
-    let records = StateStore::records::<Memory>(home, state_stores).await?;
+    let records = StateStore::records::<StateRecord>(home, state_stores).await?;
     let (own, others): (Vec<_>, Vec<_>) =
         records.into_iter().partition(|(_, record)| StateStore::key_in(record) == Some(&own_key));
     let own_store = StateStore::namespace_of(state);
@@ -141,7 +144,7 @@ fn in_use(backend: &str, user: impl Display) -> Problem {
 mod tests {
     use super::*;
     use serde_json::json;
-    use towpath_terraform::Stored;
+    use towpath_terraform::StoredInputs;
 
     fn found() -> FoundState {
         FoundState { backend: "pg".to_owned(), location: "here".to_owned(), lineage: "first".to_owned() }
@@ -149,15 +152,15 @@ mod tests {
 
     #[test]
     fn a_newcomer_is_refused_a_lineage_that_another_holds_at_any_address() {
-        let holder = Memory {
-            applied: Some(Stored::default()),
+        let holder = StateRecord {
+            applied: Some(StoredInputs::default()),
             lineage: Some("first".to_owned()),
             granted_location: Some("there".to_owned()),
-            ..Memory::default()
+            ..StateRecord::default()
         };
-        let newcomer = Memory::default();
+        let newcomer = StateRecord::default();
         assert_eq!(conflict(&newcomer, &holder, &found()), Some(Conflict::SameLineage));
-        let has_only_planned = Memory { applied: None, ..holder.clone() };
+        let has_only_planned = StateRecord { applied: None, ..holder.clone() };
         assert_eq!(conflict(&has_only_planned, &holder, &found()), Some(Conflict::SameLineage));
         assert_eq!(has_only_planned.lineage_to_check(), Some(String::new()));
 
@@ -186,15 +189,16 @@ mod tests {
     fn a_state_is_in_use_by_its_grant_or_else_by_its_lineage() {
         let found = found();
         let text = |text: &str| Some(text.to_owned());
-        let applied = Memory { applied: Some(Stored::default()), lineage: text("first"), ..Memory::default() };
+        let applied =
+            StateRecord { applied: Some(StoredInputs::default()), lineage: text("first"), ..StateRecord::default() };
 
-        assert!(uses(&Memory { granted_location: text("here"), ..Memory::default() }, &found));
-        assert!(!uses(&Memory { granted_location: text("there"), ..applied.clone() }, &found));
+        assert!(uses(&StateRecord { granted_location: text("here"), ..StateRecord::default() }, &found));
+        assert!(!uses(&StateRecord { granted_location: text("there"), ..applied.clone() }, &found));
         assert!(uses(&applied, &found));
-        assert!(uses(&Memory { found_location: text("here"), ..applied.clone() }, &found));
-        assert!(!uses(&Memory { found_location: text("there"), ..applied.clone() }, &found));
-        assert!(!uses(&Memory { lineage: text("second"), ..applied }, &found));
-        let refused = Memory { found_location: text("here"), ..Memory::default() };
+        assert!(uses(&StateRecord { found_location: text("here"), ..applied.clone() }, &found));
+        assert!(!uses(&StateRecord { found_location: text("there"), ..applied.clone() }, &found));
+        assert!(!uses(&StateRecord { lineage: text("second"), ..applied }, &found));
+        let refused = StateRecord { found_location: text("here"), ..StateRecord::default() };
         assert!(!uses(&refused, &found));
     }
 }

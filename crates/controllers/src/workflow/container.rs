@@ -2,19 +2,19 @@
 
 use serde_json::{Value, json};
 
-use super::supplies::Supplies;
-use super::{Site, supplies};
+use super::step_inputs::StepInputs;
+use super::{RunContext, step_inputs};
 use towpath_crds::{Step, compact};
 use towpath_terraform::RUNNER_USER;
 
-/// As Tekton names the container of a step `run`.
+/// The container's name. It is the one that Tekton gives to the container of a step `run`.
 pub const NAME: &str = "step-run";
 const PRIVATE: &str = "/towpath/run";
 const FILES: &str = "/towpath/files";
 const WORK: &str = "/towpath/work";
 
 /// `outputs` is the path of the file that the step writes its outputs to.
-pub fn of(site: &Site, step: &Step, outputs: &str) -> Value {
+pub fn of(context: &RunContext, step: &Step, outputs: &str) -> Value {
     let script = format!("{PRIVATE}/script");
     let command = match &step.script {
         Some(text) if text.starts_with("#!") => vec![script],
@@ -28,7 +28,9 @@ pub fn of(site: &Site, step: &Step, outputs: &str) -> Value {
         ("TOWPATH_WORK", WORK.to_owned()),
         ("TOWPATH_OUTPUTS", outputs.to_owned()),
     ];
-    places.extend(site.spec.claim.as_ref().map(|_| ("KUBECONFIG", format!("{PRIVATE}/kubeconfig"))));
+    if context.spec.claim.is_some() {
+        places.push(("KUBECONFIG", format!("{PRIVATE}/kubeconfig")));
+    }
     let user = step.run_as_user.or(step.image.is_none().then_some(RUNNER_USER));
     let security = match user.filter(|user| *user != 0) {
         Some(_) => {
@@ -37,13 +39,13 @@ pub fn of(site: &Site, step: &Step, outputs: &str) -> Value {
         None => json!({"runAsUser": user, "allowPrivilegeEscalation": false}),
     };
     compact(&json!({
-        "image": step.image.as_ref().unwrap_or(&site.settings.image),
+        "image": step.image.as_ref().unwrap_or(&context.settings.image),
         "imagePullPolicy": step.image.is_none().then_some("IfNotPresent"),
         "command": literal(&command),
         "args": literal(&step.args),
         "workingDir": step.image.is_none().then_some(WORK),
         "env": places.iter().map(|(name, value)| json!({"name": name, "value": value})).collect::<Value>(),
-        "envFrom": [{"secretRef": {"name": supplies::variables_secret(site, step)}}],
+        "envFrom": [{"secretRef": {"name": step_inputs::variables_secret(context, step)}}],
         "resources": step.resources,
         "securityContext": security,
         "volumeMounts": [
@@ -56,29 +58,35 @@ pub fn of(site: &Site, step: &Step, outputs: &str) -> Value {
 }
 
 /// The Secret of the step's variables is mounted too, since a Pod quietly waits for a volume's Secret to exist.
-pub fn volumes(site: &Site, supplies: &Supplies, step: &Step) -> Value {
-    let mut own = vec![json!({"key": supplies::KUBECONFIG_KEY, "path": "kubeconfig", "mode": 0o444})];
-    own.extend(step.script.iter().map(|_| json!({"key": supplies::script_key(step), "path": "script", "mode": 0o555})));
-    let variables =
-        json!({"name": supplies::variables_secret(site, step), "items": [{"key": "TOWPATH_STEP", "path": "step"}]});
-    let files = match supplies.files.is_empty() {
-        true => json!({"name": "files", "emptyDir": {}}),
-        false => json!({"name": "files", "projected": {"sources": supplies.files}}),
+pub fn volumes(context: &RunContext, inputs: &StepInputs, step: &Step) -> Value {
+    let mut own = vec![json!({"key": step_inputs::KUBECONFIG_KEY, "path": "kubeconfig", "mode": 0o444})];
+    if step.script.is_some() {
+        own.push(json!({"key": step_inputs::script_key(step), "path": "script", "mode": 0o555}));
+    }
+    let variables = json!({"name": step_inputs::variables_secret(context, step), "items": [{"key": "TOWPATH_STEP", "path": "step"}]});
+    let files = if inputs.files.is_empty() {
+        json!({"name": "files", "emptyDir": {}})
+    } else {
+        json!({"name": "files", "projected": {"sources": inputs.files}})
     };
     json!([
-        {"name": "run", "projected": {"sources": [{"secret": {"name": site.prefix, "items": own}}, {"secret": variables}]}},
+        {"name": "run", "projected": {"sources": [{"secret": {"name": context.prefix, "items": own}}, {"secret": variables}]}},
         files,
         {"name": "work", "emptyDir": {}},
     ])
 }
 
-pub fn account(site: &Site) -> Option<String> {
-    site.spec.service_account_name.clone().or((site.target.as_admin == Some(true)).then(|| site.prefix.clone()))
+pub fn account(context: &RunContext) -> Option<String> {
+    context
+        .spec
+        .service_account_name
+        .clone()
+        .or((context.target.as_admin == Some(true)).then(|| context.prefix.clone()))
 }
 
-pub fn pod_settings(site: &Site) -> Value {
+pub fn pod_settings(context: &RunContext) -> Value {
     json!({
-        "automountServiceAccountToken": account(site).is_some(),
+        "automountServiceAccountToken": account(context).is_some(),
         "enableServiceLinks": false,
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
     })

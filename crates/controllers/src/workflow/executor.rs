@@ -1,20 +1,20 @@
-//! What runs a workflow's steps.
+//! The interface of an executor, which runs a workflow's steps as Pods or through Tekton.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::Site;
-use super::supplies::Supplies;
+use super::RunContext;
+use super::step_inputs::StepInputs;
 use towpath_core::problem::Result;
 use towpath_crds::{StepAttempt, WorkflowStatus};
 
 #[derive(Default)]
 pub struct Observed {
-    /// By the step's name, oldest first. `None` stands for one whose Pod is gone.
+    /// Each step's attempts by the step's name, oldest first. `None` stands for an attempt whose Pod is gone.
     pub attempts: BTreeMap<String, Vec<Option<StepAttempt>>>,
     /// The steps that get no further attempt, whatever their `retries` say.
-    pub spent: BTreeSet<String>,
+    pub out_of_retries: BTreeSet<String>,
     pub pods: Vec<Value>,
     /// Why the executor has given up on the whole run.
     pub failure: Option<String>,
@@ -23,18 +23,18 @@ pub struct Observed {
 }
 
 pub trait Executor: Sync {
-    fn observe(&self, site: &Site) -> impl Future<Output = Result<Observed>> + Send;
+    fn observe(&self, context: &RunContext) -> impl Future<Output = Result<Observed>> + Send;
 
     /// Creates what is missing. `due` has each step that may start, with the number of its attempt.
     fn start(
         &self,
-        site: &Site,
-        supplies: &Supplies,
+        context: &RunContext,
+        inputs: &StepInputs,
         status: &mut WorkflowStatus,
-        seen: &Observed,
+        observed: &Observed,
         due: &[(usize, usize)],
     ) -> impl Future<Output = Result<()>> + Send;
 
     /// Stops and deletes what it has made, and tells whether all of that is gone.
-    fn remove(&self, site: &Site) -> impl Future<Output = Result<bool>> + Send;
+    fn remove(&self, context: &RunContext) -> impl Future<Output = Result<bool>> + Send;
 }

@@ -3,12 +3,12 @@
 
 mod container;
 mod executor;
-mod life;
 pub mod logs;
 mod pod_state;
 mod pods;
 mod progress;
-mod supplies;
+mod reconciler;
+mod step_inputs;
 mod tekton;
 
 use std::convert::Infallible;
@@ -29,32 +29,32 @@ use towpath_io::log_store::LogStore;
 use towpath_io::workers::one_for_each;
 use towpath_kube::{Cluster, Query, Resource, WatchEvent};
 
-/// On all that is made for a run.
+/// This label is on every object that is created for a run.
 const RUN_LABEL: &str = "towpath.dev/workflow-run";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-/// After a run's timeout, for its logs and its cleaning up.
-const OVERTIME: Duration = Duration::from_secs(10 * 60);
+/// How long a run gets after its timeout to archive its logs and clean up.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 
-/// The operator's choices.
+/// The operator's settings for workflows.
 #[derive(Clone)]
 pub struct Settings {
     pub executor: ExecutorKind,
-    /// For a step that names none.
+    /// The image of a step that names none.
     pub image: String,
     pub logs: LogStore,
-    /// One for each run that may go on at a time. The first to ask is the first to get one.
+    /// Has one permit for each run that may go on at a time. Runs get them in the order in which they asked.
     pub places: Arc<Semaphore>,
     pub most_runs: usize,
     pub allow_exec_plugins: bool,
 }
 
 pub enum ControllerScope {
-    /// Those that carry no project's label.
+    /// The runs that carry no project's label.
     Loose,
     Project(String),
-    /// Those that a project's services declare, without those that a server keeps records of.
+    /// The runs that a project's services declare, without those that a server keeps records of.
     Declared(String),
-    /// One that a command attends to, by its id.
+    /// The run that a command attends to, by its id.
     Attended(String),
 }
 
@@ -69,33 +69,40 @@ impl ControllerScope {
     }
 }
 
-pub async fn follow(home: &Arc<Cluster>, settings: &Settings, share: ControllerScope) -> Infallible {
-    let ((sender, mut names), kind, query) = (mpsc::unbounded_channel(), Resource::workflow_runs(), share.query());
-    let tell = |seen| match seen {
-        WatchEvent::Present(run)
-            if !life::is_at_rest(&run) || run.is_terminating() || run.has_finalizer(CLEANUP_FINALIZER) =>
-        {
-            _ = sender.send(name_of(&run))
-        }
-        WatchEvent::Gone(run) => _ = sender.send(name_of(&run)),
-        _ => {}
+pub async fn follow(home: &Arc<Cluster>, settings: &Settings, scope: ControllerScope) -> Infallible {
+    let (sender, mut names) = mpsc::unbounded_channel();
+    let kind = Resource::workflow_runs();
+    let query = scope.query();
+    let tell = |event| {
+        let run = match event {
+            WatchEvent::Present(run)
+                if !reconciler::is_at_rest(&run) || run.is_terminating() || run.has_finalizer(CLEANUP_FINALIZER) =>
+            {
+                run
+            }
+            WatchEvent::Gone(run) => run,
+            _ => return,
+        };
+        let _ = sender.send(name_of(&run));
     };
-    let is_attendant = matches!(share, ControllerScope::Attended(_));
-    let work = one_for_each(&mut names, |name, news| life::Life::new(home, settings, name, is_attendant).run(news));
+    let is_attendant = matches!(scope, ControllerScope::Attended(_));
+    let work = one_for_each(&mut names, |name, changed| {
+        reconciler::RunReconciler::new(home, settings, name, is_attendant).run(changed)
+    });
     tokio::join!(work, home.follow(&kind, &query, None, tell)).0
 }
 
 /// How long a run can last, with all that follows its steps.
 pub fn longest_life(spec: &WorkflowRunSpec) -> Duration {
-    timeout_of(spec) + OVERTIME
+    timeout_of(spec) + CLEANUP_TIMEOUT
 }
 
 fn timeout_of(spec: &WorkflowRunSpec) -> Duration {
     spec.timeout.as_deref().and_then(|text| parse_duration(text).ok()).unwrap_or(DEFAULT_TIMEOUT)
 }
 
-/// One run, and where its steps are.
-struct Site<'a> {
+/// One run, with the cluster and the namespace in which its steps take place.
+struct RunContext<'a> {
     home: &'a Cluster,
     cluster: &'a Cluster,
     settings: &'a Settings,
@@ -105,39 +112,44 @@ struct Site<'a> {
     prefix: String,
 }
 
-impl Site<'_> {
+impl RunContext<'_> {
     fn name(&self, suffix: &str) -> String {
         format!("{}-{suffix}", self.prefix)
     }
 
     /// Creates an object unless it is there. It goes in the steps' namespace unless it names another.
-    async fn make(&self, cluster: &Cluster, resource: Resource, name: &str, mut object: Value) -> Result<()> {
-        (object["apiVersion"], object["kind"]) = (resource.api_version.clone().into(), resource.kind.clone().into());
+    async fn create(&self, cluster: &Cluster, resource: Resource, name: &str, mut object: Value) -> Result<()> {
+        object["apiVersion"] = resource.api_version.clone().into();
+        object["kind"] = resource.kind.clone().into();
         if object.namespace().is_empty() {
             object.set("/metadata/namespace", self.target.namespace.clone().into());
         }
         object.set("/metadata/name", name.into());
         object.set_metadata("labels", RUN_LABEL, &self.prefix);
-        cluster.objects(resource).create(&object).await.map(drop).map_err(|problem| match problem.is_transient {
+        let Err(problem) = cluster.objects(resource).create(&object).await else { return Ok(()) };
+        if problem.message.contains("exceeded quota") {
             // A quota has room again when other Pods end.
-            _ if problem.message.contains("exceeded quota") => problem.hint("wait, or raise the quota").transient(),
-            true => problem,
-            false => problem.hint("mend the workflow, or what the namespace allows"),
-        })
+            return Err(problem.hint("wait, or raise the quota").transient());
+        }
+        if problem.is_transient {
+            return Err(problem);
+        }
+        Err(problem.hint("mend the workflow, or what the namespace allows"))
     }
 
     fn query(&self, namespace: &str) -> Query {
         Query::within(namespace).labelled(format!("{RUN_LABEL}={}", self.prefix))
     }
 
-    async fn made(&self, resource: Resource) -> Result<Vec<Value>> {
+    async fn list_created(&self, resource: Resource) -> Result<Vec<Value>> {
         self.cluster.objects(resource).list(&self.query(&self.target.namespace)).await
     }
 
     /// Deletes what was made of one kind, and tells whether all of it is gone.
     async fn remove(&self, cluster: &Cluster, resource: Resource, namespace: &str) -> Result<bool> {
         let query = Query { metadata_only: true, ..self.query(namespace) };
-        let (objects, mut is_gone) = (cluster.objects(resource), true);
+        let objects = cluster.objects(resource);
+        let mut is_gone = true;
         for object in objects.list(&query).await? {
             is_gone = false;
             if !object.is_terminating() {

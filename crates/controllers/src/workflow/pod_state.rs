@@ -10,10 +10,10 @@ use towpath_core::object::Object;
 use towpath_core::pod::{is_pull_failure, unscheduled};
 use towpath_crds::{RunPhase, Step, StepAttempt};
 
-/// An autoscaler may be bringing a node.
-const LONGEST_UNSCHEDULED: Duration = Duration::from_secs(300);
+/// How long a Pod may stay unscheduled. An autoscaler may need that long to add a node.
+const SCHEDULING_TIMEOUT: Duration = Duration::from_secs(300);
 /// Kubernetes cuts a container's termination message, which carries the outputs, at this size.
-const LARGEST_OUTPUTS: usize = 4096;
+const MAX_OUTPUT_BYTES: usize = 4096;
 pub const DELETED: &str = "someone has deleted its Pod";
 pub const OUT_OF_MEMORY: &str = "it ran out of memory; ask for more in `resources`";
 
@@ -27,11 +27,13 @@ pub fn container(pod: &Value) -> &Value {
 pub fn attempt(pod: &Value, step: &Step, now: DateTime<Utc>) -> StepAttempt {
     let started_at = pod.created_at();
     let age = started_at.and_then(|start| (now - start).to_std().ok()).unwrap_or_default();
-    let (state, timeout) = (container(pod).at("/state"), step_timeout(step));
+    let state = container(pod).at("/state");
+    let timeout = step_timeout(step);
     let (mut phase, mut message) = judge(pod, state, step, age);
     // The Pod's time of creation is rounded down to the second.
     if let Some(timeout) = timeout.filter(|timeout| !phase.has_ended() && age > *timeout + Duration::from_secs(1)) {
-        (phase, message) = (RunPhase::Failed, timed_out(timeout, &message));
+        phase = RunPhase::Failed;
+        message = timed_out(timeout, &message);
     }
     let finished_at = phase.has_ended().then(|| {
         state.text("/terminated/finishedAt").parse().ok().filter(|end| Some(*end) >= started_at).unwrap_or(now)
@@ -62,7 +64,8 @@ fn judge(pod: &Value, state: &Value, step: &Step, age: Duration) -> (RunPhase, S
     let failed = |message: String| (RunPhase::Failed, message);
     let unplaced =
         unscheduled(pod).map(|found| format!("its Pod cannot be scheduled: {:.400}", found.text("/message")));
-    let (waits_for, detail) = (state.text("/waiting/reason"), state.text("/waiting/message"));
+    let waits_for = state.text("/waiting/reason");
+    let detail = state.text("/waiting/message");
     match (state.number("/terminated/exitCode"), state.text("/terminated/reason")) {
         (Some(0), _) => (RunPhase::Succeeded, String::new()),
         (_, "OOMKilled") => failed(match step.resources.limits.get("memory") {
@@ -92,7 +95,7 @@ fn judge(pod: &Value, state: &Value, step: &Step, age: Duration) -> (RunPhase, S
             failed(format!("it cannot start: {detail:.400}"))
         }
         _ => match unplaced {
-            Some(why) if age > LONGEST_UNSCHEDULED => failed(why),
+            Some(why) if age > SCHEDULING_TIMEOUT => failed(why),
             Some(why) => (RunPhase::Pending, why),
             None if pod.text("/spec/nodeName").is_empty() => (RunPhase::Pending, "its Pod waits for a node".to_owned()),
             None => (RunPhase::Pending, "its Pod is starting".to_owned()),
@@ -100,7 +103,8 @@ fn judge(pod: &Value, state: &Value, step: &Step, age: Duration) -> (RunPhase, S
     }
 }
 
-/// Lines of `NAME=value`. Anything else fails the attempt, since a later step would go on without it.
+/// Reads outputs from lines of `NAME=value`. Any other line fails the attempt, since a later step would otherwise go on
+/// without that output.
 pub fn read_outputs(attempt: &mut StepAttempt, text: &str) {
     let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
     let pair = |line: &str| {
@@ -109,17 +113,19 @@ pub fn read_outputs(attempt: &mut StepAttempt, text: &str) {
             .filter(|(name, _)| is_name(name))
     };
     let outputs: Option<_> = text.lines().filter(|line| !line.trim().is_empty()).map(pair).collect();
-    match outputs.filter(|_| text.len() < LARGEST_OUTPUTS && !text.contains('\0')) {
-        Some(outputs) => {
+    let is_intact = text.len() < MAX_OUTPUT_BYTES && !text.contains('\0');
+    match outputs {
+        Some(outputs) if is_intact => {
             attempt.outputs = outputs;
             if attempt.outputs.get("result").is_some_and(|result| result.trim() == "fail") {
-                (attempt.phase, attempt.message) = (RunPhase::Failed, "it has put out result=fail".to_owned());
+                attempt.phase = RunPhase::Failed;
+                attempt.message = "it has put out result=fail".to_owned();
             }
         }
-        None => {
+        _ => {
             attempt.phase = RunPhase::Failed;
             attempt.message =
-                format!("$TOWPATH_OUTPUTS must hold lines of NAME=value, and under {LARGEST_OUTPUTS} bytes");
+                format!("$TOWPATH_OUTPUTS must hold lines of NAME=value, and under {MAX_OUTPUT_BYTES} bytes");
         }
     }
 }

@@ -4,8 +4,8 @@ use chrono::Utc;
 use serde_json::{Value, json};
 
 use super::executor::{Executor, Observed};
-use super::supplies::Supplies;
-use super::{Site, container, longest_life, pod_state};
+use super::step_inputs::StepInputs;
+use super::{RunContext, container, longest_life, pod_state};
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_crds::{RunPhase, WorkflowStatus};
@@ -20,59 +20,63 @@ const GRACE_SECONDS: u64 = 10;
 pub struct Pods;
 
 impl Executor for Pods {
-    async fn observe(&self, site: &Site<'_>) -> Result<Observed> {
-        let (pods, mut seen) = (site.made(Resource::pods()).await?, Observed::default());
+    async fn observe(&self, context: &RunContext<'_>) -> Result<Observed> {
+        let pods = context.list_created(Resource::pods()).await?;
+        let mut observed = Observed::default();
         for pod in &pods {
-            let step = site.spec.steps.iter().find(|step| pod.label(STEP_LABEL) == Some(&step.name));
-            let Some((step, number)) = step.zip(pod.label(ATTEMPT_LABEL).and_then(|text| text.parse::<u8>().ok()))
-            else {
-                continue;
-            };
+            let step = context.spec.steps.iter().find(|step| pod.label(STEP_LABEL) == Some(&step.name));
+            let Some(step) = step else { continue };
+            let Some(number) = pod.label(ATTEMPT_LABEL).and_then(|text| text.parse::<u8>().ok()) else { continue };
             let mut attempt = pod_state::attempt(pod, step, Utc::now());
             if attempt.phase == RunPhase::Succeeded {
                 pod_state::read_outputs(&mut attempt, pod_state::container(pod).text("/state/terminated/message"));
             }
-            let attempts = seen.attempts.entry(step.name.clone()).or_default();
+            let attempts = observed.attempts.entry(step.name.clone()).or_default();
             attempts.resize(attempts.len().max(usize::from(number) + 1), None);
             attempts[usize::from(number)] = Some(attempt);
         }
-        Ok(Observed { pods, ..seen })
+        Ok(Observed { pods, ..observed })
     }
 
     async fn start(
         &self,
-        site: &Site<'_>,
-        supplies: &Supplies,
+        context: &RunContext<'_>,
+        inputs: &StepInputs,
         status: &mut WorkflowStatus,
-        seen: &Observed,
+        observed: &Observed,
         due: &[(usize, usize)],
     ) -> Result<()> {
         let is_archived =
             |pod: &&Value| status.attempts().any(|attempt| attempt.pod == pod.name() && attempt.log.is_some());
-        for pod in seen.pods.iter().filter(is_archived).filter(|pod| !pod.is_terminating()) {
-            site.cluster.objects(Resource::pods()).delete(pod).await?;
+        for pod in observed.pods.iter().filter(is_archived).filter(|pod| !pod.is_terminating()) {
+            context.cluster.objects(Resource::pods()).delete(pod).await?;
         }
         for (index, number) in due {
-            let step = &site.spec.steps[*index];
+            let step = &context.spec.steps[*index];
             // Two attempts never overlap.
-            if seen.pods.iter().any(|pod| pod.label(STEP_LABEL) == Some(&step.name)) {
+            if observed.pods.iter().any(|pod| pod.label(STEP_LABEL) == Some(&step.name)) {
                 continue;
             }
-            let mut container = container::of(site, step, OUTPUTS);
-            (container["name"], container["terminationMessagePath"]) = (container::NAME.into(), OUTPUTS.into());
-            let mut spec = container::pod_settings(site);
-            (spec["containers"], spec["volumes"]) = (json!([container]), container::volumes(site, supplies, step));
-            (spec["restartPolicy"], spec["terminationGracePeriodSeconds"]) = ("Never".into(), GRACE_SECONDS.into());
-            (spec["serviceAccountName"], spec["activeDeadlineSeconds"]) =
-                (json!(container::account(site)), longest_life(site.spec).as_secs().into());
+            let mut container = container::of(context, step, OUTPUTS);
+            container["name"] = container::NAME.into();
+            container["terminationMessagePath"] = OUTPUTS.into();
+            let mut spec = container::pod_settings(context);
+            spec["containers"] = json!([container]);
+            spec["volumes"] = container::volumes(context, inputs, step);
+            spec["restartPolicy"] = "Never".into();
+            spec["terminationGracePeriodSeconds"] = GRACE_SECONDS.into();
+            spec["serviceAccountName"] = json!(container::account(context));
+            spec["activeDeadlineSeconds"] = longest_life(context.spec).as_secs().into();
             let metadata = json!({"labels": {STEP_LABEL: step.name, ATTEMPT_LABEL: number.to_string()}, "annotations": container::annotations()});
-            let name = site.name(&format!("{}-{number}", step.name));
-            site.make(site.cluster, Resource::pods(), &name, json!({"metadata": metadata, "spec": spec})).await?;
+            let name = context.name(&format!("{}-{number}", step.name));
+            context
+                .create(context.cluster, Resource::pods(), &name, json!({"metadata": metadata, "spec": spec}))
+                .await?;
         }
         Ok(())
     }
 
-    async fn remove(&self, site: &Site<'_>) -> Result<bool> {
-        site.remove(site.cluster, Resource::pods(), &site.target.namespace).await
+    async fn remove(&self, context: &RunContext<'_>) -> Result<bool> {
+        context.remove(context.cluster, Resource::pods(), &context.target.namespace).await
     }
 }

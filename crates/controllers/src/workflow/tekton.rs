@@ -9,8 +9,8 @@ use chrono::Utc;
 use serde_json::{Value, json};
 
 use super::executor::{Executor, Observed};
-use super::supplies::Supplies;
-use super::{Site, container, longest_life, pod_state};
+use super::step_inputs::StepInputs;
+use super::{RunContext, container, longest_life, pod_state};
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{RunPhase, Step, StepAttempt, WorkflowStatus, compact};
@@ -34,17 +34,18 @@ pub fn require_tekton(discovery: &Discovery) -> Result<()> {
     discovery.exactly("tekton.dev/v1", &kind("PipelineRun").group_kind()).map(drop).ok_or_else(absent)
 }
 
-fn verdict(status: &Value) -> &Value {
+fn succeeded_condition(status: &Value) -> &Value {
     status.items("/conditions").iter().find(|found| found["type"] == "Succeeded").unwrap_or(&Value::Null)
 }
 
 impl Executor for Tekton {
     /// Tekton hands a PipelineRun's labels on to its TaskRuns and their Pods.
-    async fn observe(&self, site: &Site<'_>) -> Result<Observed> {
-        let Some(run) = site.made(kind("PipelineRun")).await?.pop() else { return Ok(Observed::default()) };
-        let (task_runs, pods) = (site.made(kind("TaskRun")).await?, site.made(Resource::pods()).await?);
-        let mut seen = Observed::default();
-        for step in &site.spec.steps {
+    async fn observe(&self, context: &RunContext<'_>) -> Result<Observed> {
+        let Some(run) = context.list_created(kind("PipelineRun")).await?.pop() else { return Ok(Observed::default()) };
+        let task_runs = context.list_created(kind("TaskRun")).await?;
+        let pods = context.list_created(Resource::pods()).await?;
+        let mut observed = Observed::default();
+        for step in &context.spec.steps {
             let Some(task_run) =
                 task_runs.iter().find(|found| found.label("tekton.dev/pipelineTask") == Some(&step.name))
             else {
@@ -56,35 +57,37 @@ impl Executor for Tekton {
             let is_stuck = attempts
                 .last()
                 .is_some_and(|last| last.phase == RunPhase::Failed && last.pod == task_run.text("/status/podName"));
-            seen.spent.extend(is_stuck.then(|| step.name.clone()).filter(|_| {
-                verdict(&task_run["status"])["status"] != "False" || verdict(&run["status"])["status"] == "False"
-            }));
-            seen.attempts.insert(step.name.clone(), attempts.into_iter().map(Some).collect());
+            let will_not_retry = succeeded_condition(&task_run["status"])["status"] != "False"
+                || succeeded_condition(&run["status"])["status"] == "False";
+            if is_stuck && will_not_retry {
+                observed.out_of_retries.insert(step.name.clone());
+            }
+            observed.attempts.insert(step.name.clone(), attempts.into_iter().map(Some).collect());
         }
-        let overall = verdict(&run["status"]);
-        seen.failure = (overall["status"] == "False").then(|| said(overall));
-        seen.delay = (overall.is_null() && run.created_at().is_some_and(|time| Utc::now() > time + USUAL_DELAY))
+        let overall = succeeded_condition(&run["status"]);
+        observed.failure = (overall["status"] == "False").then(|| describe(overall));
+        observed.delay = (overall.is_null() && run.created_at().is_some_and(|time| Utc::now() > time + USUAL_DELAY))
             .then(|| "Tekton's controller has not taken it up".to_owned());
-        Ok(seen)
+        Ok(observed)
     }
 
     async fn start(
         &self,
-        site: &Site<'_>,
-        supplies: &Supplies,
+        context: &RunContext<'_>,
+        inputs: &StepInputs,
         status: &mut WorkflowStatus,
         _: &Observed,
         _: &[(usize, usize)],
     ) -> Result<()> {
         if status.pipeline_run.is_some() {
             let deleted = || Problem::new("someone has deleted its PipelineRun").hint("run it again");
-            return site.made(kind("PipelineRun")).await?.pop().map(drop).ok_or_else(deleted);
+            return context.list_created(kind("PipelineRun")).await?.pop().map(drop).ok_or_else(deleted);
         }
-        site.cluster.discover().await.map_err(|error| error.while_trying("find Tekton"))?;
-        require_tekton(&site.cluster.discovery())?;
+        context.cluster.discover().await.map_err(|error| error.while_trying("find Tekton"))?;
+        require_tekton(&context.cluster.discovery())?;
         let mut tasks = Vec::new();
-        for (index, step) in site.spec.steps.iter().enumerate() {
-            let mut container = container::of(site, step, &format!("/tekton/results/{RESULT}"));
+        for (index, step) in context.spec.steps.iter().enumerate() {
+            let mut container = container::of(context, step, &format!("/tekton/results/{RESULT}"));
             if let Some(resources) = container.remove("/resources") {
                 container["computeResources"] = resources;
             }
@@ -93,36 +96,36 @@ impl Executor for Tekton {
                 container["timeout"] = format!("{}ms", timeout.as_millis()).into();
             }
             container["name"] = "run".into();
-            let spec = json!({"steps": [container], "volumes": container::volumes(site, supplies, step), "results": [{"name": RESULT, "type": "string"}]});
-            site.make(site.cluster, kind("Task"), &site.name(&step.name), json!({"spec": spec})).await?;
+            let spec = json!({"steps": [container], "volumes": container::volumes(context, inputs, step), "results": [{"name": RESULT, "type": "string"}]});
+            context.create(context.cluster, kind("Task"), &context.name(&step.name), json!({"spec": spec})).await?;
             let after: Vec<&str> =
-                site.spec.needs(index).into_iter().map(|need| site.spec.steps[need].name.as_str()).collect();
-            tasks.push(compact(&json!({"name": step.name, "taskRef": {"kind": "Task", "name": site.name(&step.name)}, "runAfter": after, "retries": step.retries})));
+                context.spec.needs(index).into_iter().map(|need| context.spec.steps[need].name.as_str()).collect();
+            tasks.push(compact(&json!({"name": step.name, "taskRef": {"kind": "Task", "name": context.name(&step.name)}, "runAfter": after, "retries": step.retries})));
         }
-        site.make(site.cluster, kind("Pipeline"), &site.prefix, json!({"spec": {"tasks": tasks}})).await?;
+        context.create(context.cluster, kind("Pipeline"), &context.prefix, json!({"spec": {"tasks": tasks}})).await?;
         let spec = json!({
-            "pipelineRef": {"name": site.prefix},
-            "timeouts": {"pipeline": format!("{}s", longest_life(site.spec).as_secs())},
-            "taskRunTemplate": {"serviceAccountName": container::account(site), "podTemplate": container::pod_settings(site)},
+            "pipelineRef": {"name": context.prefix},
+            "timeouts": {"pipeline": format!("{}s", longest_life(context.spec).as_secs())},
+            "taskRunTemplate": {"serviceAccountName": container::account(context), "podTemplate": container::pod_settings(context)},
         });
         let run = json!({"metadata": {"annotations": container::annotations()}, "spec": compact(&spec)});
-        site.make(site.cluster, kind("PipelineRun"), &site.prefix, run).await?;
-        status.pipeline_run = Some(site.prefix.clone());
+        context.create(context.cluster, kind("PipelineRun"), &context.prefix, run).await?;
+        status.pipeline_run = Some(context.prefix.clone());
         Ok(())
     }
 
-    async fn remove(&self, site: &Site<'_>) -> Result<bool> {
-        for run in site
-            .made(kind("PipelineRun"))
+    async fn remove(&self, context: &RunContext<'_>) -> Result<bool> {
+        for run in context
+            .list_created(kind("PipelineRun"))
             .await?
             .iter()
-            .filter(|run| !matches!(verdict(&run["status"]).text("/status"), "True" | "False"))
+            .filter(|run| !matches!(succeeded_condition(&run["status"]).text("/status"), "True" | "False"))
         {
-            site.cluster.objects(kind("PipelineRun")).patch(run, json!({"spec": {"status": "Cancelled"}})).await?;
+            context.cluster.objects(kind("PipelineRun")).patch(run, json!({"spec": {"status": "Cancelled"}})).await?;
         }
-        // In this order, so that Tekton makes nothing anew.
+        // Owners are deleted first, so that Tekton creates nothing anew.
         for resource in [kind("PipelineRun"), kind("TaskRun"), Resource::pods(), kind("Pipeline"), kind("Task")] {
-            if !site.remove(site.cluster, resource, &site.target.namespace).await? {
+            if !context.remove(context.cluster, resource, &context.target.namespace).await? {
                 return Ok(false);
             }
         }
@@ -130,13 +133,16 @@ impl Executor for Tekton {
     }
 }
 
-fn said(condition: &Value) -> String {
+fn describe(condition: &Value) -> String {
     format!("Tekton says {}: {:.500}", condition.text("/reason"), condition.text("/message"))
 }
 
-/// From a TaskRun's status. Tekton says whether it has ended, and its Pod why. `None` until it has begun.
+/// Reads an attempt from a TaskRun's status. Tekton says whether the attempt has ended, and its Pod says why.
+/// Returns `None` until the attempt has begun.
 fn attempt(status: &Value, pods: &[Value], step: &Step) -> Option<StepAttempt> {
-    let (verdict, name, ran) = (verdict(status), status.text("/podName"), status.at("/steps/0"));
+    let succeeded_condition = succeeded_condition(status);
+    let name = status.text("/podName");
+    let ran = status.at("/steps/0");
     let pod = pods.iter().find(|pod| pod.name() == name);
     let time = |pointer: &str| status.text(pointer).parse().ok();
     let mut attempt = match pod {
@@ -146,26 +152,29 @@ fn attempt(status: &Value, pods: &[Value], step: &Step) -> Option<StepAttempt> {
             pod_state::attempt(pod, &Step { timeout: None, ..step.clone() }, Utc::now())
         }
         Some(pod) => pod_state::attempt(pod, step, Utc::now()),
-        None if name.is_empty() && verdict["status"] != "False" => return None,
+        None if name.is_empty() && succeeded_condition["status"] != "False" => return None,
         None => StepAttempt { pod: name.to_owned(), started_at: time("/startTime"), ..StepAttempt::default() },
     };
     let exit_code = ran.number("/terminated/exitCode");
-    match verdict.text("/status") {
+    match succeeded_condition.text("/status") {
         "True" => {
-            (attempt.phase, attempt.message) = (RunPhase::Succeeded, String::new());
+            attempt.phase = RunPhase::Succeeded;
+            attempt.message = String::new();
             let result = status.items("/results").iter().find(|result| result["name"] == RESULT);
             pod_state::read_outputs(&mut attempt, result.map_or("", |result| result.text("/value")));
         }
         "False" => {
-            attempt.message = match (verdict.text("/reason"), pod_state::step_timeout(step), exit_code) {
+            attempt.message = match (succeeded_condition.text("/reason"), pod_state::step_timeout(step), exit_code) {
                 (_, Some(timeout), _) if ran["terminationReason"] == "TimeoutExceeded" => {
                     pod_state::timed_out(timeout, "")
                 }
-                ("TaskRunImagePullFailed", ..) => format!("cannot pull the image: {:.500}", verdict.text("/message")),
+                ("TaskRunImagePullFailed", ..) => {
+                    format!("cannot pull the image: {:.500}", succeeded_condition.text("/message"))
+                }
                 _ if attempt.phase == RunPhase::Failed && attempt.exit_code.is_some() => attempt.message,
                 _ if ran.text("/terminated/reason") == "OOMKilled" => pod_state::OUT_OF_MEMORY.to_owned(),
                 ("Failed" | "StepFailed", _, Some(code)) => format!("exit code {code}"),
-                _ => said(verdict),
+                _ => describe(succeeded_condition),
             };
             attempt.phase = RunPhase::Failed;
         }

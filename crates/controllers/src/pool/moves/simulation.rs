@@ -33,12 +33,12 @@ impl World {
         let is_waiting = |claim: &&Claim| decision.waiting.iter().flatten().any(|uid| *uid == claim.uid);
         for step in &decision.moves {
             let seen = match step {
-                Move::Give { member, .. } | Move::Destroy { member } => {
+                Move::Bind { member, .. } | Move::Destroy { member } => {
                     self.classes.iter().flat_map(|class| &class.members).find(|other| other.uid == *member).cloned()
                 }
-                Move::Make { .. } => None,
+                Move::Create { .. } => None,
             };
-            if let Move::Give { claim, member } = step {
+            if let Move::Bind { claim, member } = step {
                 let class = self
                     .classes
                     .iter()
@@ -51,28 +51,29 @@ impl World {
         }
     }
 
-    /// As the API server would take it.
+    /// Carries a move out as the API server would: it fails if the member has changed or the slot is taken.
     fn land(&mut self, (step, seen): (Move, Option<Member>)) {
-        let (uid, claims) = (self.uid(), self.claims.clone());
+        let uid = self.uid();
+        let claims = self.claims.clone();
         let is_unchanged =
             |member: &&mut Member| seen.as_ref().is_some_and(|seen| format!("{seen:?}") == format!("{member:?}"));
         let is_free = |class: usize, slot| self.classes[class].members.iter().all(|member| member.slot != slot);
-        let is_free = matches!(step, Move::Make { class, slot } if is_free(class, slot));
+        let is_free = matches!(step, Move::Create { class, slot } if is_free(class, slot));
         let member = self.classes.iter_mut().flat_map(|class| &mut class.members).find(is_unchanged);
         match (step, member) {
-            (Move::Give { claim, .. }, Some(member)) => assert_eq!(member.claim.replace(claim), None),
+            (Move::Bind { claim, .. }, Some(member)) => assert_eq!(member.claim.replace(claim), None),
             (Move::Destroy { .. }, Some(member)) => {
                 assert!(
                     claims.iter().all(|claim| claim.member.as_ref() != Some(&member.uid)),
                     "a claimed member was destroyed"
                 );
-                member.life = Life::Leaving;
+                member.phase = MemberPhase::Terminating;
             }
-            (Move::Make { class, slot }, _) if is_free => {
+            (Move::Create { class, slot }, _) if is_free => {
                 self.classes[class].members.push(Member {
                     uid,
                     slot,
-                    life: Life::Making,
+                    phase: MemberPhase::Creating,
                     claim: None,
                     is_outdated: false,
                 });
@@ -92,28 +93,32 @@ impl World {
     }
 
     fn happen(&mut self, what: u8, which: usize) {
-        let (class, count) = (which % self.classes.len(), self.members().count().max(1));
+        let class = which % self.classes.len();
+        let count = self.members().count().max(1);
         match what {
             0 | 1 => {
-                let (uid, classes) = (self.uid(), [vec![0], vec![1], vec![0, 1]][which % 3].clone());
+                let uid = self.uid();
+                let classes = [vec![0], vec![1], vec![0, 1]][which % 3].clone();
                 self.claims.push(Claim { uid, classes, member: None });
             }
-            2 if !self.claims.is_empty() => _ = self.claims.remove(which % self.claims.len()),
-            3..=5 => {
-                let life = if what == 3 { Life::Failed } else { Life::Ready };
-                self.members()
-                    .skip(which % count)
-                    .filter(|member| member.life == Life::Making)
-                    .take(1)
-                    .for_each(|member| member.life = life);
+            2 if !self.claims.is_empty() => {
+                self.claims.remove(which % self.claims.len());
             }
-            6 => self.classes[class].members.retain(|member| member.life != Life::Leaving),
+            3..=5 => {
+                let creating = self.members().skip(which % count).find(|member| member.phase == MemberPhase::Creating);
+                if let Some(member) = creating {
+                    member.phase = if what == 3 { MemberPhase::Failed } else { MemberPhase::Ready };
+                }
+            }
+            6 => self.classes[class].members.retain(|member| member.phase != MemberPhase::Terminating),
             7 => {
-                (self.classes[class].may_make, self.classes[class].is_failing) =
-                    (!which.is_multiple_of(5), which.is_multiple_of(7))
+                self.classes[class].may_create = !which.is_multiple_of(5);
+                self.classes[class].is_failing = which.is_multiple_of(7);
             }
             8 if which.is_multiple_of(4) => {
-                self.classes[class].members.iter_mut().for_each(|member| member.is_outdated = true)
+                for member in &mut self.classes[class].members {
+                    member.is_outdated = true;
+                }
             }
             9 => self.tell_claims(),
             10 | 11 => {
@@ -130,21 +135,22 @@ impl World {
         assert!(self.classes.iter().all(|class| class.members.len() <= class.maximum as usize), "over the maximum");
     }
 
-    /// Nothing fails any more.
+    /// Runs without further failures until nothing is left to do.
     fn settle(&mut self) {
         self.in_flight.clear();
         for _ in 0..60 {
             self.tell_claims();
             self.decide();
-            std::mem::take(&mut self.in_flight).into_iter().for_each(|step| self.land(step));
+            for step in std::mem::take(&mut self.in_flight) {
+                self.land(step);
+            }
             for class in &mut self.classes {
-                (class.may_make, class.is_failing) = (true, false);
-                class.members.retain(|member| member.life != Life::Leaving);
-                class
-                    .members
-                    .iter_mut()
-                    .filter(|member| member.life == Life::Making)
-                    .for_each(|member| member.life = Life::Ready);
+                class.may_create = true;
+                class.is_failing = false;
+                class.members.retain(|member| member.phase != MemberPhase::Terminating);
+                for member in class.members.iter_mut().filter(|member| member.phase == MemberPhase::Creating) {
+                    member.phase = MemberPhase::Ready;
+                }
             }
         }
         assert_eq!(decide(&self.classes, &self.claims).moves, []);
@@ -159,18 +165,22 @@ proptest! {
         sizes in [(0..4u32, 1..6u32), (0..4u32, 1..6u32)],
         events in prop::collection::vec((0..18u8, 0..1000usize), 0..300),
     ) {
-        let classes = sizes.map(|(minimum, maximum)| Class { minimum, maximum, may_make: true, ..Class::default() });
+        let classes = sizes.map(|(minimum, maximum)| Class { minimum, maximum, may_create: true, ..Class::default() });
         let mut world = World { classes: classes.to_vec(), ..World::default() };
-        events.into_iter().for_each(|(what, which)| world.happen(what, which));
+        for (what, which) in events {
+            world.happen(what, which);
+        }
         world.settle();
         for (index, class) in world.classes.iter().enumerate() {
             let assigned = class.members.iter().filter(|member| member.claim.is_some()).count() as u32;
-            prop_assert_eq!(class.unassigned(Life::Ready).count() as u32, class.minimum.min(class.maximum - assigned));
-            prop_assert!(class.unassigned(Life::Ready).all(|member| !member.is_outdated));
+            prop_assert_eq!(class.unassigned(MemberPhase::Ready).count() as u32, class.minimum.min(class.maximum - assigned));
+            prop_assert!(class.unassigned(MemberPhase::Ready).all(|member| !member.is_outdated));
             let is_awaited = world.claims.iter().any(|claim| claim.member.is_none() && claim.classes.contains(&index));
             prop_assert!(!is_awaited || assigned == class.maximum);
         }
-        world.classes.iter_mut().for_each(|class| class.is_deleted = true);
+        for class in &mut world.classes {
+            class.is_deleted = true;
+        }
         world.settle();
         prop_assert_eq!(world.members().count(), world.claims.iter().filter(|claim| claim.member.is_some()).count());
         world.claims.clear();
@@ -185,19 +195,19 @@ fn idle_members_are_replaced_one_at_a_time_and_claimed_ones_are_left() {
         let old = |slot: u32| Member {
             uid: format!("old {slot}"),
             slot,
-            life: Life::Ready,
+            phase: MemberPhase::Ready,
             claim: (slot == 0).then(|| "claim".to_owned()),
             is_outdated: true,
         };
         let class =
-            Class { minimum: 3, maximum, may_make: true, members: (0..4).map(old).collect(), ..Class::default() };
+            Class { minimum: 3, maximum, may_create: true, members: (0..4).map(old).collect(), ..Class::default() };
         let claims = vec![Claim { uid: "claim".to_owned(), classes: vec![0], member: Some("old 0".to_owned()) }];
         let mut world = World { classes: vec![class], claims, ..World::default() };
         for what in [10, 13, 13, 10, 13, 6, 4].into_iter().cycle().take(100) {
             world.happen(what, 0);
             let class = &world.classes[0];
-            assert!(class.unassigned(Life::Making).count() <= 1);
-            assert!(class.unassigned(Life::Ready).count() >= if maximum == 4 { 2 } else { 3 });
+            assert!(class.unassigned(MemberPhase::Creating).count() <= 1);
+            assert!(class.unassigned(MemberPhase::Ready).count() >= if maximum == 4 { 2 } else { 3 });
         }
         let outdated: Vec<&str> = world.classes[0]
             .members

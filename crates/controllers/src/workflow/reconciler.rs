@@ -1,4 +1,4 @@
-//! Takes one run from its start to its end. Each look reads it afresh, so a crash at any point loses nothing.
+//! Takes one run from its start to its end. Each reconcile reads it afresh, so a crash at any point loses nothing.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use tokio::sync::Notify;
 
 use super::executor::{Executor, Observed};
 use super::pods::Pods;
-use super::supplies::Supplies;
+use super::step_inputs::StepInputs;
 use super::tekton::Tekton;
-use super::{RUN_LABEL, Settings, Site, logs, longest_life, progress, supplies, timeout_of};
+use super::{RUN_LABEL, RunContext, Settings, logs, longest_life, progress, step_inputs, timeout_of};
 use crate::Name;
 use towpath_config::workflow;
 use towpath_core::backoff::Backoff;
@@ -28,8 +28,8 @@ use towpath_crds::{
 use towpath_kube::{Cluster, Objects, Resource};
 
 /// Pods are polled: often just after a change, and less often while nothing changes.
-const GLANCES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
-const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+const POLL_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 
 pub fn is_at_rest(run: &Value) -> bool {
     let status = WorkflowStatus::of(run);
@@ -37,37 +37,38 @@ pub fn is_at_rest(run: &Value) -> bool {
 }
 
 enum Next {
-    Rest,
-    AwaitPlace,
+    Done,
+    AwaitSlot,
     After(Duration),
 }
 
-pub struct Life<'a> {
+pub struct RunReconciler<'a> {
     home: &'a Arc<Cluster>,
     settings: &'a Settings,
     name: Name,
     is_attendant: bool,
     cluster: Option<Arc<Cluster>>,
-    /// With the prefix that they are for.
-    supplies: Option<(String, Arc<Supplies>)>,
-    glances: Backoff,
+    /// The cached inputs, with the prefix of the run that they are for.
+    inputs: Option<(String, Arc<StepInputs>)>,
+    poll_backoff: Backoff,
 }
 
-impl<'a> Life<'a> {
+impl<'a> RunReconciler<'a> {
     pub fn new(home: &'a Arc<Cluster>, settings: &'a Settings, name: Name, is_attendant: bool) -> Self {
-        Self { home, settings, name, is_attendant, cluster: None, supplies: None, glances: GLANCES }
+        Self { home, settings, name, is_attendant, cluster: None, inputs: None, poll_backoff: POLL_BACKOFF }
     }
 
-    pub async fn run(mut self, news: Arc<Notify>) {
-        let (mut place, mut retries) = (pin!(maybe_done(self.settings.places.acquire())), RETRIES);
+    pub async fn run(mut self, changed: Arc<Notify>) {
+        let mut slot = pin!(maybe_done(self.settings.places.acquire()));
+        let mut retries = RETRY_BACKOFF;
         loop {
-            let has_place = place.as_mut().now_or_never().is_some();
-            match self.look(has_place).await {
-                Ok(Next::Rest) => return,
-                Ok(Next::AwaitPlace) => tokio::select! { () = place.as_mut() => {}, () = news.notified() => {} },
+            let has_slot = slot.as_mut().now_or_never().is_some();
+            match self.reconcile(has_slot).await {
+                Ok(Next::Done) => return,
+                Ok(Next::AwaitSlot) => tokio::select! { () = slot.as_mut() => {}, () = changed.notified() => {} },
                 Ok(Next::After(delay)) => {
                     retries.reset();
-                    let _ = tokio::time::timeout(delay, news.notified()).await;
+                    let _ = tokio::time::timeout(delay, changed.notified()).await;
                 }
                 Err(problem) => {
                     tracing::debug!(run = self.name.1, "{problem}");
@@ -81,34 +82,35 @@ impl<'a> Life<'a> {
         self.home.objects(Resource::workflow_runs())
     }
 
-    async fn look(&mut self, has_place: bool) -> Result<Next> {
-        let Some(mut run) = self.runs().get(&self.name.0, &self.name.1).await? else { return Ok(Next::Rest) };
+    async fn reconcile(&mut self, has_slot: bool) -> Result<Next> {
+        let Some(mut run) = self.runs().get(&self.name.0, &self.name.1).await? else { return Ok(Next::Done) };
         let attended = run.annotation(ATTENDED_ANNOTATION).and_then(|time| time.parse::<DateTime<Utc>>().ok());
         if is_at_rest(&run) {
-            return self.runs().set_finalizer(&run, CLEANUP_FINALIZER, false).await.map(|_| Next::Rest);
+            return self.runs().set_finalizer(&run, CLEANUP_FINALIZER, false).await.map(|_| Next::Done);
         } else if let Some(left) = attended.and_then(|until| (until - Utc::now()).to_std().ok())
             && !self.is_attendant
             && !run.is_terminating()
         {
             return Ok(Next::After(left));
         }
-        let (spec, mut status) = (run.part::<WorkflowRunSpec>("/spec"), WorkflowStatus::of(&run));
+        let spec: WorkflowRunSpec = run.part("/spec");
+        let mut status = WorkflowStatus::of(&run);
         if status.started_at.is_none() {
             status.request = request_of(&run).map(str::to_owned);
             match refusal(&run, &spec) {
                 _ if run.is_terminating() => progress::end(&mut status, RunPhase::Cancelled, "it was cancelled"),
                 Some(problem) => progress::end(&mut status, RunPhase::Failed, &problem.to_string()),
-                None if has_place => {
+                None if has_slot => {
                     run = self.runs().set_finalizer(&run, CLEANUP_FINALIZER, true).await?;
                     status = self.started(&run, &spec, status);
                 }
                 None => {
                     "waiting for other runs to end".clone_into(&mut status.message);
-                    return self.save(&mut run, &mut status).await.map(|()| Next::AwaitPlace);
+                    return self.save(&mut run, &mut status).await.map(|()| Next::AwaitSlot);
                 }
             }
             if let Some(outcome) = status.outcome {
-                (status.phase, status.finished_at) = (outcome, Some(Utc::now()));
+                finish(&mut status, outcome);
             }
             return self.save(&mut run, &mut status).await.map(|()| Next::After(Duration::ZERO));
         }
@@ -117,23 +119,24 @@ impl<'a> Life<'a> {
             if before.trouble != Some(problem.to_string()) {
                 tracing::warn!(run = self.name.1, "{problem}");
             }
-            // What was not saved on the way is found again at the next look.
+            // What was not saved on the way is found again at the next reconcile.
             let mut saved = WorkflowStatus { trouble: Some(problem.to_string()), ..WorkflowStatus::of(&run) };
             if is_past(&saved, longest_life(&spec)) || (!problem.is_transient && self.cluster.is_none()) {
                 let left = format!("{problem}; anything with the label {RUN_LABEL}={} is left", saved.prefix);
                 let outcome =
                     saved.outcome.take().filter(|outcome| *outcome == RunPhase::Cancelled).unwrap_or(RunPhase::Failed);
                 progress::end(&mut saved, outcome, &left);
-                (saved.phase, saved.finished_at, saved.trouble) = (outcome, Some(Utc::now()), None);
+                finish(&mut saved, outcome);
+                saved.trouble = None;
             }
             self.cluster = None;
             self.save(&mut run, &mut saved).await?;
             return Err(problem);
         }
         if status != before {
-            self.glances.reset();
+            self.poll_backoff.reset();
         }
-        Ok(Next::After(self.glances.next_delay()))
+        Ok(Next::After(self.poll_backoff.next_delay()))
     }
 
     fn started(&self, run: &Value, spec: &WorkflowRunSpec, status: WorkflowStatus) -> WorkflowStatus {
@@ -176,37 +179,46 @@ impl<'a> Life<'a> {
             self.cluster = None;
             return Err(problem);
         }
-        let (read, target, prefix) = (run.clone(), status.target.clone(), status.prefix.clone());
-        let site =
-            Site { home: self.home, cluster: &cluster, settings: self.settings, run: &read, spec, target, prefix };
+        let read = run.clone();
+        let target = status.target.clone();
+        let prefix = status.prefix.clone();
+        let context = RunContext {
+            home: self.home,
+            cluster: &cluster,
+            settings: self.settings,
+            run: &read,
+            spec,
+            target,
+            prefix,
+        };
         match status.executor.unwrap_or_default() {
-            ExecutorKind::Pods => self.advance_by(&Pods, &site, run, status).await,
-            ExecutorKind::Tekton => self.advance_by(&Tekton, &site, run, status).await,
+            ExecutorKind::Pods => self.advance_by(&Pods, &context, run, status).await,
+            ExecutorKind::Tekton => self.advance_by(&Tekton, &context, run, status).await,
         }
     }
 
     async fn advance_by(
         &mut self,
         executor: &impl Executor,
-        site: &Site<'_>,
+        context: &RunContext<'_>,
         run: &mut Value,
         status: &mut WorkflowStatus,
     ) -> Result<()> {
         if status.outcome.is_none() {
-            let seen = executor.observe(site).await?;
-            progress::take_in(status, site.spec, &seen, Utc::now());
-            logs::archive(site, status).await?;
-            match timeout_of(site.spec) {
+            let observed = executor.observe(context).await?;
+            progress::record_attempts(status, context.spec, &observed, Utc::now());
+            logs::archive(context, status).await?;
+            match timeout_of(context.spec) {
                 _ if run.is_terminating() => progress::end(status, RunPhase::Cancelled, "it was cancelled"),
-                timeout => progress::judge(status, &seen, is_past(status, timeout).then_some(timeout)),
+                timeout => progress::judge(status, &observed, is_past(status, timeout).then_some(timeout)),
             }
             status.trouble = None;
             if status.outcome.is_none() {
-                // A log's place is on record before its Pod goes.
+                // The status must say where a log is archived before its Pod is deleted.
                 if status.attempts().any(|attempt| attempt.phase.has_ended()) {
                     self.save(run, status).await?;
                 }
-                match self.start_steps(executor, site, status, &seen).await {
+                match self.start_steps(executor, context, status, &observed).await {
                     Err(problem) if !problem.is_transient => {
                         progress::end(status, RunPhase::Failed, &problem.to_string())
                     }
@@ -216,10 +228,10 @@ impl<'a> Life<'a> {
         }
         if let Some(outcome) = status.outcome {
             status.trouble = None;
-            logs::archive(site, status).await?;
+            logs::archive(context, status).await?;
             self.save(run, status).await?;
-            if executor.remove(site).await? && supplies::remove(site).await? {
-                (status.phase, status.finished_at) = (outcome, Some(Utc::now()));
+            if executor.remove(context).await? && step_inputs::remove(context).await? {
+                finish(status, outcome);
             }
         }
         self.save(run, status).await
@@ -228,30 +240,38 @@ impl<'a> Life<'a> {
     async fn start_steps(
         &mut self,
         executor: &impl Executor,
-        site: &Site<'_>,
+        context: &RunContext<'_>,
         status: &mut WorkflowStatus,
-        seen: &Observed,
+        observed: &Observed,
     ) -> Result<()> {
-        if status.steps.iter().map(|step| &step.name).ne(site.spec.steps.iter().map(|step| &step.name)) {
+        if status.steps.iter().map(|step| &step.name).ne(context.spec.steps.iter().map(|step| &step.name)) {
             return Err(Problem::new("its steps were edited while it ran").hint("make another WorkflowRun"));
         }
-        let supplies = match self.supplies.clone().filter(|(prefix, _)| *prefix == site.prefix) {
-            Some((_, supplies)) => supplies,
-            None => self.supplies.insert((site.prefix.clone(), Arc::new(Supplies::provide(site).await?))).1.clone(),
+        let inputs = match self.inputs.clone().filter(|(prefix, _)| *prefix == context.prefix) {
+            Some((_, inputs)) => inputs,
+            None => {
+                self.inputs.insert((context.prefix.clone(), Arc::new(StepInputs::provide(context).await?))).1.clone()
+            }
         };
-        let due = progress::due(status, site.spec);
+        let due = progress::due(status, context.spec);
         for (step, _) in due.iter().filter(|(_, attempt)| *attempt == 0) {
-            supplies.provide_variables(site, status, *step).await?;
+            inputs.provide_variables(context, status, *step).await?;
         }
-        executor.start(site, &supplies, status, seen, &due).await
+        executor.start(context, &inputs, status, observed, &due).await
     }
+}
+
+/// Shows the outcome as the run's phase, which tells everyone that the run is over.
+fn finish(status: &mut WorkflowStatus, outcome: RunPhase) {
+    status.phase = outcome;
+    status.finished_at = Some(Utc::now());
 }
 
 fn is_past(status: &WorkflowStatus, limit: Duration) -> bool {
     status.started_at.is_some_and(|start| Utc::now() > start + limit)
 }
 
-/// Only who may write in Towpath's own namespace may send steps elsewhere.
+/// Returns why the run may not start. Only those who may write in Towpath's own namespace may send steps elsewhere.
 fn refusal(run: &Value, spec: &WorkflowRunSpec) -> Option<Problem> {
     if spec.target.is_some() && run.namespace() != SYSTEM_NAMESPACE {
         return Some(

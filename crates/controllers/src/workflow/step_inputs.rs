@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Site, longest_life};
+use super::{RunContext, longest_life};
 use towpath_config::packing;
 use towpath_config::workflow::LARGEST_STEP_FILE;
 use towpath_config::{SourceFile, workflow};
@@ -19,7 +19,7 @@ use towpath_render::targets::MASKS_KEY;
 use towpath_terraform::Outputs;
 
 pub const KUBECONFIG_KEY: &str = "kubeconfig";
-const SUPPLIES_KEY: &str = "supplies";
+const STEP_INPUTS_KEY: &str = "supplies";
 /// Where script targets find the ConfigMap `cap-values`.
 const CAP_NAMESPACE: &str = "kube-system";
 
@@ -27,11 +27,11 @@ type Variables = BTreeMap<String, String>;
 
 /// Kept in the run's Secret, which is made last. Other Secrets are copied, so the masks fit what the steps have seen.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Supplies {
+pub struct StepInputs {
     /// The sources of a projected volume.
     pub files: Vec<Value>,
     claimed: Variables,
-    /// By step.
+    /// The variables that come from Secrets, by the step's name.
     secrets: BTreeMap<String, Variables>,
     masks: Vec<String>,
 }
@@ -40,62 +40,62 @@ pub fn script_key(step: &Step) -> String {
     format!("script-{}", step.name)
 }
 
-pub fn variables_secret(site: &Site, step: &Step) -> String {
-    site.name(&format!("env-{}", step.name))
+pub fn variables_secret(context: &RunContext, step: &Step) -> String {
+    context.name(&format!("env-{}", step.name))
 }
 
-impl Supplies {
+impl StepInputs {
     pub async fn read(cluster: &Cluster, namespace: &str, prefix: &str) -> Result<Option<Self>> {
         let secret = cluster.objects(Resource::secrets()).get(namespace, prefix).await?;
-        Ok(secret.and_then(|secret| serde_json::from_slice(secret.secret_data().get(SUPPLIES_KEY)?).ok()))
+        Ok(secret.and_then(|secret| serde_json::from_slice(secret.secret_data().get(STEP_INPUTS_KEY)?).ok()))
     }
 
     pub fn redactor(&self) -> Redactor {
         let mut redactor = Redactor::default();
-        self.secrets
-            .values()
-            .flat_map(Variables::values)
-            .chain(&self.masks)
-            .for_each(|value| redactor.learn_lines(value));
+        for value in self.secrets.values().flat_map(Variables::values).chain(&self.masks) {
+            redactor.learn_lines(value);
+        }
         redactor
     }
 
-    /// While it waits for something, it fails with a transient problem that says for what.
-    pub async fn provide(site: &Site<'_>) -> Result<Self> {
-        if let Some(supplies) = Self::read(site.cluster, &site.target.namespace, &site.prefix).await? {
-            return Ok(supplies);
+    /// Creates what the steps need. While it waits for something, it fails with a transient problem that says for what.
+    pub async fn provide(context: &RunContext<'_>) -> Result<Self> {
+        if let Some(inputs) = Self::read(context.cluster, &context.target.namespace, &context.prefix).await? {
+            return Ok(inputs);
         }
-        let mut supplies = Self::default();
-        provide_account(site).await?;
-        for step in &site.spec.steps {
-            supplies.secrets.insert(step.name.clone(), secrets_of(site, step).await?);
+        let mut inputs = Self::default();
+        provide_account(context).await?;
+        for step in &context.spec.steps {
+            inputs.secrets.insert(step.name.clone(), secrets_of(context, step).await?);
         }
-        let kubeconfig = supplies.claim(site).await?;
-        supplies.provide_files(site).await?;
-        let scripts = site.spec.steps.iter().filter_map(|step| Some((script_key(step), step.script.clone()?)));
-        let own = [(KUBECONFIG_KEY.to_owned(), kubeconfig), (SUPPLIES_KEY.to_owned(), json!(supplies).to_string())];
-        make_secret(site, &site.prefix, scripts.chain(own)).await?;
-        Ok(supplies)
+        let kubeconfig = inputs.claim(context).await?;
+        inputs.provide_files(context).await?;
+        let scripts = context.spec.steps.iter().filter_map(|step| Some((script_key(step), step.script.clone()?)));
+        let own = [(KUBECONFIG_KEY.to_owned(), kubeconfig), (STEP_INPUTS_KEY.to_owned(), json!(inputs).to_string())];
+        make_secret(context, &context.prefix, scripts.chain(own)).await?;
+        Ok(inputs)
     }
 
     /// Returns the environment's kubeconfig, if it has one.
-    async fn claim(&mut self, site: &Site<'_>) -> Result<String> {
-        let Some(selector) = &site.spec.claim else { return Ok(String::new()) };
-        site.home.tenant().map_or(Ok(()), |tenant| tenant.check_claim(selector))?;
-        let (namespace, secret) = (site.run.namespace(), site.name("claim"));
+    async fn claim(&mut self, context: &RunContext<'_>) -> Result<String> {
+        let Some(selector) = &context.spec.claim else { return Ok(String::new()) };
+        context.home.tenant().map_or(Ok(()), |tenant| tenant.check_claim(selector))?;
+        let namespace = context.run.namespace();
+        let secret = context.name("claim");
         let claim =
-            site.home.objects(Resource::cluster_claims()).get(namespace, &site.prefix).await?.unwrap_or_default();
+            context.home.objects(Resource::cluster_claims()).get(namespace, &context.prefix).await?.unwrap_or_default();
         if claim.is_null() {
-            let spec = json!({"secret": secret, "clusterLabels": selector, "lifetime": format!("{}s", longest_life(site.spec).as_secs())});
-            site.make(
-                site.home,
-                Resource::cluster_claims(),
-                &site.prefix,
-                json!({"metadata": {"namespace": namespace}, "spec": compact(&spec)}),
-            )
-            .await?;
+            let spec = json!({"secret": secret, "clusterLabels": selector, "lifetime": format!("{}s", longest_life(context.spec).as_secs())});
+            context
+                .create(
+                    context.home,
+                    Resource::cluster_claims(),
+                    &context.prefix,
+                    json!({"metadata": {"namespace": namespace}, "spec": compact(&spec)}),
+                )
+                .await?;
         }
-        let found = site.home.objects(Resource::secrets()).get(namespace, &secret).await?;
+        let found = context.home.objects(Resource::secrets()).get(namespace, &secret).await?;
         let Some(outputs) = found.as_ref().and_then(Outputs::of_secret) else {
             let why = claim
                 .at("/status/conditions/0/message")
@@ -119,13 +119,18 @@ impl Supplies {
         Ok(kubeconfig)
     }
 
-    async fn provide_files(&mut self, site: &Site<'_>) -> Result<()> {
-        let Some(packed) = &site.spec.files else { return Ok(()) };
+    async fn provide_files(&mut self, context: &RunContext<'_>) -> Result<()> {
+        let Some(packed) = &context.spec.files else { return Ok(()) };
         let mut parts = Vec::new();
         for name in &packed.secrets {
             let missing = || Problem::new(format!("waiting for the Secret {name}, which holds its files")).transient();
             parts.push(
-                site.home.objects(Resource::secrets()).get(site.run.namespace(), name).await?.ok_or_else(missing)?,
+                context
+                    .home
+                    .objects(Resource::secrets())
+                    .get(context.run.namespace(), name)
+                    .await?
+                    .ok_or_else(missing)?,
             );
         }
         let replaced = || Problem::new("its files have been replaced by those of another commit").hint("sync again");
@@ -147,50 +152,56 @@ impl Supplies {
         };
         let groups: Vec<&[SourceFile]> = files.chunk_by(shares_a_secret).collect();
         for (number, group) in groups.into_iter().enumerate() {
-            let name = site.name(&format!("files-{number}"));
+            let name = context.name(&format!("files-{number}"));
             let item = |(key, file): (usize, &SourceFile)| json!({"key": key.to_string(), "path": format!("files/{}", file.path), "mode": if file.blob.is_executable { 0o555 } else { 0o444 }});
             self.files.push(
                 json!({"secret": {"name": name, "items": group.iter().enumerate().map(item).collect::<Value>()}}),
             );
             let data: Vec<_> =
                 group.iter().enumerate().map(|(key, file)| (key.to_string(), file.blob.bytes.clone())).collect();
-            make_secret(site, &name, data).await?;
+            make_secret(context, &name, data).await?;
         }
         Ok(())
     }
 
-    /// Once the steps that it waits for have their outputs.
-    pub async fn provide_variables(&self, site: &Site<'_>, status: &WorkflowStatus, index: usize) -> Result<()> {
-        let (step, mut variables) = (&site.spec.steps[index], self.claimed.clone());
-        for earlier in site.spec.all_needs(index).into_iter().map(|need| &status.steps[need]) {
+    /// Creates the Secret of one step's variables. Call it only once the steps that it waits for have their outputs.
+    pub async fn provide_variables(
+        &self,
+        context: &RunContext<'_>,
+        status: &WorkflowStatus,
+        index: usize,
+    ) -> Result<()> {
+        let step = &context.spec.steps[index];
+        let mut variables = self.claimed.clone();
+        for earlier in context.spec.all_needs(index).into_iter().map(|need| &status.steps[need]) {
             let outputs = earlier.attempts.last().into_iter().flat_map(|attempt| &attempt.outputs);
             variables.extend(outputs.map(|(name, value)| {
                 (variable_name(&format!("TOWPATH_OUTPUT_{}_{name}", earlier.name)), value.clone())
             }));
         }
-        variables.extend(site.spec.env.clone().into_iter().chain(step.env.clone()));
+        variables.extend(context.spec.env.clone().into_iter().chain(step.env.clone()));
         variables.extend(self.secrets.get(&step.name).cloned().unwrap_or_default());
         variables.insert("TOWPATH_STEP".to_owned(), step.name.clone());
-        make_secret(site, &variables_secret(site, step), variables).await
+        make_secret(context, &variables_secret(context, step), variables).await
     }
 }
 
 async fn make_secret(
-    site: &Site<'_>,
+    context: &RunContext<'_>,
     name: &str,
     data: impl IntoIterator<Item = (String, impl AsRef<[u8]>)>,
 ) -> Result<()> {
-    site.make(site.cluster, Resource::secrets(), name, json!({"immutable": true, "data": encoded(data)})).await
+    context.create(context.cluster, Resource::secrets(), name, json!({"immutable": true, "data": encoded(data)})).await
 }
 
-async fn secrets_of(site: &Site<'_>, step: &Step) -> Result<Variables> {
+async fn secrets_of(context: &RunContext<'_>, step: &Step) -> Result<Variables> {
     let mut variables = Variables::new();
     for StepSecret { name, key, env } in &step.secrets {
-        let id = Resource::secrets().id(&site.target.namespace, name);
+        let id = Resource::secrets().id(&context.target.namespace, name);
         let lacking = |what: String| {
             Problem::new(format!("step {} needs {what}", step.name)).hint("create it, or mend `secrets`")
         };
-        let found = site.cluster.objects(Resource::secrets()).get(&id.namespace, name).await?;
+        let found = context.cluster.objects(Resource::secrets()).get(&id.namespace, name).await?;
         let mut data = found.ok_or_else(|| lacking(format!("{id}, which does not exist")))?.secret_data();
         if let Some(key) = key {
             let value = data.remove(key).ok_or_else(|| lacking(format!("the key `{key}`, which {id} lacks")))?;
@@ -201,19 +212,21 @@ async fn secrets_of(site: &Site<'_>, step: &Step) -> Result<Variables> {
     Ok(variables)
 }
 
-async fn provide_account(site: &Site<'_>) -> Result<()> {
-    let (cluster, namespace, name) = (site.cluster, &site.target.namespace, &site.prefix);
-    if site.spec.target.is_some() {
+async fn provide_account(context: &RunContext<'_>) -> Result<()> {
+    let cluster = context.cluster;
+    let namespace = &context.target.namespace;
+    let name = &context.prefix;
+    if context.spec.target.is_some() {
         cluster
             .ensure_namespace(namespace)
             .await
             .map_err(|error| error.while_trying(format_args!("create the namespace {namespace}")))?;
     }
-    if let Some(named) = &site.spec.service_account_name {
+    if let Some(named) = &context.spec.service_account_name {
         let missing = Problem::new(format!("there is no {}", Resource::service_accounts().id(namespace, named)))
             .hint("create it, or mend `serviceAccountName`");
         return cluster.objects(Resource::service_accounts()).get(namespace, named).await?.map(drop).ok_or(missing);
-    } else if site.target.as_admin != Some(true) {
+    } else if context.target.as_admin != Some(true) {
         return Ok(());
     }
     let binding = |place: &str, kind: &str, role: &str| {
@@ -222,23 +235,25 @@ async fn provide_account(site: &Site<'_>) -> Result<()> {
     };
     let rule =
         json!({"apiGroups": [""], "resources": ["configmaps"], "resourceNames": ["cap-values"], "verbs": ["get"]});
-    let reader = site.name("cap-values");
-    site.make(cluster, Resource::service_accounts(), name, json!({})).await?;
-    site.make(cluster, Resource::role_bindings(), name, binding(namespace, "ClusterRole", "admin")).await?;
+    let reader = context.name("cap-values");
+    context.create(cluster, Resource::service_accounts(), name, json!({})).await?;
+    context.create(cluster, Resource::role_bindings(), name, binding(namespace, "ClusterRole", "admin")).await?;
     if cluster.tenant().is_some() {
         // The cluster's `cap-values` may be another project's, so a tenant does not get to read it.
         return Ok(());
     }
-    site.make(cluster, Resource::roles(), &reader, json!({"metadata": {"namespace": CAP_NAMESPACE}, "rules": [rule]}))
+    context
+        .create(cluster, Resource::roles(), &reader, json!({"metadata": {"namespace": CAP_NAMESPACE}, "rules": [rule]}))
         .await?;
-    site.make(cluster, Resource::role_bindings(), &reader, binding(CAP_NAMESPACE, "Role", &reader)).await
+    context.create(cluster, Resource::role_bindings(), &reader, binding(CAP_NAMESPACE, "Role", &reader)).await
 }
 
-/// Whether all of them are gone.
-pub async fn remove(site: &Site<'_>) -> Result<bool> {
-    let (cluster, namespace) = (site.cluster, site.target.namespace.as_str());
+/// Deletes all that was created for the steps, and returns whether all of it is gone.
+pub async fn remove(context: &RunContext<'_>) -> Result<bool> {
+    let cluster = context.cluster;
+    let namespace = context.target.namespace.as_str();
     let mut places = vec![(cluster, Resource::secrets(), namespace)];
-    if site.target.as_admin == Some(true) {
+    if context.target.as_admin == Some(true) {
         places.extend([
             (cluster, Resource::role_bindings(), namespace),
             (cluster, Resource::role_bindings(), CAP_NAMESPACE),
@@ -246,13 +261,15 @@ pub async fn remove(site: &Site<'_>) -> Result<bool> {
             (cluster, Resource::service_accounts(), namespace),
         ]);
     }
-    places.extend(site.spec.claim.as_ref().map(|_| (site.home, Resource::cluster_claims(), site.run.namespace())));
+    if context.spec.claim.is_some() {
+        places.push((context.home, Resource::cluster_claims(), context.run.namespace()));
+    }
     let mut is_gone = true;
     for (cluster, resource, namespace) in places {
-        is_gone &= site.remove(cluster, resource, namespace).await?;
+        is_gone &= context.remove(cluster, resource, namespace).await?;
     }
-    if site.spec.claim.is_some() {
-        site.home.objects(Resource::secrets()).delete_named(site.run.namespace(), &site.name("claim")).await?;
+    if context.spec.claim.is_some() {
+        context.home.objects(Resource::secrets()).delete_named(context.run.namespace(), &context.name("claim")).await?;
     }
     Ok(is_gone)
 }
