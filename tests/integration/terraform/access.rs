@@ -1,4 +1,4 @@
-//! What a run may reach, and how a vault of release 0.1.0 comes to that.
+//! What a run may reach, and how a state store of release 0.1.0 is upgraded to those limits.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::cleanup::CleanYard;
 use crate::support::*;
 
-const VAULT: &str = "-n towpath-terraform";
+const IN_STORE: &str = "-n towpath-terraform";
 
 fn service(yard: &Yard, name: &str, note: &str) {
     yard.write(&format!("services/{name}/terraform/main.tf"), MODULE);
@@ -27,7 +27,7 @@ fn state_secret(yard: &Yard, name: &str) -> String {
 fn await_pod(yard: &Yard, start: &str) -> (Value, String) {
     let mut found = None;
     eventually("the run has a Pod", || {
-        let pods = yard.get(&format!("pods {VAULT}"));
+        let pods = yard.get(&format!("pods {IN_STORE}"));
         let is_wanted = |pod: &&Value| pod["metadata"]["name"].as_str().unwrap().starts_with(start);
         found = pods["items"].as_array().into_iter().flatten().find(is_wanted).cloned();
         found.is_some()
@@ -35,7 +35,7 @@ fn await_pod(yard: &Yard, start: &str) -> (Value, String) {
     let pod = found.unwrap();
     let secret =
         pod["spec"]["volumes"].as_array().unwrap().iter().find_map(|volume| volume["secret"]["secretName"].as_str());
-    let token = yard.secret_text(&format!("{} {VAULT}", secret.unwrap()), "token");
+    let token = yard.secret_text(&format!("{} {IN_STORE}", secret.unwrap()), "token");
     let kubeconfig = yard.home().join(start).display().to_string();
     fs::copy(&yard.kubeconfig, &kubeconfig).unwrap();
     yard.run(&format!("kubectl --kubeconfig {kubeconfig} config set-credentials run --token {token}")).ok();
@@ -59,7 +59,7 @@ fn a_run_reaches_only_its_own_state_and_a_plan_cannot_write_it() {
     let mine = state_secret(&yard, "mine");
     let other = state_secret(&yard, "other");
     let may = |kubeconfig: &str, request: &str| {
-        yard.run(&format!("kubectl --kubeconfig {kubeconfig} {VAULT} auth can-i {request}")).code == Some(0)
+        yard.run(&format!("kubectl --kubeconfig {kubeconfig} {IN_STORE} auth can-i {request}")).code == Some(0)
     };
     let assert_confined = |kubeconfig: &str| {
         assert!(may(kubeconfig, &format!("get secret/{mine}")));
@@ -80,7 +80,7 @@ fn a_run_reaches_only_its_own_state_and_a_plan_cannot_write_it() {
     run_as(&yard, &pod, &kubeconfig);
     plan.await_log("replace local_file.thing");
 
-    // The held plan is handed over without the right to create a Secret in the vault, and then applied.
+    // The held plan is handed over without the right to create a Secret in the state store, and then applied.
     let _server = yard.serve(". --terraform-runner pod");
     let (pod, kubeconfig) = await_pod(&yard, "mine-");
     assert_confined(&kubeconfig);
@@ -91,7 +91,7 @@ fn a_run_reaches_only_its_own_state_and_a_plan_cannot_write_it() {
     yard.await_reason("terraformstate/mine", "Applied");
     assert!(yard.things().contains(&"renamed".to_owned()));
     assert!(!may(&kubeconfig, &format!("get secret/{mine}")));
-    assert_eq!(yard.get(&format!("roles,rolebindings,pods {VAULT}")), Value::Null);
+    assert_eq!(yard.get(&format!("roles,rolebindings,pods {IN_STORE}")), Value::Null);
     assert_eq!(yard.get("secrets,rolebindings -n towpath-terraform--uploads"), Value::Null);
 }
 
@@ -112,20 +112,20 @@ fn a_state_of_the_kubernetes_backend_is_taken_up_and_the_shared_role_goes_after_
     yard.run("tofu -chdir=../old init").ok();
     yard.run(&format!("tofu -chdir=../old apply -auto-approve -var things={} -var note=two", yard.folder().display()))
         .ok();
-    yard.run(&format!("kubectl {VAULT} create role runner --verb get,list --resource secrets")).ok();
+    yard.run(&format!("kubectl {IN_STORE} create role runner --verb get,list --resource secrets")).ok();
     yard.run(&format!(
-        "kubectl {VAULT} create rolebinding runner --role runner --group system:serviceaccounts:towpath-terraform"
+        "kubectl {IN_STORE} create rolebinding runner --role runner --group system:serviceaccounts:towpath-terraform"
     ))
     .ok();
     let account = r#"--overrides {"spec":{"serviceAccountName":"runner"}}"#;
-    yard.run(&format!("kubectl {VAULT} run old --image none --labels towpath.dev/state={suffix} {account}")).ok();
+    yard.run(&format!("kubectl {IN_STORE} run old --image none --labels towpath.dev/state={suffix} {account}")).ok();
 
     service(&yard, "db", "three");
     yard.towpath("plan").ok().says(r#""two" -> "three""#);
     let _server = yard.serve(".");
     yard.await_status("terraformstate/db", |status| status["outputs"]["note"] == "three");
     assert_eq!(yard.things(), things);
-    assert!(yard.has(&format!("rolebinding/runner {VAULT}")));
-    yard.run(&format!("kubectl {VAULT} delete pod old")).ok();
-    eventually("the shared role is gone", || yard.get(&format!("role/runner rolebinding/runner {VAULT}")).is_null());
+    assert!(yard.has(&format!("rolebinding/runner {IN_STORE}")));
+    yard.run(&format!("kubectl {IN_STORE} delete pod old")).ok();
+    eventually("the shared role is gone", || yard.get(&format!("role/runner rolebinding/runner {IN_STORE}")).is_null());
 }

@@ -271,7 +271,8 @@ mod tests {
         redactor.learn("hunter2-secret");
         let raw: String = (0..100_000).map(|number| format!("line {number} has hunter2-secret\n")).collect();
         let raw = format!("{raw}{ARTIFACT_MARK}aGk=\nlast, unfinished");
-        let (archived, live) = (bounded(raw.as_bytes(), &redactor), without_artifacts(head(raw.as_bytes(), false)));
+        let archived = bounded(raw.as_bytes(), &redactor);
+        let live = without_artifacts(head(raw.as_bytes(), false));
         let notice = archived.lines().find(|line| line.contains("left out")).unwrap();
         assert!(
             archived.starts_with(&redactor.text(&live)) && archived.len() <= HEAD_BYTES + notice.len() + TAIL_BYTES
