@@ -226,7 +226,7 @@ fn on_github_and_gitlab_a_maintainer_cannot_allow_their_own_commit() {
 
         site.towpath(&job).ok().omits("from a fork");
         forge.state().commits_of_maintainer.push(head);
-        site.towpath(&job).ok().says("from a fork").says("That must not be its author");
+        site.towpath(&job).ok().says("from a fork").says("Nor can the author or committer");
         site.towpath(&format!("{job} --forge-self-allow")).ok().omits("from a fork");
     }
 }

@@ -207,10 +207,47 @@ fn terraform_plans_new_values_at_once_and_new_code_only_once_another_person_has_
     {
         shop.call(&format!("DELETE issues/comments/{}", comment["id"]), json!({}));
     }
-    shop.await_comment(number, "That must not be its author");
+    shop.await_comment(number, "Nor can the author or committer");
     shop.await_check(number, "pending");
 
     shop.say(&reviewer, number, &allow);
     shop.await_comment(number, "terraform_data.more");
     shop.await_check(number, "success");
+}
+
+#[test]
+fn an_author_cannot_allow_their_commit_by_allowing_a_later_one() {
+    let mut shop = shop();
+    let author = shop.add_writer("author");
+    let reviewer = shop.add_writer("reviewer");
+    shop.world.set("GIT_AUTHOR_EMAIL", format!("{author}@example.com"));
+    let number = shop.propose("move", || shop.write("stages/qa/stage.yaml", "cluster: {kubeconfigSecret: payroll}\n"));
+    shop.world.set("GIT_AUTHOR_EMAIL", "formatter@example.com");
+    let push = |value: &str| {
+        let head = shop.amend("move", || shop.manifests("web", &[config_map("web", value)]));
+        eventually("Gitea lists the commit", || {
+            shop.call(&format!("GET pulls/{number}/commits"), json!(null)).to_string().contains(&head)
+        });
+        shop.git("checkout -q move");
+        format!("/towpath allow {head}")
+    };
+    let job = format!("plan --offline --comment --forge gitea --pull-request {number}");
+    let withheld = "the base has no stage on cluster payroll";
+
+    let allow = push("two");
+    shop.say(&author, number, &allow);
+    shop.towpath(&job).says(withheld);
+
+    // The author's own comment did not allow the earlier commits.
+    let allow = push("three");
+    shop.say(&author, number, &allow);
+    shop.towpath(&job).says(withheld);
+    shop.say(&reviewer, number, &allow);
+    shop.towpath(&job).ok().omits(withheld);
+
+    // Now that the reviewer has allowed the author's commit, the author may allow someone else's fix.
+    let allow = push("four");
+    shop.towpath(&job).says(withheld);
+    shop.say(&author, number, &allow);
+    shop.towpath(&job).ok().omits(withheld);
 }

@@ -5,6 +5,7 @@
 //! Start with this file, and then read `forge_api.rs` for what differs between the forges.
 
 mod app;
+mod commits;
 mod failure;
 mod forge_api;
 mod gitea;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
+pub use commits::PullCommit;
 pub use open_pulls::{Listing, OpenPulls};
 pub use settings::{Credentials, Kind, Settings, repository_page};
 

@@ -168,6 +168,10 @@ impl State {
             (false, "GET", ["pulls", which]) | (true, "GET", ["merge_requests", which]) => {
                 Answer::new(200, self.pull(number(which)))
             }
+            (false, "GET", ["pulls", which, "commits"]) | (true, "GET", ["merge_requests", which, "commits"]) => {
+                let key = if self.is_gitlab { "id" } else { "sha" };
+                page(vec![json!({key: self.pulls[number(which) - 1].head})], request)
+            }
             (false, "POST", ["pulls"]) | (true, "POST", ["merge_requests"]) => {
                 assert_eq!(text(if self.is_gitlab { "target_branch" } else { "base" }), "main");
                 self.pulls.push(Pull {

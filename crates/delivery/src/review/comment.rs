@@ -1,24 +1,12 @@
 //! The one comment that Towpath keeps on a pull request, and what people say to it there.
 
-use std::collections::HashSet;
-
-use super::{Review, Trust, markdown};
+use super::{Review, Trust, markdown, permission};
 use towpath_core::problem::Result;
 use towpath_forge::{Comment, Forge, LONGEST_TEXT, Pull};
 
-const ALLOW: &str = "towpath allow";
 /// Between a server's news and the plan. Outside text in the news is kept on one line, so it cannot forge this.
 const SEPARATOR: &str = "\n<!-- plan -->\n";
 pub const LONGEST_NEWS: usize = 6000;
-/// Each costs a request, and anyone can comment.
-const MAX_USERS_ASKED_ABOUT: usize = 20;
-
-pub fn how_to_allow(commit: &str, may_self_allow: bool) -> String {
-    let rule = if may_self_allow { "" } else { " That must not be its author, or whoever opened this pull request." };
-    format!(
-        "Someone with write access who has read this commit can allow it, by a new comment that says `/{ALLOW} {commit}`.{rule}"
-    )
-}
 
 pub struct Thread {
     number: u64,
@@ -59,28 +47,11 @@ impl Thread {
         Ok(self.comments.as_deref().unwrap_or_default())
     }
 
-    /// The comment must name the whole commit id, since another commit with the same short id is easily made. It must
-    /// be as it was posted, since anyone with write access can edit other people's comments.
+    /// Reads the comments to find out how far the pull request's head commit is trusted.
     pub async fn trust_in(&mut self, forge: &Forge, pull: &Pull) -> Result<Trust> {
-        let allows = |comment: &&Comment| {
-            let words = comment.body.lines().next().unwrap_or("").trim().trim_matches('`').trim_start_matches('/');
-            !comment.is_edited && words.split_whitespace().eq(ALLOW.split(' ').chain([pull.head.as_str()]))
-        };
-        let (mut seen, comments) = (HashSet::new(), self.read(forge).await?);
-        let mut commenters: Vec<_> = comments
-            .iter()
-            .rev()
-            .filter(allows)
-            .map(|comment| &comment.author)
-            .filter(|user| seen.insert(*user))
-            .collect();
-        if !forge.may_self_allow {
-            commenters.retain(|user| user.id != pull.author.id);
-        }
-        for user in commenters.into_iter().take(MAX_USERS_ASKED_ABOUT) {
-            if forge.may_write(user).await? && (forge.may_self_allow || !forge.has_made(user, &pull.head).await?) {
-                return Ok(Trust::Allowed);
-            }
+        let comments = self.read(forge).await?;
+        if permission::is_head_allowed(forge, pull, comments).await? {
+            return Ok(Trust::Allowed);
         }
         Ok(Trust::by_default(pull))
     }

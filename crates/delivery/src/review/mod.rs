@@ -6,6 +6,7 @@ mod comment;
 mod compare;
 mod follower;
 pub mod markdown;
+mod permission;
 mod previews;
 mod proposal;
 mod states;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::text::code;
-use crate::review::comment::how_to_allow;
+use crate::review::permission::how_to_allow;
 use crate::review::{Review, Unreached};
 use towpath_core::problem::Problem;
 use towpath_core::wording::{count, list};
