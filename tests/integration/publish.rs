@@ -302,3 +302,28 @@ fn files_from_elsewhere_take_along_no_more_than_a_service_has_and_reach_no_other
     let upload = zip(&site, &[("metadata.yaml", b"source: {path: deploy/other}")]);
     site.towpath(&format!("publish web 2 --from {upload}")).fails().says("not the service's");
 }
+
+#[test]
+fn an_edit_to_a_shared_module_must_be_pushed_before_it_is_published() {
+    let site = Site::new(&["dev: deployment"]);
+    site.write("services/db/terraform/main.tf", "module \"shared\" {\n  source = \"../../../../modules/shared\"\n}\n");
+    let edit_module =
+        |value: &str| site.write("../modules/shared/main.tf", &format!("output \"it\" {{ value = \"{value}\" }}\n"));
+    edit_module("one");
+    site.push();
+    site.towpath("publish db 1.0.0").ok();
+
+    edit_module("two");
+    site.towpath("publish db 1.1.0").fails().says("modules/shared/main.tf").says("push them first");
+    site.commit();
+    site.towpath("publish db 1.1.0").fails().says("push them first");
+    site.git("push -q");
+    site.write("../modules/shared/terraform.tfstate", "{}");
+    site.towpath("publish db 1.1.0").ok().says("Published");
+    assert!(site.git("show db-1.1.0:modules/shared/main.tf").contains("two"));
+    site.towpath("publish db 1.1.0").ok().says("published already");
+
+    edit_module("three");
+    site.push();
+    site.towpath("publish db 1.1.0").fails().says("exists with other content, in modules/shared/main.tf");
+}

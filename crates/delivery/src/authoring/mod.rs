@@ -5,6 +5,7 @@ mod bundle;
 mod content;
 mod images;
 mod landing;
+mod modules;
 mod publish;
 mod rewire;
 mod stages;

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::content::Content;
-use super::{Bundle, Image, Setting};
+use super::{Bundle, Image, Setting, modules};
 use towpath_config::{self as config, Project, Version, check_service};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
@@ -128,11 +128,43 @@ impl Publication {
         let content = self.content(brought.as_ref(), &base)?;
         let mut warnings = content.warnings.clone();
         warnings.extend(self.bundle.as_ref().and_then(Bundle::warning));
-        let project = match self.existing(&base, &content)? {
+        let tagged = self.existing(&base, &content)?;
+        let loaded = config::load(base.edited(&content.edits_from(&content.at(&base, None)?))?);
+        if let Ok(project) = &loaded {
+            let publisher = if from_clone { &local } else { &base };
+            self.check_shared_modules(project, &content, publisher, &base, tagged.as_deref())?;
+        }
+        let project = match tagged {
             Some(_) => None,
-            None => Some(Arc::new(config::load(base.edited(&content.edits_from(&content.at(&base, None)?))?)?)),
+            None => Some(Arc::new(loaded?)),
         };
         Ok(Prepared { local, upstream, brought, project, warnings })
+    }
+
+    /// Fails if the version has, or would get, other Terraform modules than the publisher sees. `tagged` is the
+    /// version's commit, if the version exists.
+    fn check_shared_modules(
+        &self,
+        project: &Project,
+        content: &Content,
+        publisher: &Snapshot,
+        base: &Snapshot,
+        tagged: Option<&str>,
+    ) -> Result<()> {
+        let Some(commit) = tagged.or(base.head_id()) else { return Ok(()) };
+        let folders = modules::shared_folders(project, &self.service, content);
+        let changed = modules::changed_files(&folders, content, publisher, base, commit)?;
+        if changed.is_empty() {
+            return Ok(());
+        }
+        let paths: Vec<&str> = changed.iter().map(String::as_str).collect();
+        if tagged.is_some() {
+            return Err(self.exists_with_other_content(&paths));
+        }
+        let message = format!("{} uses modules that differ from the branch's, in {}", self.service, list(&paths, 3));
+        Err(Problem::new(message).hint(
+            "a version gets its modules from the branch, so commit and push them first; if this clone is behind, pull",
+        ))
     }
 
     /// `None` if a clone brings nothing of its own but the edits, which then go onto the branch's newest files.
@@ -168,13 +200,12 @@ impl Publication {
         if paths.is_empty() {
             return Ok(Some(commit));
         }
-        let problem = Problem::new(format!(
-            "{} {} exists with other content, in {}",
-            self.service,
-            self.version,
-            list(&paths, 3)
-        ));
-        Err(problem.hint("a version never changes; publish this as a new one"))
+        Err(self.exists_with_other_content(&paths))
+    }
+
+    fn exists_with_other_content(&self, paths: &[&str]) -> Problem {
+        let message = format!("{} {} exists with other content, in {}", self.service, self.version, list(paths, 3));
+        Problem::new(message).hint("a version never changes; publish this as a new one")
     }
 
     /// Returns the warnings. What is wrong with a pinned version, or with another service, is not this one's fault.
