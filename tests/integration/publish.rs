@@ -83,7 +83,7 @@ fn a_publisher_that_loses_the_race_for_a_version_leaves_nothing_on_the_branch() 
     let hook = install_hook(&site, "update", "case $1 in refs/tags/*) exit 1;; esac");
     publish("1.0.0", "first").fails();
     fs::remove_file(hook).unwrap();
-    publish("1.0.0", "second").fails().says("exists with other content");
+    publish("1.0.0", "second").fails().says("another publisher has reserved web 1.0.0");
     assert_eq!(site.subjects(), ["Publish web 1.0.0", "change"]);
     publish("1.1.0", "newer").ok();
     publish("1.0.0", "first").ok();

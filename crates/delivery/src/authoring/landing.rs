@@ -105,9 +105,10 @@ impl Publication {
 
     fn reserved_by_another(&self, commit: &str) -> Problem {
         let Self { service, version, .. } = self;
-        let message = format!("{service} {version} exists with other content, as commit {commit:.10}, with no tag yet");
+        let message =
+            format!("another publisher has reserved {service} {version} for other content, by commit {commit:.10}");
         Problem::new(message).hint(format!(
-            "publish this as a new version; if the tag does not follow, {version} is free again \
+            "publish this as a new version; if that publisher's tag does not follow, {version} is free again \
              {RESERVATION_MINUTES} minutes after that commit"
         ))
     }
