@@ -1,6 +1,7 @@
-//! Has each pull request followed, from when it is opened until its merge has reached every stage.
+//! Starts a task for each pull request, which follows it from when it is opened until its merge has reached every
+//! stage.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,20 +20,20 @@ use towpath_forge::OpenPulls;
 use towpath_io::threads::blocking;
 use towpath_kube::Scope;
 
-/// So that the cluster's own reconciling keeps most of the machine.
-const PLANS_AT_ONCE: usize = 3;
+/// Plans of pull requests are limited so that reconciling keeps most of the machine.
+const MAX_CONCURRENT_PLANS: usize = 3;
 
 pub struct Bot {
     pub source: Source,
     pub database: Database,
     pub standings: Arc<ProgressTracker>,
     pub scope: Scope,
-    /// With none, it only removes the previews whose time runs out.
+    /// The forge's open pull requests. Without a forge, the bot only removes the previews that expire.
     pub pulls: Option<Arc<OpenPulls>>,
 }
 
-/// What all followers share.
-pub struct Shared {
+/// The connections and settings that the followers of all pull requests share.
+pub struct FollowerContext {
     pub context: Context,
     pub source: Source,
     pub standings: Arc<ProgressTracker>,
@@ -46,7 +47,7 @@ pub struct Shared {
 }
 
 impl Bot {
-    /// Never returns. Dropping it stops all work, which is as safe as a crash.
+    /// Runs for ever. Dropping the future stops all work, which is as safe as a crash.
     pub async fn run(&self, context: Context, first: Arc<Project>) {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
         loop {
@@ -61,7 +62,7 @@ impl Bot {
         let Some(pulls) = self.pulls.clone() else { return std::future::pending().await };
         let origin = self.source.origin.clone();
         blocking(move || origin.clear_aside()).await?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(FollowerContext {
             context: context.clone(),
             source: self.source.clone(),
             standings: self.standings.clone(),
@@ -69,7 +70,7 @@ impl Bot {
             history: History::new(&self.database, &first.name),
             project: first.name.clone(),
             branch: first.snapshot.followed_branch()?.to_owned(),
-            plans: Semaphore::new(PLANS_AT_ONCE),
+            plans: Semaphore::new(MAX_CONCURRENT_PLANS),
             previews,
             pulls,
         });
@@ -81,22 +82,35 @@ impl Bot {
     }
 }
 
-async fn follow_all(shared: &Arc<Shared>) {
-    let (mut listing, mut followers, mut followed) = (shared.pulls.watch(), JoinSet::new(), HashSet::new());
-    // These may have closed while the server was down. Without the database, the others are still served.
-    let mut from_before: Option<BTreeSet<u64>> = None;
+async fn follow_all(shared: &Arc<FollowerContext>) {
+    let mut listing = shared.pulls.watch();
+    let mut followers = JoinSet::new();
+    let mut followed = HashSet::new();
+    let mut has_read_history = false;
     while listing.changed().await.is_ok() {
         let mut numbers: Vec<u64> =
             listing.borrow_and_update().iter().flat_map(|pulls| pulls.keys().copied()).collect();
-        if from_before.is_none() {
-            from_before = shared.history.followed_pulls().await.inspect_err(|problem| tracing::warn!("{problem}")).ok();
-            numbers.extend(from_before.iter().flatten().copied().chain(shared.previews.numbers()));
+        // Pull requests that were followed before a restart may have closed while the server was down. If the database
+        // is unreachable, the open ones are still served.
+        if !has_read_history {
+            match shared.history.followed_pulls().await {
+                Ok(earlier) => {
+                    numbers.extend(earlier);
+                    has_read_history = true;
+                }
+                Err(problem) => tracing::warn!("{problem}"),
+            }
+            numbers.extend(shared.previews.numbers());
         }
         while let Some(ended) = followers.try_join_next() {
-            ended.iter().for_each(|number| _ = followed.remove(number));
+            if let Ok(number) = ended {
+                followed.remove(&number);
+            }
         }
-        for number in numbers.into_iter().filter(|number| followed.insert(*number)) {
-            followers.spawn(Follower::new(shared.clone(), number).run());
+        for number in numbers {
+            if followed.insert(number) {
+                followers.spawn(Follower::new(shared.clone(), number).run());
+            }
         }
     }
 }

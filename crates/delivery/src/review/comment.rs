@@ -1,18 +1,20 @@
-//! The one comment that Towpath keeps on a pull request, and what people say to it there.
+//! Reads a pull request's comments, and maintains the one comment that Towpath writes there.
 
 use super::{Review, Trust, markdown, permission};
 use towpath_core::problem::Result;
 use towpath_forge::{Comment, Forge, LONGEST_TEXT, Pull};
 
-/// Between a server's news and the plan. Outside text in the news is kept on one line, so it cannot forge this.
+/// This separates the server's status text from the plan. Untrusted text in the status is kept on one line, so it
+/// cannot forge the separator.
 const SEPARATOR: &str = "\n<!-- plan -->\n";
-pub const LONGEST_NEWS: usize = 6000;
+pub const MAX_STATUS_BYTES: usize = 6000;
 
 pub struct Thread {
     number: u64,
-    /// It tells this comment from those of other projects, and of other parts of this one.
+    /// The comment's first line, which tells it from the comments of other projects and of other scopes of this
+    /// project.
     marker: String,
-    /// `None` until the comments have been read, and after a write that may or may not have arrived.
+    /// The cached comments. This is `None` until they have been read, and after a write that may not have arrived.
     comments: Option<Vec<Comment>>,
     /// The id and the body of Towpath's own comment.
     own: Option<(u64, String)>,
@@ -25,7 +27,7 @@ impl Thread {
     }
 
     pub fn plan_text(review: &Review) -> String {
-        markdown::render(review, LONGEST_TEXT - LONGEST_NEWS - 500)
+        markdown::render(review, LONGEST_TEXT - MAX_STATUS_BYTES - 500)
     }
 
     pub fn forget_comments(&mut self) {
@@ -56,11 +58,12 @@ impl Thread {
         Ok(Trust::by_default(pull))
     }
 
-    /// With no `plan`, the one that the comment has stays. It writes nothing if nothing differs.
-    pub async fn post(&mut self, forge: &Forge, news: &str, plan: Option<&str>) -> Result<()> {
+    /// Creates or edits Towpath's comment, unless it has this text already. If `plan` is `None`, the comment keeps its
+    /// plan.
+    pub async fn post(&mut self, forge: &Forge, status_text: &str, plan: Option<&str>) -> Result<()> {
         self.read(forge).await?;
         let posted = self.own.as_ref().and_then(|(_, body)| Some(body.split_once(SEPARATOR)?.1));
-        let body = format!("{}{news}{SEPARATOR}{}", self.marker, plan.or(posted).unwrap_or(""));
+        let body = format!("{}{status_text}{SEPARATOR}{}", self.marker, plan.or(posted).unwrap_or(""));
         if self.own.as_ref().is_some_and(|(_, posted)| posted.trim_end() == body.trim_end()) {
             return Ok(());
         }
@@ -69,7 +72,8 @@ impl Thread {
             Some((id, _)) if forge.edit_comment(self.number, *id, &body).await? => *id,
             _ => forge.add_comment(self.number, &body).await?,
         };
-        (self.own, self.comments) = (Some((id, body)), comments);
+        self.own = Some((id, body));
+        self.comments = comments;
         Ok(())
     }
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 use serde_json::{Map, Value, json};
 
-use super::Resize;
-use super::proposal::Sides;
-use super::trust::{Limit, Limits};
+use super::PoolResize;
+use super::proposal::MergeSides;
+use super::trust::{Restriction, Restrictions};
 use towpath_config::{Placement, Project, Source, SourceFile};
 use towpath_core::object::{Object, ServiceId};
 use towpath_core::problem::Problem;
@@ -21,61 +21,86 @@ use towpath_plan::offline::{Comparison, expected_hold, find_moves};
 use towpath_plan::{ServicePlan, holds};
 use towpath_render::{Environment, Rendered, Renderer};
 
-const SERVICES_AT_ONCE: usize = 32;
-const PACKED: &str = "/spec/packedModule";
+const MAX_CONCURRENT_RENDERS: usize = 32;
+const PACKED_MODULE_POINTER: &str = "/spec/packedModule";
 
 #[derive(Default)]
 pub struct Compared {
     pub services: Vec<ServicePlan>,
-    pub pools: Vec<Resize>,
+    pub pools: Vec<PoolResize>,
     pub problems: Vec<Problem>,
+}
+
+struct ComparedService {
+    plan: ServicePlan,
+    pools: Vec<PoolResize>,
+    /// The render after the merge, if the service is still in the stage and renders.
+    render: Option<offline::Render>,
+}
+
+impl ComparedService {
+    fn unrendered(plan: ServicePlan) -> Self {
+        Self { plan, pools: Vec::new(), render: None }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct RenderOptions {
+    is_upgrade: bool,
+    may_connect: bool,
 }
 
 struct Comparer<'a> {
     renderer: &'a Renderer,
     environments: Option<Environments<'a>>,
-    sides: &'a Sides,
-    limits: &'a Limits<'a>,
+    sides: &'a MergeSides,
+    restrictions: &'a Restrictions<'a>,
 }
 
 pub async fn all(
     renderer: &Renderer,
     context: Option<&Context>,
-    sides: &Sides,
+    sides: &MergeSides,
     touched: &BTreeSet<ServiceId>,
-    limits: &Limits<'_>,
+    restrictions: &Restrictions<'_>,
 ) -> Compared {
-    let comparer = Comparer { renderer, environments: context.map(Environments::new), sides, limits };
-    let each: Vec<_> = touched.iter().map(|id| comparer.one(id)).collect();
-    let (mut compared, mut renders) = (Compared::default(), Vec::new());
-    for (plan, pools, render) in stream::iter(each).buffered(SERVICES_AT_ONCE).collect::<Vec<_>>().await {
-        compared.services.push(plan);
-        compared.pools.extend(pools);
-        renders.extend(render);
+    let comparer = Comparer { renderer, environments: context.map(Environments::new), sides, restrictions };
+    let comparisons: Vec<_> = touched.iter().map(|id| comparer.compare_service(id)).collect();
+    let mut compared = Compared::default();
+    let mut renders = Vec::new();
+    for service in stream::iter(comparisons).buffered(MAX_CONCURRENT_RENDERS).collect::<Vec<_>>().await {
+        compared.services.push(service.plan);
+        compared.pools.extend(service.pools);
+        renders.extend(service.render);
     }
     compared.problems = offline::conflicts(&sides.merged, &renders, &[]);
     compared.services.sort_by_cached_key(|service| sides.merged.stage_rank(&service.stage));
     find_moves(&mut compared.services);
-    compared.services.chunk_by_mut(|one, other| one.stage == other.stage).for_each(|stage| expect_holds(sides, stage));
+    for services in compared.services.chunk_by_mut(|one, other| one.stage == other.stage) {
+        expect_holds(sides, services);
+    }
     compared
 }
 
 impl Comparer<'_> {
-    async fn one(&self, id: &ServiceId) -> (ServicePlan, Vec<Resize>, Option<offline::Render>) {
-        let Sides { base, merged, .. } = self.sides;
-        let (old, new, limit) = (base.placements.get(id), merged.placements.get(id), self.limits.on(id));
+    async fn compare_service(&self, id: &ServiceId) -> ComparedService {
+        let MergeSides { base, merged, .. } = self.sides;
+        let old = base.placements.get(id);
+        let new = merged.placements.get(id);
+        let restriction = self.restrictions.on(id);
         let version =
             |placement: Option<&Arc<Placement>>| placement.map(|found| found.version.name.clone()).unwrap_or_default();
         let mut plan = ServicePlan { live_version: version(old), version: version(new), ..ServicePlan::of(id) };
-        if matches!(limit, Limit::Unrendered(_)) {
+        if matches!(restriction, Restriction::Unrendered(_)) {
             plan.notes.push("it changes, but is not rendered".to_owned());
-            return (plan, Vec::new(), None);
+            return ComparedService::unrendered(plan);
         }
-        let how = (old.is_some(), matches!(limit, Limit::None));
-        let (before, after) = tokio::join!(self.render(base, old, how), self.render(merged, new, how));
+        let options =
+            RenderOptions { is_upgrade: old.is_some(), may_connect: matches!(restriction, Restriction::None) };
+        let (before, after) = tokio::join!(self.render(base, old, options), self.render(merged, new, options));
         let mut after = match after {
             Ok(after) => after,
-            Err(problems) => return (ServicePlan { problems, ..plan }, Vec::new(), None),
+            Err(problems) => return ComparedService::unrendered(ServicePlan { problems, ..plan }),
         };
         let mut before = before.unwrap_or_else(|_| {
             plan.notes.push("it does not render on the base, so all of it counts as new".to_owned());
@@ -85,31 +110,33 @@ impl Comparer<'_> {
         unpack_modules(&mut after, new, old, " (new)");
         let is_stage_removed = self.sides.is_stage_removed(&id.stage);
         plan.changes = Comparison { id, before: &before, after: &after, is_stage_removed }.changes();
-        let is_news = |warning: &&Problem| !before.warnings.contains(warning) || after.unread.contains(warning);
-        plan.problems = after.warnings.iter().filter(is_news).cloned().collect();
-        (plan, resized(&before, &after), new.map(|placement| (placement.clone(), Ok(after))))
+        let is_new_warning = |warning: &&Problem| !before.warnings.contains(warning) || after.unread.contains(warning);
+        plan.problems = after.warnings.iter().filter(is_new_warning).cloned().collect();
+        let pools = resized_pools(&before, &after);
+        ComparedService { plan, pools, render: new.map(|placement| (placement.clone(), Ok(after))) }
     }
 
     async fn render(
         &self,
         project: &Project,
         placement: Option<&Arc<Placement>>,
-        (is_upgrade, may_connect): (bool, bool),
+        RenderOptions { is_upgrade, may_connect }: RenderOptions,
     ) -> Result<Rendered, Vec<Problem>> {
         let Some(placement) = placement else { return Ok(Rendered::default()) };
         let inputs = placement.inputs.as_ref().map_err(Vec::clone)?;
-        // A cluster that cannot be reached is for the verdict to report.
-        let online = match self.environments.as_ref().filter(|_| may_connect) {
-            Some(environments) => environments.of(project, &placement.id.stage, inputs).await.ok(),
-            None => None,
+        // If the cluster is unreachable, this renders offline. The plan against the cluster reports the error.
+        let online = match &self.environments {
+            Some(environments) if may_connect => environments.of(project, &placement.id.stage, inputs).await.ok(),
+            _ => None,
         };
         let environment =
-            Environment { is_upgrade, ..online.unwrap_or_else(|| self.limits.trust.offline_environment()) };
+            Environment { is_upgrade, ..online.unwrap_or_else(|| self.restrictions.trust.offline_environment()) };
         self.renderer.render(inputs, &environment).await
     }
 }
 
-/// Puts the names of a module's files and variables in the place of its archive, which no diff could show.
+/// Replaces a module's archive, which no diff could show, with the names of its files and variables. `other` is the
+/// service on the other side of the merge, and `label` marks each masked variable that differs there.
 fn unpack_modules(rendered: &mut Rendered, own: Option<&Arc<Placement>>, other: Option<&Arc<Placement>>, label: &str) {
     let Some(inputs) = own.and_then(|placement| placement.inputs.as_ref().ok()) else { return };
     let files = |files: &[SourceFile]| {
@@ -123,29 +150,25 @@ fn unpack_modules(rendered: &mut Rendered, own: Option<&Arc<Placement>>, other: 
     let variables: Map<String, Value> =
         inputs.source.values().into_iter().flat_map(|(values, _)| values.entries("")).map(mask).collect();
     let mut archives = BTreeSet::new();
-    for object in rendered
-        .objects
-        .iter_mut()
-        .map(|object| &mut object.value)
-        .filter(|object| object.group_kind().is_infrastructure())
-    {
-        archives.extend(
-            [PACKED, "/spec/files"]
-                .iter()
-                .flat_map(|field| object.at(field).items("/secrets"))
-                .map(|name| name.text("").to_owned()),
-        );
+    for object in rendered.objects.iter_mut().map(|object| &mut object.value) {
+        if !object.group_kind().is_infrastructure() {
+            continue;
+        }
+        for field in [PACKED_MODULE_POINTER, "/spec/files"] {
+            archives.extend(object.at(field).items("/secrets").iter().map(|name| name.text("").to_owned()));
+        }
         match &inputs.source {
-            Source::Terraform(service) => {
-                object.set(PACKED, json!({"files": files(&service.module.files), "variables": variables}))
-            }
+            Source::Terraform(service) => object
+                .set(PACKED_MODULE_POINTER, json!({"files": files(&service.module.files), "variables": variables})),
             Source::Targets(service) if !is_on_request(object) => {
                 object.set("/spec/files", json!({"files": files(&service.files), "values": variables}))
             }
-            Source::Targets(_) => _ = object.remove("/spec/files"),
-            Source::Pools(pools) if object.at(PACKED).is_object() => {
+            Source::Targets(_) => {
+                object.remove("/spec/files");
+            }
+            Source::Pools(pools) if object.at(PACKED_MODULE_POINTER).is_object() => {
                 let module = pools.modules.get(object.text("/spec/terraformModulePath"));
-                object.set(PACKED, json!({"files": module.map(|module| files(&module.files))}));
+                object.set(PACKED_MODULE_POINTER, json!({"files": module.map(|module| files(&module.files))}));
             }
             _ => {}
         }
@@ -155,20 +178,24 @@ fn unpack_modules(rendered: &mut Rendered, own: Option<&Arc<Placement>>, other: 
         .retain(|object| !(object.value.group_kind().is_secret() && archives.contains(object.value.name())));
 }
 
-fn resized(before: &Rendered, after: &Rendered) -> Vec<Resize> {
-    let [before, after] = [before, after].map(|rendered| {
-        let classes = rendered
-            .objects
-            .iter()
-            .map(|object| &object.value)
-            .filter(|object| object.group_kind().pair() == ("towpath.dev", "ClusterClass"));
-        let size = |class: &Value| {
-            ["/spec/minimumAvailable", "/spec/maximum"].map(|field| class.number(field).unwrap_or(0)).into()
-        };
-        classes.map(|class| (class.name().to_owned(), size(class))).collect::<BTreeMap<String, (i64, i64)>>()
-    });
+/// Returns the minimum of ready members and the maximum of members of each rendered pool, by its name.
+fn pool_sizes(rendered: &Rendered) -> BTreeMap<String, (i64, i64)> {
+    let mut sizes = BTreeMap::new();
+    for object in rendered.objects.iter().map(|object| &object.value) {
+        if object.group_kind().pair() == ("towpath.dev", "ClusterClass") {
+            let ready = object.number("/spec/minimumAvailable").unwrap_or(0);
+            let maximum = object.number("/spec/maximum").unwrap_or(0);
+            sizes.insert(object.name().to_owned(), (ready, maximum));
+        }
+    }
+    sizes
+}
+
+fn resized_pools(before: &Rendered, after: &Rendered) -> Vec<PoolResize> {
+    let before = pool_sizes(before);
+    let after = pool_sizes(after);
     let names: BTreeSet<&String> = before.keys().chain(after.keys()).collect();
-    let pools = names.into_iter().map(|name| Resize {
+    let pools = names.into_iter().map(|name| PoolResize {
         name: name.clone(),
         from: before.get(name).copied(),
         to: after.get(name).copied(),
@@ -177,14 +204,15 @@ fn resized(before: &Rendered, after: &Rendered) -> Vec<Resize> {
 }
 
 /// Adds the holds to expect: those of single objects, and those that span the services of one stage.
-fn expect_holds(sides: &Sides, services: &mut [ServicePlan]) {
+fn expect_holds(sides: &MergeSides, services: &mut [ServicePlan]) {
     let Some(name) = services.first().map(|service| service.stage.clone()) else { return };
     let deletes = |service: &ServicePlan| service.visible().filter(|(verb, _)| *verb == Verb::Delete).count();
     let deleted: usize = services.iter().map(deletes).sum();
-    let (before, after) = (sides.base.stage(&name), sides.merged.stage(&name));
+    let before = sides.base.stage(&name);
+    let after = sides.merged.stage(&name);
     let moved_to =
         after.filter(|after| after.problems.is_empty() && before.is_some_and(|before| before.cluster != after.cluster));
-    let shared = match moved_to {
+    let stage_hold = match moved_to {
         Some(stage) => Some(format!("stage {name} would move to {}, and be removed from where it runs", stage.cluster)),
         None if deleted > 0 && sides.merged.stray_stages.contains(&name) => {
             Some(format!("stage {name} is gone from the shipyard but its folder remains, which looks like a typo"))
@@ -197,6 +225,10 @@ fn expect_holds(sides: &Sides, services: &mut [ServicePlan]) {
     };
     for service in services {
         service.holds = service.changes.iter().flat_map(|change| change.holds.clone()).collect();
-        service.holds.extend(shared.clone().filter(|_| moved_to.is_some() || deletes(service) > 0).map(expected_hold));
+        if let Some(reason) = &stage_hold
+            && (moved_to.is_some() || deletes(service) > 0)
+        {
+            service.holds.push(expected_hold(reason.clone()));
+        }
     }
 }

@@ -1,18 +1,19 @@
-//! What merging a change would do to every stage, and a server's part in a pull request.
+//! Works out what merging a change would do to every stage, and reports that on pull requests. `Reviewer::review` makes
+//! the plan of one change. `bot.rs` is where a server starts to follow pull requests.
 
-mod aftermath;
 mod bot;
 mod comment;
 mod compare;
 mod follower;
+mod live_plan;
 pub mod markdown;
 mod permission;
 mod previews;
 mod proposal;
-mod states;
+mod rollout;
+mod rollout_state;
 mod terraform_code;
 mod trust;
-mod verdict;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -24,8 +25,8 @@ pub use comment::Thread;
 pub use proposal::Proposal;
 pub use trust::Trust;
 
-use self::proposal::Obstacle;
-use self::trust::{Limit, Limits};
+use self::proposal::MergeFailure;
+use self::trust::{Restriction, Restrictions};
 use towpath_config::Project;
 use towpath_core::object::ServiceId;
 use towpath_core::problem::Problem;
@@ -34,35 +35,35 @@ use towpath_kube::Scope;
 use towpath_plan::{ServicePlan, Totals};
 use towpath_render::Renderer;
 
-/// One value for the terminal, for JSON and for a comment.
+/// The plan of a change. The terminal's text, the JSON and the pull request's comment are all made from it.
 #[derive(Clone, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Review {
     pub project: String,
     pub commit: Option<String>,
-    /// Absent for a plan of the repository as it is.
+    /// What the change would be merged into. A plan of the repository as it is has no base.
     pub base: Option<Base>,
-    /// Whether no cluster was asked.
+    /// Whether the plan was made without contacting a cluster.
     pub offline: bool,
-    /// With any, nothing else is known.
+    /// The files with merge conflicts. If there are any, nothing was planned.
     pub conflicts: Vec<String>,
     pub stages_added: Vec<String>,
     pub stages_removed: Vec<String>,
-    pub pools: Vec<Resize>,
-    /// In the shipyard's order.
+    pub pools: Vec<PoolResize>,
+    /// The plan of each service that changes, in the shipyard's order of stages.
     pub services: Vec<ServicePlan>,
-    /// Where the cluster differs from the base already.
+    /// The services in which the cluster already differs from the base.
     pub drift: Vec<ServicePlan>,
     /// The edited services that no stage runs at the head.
     pub unreached: Vec<Unreached>,
     /// The changed files that say how versions are delivered.
     pub rules: Vec<String>,
-    /// What was not planned, until someone allows this commit.
+    /// One sentence for each service that is not planned in full until someone allows this commit.
     pub withheld: Vec<String>,
-    /// Those of no one service.
+    /// The problems that belong to no single service.
     pub problems: Vec<Problem>,
     #[serde(skip)]
-    pub is_from_stranger: bool,
+    pub is_from_fork: bool,
     /// Whether the operator lets people allow their own commits.
     #[serde(skip)]
     pub may_self_allow: bool,
@@ -74,35 +75,37 @@ pub struct Base {
     pub commit: String,
 }
 
-/// Each size is the least number of ready members, and the most members. A new or a removed pool lacks one.
+/// A change to a pool's size. Each size is the minimum of ready members and the maximum of members. A new pool has no
+/// `from`, and a removed pool has no `to`.
 #[derive(Clone, Serialize)]
-pub struct Resize {
+pub struct PoolResize {
     pub name: String,
     pub from: Option<(i64, i64)>,
     pub to: Option<(i64, i64)>,
 }
 
-impl Resize {
-    /// What follows its name in a sentence.
+impl PoolResize {
+    /// Describes the change, in words that follow the pool's name in a sentence.
     pub fn change(&self) -> String {
-        let size = |(least, most): (i64, i64)| format!("{least} ready and at most {most}");
+        let size = |(ready, maximum): (i64, i64)| format!("{ready} ready and at most {maximum}");
         match (self.from.map(size), self.to.map(size)) {
             (Some(from), Some(to)) => format!("is resized from {from} to {to}"),
-            (_, Some(to)) => format!("is new, with {to}"),
-            _ => "is removed".to_owned(),
+            (None, Some(to)) => format!("is new, with {to}"),
+            (_, None) => "is removed".to_owned(),
         }
     }
 }
 
+/// An edited service whose edit no stage would run, because no stage follows the head.
 #[derive(Clone, Serialize)]
 pub struct Unreached {
     pub service: String,
-    /// Each stage with its version.
+    /// The name of each stage that has the service, with the version that it is pinned to.
     pub pins: Vec<(String, String)>,
 }
 
 impl Review {
-    /// A plan against what is live, with no base.
+    /// Wraps a plan that compares the repository with the cluster, and so has no base.
     pub fn of_plan(project: &Project, mut services: Vec<ServicePlan>) -> Self {
         services.retain(ServicePlan::is_worth_showing);
         let commit = project.snapshot.head_id().map(str::to_owned);
@@ -125,56 +128,66 @@ impl Review {
         !self.conflicts.is_empty() || self.all_problems().any(Problem::is_error)
     }
 
-    /// Whether the same review may well come out otherwise in a while.
-    pub fn is_unsettled(&self) -> bool {
+    /// Whether planning again later may give another result, because of drift or a transient error.
+    pub fn may_change_on_retry(&self) -> bool {
         !self.drift.is_empty() || self.all_problems().any(|problem| problem.is_transient)
     }
 
+    /// Removes each general problem that is listed twice, or that a service reports too.
+    fn remove_repeated_problems(&mut self) {
+        let mut seen: BTreeSet<Problem> = self.services.iter().flat_map(|service| service.problems.clone()).collect();
+        self.problems.retain(|problem| seen.insert(problem.clone()));
+    }
+
     pub fn awaits_permission(&self) -> bool {
-        self.is_from_stranger || !self.withheld.is_empty()
+        self.is_from_fork || !self.withheld.is_empty()
     }
 }
 
 pub struct Reviewer {
     pub renderer: Arc<Renderer>,
-    /// With none, the review is offline.
+    /// The connection to the clusters. Without it, the review is offline.
     pub context: Option<Context>,
     pub scope: Scope,
     pub trust: Trust,
-    /// Else drift is sought only in the services that change.
+    /// Whether to look for drift in the whole scope, rather than only in the services that change.
     pub seeks_all_drift: bool,
 }
 
 impl Reviewer {
-    /// As a server reviews: against the clusters, with drift sought only in the services that change.
+    /// Makes the reviewer that a server uses. It contacts the clusters, and looks for drift only in the services that
+    /// change.
     pub fn online(context: Context, scope: Scope, trust: Trust) -> Self {
         Self { renderer: context.renderer.clone(), context: Some(context), scope, trust, seeks_all_drift: false }
     }
 
     pub async fn review(&self, proposal: &Proposal) -> Review {
-        let context = self.context.as_ref().filter(|_| self.trust != Trust::Stranger);
+        let context = if self.trust == Trust::Stranger { None } else { self.context.as_ref() };
         let mut review = Review {
             project: proposal.project.clone(),
             commit: proposal.head.clone(),
             base: proposal.base.clone(),
             offline: context.is_none(),
-            is_from_stranger: self.trust == Trust::Stranger,
+            is_from_fork: self.trust == Trust::Stranger,
             ..Review::default()
         };
         let sides = match &proposal.sides {
             Ok(sides) => sides,
-            Err(Obstacle::Conflicts(paths)) => return Review { conflicts: paths.clone(), ..review },
-            Err(Obstacle::Invalid(problems)) => return Review { problems: problems.clone(), ..review },
+            Err(MergeFailure::Conflicts(paths)) => return Review { conflicts: paths.clone(), ..review },
+            Err(MergeFailure::Invalid(problems)) => return Review { problems: problems.clone(), ..review },
         };
         sides.describe(&mut review, &self.scope);
         let touched: BTreeSet<ServiceId> = sides.touched.iter().filter(|id| self.scope.covers(id)).cloned().collect();
-        let limits = Limits::new(self.trust, sides, &self.renderer).await;
-        let reasons = touched.iter().filter_map(|id| Some(format!("{id} {}", limits.on(id).reason()?)));
-        review.withheld = reasons.collect();
+        let restrictions = Restrictions::new(self.trust, sides, &self.renderer).await;
+        for id in &touched {
+            if let Some(reason) = restrictions.on(id).reason() {
+                review.withheld.push(format!("{id} {reason}"));
+            }
+        }
 
-        let compared = compare::all(&self.renderer, context, sides, &touched, &limits);
+        let compared = compare::all(&self.renderer, context, sides, &touched, &restrictions);
         let environment = self.trust.offline_environment();
-        let may_render = |placement: &_| limits.new_source(placement).is_none();
+        let may_render = |placement: &_| restrictions.new_source(placement).is_none();
         let validated = offline::validate_edits(
             (&self.renderer, &environment),
             sides.merged.clone(),
@@ -182,22 +195,22 @@ impl Reviewer {
             may_render,
         );
         let online: BTreeSet<ServiceId> =
-            touched.iter().filter(|id| matches!(limits.on(id), Limit::None)).cloned().collect();
-        let asked =
-            async { Some(verdict::ask(context?, sides, online, self.seeks_all_drift.then_some(&self.scope)).await) };
-        let (compared, validated, verdicts) = tokio::join!(compared, validated, asked);
+            touched.iter().filter(|id| matches!(restrictions.on(id), Restriction::None)).cloned().collect();
+        let drift_scope = self.seeks_all_drift.then_some(&self.scope);
+        let planned_live = async { Some(live_plan::plan(context?, sides, online, drift_scope).await) };
+        let (compared, validated, live_plans) = tokio::join!(compared, validated, planned_live);
 
-        (review.services, review.pools) = (compared.services, compared.pools);
+        review.services = compared.services;
+        review.pools = compared.pools;
         review.problems.extend(compared.problems);
         review.problems.extend(validated.unwrap_or_else(Vec::from));
-        match verdicts {
-            Some(Ok(verdicts)) => verdicts.add_to(&mut review),
+        match live_plans {
+            Some(Ok(live_plans)) => live_plans.add_to(&mut review),
             Some(Err(problem)) => review.problems.push(problem),
             None => {}
         }
         review.services.retain(ServicePlan::is_worth_showing);
-        let mut said: BTreeSet<Problem> = review.services.iter().flat_map(|service| service.problems.clone()).collect();
-        review.problems.retain(|problem| said.insert(problem.clone()));
+        review.remove_repeated_problems();
         review
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps each preview stage for its term, and then removes it. It needs no forge for that.
+//! Reconciles each preview stage until it expires or is released, and then removes it. This works without a forge.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -16,22 +16,26 @@ use towpath_engine::{self as engine, Context, ProgressTracker};
 use towpath_io::threads::lock;
 use towpath_kube::{PreviewTerm, ProjectState};
 
-/// The wall clock may jump, so a distant end is approached in steps.
-const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+/// The wall clock may jump, so a long wait for a preview's expiry is made in steps of this length.
+const MAX_SLEEP: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
-struct Slot {
+struct PreviewState {
     term: PreviewTerm,
-    /// `None` after a restart, until the pull request has been seen. The stage stays as it is meanwhile.
+    /// The project to apply. It is `None` after a restart, until the pull request has been seen. The stage stays as it
+    /// is meanwhile.
     project: Option<Arc<Project>>,
-    is_wanted: bool,
-    /// Whether anything of it may exist, so that it counts against the maximum.
-    is_up: bool,
+    is_requested: bool,
+    /// Whether any of the preview's objects may exist. If so, it counts against the project's maximum.
+    may_exist: bool,
 }
 
-impl Slot {
+impl PreviewState {
     fn time_left(&self) -> Option<Duration> {
-        (self.term.expires - Utc::now()).to_std().ok().filter(|_| self.is_wanted)
+        if !self.is_requested {
+            return None;
+        }
+        (self.term.expires - Utc::now()).to_std().ok()
     }
 }
 
@@ -45,112 +49,121 @@ pub enum Phase {
 pub struct Previews {
     context: Context,
     standings: Arc<ProgressTracker>,
-    /// Only for its name.
+    /// The project as the server first loaded it. Only its name matters here.
     first: Arc<Project>,
-    slots: Arc<Mutex<BTreeMap<u64, watch::Sender<Slot>>>>,
-    keepers: Mutex<JoinSet<()>>,
+    previews: Arc<Mutex<BTreeMap<u64, watch::Sender<PreviewState>>>>,
+    tasks: Mutex<JoinSet<()>>,
 }
 
 impl Previews {
-    /// Takes up those that the project state has.
+    /// Resumes the previews that the project state records.
     pub async fn resume(context: Context, standings: Arc<ProgressTracker>, first: Arc<Project>) -> Result<Self> {
         let project_state = ProjectState::read(&context.home, &first.name).await?;
-        let previews = Self { context, standings, first, slots: Arc::default(), keepers: Mutex::default() };
+        let previews = Self { context, standings, first, previews: Arc::default(), tasks: Mutex::default() };
         for term in project_state.previews() {
-            previews.start(&mut lock(&previews.slots), Slot { term, project: None, is_wanted: true, is_up: true });
+            previews.start(
+                &mut lock(&previews.previews),
+                PreviewState { term, project: None, is_requested: true, may_exist: true },
+            );
         }
         Ok(previews)
     }
 
     pub fn numbers(&self) -> Vec<u64> {
-        lock(&self.slots).keys().copied().collect()
+        lock(&self.previews).keys().copied().collect()
     }
 
     pub fn phase(&self, number: u64) -> Phase {
-        match lock(&self.slots).get(&number).map(|slot| slot.borrow().clone()) {
-            Some(slot) if slot.time_left().is_some() => Phase::Running(slot.term, slot.project),
-            Some(slot) if slot.is_wanted && !slot.is_up => Phase::Expired,
+        match lock(&self.previews).get(&number).map(|preview| preview.borrow().clone()) {
+            Some(preview) if preview.time_left().is_some() => Phase::Running(preview.term, preview.project),
+            Some(preview) if preview.is_requested && !preview.may_exist => Phase::Expired,
             Some(_) => Phase::Removing,
             None => Phase::Absent,
         }
     }
 
-    /// False if there are too many. A new commit starts a new term.
-    pub fn want(&self, number: u64, head: &str, project: Arc<Project>, settings: &config::Previews) -> bool {
-        let mut slots = lock(&self.slots);
-        let known = slots.get(&number).map(|slot| slot.borrow().clone());
-        let slot = match known {
-            Some(slot) if slot.is_wanted && slot.term.head == head => Slot { project: Some(project), ..slot },
-            known
-                if known.as_ref().is_none_or(|slot| !slot.is_up)
-                    && slots.values().filter(|slot| slot.borrow().is_up).count() >= settings.maximum =>
-            {
-                return false;
+    /// Starts or updates a pull request's preview. A new commit starts a new lifetime. Returns false if the project has
+    /// its maximum of previews already.
+    pub fn request(&self, number: u64, head: &str, project: Arc<Project>, settings: &config::Previews) -> bool {
+        let mut previews = lock(&self.previews);
+        let known = previews.get(&number).map(|preview| preview.borrow().clone());
+        let preview = match known {
+            Some(preview) if preview.is_requested && preview.term.head == head => {
+                PreviewState { project: Some(project), ..preview }
             }
-            _ => {
+            known => {
+                let has_place = known.is_some_and(|preview| preview.may_exist);
+                if !has_place
+                    && previews.values().filter(|preview| preview.borrow().may_exist).count() >= settings.maximum
+                {
+                    return false;
+                }
                 let term = PreviewTerm {
                     pull_request: number,
                     head: head.to_owned(),
                     expires: Utc::now() + settings.lifetime,
                 };
-                Slot { term, project: Some(project), is_wanted: true, is_up: true }
+                PreviewState { term, project: Some(project), is_requested: true, may_exist: true }
             }
         };
-        match slots.get(&number) {
-            Some(sender) => _ = sender.send_replace(slot),
-            None => self.start(&mut slots, slot),
+        match previews.get(&number) {
+            Some(sender) => {
+                sender.send_replace(preview);
+            }
+            None => self.start(&mut previews, preview),
         }
         true
     }
 
     pub fn release(&self, number: u64) {
-        lock(&self.slots)
-            .get(&number)
-            .into_iter()
-            .for_each(|slot| _ = slot.send_if_modified(|slot| std::mem::take(&mut slot.is_wanted)));
+        if let Some(sender) = lock(&self.previews).get(&number) {
+            sender.send_if_modified(|preview| std::mem::take(&mut preview.is_requested));
+        }
     }
 
-    fn start(&self, slots: &mut BTreeMap<u64, watch::Sender<Slot>>, slot: Slot) {
-        let number = slot.term.pull_request;
-        let keeper = Keeper {
+    fn start(&self, previews: &mut BTreeMap<u64, watch::Sender<PreviewState>>, preview: PreviewState) {
+        let number = preview.term.pull_request;
+        let task = PreviewTask {
             context: self.context.clone(),
             standings: self.standings.clone(),
             ended: Arc::new(self.first.without_preview(number)),
-            slots: self.slots.clone(),
-            slot: slots.entry(number).or_insert(watch::Sender::new(slot)).clone(),
+            previews: self.previews.clone(),
+            preview: previews.entry(number).or_insert(watch::Sender::new(preview)).clone(),
             number,
         };
-        let mut keepers = lock(&self.keepers);
-        while keepers.try_join_next().is_some() {}
-        keepers.spawn(keeper.run());
+        let mut tasks = lock(&self.tasks);
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(task.run());
     }
 }
 
-struct Keeper {
+/// The task that applies and removes one preview.
+struct PreviewTask {
     context: Context,
     standings: Arc<ProgressTracker>,
+    /// The project with an empty preview stage. Reconciling it removes the preview.
     ended: Arc<Project>,
-    slots: Arc<Mutex<BTreeMap<u64, watch::Sender<Slot>>>>,
-    slot: watch::Sender<Slot>,
+    previews: Arc<Mutex<BTreeMap<u64, watch::Sender<PreviewState>>>>,
+    preview: watch::Sender<PreviewState>,
     number: u64,
 }
 
-impl Keeper {
+impl PreviewTask {
     async fn run(self) {
-        let (mut changes, mut backoff) =
-            (self.slot.subscribe(), Backoff::new(Duration::from_millis(500), Duration::from_secs(30)));
+        let mut changes = self.preview.subscribe();
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));
         loop {
-            let slot = changes.borrow_and_update().clone();
-            let done = match slot.time_left() {
+            let preview = changes.borrow_and_update().clone();
+            let done = match preview.time_left() {
                 Some(_) => self.keep(&mut changes).await,
-                None if slot.is_up => tokio::select! {
+                None if preview.may_exist => tokio::select! {
                     removed = self.remove() => removed,
-                    _ = changes.wait_for(|slot| slot.time_left().is_some()) => Ok(()),
+                    _ = changes.wait_for(|preview| preview.time_left().is_some()) => Ok(()),
                 },
-                // The term stays on record, so that the same commit gets no second one.
-                None if slot.is_wanted => changes.changed().await.or(Ok(())),
+                // The expired term stays recorded, so that the same commit does not get a second preview.
+                None if preview.is_requested => changes.changed().await.or(Ok(())),
                 None => match self.record(Value::Null).await {
-                    Ok(()) if self.leave() => return,
+                    Ok(()) if self.unregister() => return,
                     recorded => recorded,
                 },
             };
@@ -164,17 +177,14 @@ impl Keeper {
         }
     }
 
-    async fn record(&self, fact: Value) -> Result<()> {
-        ProjectState::write(
-            &self.context.home,
-            &self.ended.name,
-            vec![(ProjectState::preview_key(&preview_stage(self.number)), fact)],
-        )
-        .await
+    /// Writes the preview's term to the project state. A null deletes it.
+    async fn record(&self, term: Value) -> Result<()> {
+        let key = ProjectState::preview_key(&preview_stage(self.number));
+        ProjectState::write(&self.context.home, &self.ended.name, vec![(key, term)]).await
     }
 
-    /// Until its term ends, or it is no longer wanted. The term is on record before anything is applied.
-    async fn keep(&self, changes: &mut watch::Receiver<Slot>) -> Result<()> {
+    /// Reconciles the preview until it expires or is released. Its term is recorded before anything is applied.
+    async fn keep(&self, changes: &mut watch::Receiver<PreviewState>) -> Result<()> {
         let projects = watch::Sender::new(self.ended.clone());
         let mut applied = projects.subscribe();
         let reconcile = async {
@@ -184,16 +194,16 @@ impl Keeper {
         let follow = async {
             let mut recorded = None;
             loop {
-                let slot = changes.borrow_and_update().clone();
-                let Some(left) = slot.time_left() else { return Ok(()) };
-                if recorded.as_ref() != Some(&slot.term) {
-                    self.record(json!(slot.term)).await?;
-                    recorded = Some(slot.term);
+                let preview = changes.borrow_and_update().clone();
+                let Some(left) = preview.time_left() else { return Ok(()) };
+                if recorded.as_ref() != Some(&preview.term) {
+                    self.record(json!(preview.term)).await?;
+                    recorded = Some(preview.term);
                 }
-                if let Some(project) = slot.project.filter(|project| !Arc::ptr_eq(project, &projects.borrow())) {
+                if let Some(project) = preview.project.filter(|project| !Arc::ptr_eq(project, &projects.borrow())) {
                     projects.send_replace(project);
                 }
-                let _ = tokio::time::timeout(left.min(LONGEST_SLEEP), changes.changed()).await;
+                let _ = tokio::time::timeout(left.min(MAX_SLEEP), changes.changed()).await;
             }
         };
         tokio::select! { ended = reconcile => ended, ended = follow => ended }
@@ -204,14 +214,14 @@ impl Keeper {
         engine::previews::remove(&self.context, self.ended.clone()).await?;
         self.standings.forget_stage(&stage);
         tracing::info!(stage, "the preview is gone");
-        let _turn = lock(&self.slots);
-        self.slot.send_modify(|slot| slot.is_up = slot.time_left().is_some());
+        let _guard = lock(&self.previews);
+        self.preview.send_modify(|preview| preview.may_exist = preview.time_left().is_some());
         Ok(())
     }
 
-    /// False if it is wanted again.
-    fn leave(&self) -> bool {
-        let mut slots = lock(&self.slots);
-        !self.slot.borrow().is_wanted && slots.remove(&self.number).is_some()
+    /// Removes the preview from the list. Returns false, and leaves it there, if it has been requested again.
+    fn unregister(&self) -> bool {
+        let mut previews = lock(&self.previews);
+        !self.preview.borrow().is_requested && previews.remove(&self.number).is_some()
     }
 }

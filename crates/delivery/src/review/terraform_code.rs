@@ -3,6 +3,7 @@
 //! Terraform's plan executes the module with the stage's credentials, so new code must be allowed first.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde_json::json;
 
@@ -10,29 +11,54 @@ use towpath_config::{Candidate, Inputs, Source, references};
 use towpath_core::digest::Digest;
 use towpath_core::object::each_string;
 
-/// What `proposed` changes in the code that `known` has, as the subject of "changes". `None` if only values change.
-pub fn changed_code(known: &Inputs, proposed: &Inputs) -> Option<String> {
+/// A difference that counts as a change of code.
+#[derive(Debug, PartialEq)]
+pub enum CodeChange {
+    Source,
+    File(String),
+    Settings,
+    Namespace,
+    OutputSecrets,
+    Variable(String),
+}
+
+/// The text is the subject of "changes" in a sentence about the service.
+impl fmt::Display for CodeChange {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Source => formatter.write_str("its source"),
+            Self::File(path) => formatter.write_str(path),
+            Self::Settings => formatter.write_str("its `terraform` setting"),
+            Self::Namespace => formatter.write_str("its namespace"),
+            Self::OutputSecrets => formatter.write_str("its `outputSecrets`"),
+            Self::Variable(name) => write!(formatter, "the variable `{name}`"),
+        }
+    }
+}
+
+/// Returns the first difference in code between `known` and `proposed`, or `None` if only values differ.
+pub fn changed_code(known: &Inputs, proposed: &Inputs) -> Option<CodeChange> {
     let Source::Terraform(after) = &proposed.source else { return None };
-    let Source::Terraform(before) = &known.source else { return Some("its source".to_owned()) };
+    let Source::Terraform(before) = &known.source else { return Some(CodeChange::Source) };
     if let Some(path) = changed_file(known, proposed) {
-        return Some(path.to_owned());
+        return Some(CodeChange::File(path.to_owned()));
     }
     if json!(before.spec) != json!(after.spec) {
-        return Some("its `terraform` setting".to_owned());
+        return Some(CodeChange::Settings);
     }
     // The namespace decides which state and which Secrets the plan gets, and a Secret of outputs can stand in for those.
     if known.namespace != proposed.namespace {
-        return Some("its namespace".to_owned());
+        return Some(CodeChange::Namespace);
     }
     let candidate = |inputs: &Inputs| inputs.candidate.as_ref().map(Candidate::digest);
     if before.module.path != after.module.path || candidate(known) != candidate(proposed) {
-        return Some("its source".to_owned());
+        return Some(CodeChange::Source);
     }
     let has_other_source = |name: &str| known.outputs.sources.get(name) != proposed.outputs.sources.get(name);
     if known.outputs.secrets != proposed.outputs.secrets
         || proposed.outputs.secrets.values().any(|name| has_other_source(name))
     {
-        return Some("its `outputSecrets`".to_owned());
+        return Some(CodeChange::OutputSecrets);
     }
 
     let has_changed = |name: &String| {
@@ -45,10 +71,11 @@ pub fn changed_code(known: &Inputs, proposed: &Inputs) -> Option<String> {
             || !after.module.sets_alike(&before.module, name)
     };
     let variable = after.module.code_variables().into_iter().find(has_changed)?;
-    Some(format!("the variable `{variable}`"))
+    Some(CodeChange::Variable(variable))
 }
 
-/// A file of the module, a patch or an added manifest that differs. Files of variables hold values, so they do not count.
+/// Returns a file of the module, a patch or an added manifest that differs. Files of variables hold values, so they do
+/// not count.
 fn changed_file<'a>(known: &'a Inputs, proposed: &'a Inputs) -> Option<&'a str> {
     let code = |inputs: &'a Inputs| {
         let mut files: BTreeMap<&str, (Digest, bool)> =
@@ -115,7 +142,7 @@ mod tests {
             ("stages/dev/db/patches/it.yaml", "kind: TerraformState", Some("patches/it.yaml")),
             ("stages/dev/db/manifests/it.yaml", "kind: Secret", Some("manifests/it.yaml")),
         ] {
-            let found = changed_code(&base, &inputs(Some((path, text))));
+            let found = changed_code(&base, &inputs(Some((path, text)))).map(|change| change.to_string());
             match expected {
                 Some(words) => assert!(found.as_ref().is_some_and(|found| found.contains(words)), "{path}: {found:?}"),
                 None => assert_eq!(found, None, "{path}"),

@@ -1,9 +1,10 @@
-//! What a change may have Towpath do before it is merged.
+//! Decides how much of a change Towpath may plan before it is merged. Planning can run the change's code with the
+//! project's credentials, so this depends on where the change comes from.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use super::proposal::Sides;
+use super::proposal::MergeSides;
 use super::terraform_code::changed_code;
 use towpath_config::{Chart, Placement, Project, Source, TerraformService};
 use towpath_core::digest::{Digest, Hasher};
@@ -15,18 +16,18 @@ use towpath_render::{Environment, Renderer};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Trust {
-    /// From a fork: nothing but its files is read.
+    /// The change comes from a fork. Planning it reads nothing but its files.
     Stranger,
-    /// From a branch: it is planned with the clusters and the credentials that the base names.
-    Member,
-    /// Someone with write access vouches for this very commit.
+    /// The change comes from a branch. It is planned with the clusters and credentials that the base names.
+    Branch,
+    /// Someone with write access has allowed this very commit.
     Allowed,
 }
 
 impl Trust {
-    /// What a pull request gets until someone allows its commit.
+    /// Returns the trust that a pull request has until someone allows its commit.
     pub(super) fn by_default(pull: &Pull) -> Self {
-        if pull.is_from_fork { Self::Stranger } else { Self::Member }
+        if pull.is_from_fork { Self::Stranger } else { Self::Branch }
     }
 
     pub(super) fn offline_environment(self) -> Environment {
@@ -34,89 +35,117 @@ impl Trust {
     }
 }
 
-/// How far a service's plan is cut back. The text says why, and follows the service's name in a sentence.
-pub enum Limit {
+/// How a service's plan is restricted. The text says why, and follows the service's name in a sentence.
+pub enum Restriction {
     None,
     Offline(String),
     Unrendered(String),
 }
 
-impl Limit {
+impl Restriction {
     pub fn reason(self) -> Option<String> {
-        if let Self::Offline(reason) | Self::Unrendered(reason) = self { Some(reason) } else { None }
+        match self {
+            Self::None => None,
+            Self::Offline(reason) | Self::Unrendered(reason) => Some(reason),
+        }
     }
 }
 
-pub struct Limits<'a> {
+pub struct Restrictions<'a> {
     pub trust: Trust,
-    sides: &'a Sides,
+    sides: &'a MergeSides,
     known_sources: HashSet<String>,
     /// The services whose charts could `lookup` what the base's do not.
-    prying: HashSet<ServiceId>,
+    new_lookups: HashSet<ServiceId>,
     /// The Terraform services whose plan would execute code that the base lacks, each with the reason.
     new_code: HashMap<ServiceId, String>,
 }
 
-impl<'a> Limits<'a> {
-    pub async fn new(trust: Trust, sides: &'a Sides, renderer: &Renderer) -> Self {
-        let mut known_sources = HashSet::new();
-        if trust == Trust::Stranger {
-            let (base, edited) = (sides.base.clone(), sides.edited.clone());
-            known_sources = blocking(move || remote_sources(&base, &edited)).await.unwrap_or_default();
-        }
-        let mut prying = HashSet::new();
-        for id in sides.touched.iter().filter(|_| trust == Trust::Member) {
-            let known: Vec<Digest> = charts(&sides.base, id).map(templates).collect();
-            for chart in charts(&sides.merged, id).filter(|chart| !known.contains(&templates(chart))) {
-                prying.extend(renderer.looks_up(chart).await.then(|| id.clone()));
+impl<'a> Restrictions<'a> {
+    pub async fn new(trust: Trust, sides: &'a MergeSides, renderer: &Renderer) -> Self {
+        let mut restrictions =
+            Self { trust, sides, known_sources: HashSet::new(), new_lookups: HashSet::new(), new_code: HashMap::new() };
+        match trust {
+            Trust::Stranger => {
+                let base = sides.base.clone();
+                let edited = sides.edited.clone();
+                restrictions.known_sources = blocking(move || remote_sources(&base, &edited)).await.unwrap_or_default();
             }
+            Trust::Branch => {
+                restrictions.find_new_lookups(renderer).await;
+                restrictions.find_new_terraform_code().await;
+            }
+            Trust::Allowed => {}
         }
-        let mut new_code = HashMap::new();
-        if trust == Trust::Member {
-            for placement in sides.touched.iter().filter_map(|id| sides.merged.placements.get(id)) {
-                if let Some(reason) = new_terraform_code(&sides.base, placement).await {
-                    new_code.insert(placement.id.clone(), reason);
+        restrictions
+    }
+
+    async fn find_new_lookups(&mut self, renderer: &Renderer) {
+        let sides = self.sides;
+        for id in &sides.touched {
+            let known: Vec<Digest> = charts(&sides.base, id).map(hash_templates).collect();
+            for chart in charts(&sides.merged, id) {
+                if !known.contains(&hash_templates(chart)) && renderer.looks_up(chart).await {
+                    self.new_lookups.insert(id.clone());
                 }
             }
         }
-        Self { trust, sides, known_sources, prying, new_code }
     }
 
-    /// A remote source that it may not fetch.
+    async fn find_new_terraform_code(&mut self) {
+        let sides = self.sides;
+        for placement in sides.touched.iter().filter_map(|id| sides.merged.placements.get(id)) {
+            if let Some(reason) = new_terraform_code(&sides.base, placement).await {
+                self.new_code.insert(placement.id.clone(), reason);
+            }
+        }
+    }
+
+    /// Returns a remote source that a fork's change would fetch and the base does not, if there is one.
     pub fn new_source(&self, placement: &Placement) -> Option<String> {
-        let sources = placement.inputs.as_ref().ok().filter(|_| self.trust == Trust::Stranger)?.remote_sources();
+        if self.trust != Trust::Stranger {
+            return None;
+        }
+        let sources = placement.inputs.as_ref().ok()?.remote_sources();
         sources.into_iter().find(|source| !self.known_sources.contains(source)).map(|source| redact::url(&source))
     }
 
-    pub fn on(&self, id: &ServiceId) -> Limit {
-        let Sides { base, merged, .. } = self.sides;
-        let Some(placement) = merged.placements.get(id).filter(|_| self.trust != Trust::Allowed) else {
-            return Limit::None;
-        };
+    pub fn on(&self, id: &ServiceId) -> Restriction {
+        let MergeSides { base, merged, .. } = self.sides;
+        if self.trust == Trust::Allowed {
+            return Restriction::None;
+        }
+        let Some(placement) = merged.placements.get(id) else { return Restriction::None };
         if let Some(source) = self.new_source(placement) {
-            return Limit::Unrendered(format!("is not rendered: it would fetch {source}, which the base does not"));
-        } else if self.trust == Trust::Stranger {
-            return Limit::None;
-        } else if self.prying.contains(id) {
-            return Limit::Offline("is planned offline: its templates change, and they use `lookup`".to_owned());
+            return Restriction::Unrendered(format!(
+                "is not rendered: it would fetch {source}, which the base does not"
+            ));
+        }
+        if self.trust == Trust::Stranger {
+            return Restriction::None;
+        }
+        if self.new_lookups.contains(id) {
+            return Restriction::Offline("is planned offline: its templates change, and they use `lookup`".to_owned());
         }
         if let Some(reason) = self.new_code.get(id) {
-            return Limit::Offline(format!("is planned offline: {reason}"));
+            return Restriction::Offline(format!("is planned offline: {reason}"));
         }
-        let cluster =
-            merged.cluster_of(placement).filter(|cluster| cluster.secret().is_some() && !cluster.is_claimed());
-        if let Some(cluster) = cluster.filter(|cluster| base.stages.iter().all(|stage| stage.cluster != *cluster)) {
-            return Limit::Offline(format!("is planned offline: the base has no stage on {cluster}"));
+        if let Some(cluster) = merged.cluster_of(placement)
+            && cluster.secret().is_some()
+            && !cluster.is_claimed()
+            && base.stages.iter().all(|stage| stage.cluster != cluster)
+        {
+            return Restriction::Offline(format!("is planned offline: the base has no stage on {cluster}"));
         }
         let mut named = placement.terraform().into_iter().flat_map(credentials);
         match named.find(|name| !credentials_of(base, &id.stage).any(|known| known == *name)) {
-            Some(name) => Limit::Offline(format!("is planned offline: the base does not give that stage {name}")),
-            None => Limit::None,
+            Some(name) => Restriction::Offline(format!("is planned offline: the base does not give that stage {name}")),
+            None => Restriction::None,
         }
     }
 }
 
-/// Why this is Terraform code that the base neither runs in that stage nor has at its head, if it is.
+/// Returns a reason if the service has Terraform code that the base neither runs in that stage nor has at its head.
 async fn new_terraform_code(base: &Arc<Project>, placement: &Arc<Placement>) -> Option<String> {
     placement.terraform()?;
     let base = base.clone();
@@ -136,7 +165,8 @@ async fn new_terraform_code(base: &Arc<Project>, placement: &Arc<Placement>) -> 
     blocking(compare).await.unwrap_or_else(|problem| Some(problem.message))
 }
 
-/// Those of the pinned versions, and those that the `edited` services have at the head. This blocks.
+/// Returns the remote sources of the base's pinned versions, and of the `edited` services at the base's head. This
+/// blocks.
 fn remote_sources(base: &Project, edited: &BTreeSet<String>) -> HashSet<String> {
     let pairs = base.stages.iter().flat_map(|stage| edited.iter().map(move |service| (stage, service)));
     let at_head: Vec<Placement> = pairs.filter_map(|(stage, service)| base.at_head(stage, service)).collect();
@@ -155,7 +185,7 @@ fn credentials_of(project: &Project, stage: &str) -> impl Iterator<Item = String
     placements.filter_map(|placement| placement.terraform()).flat_map(credentials)
 }
 
-/// The live version's and the candidate's.
+/// Returns the charts of a service's live version and of its blue/green candidate.
 fn charts<'a>(project: &'a Project, id: &ServiceId) -> impl Iterator<Item = &'a Chart> + use<'a> {
     let inputs = project.placements.get(id).and_then(|placement| placement.inputs.as_deref().ok());
     let both = [inputs, inputs.and_then(|inputs| Some(&*inputs.candidate.as_ref()?.inputs))];
@@ -165,11 +195,19 @@ fn charts<'a>(project: &'a Project, id: &ServiceId) -> impl Iterator<Item = &'a 
     })
 }
 
-/// A hash of all that Helm could run. That includes values, which `tpl` can run as templates.
-fn templates(chart: &Chart) -> Digest {
+/// Hashes everything that Helm could execute. That includes values, which `tpl` can run as templates.
+fn hash_templates(chart: &Chart) -> Digest {
     let mut hasher = Hasher::default();
-    chart.files.iter().for_each(|file| _ = hasher.part(&file.path).part(file.blob.digest));
-    chart.remotes().for_each(|remote| _ = hasher.part(remote.to_string()));
-    each_string(&chart.values, &mut |text| _ = text.contains('{').then(|| hasher.part(text)));
+    for file in &chart.files {
+        hasher.part(&file.path).part(file.blob.digest);
+    }
+    for remote in chart.remotes() {
+        hasher.part(remote.to_string());
+    }
+    each_string(&chart.values, &mut |text| {
+        if text.contains('{') {
+            hasher.part(text);
+        }
+    });
     hasher.finish()
 }

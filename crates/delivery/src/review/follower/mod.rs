@@ -1,4 +1,4 @@
-//! Looks after one pull request: its comment, its commit status and its preview.
+//! Follows one pull request, and keeps its comment, its commit status and its preview up to date.
 
 mod planning;
 mod preview;
@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use self::planning::Planned;
-use super::aftermath::{Aftermath, give_up};
-use super::bot::Shared;
+use self::planning::CurrentPlan;
+use super::bot::FollowerContext;
 use super::markdown::text::code;
 use super::previews::Phase;
+use super::rollout::{MergeRollout, give_up};
 use super::{Thread, Trust};
 use towpath_config::Project;
 use towpath_core::backoff::Backoff;
@@ -22,38 +22,39 @@ use towpath_core::problem::Result;
 use towpath_forge::{Check, Listing, Pull, PullState};
 use towpath_git::Snapshot;
 
-/// How long after a merge its outcome is still brought up to date.
-const LONGEST_AFTERMATH: Duration = Duration::from_secs(24 * 3600);
-const GLANCES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
+/// How long after a merge the comment still tracks its rollout.
+const ROLLOUT_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+const POLL_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
 
 pub struct Follower {
-    shared: Arc<Shared>,
+    shared: Arc<FollowerContext>,
     number: u64,
     thread: Thread,
-    /// The pull request's head.
-    copy: Option<Snapshot>,
-    planned: Option<Planned>,
-    /// With the commit that it is for.
+    /// The pull request's head, as it was last fetched.
+    fetched_head: Option<Snapshot>,
+    planned: Option<CurrentPlan>,
+    /// The commit whose trust was last determined, with that trust.
     trust: Option<(String, Trust)>,
-    /// `updated` at the last two looks. Forges count it in seconds, so a comment can arrive and leave it as it was.
+    /// The pull request's `updated` in the last two listings. Forges count it in seconds, so a comment can arrive
+    /// without changing it.
     seen: [String; 2],
     posted_check: Option<(String, Check)>,
-    /// The services that it changes, as the history has them.
+    /// The changed services, as they were last written to the history.
     recorded: Option<BTreeSet<ServiceId>>,
-    /// The project that its preview was last given, or why there is none.
+    /// The project that the preview was last given, or the reason why there is none.
     preview: Option<Result<Arc<Project>>>,
-    /// When it was first seen merged. The limits count from here, however often a step fails.
+    /// When the pull request was first seen merged. Timeouts count from here, however often a step fails.
     merged: Option<Instant>,
 }
 
 impl Follower {
-    pub fn new(shared: Arc<Shared>, number: u64) -> Self {
+    pub fn new(shared: Arc<FollowerContext>, number: u64) -> Self {
         let thread = Thread::new(number, &format!("server {} {}", shared.project, shared.scope.key()));
         Self {
             shared,
             number,
             thread,
-            copy: None,
+            fetched_head: None,
             planned: None,
             trust: None,
             seen: Default::default(),
@@ -64,9 +65,10 @@ impl Follower {
         }
     }
 
-    /// Returns its number once there is nothing more to do.
+    /// Follows the pull request, retrying after errors. Returns its number once there is nothing more to do.
     pub async fn run(mut self) -> u64 {
-        let (mut backoff, mut said) = (Backoff::new(Duration::from_millis(250), Duration::from_secs(120)), None);
+        let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(120));
+        let mut last_logged = None;
         let mut listing = self.shared.pulls.watch();
         loop {
             let started = Instant::now();
@@ -74,10 +76,11 @@ impl Follower {
             if started.elapsed() > Duration::from_secs(300) {
                 backoff.reset();
             }
-            if said.replace(problem.clone()).as_ref() != Some(&problem) {
+            if last_logged.as_ref() != Some(&problem) {
                 tracing::warn!(pull_request = self.number, "{problem}");
+                last_logged = Some(problem);
             }
-            // A new commit, a new label or its closing need not wait for the end of the delay.
+            // The delay ends early if the pull request gets a new commit or label, or is closed.
             let failed = self.listed();
             let is_other =
                 |pulls: &Listing| pulls.as_ref().and_then(|pulls| pulls.get(&self.number)) != failed.as_ref();
@@ -104,33 +107,34 @@ impl Follower {
     }
 
     async fn follow(&mut self) -> Result<()> {
-        let (mut listing, mut latest) = (self.shared.pulls.watch(), self.shared.source.latest.clone());
-        let (mut glances, mut is_listing_new, mut last) = (GLANCES, true, None);
+        let mut listing = self.shared.pulls.watch();
+        let mut latest = self.shared.source.latest.clone();
+        let mut poll_backoff = POLL_BACKOFF;
+        let mut is_listing_new = true;
+        let mut last = None;
         loop {
             latest.mark_unchanged();
             listing.mark_unchanged();
-            let pull = match self.listed().or(last.take().filter(|_| !is_listing_new)) {
+            if is_listing_new {
+                last = None;
+            }
+            let pull = match self.listed().or(last.take()) {
                 Some(pull) => pull,
                 None => match self.shared.pulls.forge.pull(self.number).await? {
                     Some(pull) if pull.state == PullState::Open && pull.base_branch == self.shared.branch => pull,
                     ended => return self.end(ended).await,
                 },
             };
-            let is_in_motion = self.tend(&pull, is_listing_new).await?;
+            let is_changing = self.update(&pull, is_listing_new).await?;
             last = Some(pull);
-            if !is_in_motion {
-                glances.reset();
-            }
-            let due = self
-                .planned
-                .as_ref()
-                .and_then(|planned| planned.again_at)
-                .map(|time| time.saturating_duration_since(Instant::now()));
-            let pause = due
-                .into_iter()
-                .chain(is_in_motion.then(|| glances.next_delay()))
-                .min()
-                .unwrap_or(Duration::from_secs(60));
+            let replan_at = self.planned.as_ref().and_then(|planned| planned.replan_at);
+            let until_replan = replan_at.map(|time| time.saturating_duration_since(Instant::now()));
+            let pause = if is_changing {
+                poll_backoff.next_delay().min(until_replan.unwrap_or(Duration::MAX))
+            } else {
+                poll_backoff.reset();
+                until_replan.unwrap_or(Duration::from_secs(60))
+            };
             is_listing_new = tokio::select! {
                 _ = listing.changed() => true,
                 _ = latest.changed() => false,
@@ -139,18 +143,44 @@ impl Follower {
         }
     }
 
-    /// Brings the comment, the status and the preview up to date. True if the preview is about to change by itself.
-    async fn tend(&mut self, pull: &Pull, is_listing_new: bool) -> Result<bool> {
+    /// Brings the comment, the status and the preview up to date. Returns true if the preview is still changing, and so
+    /// must be polled.
+    async fn update(&mut self, pull: &Pull, is_listing_new: bool) -> Result<bool> {
         let forge = self.shared.pulls.forge.clone();
 
+        let trust = self.update_trust(pull, is_listing_new).await?;
+
+        self.release_unless_wanted(pull)?;
+        self.plan(pull, trust).await?;
+        let (status_text, is_changing) = self.update_preview(pull, trust).await?;
+        let Some(planned) = &self.planned else { return Ok(is_changing) };
+        let posted =
+            self.thread.post(&forge, &(self.warning_of_broken_base() + &status_text), Some(&planned.text)).await;
+        let check = (pull.head.clone(), planned.check());
+        if self.posted_check.as_ref() != Some(&check) {
+            forge.set_status(pull, &check.1).await?;
+            self.posted_check = Some(check);
+        }
+        let touched = planned.touched();
+        if self.recorded.as_ref() != Some(&touched) {
+            self.shared.history.follow_pull(self.number, Some(&touched)).await?;
+            self.recorded = Some(touched);
+        }
+        posted.map(|()| is_changing)
+    }
+
+    /// Returns the trust in the head commit. It reads the comments again only for a new commit, or if a permission is
+    /// awaited and may have arrived.
+    async fn update_trust(&mut self, pull: &Pull, is_listing_new: bool) -> Result<Trust> {
         let awaits_permission = self.planned.as_ref().is_some_and(|planned| planned.review.awaits_permission())
             || self.does_preview_await_permission();
-        let may_have_news = is_listing_new && awaits_permission && self.seen.iter().any(|seen| *seen != pull.updated);
-        let trust = match self.trust.as_ref().filter(|(head, _)| *head == pull.head && !may_have_news) {
-            Some((_, trust)) => *trust,
-            None => {
+        let may_be_allowed_now =
+            is_listing_new && awaits_permission && self.seen.iter().any(|seen| *seen != pull.updated);
+        let trust = match &self.trust {
+            Some((head, trust)) if *head == pull.head && !may_be_allowed_now => *trust,
+            _ => {
                 self.thread.forget_comments();
-                match self.thread.trust_in(&forge, pull).await {
+                match self.thread.trust_in(&self.shared.pulls.forge, pull).await {
                     Err(problem) if !problem.is_transient => {
                         tracing::warn!(pull_request = self.number, "{problem}");
                         Trust::by_default(pull)
@@ -163,48 +193,33 @@ impl Follower {
         if is_listing_new {
             self.seen = [pull.updated.clone(), std::mem::take(&mut self.seen[0])];
         }
-
-        self.release_unless_wanted(pull)?;
-        self.plan(pull, trust).await?;
-        let (news, is_in_motion) = self.tend_preview(pull, trust).await?;
-        let Some(planned) = &self.planned else { return Ok(is_in_motion) };
-        let posted = self.thread.post(&forge, &(self.warning_of_broken_base() + &news), Some(&planned.text)).await;
-        let check = (pull.head.clone(), planned.check());
-        if self.posted_check.as_ref() != Some(&check) {
-            forge.set_status(pull, &check.1).await?;
-            self.posted_check = Some(check);
-        }
-        let touched = planned.touched();
-        if self.recorded.as_ref() != Some(&touched) {
-            self.shared.history.follow_pull(self.number, Some(&touched)).await?;
-            self.recorded = Some(touched);
-        }
-        posted.map(|()| is_in_motion)
+        Ok(trust)
     }
 
-    /// It was merged, closed, deleted or pointed at another branch.
+    /// Finishes with a pull request that was merged, closed, deleted or pointed at another branch.
     async fn end(&mut self, pull: Option<Pull>) -> Result<()> {
-        let (shared, had_preview) =
-            (self.shared.clone(), !matches!(self.shared.previews.phase(self.number), Phase::Absent));
+        let shared = self.shared.clone();
+        let had_preview = !matches!(shared.previews.phase(self.number), Phase::Absent);
         shared.previews.release(self.number);
-        (self.copy, self.planned, self.preview, self.recorded) = (None, None, None, None);
+        self.fetched_head = None;
+        self.planned = None;
+        self.preview = None;
+        self.recorded = None;
         let forge = &shared.pulls.forge;
-        match pull.map(|pull| (pull.base_branch == shared.branch, pull.state)) {
-            Some((true, PullState::Merged { commit, .. })) => {
+        match pull {
+            Some(pull) if pull.base_branch != shared.branch => {
+                self.thread.post(forge, "Its base branch is now another, so this plan no longer holds.\n", None).await?
+            }
+            Some(Pull { state: PullState::Merged { commit, .. }, .. }) => {
                 let merged = *self.merged.get_or_insert_with(Instant::now);
                 if let Err(problem) = self.follow_merge(commit, merged).await {
-                    if merged.elapsed() < LONGEST_AFTERMATH {
+                    if merged.elapsed() < ROLLOUT_TIMEOUT {
                         return Err(problem);
                     }
                     tracing::warn!(pull_request = self.number, "gave up following its merge after a day: {problem}");
                 }
             }
-            Some((true, _)) if had_preview => {
-                self.thread.post(forge, "It is closed, which ends its preview.\n", None).await?
-            }
-            Some((false, _)) => {
-                self.thread.post(forge, "Its base branch is now another, so this plan no longer holds.\n", None).await?
-            }
+            Some(_) if had_preview => self.thread.post(forge, "It is closed, which ends its preview.\n", None).await?,
             _ => {}
         }
         shared.history.follow_pull(self.number, None).await
@@ -212,23 +227,25 @@ impl Follower {
 
     async fn follow_merge(&mut self, commit: String, merged: Instant) -> Result<()> {
         let shared = self.shared.clone();
-        let (forge, touched) = (&shared.pulls.forge, shared.history.services_of_pull(self.number).await?);
+        let forge = &shared.pulls.forge;
+        let touched = shared.history.services_of_pull(self.number).await?;
         shared.source.refresh().await;
-        let (base, mut glances) = (self.base()?, GLANCES);
-        let mut aftermath = match Aftermath::new(base, commit, touched).await {
-            Ok(aftermath) => aftermath,
+        let base = self.base()?;
+        let mut poll_backoff = POLL_BACKOFF;
+        let mut rollout = match MergeRollout::new(base, commit, touched).await {
+            Ok(rollout) => rollout,
             Err(problem) => {
-                let news = give_up(problem, merged.elapsed())?;
-                return self.thread.post(forge, &news, None).await;
+                let status_text = give_up(problem, merged.elapsed())?;
+                return self.thread.post(forge, &status_text, None).await;
             }
         };
         loop {
-            let news = aftermath.look(&shared, &*self.base()?).await?;
-            self.thread.post(forge, &news, None).await?;
-            if aftermath.is_over() || merged.elapsed() > LONGEST_AFTERMATH {
+            let status_text = rollout.update(&shared, &*self.base()?).await?;
+            self.thread.post(forge, &status_text, None).await?;
+            if rollout.is_over() || merged.elapsed() > ROLLOUT_TIMEOUT {
                 return Ok(());
             }
-            tokio::time::sleep(glances.next_delay()).await;
+            tokio::time::sleep(poll_backoff.next_delay()).await;
         }
     }
 }

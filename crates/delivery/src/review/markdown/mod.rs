@@ -1,30 +1,30 @@
-//! A review as a comment: a summary that is always there, and as much detail as fits.
+//! Writes a review as a Markdown comment. The summary is always there, followed by as many diffs as fit.
 
 mod details;
 mod summary;
 pub mod text;
 
-use self::summary::Room;
+use self::summary::ListLimits;
 use super::Review;
 
-/// Kept free for the note on what was left out.
-const FOOTER: usize = 200;
+/// These bytes are kept free for the note that something was left out.
+const FOOTER_BYTES: usize = 200;
 
-/// From the most that a summary could list to the least. Whatever it leaves unnamed, it still counts.
-const ROOMS: [Room; 7] = [
-    Room { ordinary: 60, vital: usize::MAX },
-    Room { ordinary: 10, vital: usize::MAX },
-    Room { ordinary: 10, vital: 500 },
-    Room { ordinary: 10, vital: 100 },
-    Room { ordinary: 3, vital: 20 },
-    Room { ordinary: 1, vital: 3 },
-    Room { ordinary: 0, vital: 0 },
+/// The limits to try in turn, until the summary fits. A summary still counts the items that it does not name.
+const LIST_LIMITS: [ListLimits; 7] = [
+    ListLimits { ordinary: 60, important: usize::MAX },
+    ListLimits { ordinary: 10, important: usize::MAX },
+    ListLimits { ordinary: 10, important: 500 },
+    ListLimits { ordinary: 10, important: 100 },
+    ListLimits { ordinary: 3, important: 20 },
+    ListLimits { ordinary: 1, important: 3 },
+    ListLimits { ordinary: 0, important: 0 },
 ];
 
-/// At most `limit` bytes.
+/// Returns the comment's text, in at most `limit` bytes.
 pub fn render(review: &Review, limit: usize) -> String {
-    let limit = limit.saturating_sub(FOOTER);
-    let mut summaries = ROOMS.iter().map(|room| summary::render(review, *room));
+    let limit = limit.saturating_sub(FOOTER_BYTES);
+    let mut summaries = LIST_LIMITS.iter().map(|limits| summary::render(review, *limits));
     let mut text = summaries.find(|summary| summary.len() <= limit).unwrap_or_else(|| summary::headline(review));
     let (details, is_whole) = details::render(review, limit.saturating_sub(text.len()));
     text += &details;

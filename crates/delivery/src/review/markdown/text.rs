@@ -1,10 +1,10 @@
-//! The only ways that text from a repository, a cluster or a person gets into Markdown.
+//! Escapes untrusted text for Markdown. All text from a repository, a cluster or a person must pass through here.
 
 use towpath_core::wording::clipped;
 
-const LONGEST_SPAN: usize = 600;
+const MAX_SPAN_LENGTH: usize = 600;
 
-/// What could start a new line, or change the direction of the text around it.
+/// Whether a character could start a new line, or change the direction of the text around it.
 fn is_unsafe(c: char) -> bool {
     (c.is_control() && c != '\t') || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -13,26 +13,29 @@ fn longest_run_of_backticks(text: &str) -> usize {
     text.split(|c| c != '`').map(str::len).max().unwrap_or(0)
 }
 
-/// On one line, as code. An `@` is disarmed too, for whatever reads the text without rendering it.
+/// Writes text as a code span on one line. A zero-width space follows each `@`, so that tools which read the raw text
+/// see no mention.
 pub fn code(text: impl ToString) -> String {
-    let text = clipped(&text.to_string(), LONGEST_SPAN).replace(is_unsafe, " ").replace('@', "@\u{200b}");
+    let text = clipped(&text.to_string(), MAX_SPAN_LENGTH).replace(is_unsafe, " ").replace('@', "@\u{200b}");
     let ticks = "`".repeat(longest_run_of_backticks(&text) + 1);
     let padding = if ticks.len() > 1 || text.is_empty() { " " } else { "" };
     format!("{ticks}{padding}{text}{padding}{ticks}")
 }
 
-/// In a table, a bar ends the cell even inside code.
+/// Writes a code span for a table's cell, where a bar would end the cell even inside code.
 pub fn cell(text: impl ToString) -> String {
     code(text.to_string().replace('|', "¦"))
 }
 
-/// For within an HTML tag, where Markdown's code does not work. Only what a name is made of gets through.
+/// Writes code inside an HTML tag, where Markdown's code spans do not work. Only the characters of ordinary names are
+/// kept.
 pub fn html_code(text: impl ToString) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || " -_./:".contains(c);
     format!("<code>{}</code>", clipped(&text.to_string(), 200).replace(|c| !is_plain(c), "?"))
 }
 
-/// No line of it starts with anything but a diff's own marks, since GitLab takes `/close` for a command.
+/// Writes a fenced diff. Each line starts with a space or a diff's mark, because GitLab would take a line such as
+/// `/close` for a command.
 pub fn diff_block<'a>(lines: impl IntoIterator<Item = &'a str>) -> String {
     let line = |line: &str| {
         let indent = if line.starts_with([' ', '+', '-', '~']) || line.starts_with("@@") { "" } else { " " };
@@ -43,7 +46,7 @@ pub fn diff_block<'a>(lines: impl IntoIterator<Item = &'a str>) -> String {
     format!("{fence}diff\n{text}{fence}\n")
 }
 
-/// The forge's own address for a page, or one from the base branch's settings.
+/// Writes a link. `url` must come from the forge itself or from the base branch's settings.
 pub fn link(label: &str, url: &str) -> String {
     format!("[{label}](<{}>)", url.replace(|c: char| c.is_whitespace() || "<>\\".contains(c), ""))
 }

@@ -1,4 +1,4 @@
-//! How a set of services stands, in a comment's words.
+//! Describes how far each service of a merge or a preview has got, for the pull request's comment.
 
 use std::collections::BTreeMap;
 
@@ -11,31 +11,32 @@ use towpath_crds::{HealthState, SyncState};
 use towpath_engine::ProgressTracker;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum State {
+pub enum RolloutState {
     Failed(String),
     Held(String),
     Waiting(String),
-    /// A later commit has changed it again before it got there.
-    Overtaken,
+    /// A later commit changed the service again before this change was rolled out.
+    Superseded,
     Removed,
     Healthy,
 }
 
-impl State {
-    pub fn of(placement: &Placement, standings: &ProgressTracker) -> Self {
+impl RolloutState {
+    pub fn of(placement: &Placement, tracker: &ProgressTracker) -> Self {
         let inputs = match &placement.inputs {
             Ok(inputs) => inputs,
             Err(problems) => return Self::Failed(towpath_config::first_problem(problems.clone()).to_string()),
         };
         let candidate =
             inputs.candidate.as_ref().map(|candidate| (candidate.version.name.clone(), candidate.is_serving));
-        let standing = standings.get(&placement.id).filter(|standing| {
-            (standing.inputs, &standing.version, &standing.candidate)
-                == (Some(inputs.digest), &placement.version.name, &candidate)
-        });
-        standing.map_or(Self::Waiting(String::new()), |standing| {
-            Self::of_status(standing.sync, standing.health, standing.message)
-        })
+        let Some(progress) = tracker.get(&placement.id) else { return Self::Waiting(String::new()) };
+        let is_current = progress.inputs == Some(inputs.digest)
+            && progress.version == placement.version.name
+            && progress.candidate == candidate;
+        if !is_current {
+            return Self::Waiting(String::new());
+        }
+        Self::of_status(progress.sync, progress.health, progress.message)
     }
 
     pub fn of_status(sync: SyncState, health: HealthState, message: String) -> Self {
@@ -46,13 +47,13 @@ impl State {
             (SyncState::Held, _) => Self::Held(message),
             (SyncState::Synced, HealthState::Healthy | HealthState::Suspended) => Self::Healthy,
             (SyncState::Suspended | SyncState::Drifted, _) => Self::Waiting(message),
-            // Its message changes with every Pod, and each would be an edit of the comment.
+            // The message is dropped because it changes with every Pod, and each change would edit the comment.
             _ => Self::Waiting(String::new()),
         }
     }
 
     pub fn is_final(&self) -> bool {
-        matches!(self, Self::Overtaken | Self::Removed | Self::Healthy)
+        matches!(self, Self::Superseded | Self::Removed | Self::Healthy)
     }
 
     fn words(&self) -> String {
@@ -60,7 +61,7 @@ impl State {
             Self::Failed(why) => ("**failed**", why.as_str()),
             Self::Held(why) => ("**held**", why.as_str()),
             Self::Waiting(why) => ("on its way", why.as_str()),
-            Self::Overtaken => ("changed again by a later commit", ""),
+            Self::Superseded => ("changed again by a later commit", ""),
             Self::Removed => ("removed", ""),
             Self::Healthy => ("applied and healthy", ""),
         };
@@ -68,9 +69,10 @@ impl State {
     }
 }
 
-/// A line for each stage and state, the worst of each stage first, in at most `room` bytes.
-pub fn lines(states: &BTreeMap<ServiceId, State>, rank: impl Fn(&str) -> usize, room: usize) -> String {
-    let mut groups: BTreeMap<(usize, &str, &State), Vec<String>> = BTreeMap::new();
+/// Writes a line for each stage and state, in at most `max_bytes`. Stages are ordered by `rank`, and the worst state of
+/// each comes first.
+pub fn lines(states: &BTreeMap<ServiceId, RolloutState>, rank: impl Fn(&str) -> usize, max_bytes: usize) -> String {
+    let mut groups: BTreeMap<(usize, &str, &RolloutState), Vec<String>> = BTreeMap::new();
     for (id, state) in states {
         let name = if id.is_stage() { "its own objects".to_owned() } else { code(&id.service) };
         groups.entry((rank(&id.stage), &id.stage, state)).or_default().push(name);
@@ -79,7 +81,7 @@ pub fn lines(states: &BTreeMap<ServiceId, State>, rank: impl Fn(&str) -> usize, 
     for (index, ((_, stage, state), names)) in groups.iter().enumerate() {
         let place = if stage.is_empty() { "Pools".to_owned() } else { format!("Stage {}", code(stage)) };
         let line = format!("- {place}, {}: {}\n", list(names, 5), state.words());
-        if text.len() + line.len() + 100 > room {
+        if text.len() + line.len() + 100 > max_bytes {
             return text + &format!("- `towpath status` has the other {}.\n", groups.len() - index);
         }
         text += &line;
