@@ -1,4 +1,4 @@
-//! A bundle as a ZIP, which is how it travels to a server.
+//! Packs and unpacks a bundle as a ZIP, which is how it travels to a server.
 
 use std::io::{Cursor, Read, Write};
 
@@ -11,7 +11,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_git::{Entry, Files};
 
 pub const LARGEST_ZIP: usize = 16 << 20;
-const MAX_UNPACKED: u64 = 64 << 20;
+const MAX_UNPACKED_BYTES: u64 = 64 << 20;
 const MAX_FILES: usize = 10_000;
 
 impl Bundle {
@@ -29,7 +29,8 @@ impl Bundle {
         if archive.len() > MAX_FILES {
             return Err(too_large(format!("{MAX_FILES} files")));
         }
-        let (mut files, mut room) = (Files::new(), MAX_UNPACKED);
+        let mut files = Files::new();
+        let mut remaining_bytes = MAX_UNPACKED_BYTES;
         for index in 0..archive.len() {
             let file = archive.by_index(index).map_err(|error| broken(&error))?;
             let name = String::from_utf8_lossy(file.name_raw()).replace('\\', "/");
@@ -41,26 +42,25 @@ impl Bundle {
                 ))
                 .hint("pack the files by relative paths"));
             }
-            let is_litter =
-                |name: &&str| matches!(*name, "__MACOSX" | ".DS_Store") || name.eq_ignore_ascii_case(".git");
-            if name.ends_with('/') || names.is_empty() || names.iter().any(is_litter) {
+            let is_junk = |name: &&str| matches!(*name, "__MACOSX" | ".DS_Store") || name.eq_ignore_ascii_case(".git");
+            if name.ends_with('/') || names.is_empty() || names.iter().any(is_junk) {
                 continue;
             }
-            let (is_link, is_executable, mut content) =
-                (file.is_symlink(), file.unix_mode().is_some_and(|mode| mode & 0o100 != 0), Vec::new());
-            file.take(room + 1).read_to_end(&mut content).map_err(|error| broken(&error))?;
-            room = room
+            let is_link = file.is_symlink();
+            let is_executable = file.unix_mode().is_some_and(|mode| mode & 0o100 != 0);
+            let mut content = Vec::new();
+            file.take(remaining_bytes + 1).read_to_end(&mut content).map_err(|error| broken(&error))?;
+            remaining_bytes = remaining_bytes
                 .checked_sub(content.len() as u64)
-                .ok_or_else(|| too_large(format!("{} MiB unpacked", MAX_UNPACKED >> 20)))?;
-            let entry = match is_link {
-                true => Entry::Link(String::from_utf8_lossy(&content).into_owned()),
-                false => {
-                    Entry::oversized(content.len() as u64).unwrap_or_else(|| Entry::of_content(&content, is_executable))
-                }
+                .ok_or_else(|| too_large(format!("{} MiB unpacked", MAX_UNPACKED_BYTES >> 20)))?;
+            let entry = if is_link {
+                Entry::Link(String::from_utf8_lossy(&content).into_owned())
+            } else {
+                Entry::oversized(content.len() as u64).unwrap_or_else(|| Entry::of_content(&content, is_executable))
             };
             files.insert(names.join("/"), entry);
         }
-        Self::choose(files, service)
+        Self::from_files(files, service)
     }
 
     pub fn to_zip(&self, service: &str) -> Result<Vec<u8>> {

@@ -1,4 +1,5 @@
-//! The files that a version consists of, and the guards that keep them from undoing or reaching anything else.
+//! Gathers the files of a version, and checks that they neither undo other people's changes nor reach outside the
+//! service.
 
 use super::{Bundle, Publication, values};
 use towpath_config::{
@@ -10,7 +11,7 @@ use towpath_git::{CONFIG_FOLDER, Edits, Entry, Files, Snapshot, below};
 
 #[derive(Clone)]
 pub struct Content {
-    /// The service's own, and its `source.path`.
+    /// The service's own folder, and the one that its `source.path` names.
     pub folders: Vec<String>,
     pub files: Files,
     /// The files before any flag changed them.
@@ -18,7 +19,7 @@ pub struct Content {
     pub warnings: Vec<Problem>,
 }
 
-pub fn subject(service: &str, version: &str) -> String {
+pub fn commit_subject(service: &str, version: &str) -> String {
     format!("Publish {service} {version}")
 }
 
@@ -53,7 +54,7 @@ impl Content {
         Ok(Self::new(folders, files))
     }
 
-    /// The bundle replaces the service's folder. The settings stay if it has none.
+    /// Replaces the service's folder with the bundle. If the bundle has no `metadata.yaml`, the existing one stays.
     pub fn of_bundle(bundle: &Bundle, service: &str, base: &Snapshot) -> Result<Self> {
         let folder = service_folder(service);
         let before = base.leaves(None, &folder)?;
@@ -80,18 +81,22 @@ impl Content {
         Ok(content)
     }
 
-    /// With the publication's images, values and version.
+    /// Writes the publication's images, values and version into the files.
     pub fn edited(mut self, publication: &Publication, base: &Snapshot) -> Result<Self> {
-        let (own, shared_folder) = (service_folder(&publication.service), base_folder());
-        let shared = below(&shared_folder, base.leaves(None, &shared_folder).unwrap_or_default());
-        publication.images.iter().try_for_each(|image| image.apply(&mut self.files, &own))?;
-        for setting in &publication.settings {
-            self.warnings.extend(setting.apply(&mut self.files, &own, &shared, &shared_folder)?);
+        let own = service_folder(&publication.service);
+        let base_values_folder = base_folder();
+        let shared = below(&base_values_folder, base.leaves(None, &base_values_folder).unwrap_or_default());
+        for image in &publication.images {
+            image.apply(&mut self.files, &own)?;
         }
-        publication.stamp(&mut self.files)?;
+        for setting in &publication.settings {
+            self.warnings.extend(setting.apply(&mut self.files, &own, &shared, &base_values_folder)?);
+        }
+        publication.write_version_into(&mut self.files)?;
         Ok(self)
     }
 
+    /// Returns what the version's folders hold at `commit`, or else at the snapshot's head.
     pub fn at(&self, snapshot: &Snapshot, commit: Option<&str>) -> Result<Files> {
         gather(&self.folders, |folder| snapshot.leaves(commit, folder))
     }
@@ -106,35 +111,46 @@ impl Content {
 }
 
 impl Publication {
-    fn stamp(&self, files: &mut Files) -> Result<()> {
+    fn write_version_into(&self, files: &mut Files) -> Result<()> {
         let (path, mut editor) = values::open(files, &service_folder(&self.service), "metadata")?;
         editor.set(&["version".into()], &self.version.clone().into())?;
         files.insert(path, Entry::file(editor.bytes()));
         Ok(())
     }
 
-    /// With this version in their settings, so that they compare equal to a tag made by hand, which lacks it.
-    pub(super) fn stamped(&self, mut files: Files) -> Files {
-        let _ = self.stamp(&mut files);
+    /// Writes this version into the files' `metadata.yaml`, so that files from a tag made by hand, which lacks it,
+    /// compare equal.
+    pub(super) fn with_version(&self, mut files: Files) -> Files {
+        let _ = self.write_version_into(&mut files);
         files
     }
 
-    /// A clone that is behind must not take back what others have pushed since `fork`. It may replace a file that it
+    /// A clone that is behind must not take back what others have pushed since `fork_point`. It may replace a file that it
     /// has changed itself, if the branch holds exactly the version that was published last.
-    pub(super) fn refuse_to_undo(&self, content: &Content, fork: &str, base: &Snapshot, theirs: &Files) -> Result<()> {
+    pub(super) fn refuse_to_undo(
+        &self,
+        content: &Content,
+        fork_point: &str,
+        base: &Snapshot,
+        theirs: &Files,
+    ) -> Result<()> {
         let newest = ServiceFile::read(base, &self.service, None).ok().and_then(|settings| settings.version);
-        // By its commit, since its publisher may not have pushed the tag yet.
-        let published = base.commit_with_line(&subject(&self.service, &newest.unwrap_or_default()), fork)?;
+        // The last version is found by its commit, since its publisher may not have pushed the tag yet.
+        let published =
+            base.commit_with_line(&commit_subject(&self.service, &newest.unwrap_or_default()), fork_point)?;
         let is_published =
             published.is_some_and(|commit| content.at(base, Some(&commit)).is_ok_and(|files| files == *theirs));
-        let (shared, given) = (self.stamped(content.at(base, Some(fork))?), self.stamped(content.given.clone()));
-        let changed = Edits::between(&shared, &self.stamped(theirs.clone()));
+        let shared = self.with_version(content.at(base, Some(fork_point))?);
+        let given = self.with_version(content.given.clone());
+        let changed = Edits::between(&shared, &self.with_version(theirs.clone()));
         let undone = changed.iter().filter(|(path, theirs)| {
             content.files.get(*path) != *theirs && (given.get(*path) == shared.get(*path) || !is_published)
         });
         let undone: Vec<&str> = undone.map(|(path, _)| path).collect();
-        let problem =
-            Problem::new(format!("the remote branch has changes that this clone lacks, in {}", list(&undone, 3)));
-        undone.is_empty().then_some(()).ok_or(problem.hint("run `git pull --rebase --autostash`, and publish again"))
+        if undone.is_empty() {
+            return Ok(());
+        }
+        let message = format!("the remote branch has changes that this clone lacks, in {}", list(&undone, 3));
+        Err(Problem::new(message).hint("run `git pull --rebase --autostash`, and publish again"))
     }
 }

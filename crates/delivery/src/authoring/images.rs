@@ -1,4 +1,4 @@
-//! `--image NAME:TAG`: finds where a service's files name that image, and changes the tag there.
+//! Implements `--image NAME:TAG`. It finds where a service's files name that image, and changes the tag there.
 
 use std::str::FromStr;
 
@@ -16,7 +16,7 @@ use towpath_render::Rendered;
 
 #[derive(Clone)]
 pub struct Image {
-    whole: String,
+    reference: String,
     name: String,
     tag: Option<String>,
     digest: Option<String>,
@@ -29,14 +29,17 @@ impl FromStr for Image {
         let image = Self::split(text);
         let is_plain =
             text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c)) && !text.ends_with([':', '@']);
-        let is_whole = is_plain && !image.name.is_empty() && (image.tag.is_some() || image.digest.is_some());
-        is_whole.then_some(image).ok_or_else(|| {
-            Problem::new(format!("`{text}` is not an image with a tag")).hint("write NAME:TAG or NAME@DIGEST")
-        })
+        let is_complete = is_plain && !image.name.is_empty() && (image.tag.is_some() || image.digest.is_some());
+        if !is_complete {
+            return Err(
+                Problem::new(format!("`{text}` is not an image with a tag")).hint("write NAME:TAG or NAME@DIGEST")
+            );
+        }
+        Ok(image)
     }
 }
 
-/// A value to set, or to remove.
+/// The path of a value, and its new text. With no text, the value is removed.
 type Change = (Vec<Step>, Option<String>);
 
 impl Image {
@@ -47,14 +50,14 @@ impl Image {
             .rsplit_once(':')
             .filter(|(_, tag)| !tag.contains('/'))
             .map_or((rest, None), |(name, tag)| (name, Some(tag.to_owned())));
-        Self { whole: text.to_owned(), name: name.to_owned(), tag, digest }
+        Self { reference: text.to_owned(), name: name.to_owned(), tag, digest }
     }
 
     pub fn as_str(&self) -> &str {
-        &self.whole
+        &self.reference
     }
 
-    /// Whether the image is in every stage's render, since a layer may override what the service's files say.
+    /// Returns a problem if a stage's render lacks the image, which happens when a layer overrides the service's files.
     pub(super) fn check(&self, renders: &[Render]) -> Option<Problem> {
         let ending = self
             .digest
@@ -62,48 +65,58 @@ impl Image {
             .map_or_else(|| format!(":{}", self.tag.as_deref().unwrap_or("")), |digest| format!("@{digest}"));
         let has_it = |rendered: &Rendered| {
             let mut is_found = false;
-            rendered.all().for_each(|object| {
+            for object in rendered.all() {
                 each_string(&object.value, &mut |text| {
-                    is_found |= text.ends_with(&ending) || text.contains(&self.whole)
-                })
-            });
+                    is_found |= text.ends_with(&ending) || text.contains(&self.reference)
+                });
+            }
             is_found
         };
-        let (with, without): (Vec<_>, Vec<_>) = renders
-            .iter()
-            .filter_map(|(placement, rendered)| Some((&placement.id.stage, has_it(rendered.as_ref().ok()?))))
-            .partition(|(_, has_it)| *has_it);
-        let stages: Vec<&String> = without.iter().map(|(stage, _)| *stage).collect();
-        let severity = if with.is_empty() { Severity::Error } else { Severity::Warning };
-        let problem = Problem::new(format!("{} would not run in {}", self.whole, list(&stages, 8)));
-        (!stages.is_empty()).then(|| Problem {
-            severity,
-            ..problem.hint("a values.yaml, overlay or patch in base/ or stages/ names another tag; take that out")
-        })
+        let mut runs_somewhere = false;
+        let mut stages_without = Vec::new();
+        for (placement, rendered) in renders {
+            match rendered {
+                Ok(rendered) if has_it(rendered) => runs_somewhere = true,
+                Ok(_) => stages_without.push(&placement.id.stage),
+                Err(_) => {}
+            }
+        }
+        if stages_without.is_empty() {
+            return None;
+        }
+        let severity = if runs_somewhere { Severity::Warning } else { Severity::Error };
+        let problem = Problem::new(format!("{} would not run in {}", self.reference, list(&stages_without, 8)))
+            .hint("a values.yaml, overlay or patch in base/ or stages/ names another tag; take that out");
+        Some(Problem { severity, ..problem })
     }
 
     pub(super) fn apply(&self, files: &mut Files, service_folder: &str) -> Result<()> {
-        let (mut has_matched, mut others, mut of_values) = (false, Vec::new(), Vec::new());
+        let mut has_matched = false;
+        let mut seen_names = Vec::new();
+        let mut changed_chart_values = Vec::new();
         for (path, entry) in files.iter_mut().filter(|(path, _)| is_document(path) && !path.contains("/templates/")) {
             let Entry::File(blob) = entry else { continue };
             let Ok(mut editor) = Editor::new(path, &blob.bytes) else {
                 // Whatever else does not parse is for validation to report, if anything reads it.
                 let is_definition = path.rsplit('/').nth(1) == Some("service");
-                if let Some(edited) = self.set_in_template(&blob.bytes).filter(|_| is_definition) {
-                    (*blob, has_matched) = (Blob::new(edited.as_bytes()), true);
+                if is_definition && let Some(edited) = self.set_in_template(&blob.bytes) {
+                    *blob = Blob::new(edited.as_bytes());
+                    has_matched = true;
                 }
                 continue;
             };
             let mut is_edited = false;
             for (index, document) in editor.documents().to_vec().iter().enumerate() {
                 let mut changes = Vec::new();
-                self.search(document, &mut Vec::new(), &mut changes, &mut others);
+                self.search(document, &mut Vec::new(), &mut changes, &mut seen_names);
                 editor.choose_document(index);
                 for (place, value) in changes {
                     has_matched = true;
-                    of_values.extend(
-                        value.clone().filter(|_| path.contains("/values.y")).map(|value| (place.clone(), value)),
-                    );
+                    if let Some(value) = &value
+                        && path.contains("/values.y")
+                    {
+                        changed_chart_values.push((place.clone(), value.clone()));
+                    }
                     let before = editor.get(&place).cloned();
                     match value {
                         Some(value) => editor.set(&place, &value.into())?,
@@ -118,42 +131,50 @@ impl Image {
         }
         // The service's own values may give the tag alone.
         let (path, mut own) = values::open(files, service_folder, "values")?;
-        for (place, value) in of_values.into_iter().filter(|(place, _)| place.last() == Some(&"tag".into())) {
+        for (place, value) in changed_chart_values.into_iter().filter(|(place, _)| place.last() == Some(&"tag".into()))
+        {
             if own.get(&place).is_some_and(|old| *old != value) {
                 own.set(&place, &value.into())?;
                 files.insert(path.clone(), Entry::file(own.bytes()));
             }
         }
-        others.sort();
-        others.dedup();
+        if has_matched {
+            return Ok(());
+        }
+        seen_names.sort();
+        seen_names.dedup();
         let hint = format!(
             "{}; for a chart, --set changes any value",
-            suggest(&self.name, others.iter().map(String::as_str), "images there")
+            suggest(&self.name, seen_names.iter().map(String::as_str), "images there")
         );
-        has_matched
-            .then_some(())
-            .ok_or_else(|| Problem::new(format!("no file of the service names the image {}", self.name)).hint(hint))
+        Err(Problem::new(format!("no file of the service names the image {}", self.name)).hint(hint))
     }
 
-    /// A definition is not YAML until it is rendered, so this goes by its lines. `None` if none names the image.
+    /// Sets the image in a service definition, line by line, since a definition is not YAML until it is rendered.
+    /// Returns `None` if no line names the image.
     fn set_in_template(&self, template: &[u8]) -> Option<String> {
         let mut has_matched = false;
         let edit = |line: &str| {
             let value = line.trim_start_matches([' ', '-']).strip_prefix("image:")?.split_whitespace().next()?;
             let old = Some(value.trim_matches(['"', '\''])).filter(|old| Self::split(old).name == self.name)?;
             let (key, rest) = line.split_once(':')?;
-            Some(format!("{key}:{}", rest.replacen(old, &self.whole, 1)))
+            Some(format!("{key}:{}", rest.replacen(old, &self.reference, 1)))
         };
-        let lines = str::from_utf8(template).ok()?.split_inclusive('\n');
-        let edited = lines.map(|line| edit(line).inspect(|_| has_matched = true).unwrap_or(line.to_owned())).collect();
+        let mut edited = String::new();
+        for line in str::from_utf8(template).ok()?.split_inclusive('\n') {
+            let new_line = edit(line);
+            has_matched |= new_line.is_some();
+            edited += new_line.as_deref().unwrap_or(line);
+        }
         has_matched.then_some(edited)
     }
 
-    /// Knows an entry of a kustomization's `images`, a chart's `repository` with its `tag`, and a whole name under a
-    /// key that ends in `image`. The names that it passes go to `others`, for a hint.
-    fn search(&self, value: &Value, path: &mut Vec<Step>, changes: &mut Vec<Change>, others: &mut Vec<String>) {
+    /// Collects the changes that set this image in `value`. It recognises an entry of a kustomization's `images`, a
+    /// chart's `repository` with its `tag`, and a whole name under a key that ends in `image`. Every image name that it
+    /// sees goes to `seen_names`, for a hint.
+    fn search(&self, value: &Value, path: &mut Vec<Step>, changes: &mut Vec<Change>, seen_names: &mut Vec<String>) {
         let mut is_this = |name: &str| {
-            others.push(name.to_owned());
+            seen_names.push(name.to_owned());
             let bare = |name: &str| name.trim_start_matches("docker.io/").trim_start_matches("library/").to_owned();
             bare(name) == bare(&self.name)
         };
@@ -162,8 +183,10 @@ impl Image {
         let is_under = |name: &str| {
             path.iter().rev().take(2).any(|step| matches!(step, Step::Key(key) if key.to_lowercase().ends_with(name)))
         };
-        let named = text("repository").or(text("name")).filter(|_| is_under("image")).or(text("image"));
-        if let Some(name) = text("newName").or(text("name")).filter(|_| path.len() == 2 && is_under("images")) {
+        let repository = if is_under("image") { text("repository").or(text("name")) } else { None };
+        let named = repository.or(text("image"));
+        let is_kustomize_entry = path.len() == 2 && is_under("images");
+        if is_kustomize_entry && let Some(name) = text("newName").or(text("name")) {
             if is_this(name) || text("name").is_some_and(&mut is_this) {
                 changes.extend([(at("newTag"), self.tag.clone()), (at("digest"), self.digest.clone())]);
             }
@@ -171,32 +194,31 @@ impl Image {
             .filter(|name| Self::split(name).name == *name && (value.get("tag").is_some() || text("image").is_none()))
         {
             if is_this(name) || text("registry").is_some_and(|registry| is_this(&format!("{registry}/{name}"))) {
-                // Most charts join the two with a colon, and have no place of their own for a digest.
-                let joined = [self.tag.as_deref().unwrap_or("latest")]
-                    .into_iter()
-                    .chain(self.digest.as_deref())
-                    .collect::<Vec<_>>()
-                    .join("@");
-                match value.get("digest") {
-                    Some(_) => changes.extend(
-                        [(at("digest"), Some(self.digest.clone().unwrap_or_default()))]
-                            .into_iter()
-                            .chain(self.tag.clone().map(|tag| (at("tag"), Some(tag)))),
-                    ),
-                    None => changes.push((at("tag"), Some(joined))),
+                if value.get("digest").is_some() {
+                    changes.push((at("digest"), Some(self.digest.clone().unwrap_or_default())));
+                    if let Some(tag) = &self.tag {
+                        changes.push((at("tag"), Some(tag.clone())));
+                    }
+                } else {
+                    // Most charts join the repository and the tag with a colon, and have no key for a digest.
+                    let mut tag = self.tag.as_deref().unwrap_or("latest").to_owned();
+                    if let Some(digest) = &self.digest {
+                        tag += &format!("@{digest}");
+                    }
+                    changes.push((at("tag"), Some(tag)));
                 }
             }
         } else {
             for (key, found) in value.entries("").filter(|(key, _)| key.to_lowercase().ends_with("image")) {
                 if found.as_str().is_some_and(|found| is_this(&Self::split(found).name)) {
-                    changes.push((at(key), Some(self.whole.clone())));
+                    changes.push((at(key), Some(self.reference.clone())));
                 }
             }
         }
         let items = value.items("").iter().enumerate().map(|(index, item)| (Step::Index(index), item));
         for (step, inner) in items.chain(value.entries("").map(|(key, inner)| (key.as_str().into(), inner))) {
             path.push(step);
-            self.search(inner, path, changes, others);
+            self.search(inner, path, changes, seen_names);
             path.pop();
         }
     }

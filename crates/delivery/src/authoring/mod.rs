@@ -1,10 +1,11 @@
-//! Changes that people ask for in the config repository: a new version of a service, and stages that come and go.
+//! Makes the commits that people request in the config repository. `publish.rs` makes a new version of a service, and
+//! `stages.rs` adds and removes stages.
 
 mod archive;
 mod bundle;
+mod commit;
 mod content;
 mod images;
-mod landing;
 mod modules;
 mod publish;
 mod rewire;

@@ -1,4 +1,4 @@
-//! Makes a version: one commit of the service's folder, and then its tag.
+//! Publishes a version: it gathers and validates the service's files, commits them, and tags the commit.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub const NO_DELIVERY: &str = "Towpath-Deliver: no";
 pub struct Publication {
     pub service: String,
     pub version: String,
-    /// By default, the service's folder as the repository has it.
+    /// The files to publish. The default is the service's folder as the repository has it.
     pub bundle: Option<Bundle>,
     pub images: Vec<Image>,
     pub settings: Vec<Setting>,
@@ -32,7 +32,8 @@ pub struct Publication {
     /// Whether a clone publishes to its remote, and is then brought up to date. A server keeps to the folder that it
     /// serves.
     pub follows_remote: bool,
-    /// Where the bundle comes from a clone of the config repository: its head and the nearest ancestors.
+    /// If the bundle comes from a clone of the config repository, this holds the clone's head and its nearest
+    /// ancestors.
     pub lineage: Vec<String>,
 }
 
@@ -50,22 +51,23 @@ pub struct Published {
     pub warnings: Vec<Problem>,
 }
 
-/// What is known before anything is written.
+/// The result of all the checks that run before anything is written.
 struct Prepared {
     local: Snapshot,
     upstream: Option<Upstream>,
-    /// With none, the version is the branch's own files with the edits, whatever the branch has by then.
-    brought: Option<Brought>,
-    /// With the version at its head. `None` if the version exists.
+    /// The publisher's own files. Without them, the version is the branch's files with the edits, whatever the branch
+    /// has by then.
+    supplied: Option<SuppliedFiles>,
+    /// The project with the new version at its head, for validation. It is `None` if the version exists.
     project: Option<Arc<Project>>,
     warnings: Vec<Problem>,
 }
 
-/// Files from a clone or a bundle, with the edits made.
-pub(super) struct Brought {
+/// The files that a clone or a bundle supplies, with `--image` and `--set` applied.
+pub(super) struct SuppliedFiles {
     pub content: Content,
     /// The newest commit that their clone shares with the branch.
-    pub fork: Option<String>,
+    pub fork_point: Option<String>,
 }
 
 impl Publication {
@@ -75,17 +77,18 @@ impl Publication {
 
     pub async fn publish(self, origin: &Origin, renderer: &Renderer) -> Result<Published, Vec<Problem>> {
         self.check_names()?;
-        let (this, named) = (Arc::new(self), origin.clone());
-        let own = this.clone();
+        let this = Arc::new(self);
+        let publication = this.clone();
+        let named = origin.clone();
         let (origin, mut prepared) = blocking(move || {
             let origin = named.as_checked_out();
-            own.prepare(&origin, named.has_revision()).map(|prepared| (origin, prepared))
+            publication.prepare(&origin, named.has_revision()).map(|prepared| (origin, prepared))
         })
         .await??;
         if let Some(project) = prepared.project.take() {
             prepared.warnings.extend(this.validate(renderer, project).await?);
         }
-        Ok(blocking(move || this.land(&origin, prepared)).await??)
+        Ok(blocking(move || this.write_version(&origin, prepared)).await??)
     }
 
     fn check_names(&self) -> Result<()> {
@@ -93,14 +96,17 @@ impl Publication {
         let version = &self.version;
         let is_plain = version.starts_with(|c: char| c.is_ascii_alphanumeric())
             && version.chars().all(|c| c.is_ascii_alphanumeric() || "-_.+".contains(c));
-        let fits = is_plain
+        let is_valid = is_plain
             && version.len() <= 128
             && version != Version::HEAD
             && !version.contains("..")
             && !version.ends_with('.')
             && !version.ends_with(".lock");
         let hint = "use up to 128 letters, digits, `-`, `_`, `+` and single inner dots, and not `HEAD`";
-        fits.then_some(()).ok_or_else(|| Problem::new(format!("`{version:.200}` is not a valid version")).hint(hint))
+        if !is_valid {
+            return Err(Problem::new(format!("`{version:.200}` is not a valid version")).hint(hint));
+        }
+        Ok(())
     }
 
     fn prepare(&self, origin: &Origin, is_branch_named: bool) -> Result<Prepared, Vec<Problem>> {
@@ -122,10 +128,14 @@ impl Publication {
         let lineage = if from_clone { local.lineage() } else { self.lineage.clone() };
         let given = match &self.bundle {
             Some(bundle) => Some(Content::of_bundle(bundle, &self.service, &base)?),
-            None => from_clone.then(|| Content::of_snapshot(&local, &self.service)).transpose()?,
+            None if from_clone => Some(Content::of_snapshot(&local, &self.service)?),
+            None => None,
         };
-        let brought = given.map(|given| self.bring(given, &lineage, &base)).transpose()?.flatten();
-        let content = self.content(brought.as_ref(), &base)?;
+        let supplied = match given {
+            Some(given) => self.supplied_files(given, &lineage, &base)?,
+            None => None,
+        };
+        let content = self.content(supplied.as_ref(), &base)?;
         let mut warnings = content.warnings.clone();
         warnings.extend(self.bundle.as_ref().and_then(Bundle::warning));
         let tagged = self.existing(&base, &content)?;
@@ -138,7 +148,7 @@ impl Publication {
             Some(_) => None,
             None => Some(Arc::new(loaded?)),
         };
-        Ok(Prepared { local, upstream, brought, project, warnings })
+        Ok(Prepared { local, upstream, supplied, project, warnings })
     }
 
     /// Fails if the version has, or would get, other Terraform modules than the publisher sees. `tagged` is the
@@ -167,35 +177,39 @@ impl Publication {
         ))
     }
 
-    /// `None` if a clone brings nothing of its own but the edits, which then go onto the branch's newest files.
-    fn bring(&self, given: Content, lineage: &[String], base: &Snapshot) -> Result<Option<Brought>> {
-        let (fork, is_clone) = (base.fork_point(lineage), !lineage.is_empty());
-        let is_untouched =
-            fork.as_ref().is_some_and(|fork| given.at(base, Some(fork)).is_ok_and(|files| files == given.files));
+    /// Applies the edits to the given files. Returns `None` if a clone has no changes of its own, so that the edits go
+    /// onto the branch's newest files.
+    fn supplied_files(&self, given: Content, lineage: &[String], base: &Snapshot) -> Result<Option<SuppliedFiles>> {
+        let fork_point = base.fork_point(lineage);
+        let is_clone = !lineage.is_empty();
+        let is_untouched = fork_point
+            .as_ref()
+            .is_some_and(|fork_point| given.at(base, Some(fork_point)).is_ok_and(|files| files == given.files));
         let has_edits = !self.images.is_empty() || !self.settings.is_empty();
         let content = given.edited(self, base)?;
         if is_untouched && has_edits && !matches!(self.existing(base, &content), Ok(Some(_))) {
             return Ok(None);
-        } else if is_clone && fork.is_none() && self.existing(base, &content)?.is_none() {
+        }
+        if is_clone && fork_point.is_none() && self.existing(base, &content)?.is_none() {
             return Err(Problem::new(
                 "this clone shares no commit with the branch, so nothing tells what it would undo there",
             )
             .hint("fetch more of its history; or name the repository by its URL, and the files with --from"));
         }
-        Ok(Some(Brought { content, fork }))
+        Ok(Some(SuppliedFiles { content, fork_point }))
     }
 
-    pub(super) fn content(&self, brought: Option<&Brought>, base: &Snapshot) -> Result<Content> {
-        match brought {
-            Some(brought) => Ok(brought.content.clone()),
+    pub(super) fn content(&self, supplied: Option<&SuppliedFiles>, base: &Snapshot) -> Result<Content> {
+        match supplied {
+            Some(supplied) => Ok(supplied.content.clone()),
             None => Content::of_snapshot(base, &self.service)?.edited(self, base),
         }
     }
 
-    /// The version's commit, if it exists with this content.
+    /// Returns the version's commit if its tag exists. Fails if that commit has other content.
     pub(super) fn existing(&self, base: &Snapshot, content: &Content) -> Result<Option<String>> {
         let Some(commit) = base.tagged_commit(&self.tag())? else { return Ok(None) };
-        let differences = content.edits_from(&self.stamped(content.at(base, Some(&commit))?));
+        let differences = content.edits_from(&self.with_version(content.at(base, Some(&commit))?));
         let paths: Vec<&str> = differences.iter().map(|(path, _)| path).collect();
         if paths.is_empty() {
             return Ok(Some(commit));
@@ -208,7 +222,8 @@ impl Publication {
         Problem::new(message).hint("a version never changes; publish this as a new one")
     }
 
-    /// Returns the warnings. What is wrong with a pinned version, or with another service, is not this one's fault.
+    /// Renders the new version in every stage, and returns the warnings. Problems of pinned versions and of other
+    /// services are ignored.
     async fn validate(&self, renderer: &Renderer, project: Arc<Project>) -> Result<Vec<Problem>, Vec<Problem>> {
         let tag = self.tag();
         if let Some(other) = project
@@ -227,14 +242,15 @@ impl Publication {
         if problems.iter().any(Problem::is_error) { Err(problems) } else { Ok(problems) }
     }
 
-    fn land(&self, origin: &Origin, prepared: Prepared) -> Result<Published> {
-        let Prepared { local, upstream, brought, mut warnings, .. } = prepared;
+    fn write_version(&self, origin: &Origin, prepared: Prepared) -> Result<Published> {
+        let Prepared { local, upstream, supplied, mut warnings, .. } = prepared;
         let target = upstream.as_ref().map_or(origin, |upstream| &upstream.origin);
-        let (commit, created) = self.commit_and_tag(target, brought.as_ref())?;
+        let (commit, created) = self.commit_and_tag(target, supplied.as_ref())?;
         if let Some(upstream) = &upstream {
             let mut published = Edits::default();
-            if let Some((Brought { content, .. }, head)) =
-                brought.as_ref().zip(local.head.as_ref()).filter(|_| self.bundle.is_none())
+            if let Some(SuppliedFiles { content, .. }) = &supplied
+                && let Some(head) = &local.head
+                && self.bundle.is_none()
             {
                 published = content
                     .edits_from(&content.at(&local, Some(&head.id))?)
@@ -248,7 +264,14 @@ impl Publication {
                 );
             }
         }
-        let (service, version, pushed) = (self.service.clone(), self.version.clone(), target.folder().is_none());
-        Ok(Published { tag: self.tag(), service, version, commit, created, pushed, warnings })
+        Ok(Published {
+            tag: self.tag(),
+            service: self.service.clone(),
+            version: self.version.clone(),
+            commit,
+            created,
+            pushed: target.folder().is_none(),
+            warnings,
+        })
     }
 }

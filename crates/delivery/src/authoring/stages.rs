@@ -15,7 +15,7 @@ use towpath_core::wording::{list, nearest, suggest};
 use towpath_core::yaml::Editor;
 use towpath_git::{Author, CONFIG_FOLDER, Draft, Edits, Entry, Files, Origin, Snapshot, below};
 
-const PINS_NOTHING: &str = "# Delivery writes the version that this stage runs here.\n";
+const EMPTY_PIN_FILE: &str = "# Delivery writes the version that this stage runs here.\n";
 
 pub enum Place {
     After(String),
@@ -44,24 +44,20 @@ pub struct Updated {
 }
 
 impl StageChange {
-    /// In a folder it commits there; to a URL it pushes.
+    /// Commits the change. If `origin` is a URL, this also pushes the commit.
     pub fn commit(&self, origin: &Origin, author: &Author) -> Result<Updated> {
         let written = origin.write(author, |base| self.draft(base))?;
-        Ok(Updated {
-            commit: written.head.filter(|_| written.has_changed),
-            changed: written.has_changed,
-            ..written.verdict
-        })
+        let commit = if written.has_changed { written.head } else { None };
+        Ok(Updated { commit, changed: written.has_changed, ..written.verdict })
     }
 
-    /// The commit that it would make on `base`.
+    /// Returns the commit that the change would make on `base`, and a report of it.
     pub fn draft(&self, base: &Snapshot) -> Result<(Draft, Updated)> {
         // The file on disk may be the new shipyard already. A broken one may be replaced, but not edited.
-        let committed = base
-            .as_committed()
-            .ok()
-            .filter(|_| matches!(self, Self::Shipyard(_)))
-            .and_then(|committed| config::load(committed).ok());
+        let committed = match self {
+            Self::Shipyard(_) => base.as_committed().ok().and_then(|committed| config::load(committed).ok()),
+            Self::Add { .. } | Self::Remove(_) => None,
+        };
         let before = committed.map_or_else(|| config::load(base.clone()), Ok).map_err(first_problem);
         let file = View::new(base, None).yaml_file(CONFIG_FOLDER, "shipyard")?;
         let path = file.as_ref().map_or_else(|| format!("{CONFIG_FOLDER}/shipyard.yaml"), |file| file.path.clone());
@@ -70,11 +66,12 @@ impl StageChange {
         let after = config::load(base.edited(&edits)?).map_err(first_problem)?;
 
         let names = |project: &Project| project.stages.iter().map(|stage| stage.name.clone()).collect::<Vec<_>>();
-        let (old, stages) = (before.as_ref().map_or_else(|_| names(&after), names), names(&after));
+        let stages = names(&after);
+        let old = before.as_ref().map_or_else(|_| stages.clone(), names);
         let added: Vec<String> = stages.iter().filter(|name| !old.contains(name)).cloned().collect();
         let removed: Vec<String> = old.iter().filter(|name| !stages.contains(name)).cloned().collect();
         refuse_typos(before.as_ref().ok(), &after, &added, &removed)?;
-        let mut warnings: Vec<Problem> = before.iter().flat_map(|before| consequences(before, &removed)).collect();
+        let mut warnings: Vec<Problem> = before.iter().flat_map(|before| deletion_warnings(before, &removed)).collect();
         for name in &added {
             edits.extend(self.new_folders(&after, name, &mut warnings)?);
         }
@@ -87,15 +84,10 @@ impl StageChange {
         {
             return Err(problem.clone());
         }
-        warnings.extend(
-            result
-                .warnings
-                .iter()
-                .filter(|warning| warning.location.as_ref().is_some_and(|place| place.file == path))
-                .cloned(),
-        );
-        if let Self::Add { name, place: Place::Beside(twin), .. } = self {
-            warnings.extend(missing_approval(&result, name, twin));
+        let is_about_shipyard = |warning: &&Problem| warning.location.as_ref().is_some_and(|place| place.file == path);
+        warnings.extend(result.warnings.iter().filter(is_about_shipyard).cloned());
+        if let Self::Add { name, place: Place::Beside(parallel_stage), .. } = self {
+            warnings.extend(missing_approval(&result, name, parallel_stage));
         }
         let message = commit_message(&added, &removed);
         let first_stages = result.shipyard.first_stages(DELIVERY).into_iter().map(str::to_owned).collect();
@@ -117,7 +109,9 @@ impl StageChange {
             Self::Add { name, place: place @ (Place::After(neighbour) | Place::Beside(neighbour)), like, .. } => {
                 let (project, mut editor) = open()?;
                 check_label(name, "stage name")?;
-                like.iter().chain([neighbour]).try_for_each(|name| project.known_stage(name).map(drop))?;
+                for stage in like.iter().chain([neighbour]) {
+                    project.known_stage(stage)?;
+                }
                 if project.stage(name).is_some() {
                     return Err(
                         Problem::new(format!("the shipyard has a stage `{name}` already")).hint("choose another name")
@@ -136,13 +130,16 @@ impl StageChange {
         }
     }
 
-    /// Whatever the folder holds already stays.
+    /// Returns the edits that create a new stage's folders. Files that they hold already stay.
     fn new_folders(&self, project: &Project, name: &str, warnings: &mut Vec<Problem>) -> Result<Edits> {
-        let (snapshot, folder) = (&project.snapshot, stage_folder(name));
+        let snapshot = &project.snapshot;
+        let folder = stage_folder(name);
         let within = |from: &str, to: &str| snapshot.files_to_commit(from).map(|files| below(to, files));
         let mut files = Files::new();
-        let (like, cluster) =
-            if let Self::Add { like, cluster, .. } = self { (like.as_ref(), cluster.as_ref()) } else { (None, None) };
+        let (like, cluster) = match self {
+            Self::Add { like, cluster, .. } => (like.as_ref(), cluster.as_ref()),
+            Self::Remove(_) | Self::Shipyard(_) => (None, None),
+        };
         if let Some(like) = like {
             for (from, to) in folders_of(project, like).zip(folders_of(project, name)) {
                 files.extend(within(&from, &to)?);
@@ -158,13 +155,13 @@ impl StageChange {
         for service in &project.services {
             files
                 .entry(values::open(&files, &format!("{folder}/{service}"), "metadata")?.0)
-                .or_insert_with(|| Entry::file(PINS_NOTHING));
+                .or_insert_with(|| Entry::file(EMPTY_PIN_FILE));
         }
         Ok(Edits::adding(files))
     }
 }
 
-/// Of the files on disk, and of those that only the head's commit still has.
+/// Returns the edits that delete a folder's files, both those on disk and those that only the head's commit still has.
 fn removal(base: &Snapshot, folder: &str) -> Result<Edits> {
     let mut files = base.leaves(None, folder)?;
     if let Some(head) = &base.head {
@@ -181,16 +178,16 @@ fn commit_message(added: &[String], removed: &[String]) -> String {
     subject + "\n"
 }
 
-fn missing_approval(project: &Project, name: &str, twin: &str) -> Option<Problem> {
+fn missing_approval(project: &Project, name: &str, parallel_stage: &str) -> Option<Problem> {
     let approves =
         |stage: &str| project.shipyard.sequences().any(|(of, sequence)| of == stage && sequence.has_task("approval"));
-    (approves(twin) && !approves(name)).then(|| {
-        Problem::warning(format!("{name} has no approval, though {twin} beside it has"))
+    (approves(parallel_stage) && !approves(name)).then(|| {
+        Problem::warning(format!("{name} has no approval, though {parallel_stage} beside it has"))
             .hint("add one to the shipyard if it needs one")
     })
 }
 
-fn consequences(before: &Project, removed: &[String]) -> Vec<Problem> {
+fn deletion_warnings(before: &Project, removed: &[String]) -> Vec<Problem> {
     let of_stage = |stage: &String| {
         let ids = before.placements.keys().filter(|id| id.stage == *stage && !id.is_stage());
         let services: Vec<&str> =
@@ -202,13 +199,13 @@ fn consequences(before: &Project, removed: &[String]) -> Vec<Problem> {
     removed.iter().filter_map(of_stage).collect()
 }
 
-/// The stage's own, and each service's for it.
+/// Returns the stage's own folder, and each service's folder of overrides for the stage.
 fn folders_of<'a>(project: &'a Project, stage: &'a str) -> impl Iterator<Item = String> + 'a {
     std::iter::once(stage_folder(stage))
         .chain(project.services.iter().map(move |service| format!("{}/stages/{stage}", service_folder(service))))
 }
 
-/// Takes out of a copied stage what belongs to the original alone.
+/// Removes from a copied stage's files the settings that belong to the original stage alone.
 fn adapt_copy(
     files: &mut Files,
     project: &Project,
@@ -224,13 +221,17 @@ fn adapt_copy(
     let pins = project.services.iter().map(|service| (format!("{folder}/{service}"), "metadata", &history[..]));
     for (folder, stem, keys) in pins.chain([(folder.clone(), "stage", &[][..])]) {
         let (path, mut editor) = values::open(files, &folder, stem)?;
-        keys.iter().chain(shared).try_for_each(|key| editor.remove(&[(*key).into()]))?;
-        let kept = Some(editor.bytes()).filter(|bytes| !bytes.is_empty()).map(Entry::file);
-        if files.remove(&path).is_some() {
-            files.extend(kept.map(|entry| (path, entry)));
+        for key in keys.iter().chain(shared) {
+            editor.remove(&[(*key).into()])?;
+        }
+        let remaining = editor.bytes();
+        if files.remove(&path).is_some() && !remaining.is_empty() {
+            files.insert(path, Entry::file(remaining));
         }
     }
-    if let Some(secret) = project.stage(like).and_then(|stage| stage.cluster.secret()).filter(|_| !has_own_cluster) {
+    if let Some(secret) = project.stage(like).and_then(|stage| stage.cluster.secret())
+        && !has_own_cluster
+    {
         let problem = Problem::warning(format!("{name} has the `cluster` setting of {like}, which runs on {secret}"));
         warnings.push(problem.hint("name another with --cluster, or edit its stage.yaml"));
     }
@@ -245,7 +246,8 @@ fn adapt_copy(
     Ok(())
 }
 
-/// Removing a stage's folder lifts the hold that would catch a misspelt name.
+/// Refuses a shipyard that looks misspelt. This must be checked here, because removing a stage's folder lifts the hold
+/// that would catch a misspelt name.
 fn refuse_typos(before: Option<&Project>, after: &Project, added: &[String], removed: &[String]) -> Result<()> {
     if let Some(before) = before.filter(|before| before.name != after.name) {
         return Err(Problem::new(format!(
@@ -262,7 +264,9 @@ fn refuse_typos(before: Option<&Project>, after: &Project, added: &[String], rem
     // Each misspelling of a key gets the hint that the key itself would.
     let hint = Some(suggest("triggeredOn", ["triggeredOn"], "keys"));
     let unknown_key = after.warnings.iter().find(|warning| warning.hint == hint);
-    if let Some((stage, key)) = after.shipyard.first_stages(DELIVERY).into_iter().find(was_triggered).zip(unknown_key) {
+    if let Some(stage) = after.shipyard.first_stages(DELIVERY).into_iter().find(was_triggered)
+        && let Some(key) = unknown_key
+    {
         return Err(Problem {
             severity: Severity::Error,
             ..key.clone().about(format!("every new tag would go straight to {stage}"))

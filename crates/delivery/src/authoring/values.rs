@@ -1,4 +1,4 @@
-//! `--set KEY=VALUE`, and other edits of one value in one file.
+//! Implements `--set KEY=VALUE`, and opens a service's YAML files for editing.
 
 use std::str::FromStr;
 
@@ -8,7 +8,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_core::yaml::{Editor, Step, dotted};
 use towpath_git::{Entry, Files};
 
-const DEEPEST_KEY: usize = 32;
+const MAX_KEY_DEPTH: usize = 32;
 
 #[derive(Clone)]
 pub struct Setting {
@@ -16,7 +16,8 @@ pub struct Setting {
     value: Value,
 }
 
-/// As Helm reads it: dots and `[0]` in the key, and a value that is text unless it is plainly something else.
+/// Parses `KEY=VALUE` as Helm does. The key may have dots and `[0]`, and the value is text unless it is plainly
+/// something else.
 impl FromStr for Setting {
     type Err = Problem;
 
@@ -43,7 +44,7 @@ impl FromStr for Setting {
             let typed = serde_json::from_str::<Value>(value)
                 .ok()
                 .filter(|typed| typed.is_i64() || typed.is_boolean() || typed.is_null() || typed.is_string());
-            (path.len() <= DEEPEST_KEY).then(|| Self { path, value: typed.unwrap_or_else(|| value.into()) })
+            (path.len() <= MAX_KEY_DEPTH).then(|| Self { path, value: typed.unwrap_or_else(|| value.into()) })
         };
         // The value is left out, since it may be a secret.
         read().ok_or_else(|| {
@@ -52,7 +53,7 @@ impl FromStr for Setting {
     }
 }
 
-/// The path of `STEM.yaml` or `STEM.yml` in a folder, whichever is there, and an editor for it.
+/// Opens `STEM.yaml` or `STEM.yml` in a folder, whichever is there. Returns its path and an editor for it.
 pub(super) fn open(files: &Files, folder: &str, stem: &str) -> Result<(String, Editor)> {
     let short = format!("{folder}/{stem}.yml");
     let path = if files.contains_key(&short) { short } else { format!("{folder}/{stem}.yaml") };
@@ -84,23 +85,27 @@ impl Setting {
         let is_remote = open(files, service_folder, "metadata")?.1.get(&["helm".into(), "chart".into()]).is_some();
         let has = |source: &str| files.keys().any(|path| path.starts_with(&format!("{service_folder}/{source}/")));
         let has_only_layers = has("terraform") || has("service");
-        let chart = chart.filter(|_| !has_only_layers);
+        let chart = if has_only_layers { None } else { chart };
         if chart.is_none() && !is_remote && !has_only_layers {
             return Err(Problem::new("only a Helm chart, a Terraform module or a service definition takes values")
                 .hint("use --image, or edit the service's files"));
         }
         let own = open(files, service_folder, "values")?;
         // A list is replaced as a whole, so it must be edited where it is.
-        let key =
-            &self.path[..self.path.iter().position(|step| matches!(step, Step::Index(_))).unwrap_or(self.path.len())];
+        let first_index = self.path.iter().position(|step| matches!(step, Step::Index(_)));
+        let key = &self.path[..first_index.unwrap_or(self.path.len())];
         let is_overridden = own.1.get(key).is_some() || open(base, base_folder, "values")?.1.get(key).is_some();
         let old = own.1.get(&self.path).or(chart.as_ref().and_then(|(_, chart)| chart.get(&self.path)));
         // Helm would print a long number from a file, such as a date for a tag, as a float.
         let is_text =
             self.value.is_number() && (old.is_some_and(Value::is_string) || self.path.last() == Some(&"tag".into()));
         let is_new = chart.is_some() && old.is_none() && !is_overridden;
-        let (path, mut editor) = chart.filter(|(_, chart)| chart.get(key).is_some() && !is_overridden).unwrap_or(own);
-        editor.set(&self.path, &if is_text { self.value.to_string().into() } else { self.value.clone() })?;
+        let (path, mut editor) = match chart {
+            Some((path, editor)) if editor.get(key).is_some() && !is_overridden => (path, editor),
+            _ => own,
+        };
+        let value = if is_text { self.value.to_string().into() } else { self.value.clone() };
+        editor.set(&self.path, &value)?;
         let warning = Problem::warning(format!("the chart has no default for `{}`", dotted(&self.path)))
             .in_file(&path)
             .hint("check its spelling");

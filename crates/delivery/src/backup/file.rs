@@ -1,4 +1,5 @@
-//! The file: lines of JSON, in gzip, whose checksum tells a damaged or shortened one.
+//! Reads and writes the backup file, which is lines of JSON in gzip. Gzip's checksum reveals a damaged or truncated
+//! file.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 
@@ -27,12 +28,12 @@ pub struct Header {
 enum Line {
     TowpathBackup(Header),
     History(Piece),
-    /// Its UID. Its objects follow.
+    /// The cluster's UID. The cluster's objects follow this line.
     Cluster(String),
     Object(Value),
 }
 
-/// Holds only the compressed bytes, so that it fits beside a server in its Pod.
+/// Builds a backup in memory. It holds only the compressed bytes, so that it fits beside a server in its Pod.
 pub struct Writer {
     encoder: GzEncoder<Vec<u8>>,
     outcome: io::Result<()>,
@@ -57,9 +58,11 @@ impl Writer {
         self.add(&Line::History(piece));
     }
 
-    pub fn cluster(&mut self, holdings: BackupObjects) {
-        self.add(&Line::Cluster(holdings.cluster.clone()));
-        holdings.objects.into_values().for_each(|object| self.add(&Line::Object(object)));
+    pub fn cluster(&mut self, backup: BackupObjects) {
+        self.add(&Line::Cluster(backup.cluster.clone()));
+        for object in backup.objects.into_values() {
+            self.add(&Line::Object(object));
+        }
     }
 
     pub fn finish(self) -> io::Result<Vec<u8>> {
@@ -74,7 +77,7 @@ pub struct Contents {
 }
 
 impl Contents {
-    /// No error quotes the file, which holds secrets.
+    /// Reads a backup. No error quotes the file, because it holds secrets.
     pub fn read(source: impl Read) -> Result<Self> {
         let mut lines =
             BufReader::new(GzDecoder::new(source)).lines().map(|line| serde_json::from_str(&line.ok()?).ok());
@@ -86,10 +89,14 @@ impl Contents {
                 .hint("restore it with that release, or a later one"));
         }
         let mut contents = Self { header, history: None, cluster: None };
-        let whole = lines.try_for_each(|line| contents.add(line?));
-        whole.map(|()| contents).ok_or_else(|| Problem::new("it is damaged or cut short").hint("use another backup"))
+        for line in lines {
+            let added = line.and_then(|line| contents.add(line));
+            added.ok_or_else(|| Problem::new("it is damaged or cut short").hint("use another backup"))?;
+        }
+        Ok(contents)
     }
 
+    /// Returns `None` for a line that cannot come at this point of a backup.
     fn add(&mut self, line: Line) -> Option<()> {
         match line {
             Line::TowpathBackup(_) => return None,

@@ -1,10 +1,11 @@
-//! What Git cannot bring back, as one file: the history, Towpath's own objects, and Terraform's state.
+//! Backs up and restores what Git cannot bring back: the history, Towpath's own objects, and Terraform's state.
+//! `objects.rs` says what is saved, and `plan.rs` decides what is restored.
 
-mod choose;
 mod file;
-mod holdings;
+mod objects;
+mod plan;
 mod restore;
 
 pub use file::{Contents, Header, Writer};
-pub use holdings::BackupObjects;
+pub use objects::BackupObjects;
 pub use restore::{Restored, refuse_if_served, restore};

@@ -1,4 +1,4 @@
-//! Writes what was chosen, while no controller can act on half of it.
+//! Carries out a restore. It holds the controllers' Lease meanwhile, so that no controller acts on half of the objects.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::BackupObjects;
-use super::choose::{Choice, Write};
+use super::plan::{RestorePlan, Write};
 use towpath_controllers::CLAIM_ANNOTATION;
 use towpath_core::digest::random_hex;
 use towpath_core::object::{Object, ObjectId, PROJECT_LABEL};
@@ -16,7 +16,7 @@ use towpath_core::redact::Redactor;
 use towpath_kube::{Attempt, Cluster, Holder, Lease, ProjectState, Records, Resource, install_all};
 use towpath_terraform::{StateSecret, StateStore};
 
-const STOP_IT: &str = "stop it first; with the chart, set `maintenance` to true";
+const STOP_SERVER_HINT: &str = "stop it first; with the chart, set `maintenance` to true";
 
 #[derive(Default)]
 pub struct Restored {
@@ -27,7 +27,7 @@ pub struct Restored {
 pub async fn refuse_if_served(home: &Cluster, projects: &BTreeSet<String>) -> Result<()> {
     for project in projects {
         if Lease::is_served(home, project).await? {
-            return Err(Problem::new(format!("a server holds project {project}")).hint(STOP_IT));
+            return Err(Problem::new(format!("a server holds project {project}")).hint(STOP_SERVER_HINT));
         }
     }
     Ok(())
@@ -39,12 +39,14 @@ pub async fn restore(home: &Cluster, saved: &BackupObjects, stop: &CancellationT
     let work = async {
         while let Attempt::HeldBy { holder, is_alive } = lease.try_take().await? {
             if is_alive {
-                return Err(Problem::new(format!("{holder} looks after Terraform states and pools")).hint(STOP_IT));
+                return Err(
+                    Problem::new(format!("{holder} looks after Terraform states and pools")).hint(STOP_SERVER_HINT)
+                );
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         let live = BackupObjects::read(home).await?;
-        let Choice { writes, warnings, .. } = Choice::new(saved, &live)?;
+        let RestorePlan { writes, warnings, .. } = RestorePlan::new(saved, &live)?;
         let added = tokio::select! { added = write_all(home, writes) => added, lost = lease.keep() => Err(lost) };
         Ok(Restored { added: added.map_err(unfinished)?, warnings })
     };
@@ -58,11 +60,15 @@ fn unfinished(problem: Problem) -> Problem {
 }
 
 async fn write_all(home: &Cluster, writes: Vec<Write>) -> Result<Vec<ObjectId>> {
-    let mut writer = Writer { home, namespaces: BTreeSet::new(), added: Vec::new() };
+    let mut writer = ObjectWriter { home, namespaces: BTreeSet::new(), added: Vec::new() };
     for write in writes {
         match write {
-            Write::Add(object) => _ = writer.add(&object).await?,
-            Write::Replace(object) => _ = home.objects(resource_of(&object)?).replace(&object, object.clone()).await?,
+            Write::Add(object) => {
+                writer.add(&object).await?;
+            }
+            Write::Replace(object) => {
+                home.objects(resource_of(&object)?).replace(&object, object.clone()).await?;
+            }
             Write::Bind { mut member, claim } => {
                 let claim = writer.add(&claim).await?;
                 // A claim that outlived its member names the UID that this one no longer has.
@@ -90,24 +96,20 @@ fn resource_of(object: &Value) -> Result<Resource> {
     found.ok_or_else(|| Problem::new(format!("{} does not belong in a backup", object.id())).hint("use another backup"))
 }
 
-struct Writer<'a> {
+struct ObjectWriter<'a> {
     home: &'a Cluster,
-    /// Those that are known to exist.
+    /// The namespaces that are known to exist.
     namespaces: BTreeSet<String>,
     added: Vec<ObjectId>,
 }
 
-impl Writer<'_> {
-    /// Returns the live object, which is left as it is if there was one.
+impl ObjectWriter<'_> {
+    /// Creates an object, and returns it as it is live. An object that exists already is left as it is.
     async fn add(&mut self, object: &Value) -> Result<Value> {
-        let (resource, id) = (resource_of(object)?, object.id());
-        match self.namespaces.insert(id.namespace.clone()) {
-            true if StateStore::is_namespace(&id.namespace) => StateStore::install(self.home, &id.namespace).await?,
-            true => {
-                let made = self.home.ensure_namespace(&id.namespace).await;
-                made.map_err(|error| error.while_trying(format_args!("create the namespace of {id}")))?;
-            }
-            false => {}
+        let resource = resource_of(object)?;
+        let id = object.id();
+        if self.namespaces.insert(id.namespace.clone()) {
+            self.create_namespace_of(&id).await?;
         }
         let objects = self.home.objects(resource.clone());
         match objects.get(&id.namespace, &id.name).await? {
@@ -118,11 +120,22 @@ impl Writer<'_> {
         // What a service declares is applied, as the engine does, so that a field that leaves Git is still removed.
         let is_declared =
             object.label(PROJECT_LABEL).is_some() && !["StagedService", "ConfigMap"].contains(&resource.kind.as_str());
-        let written = match is_declared {
-            true => self.home.apply(&resource, object, false).await,
-            false => self.home.create(&resource, object, false).await,
+        let written = if is_declared {
+            self.home.apply(&resource, object, false).await
+        } else {
+            self.home.create(&resource, object, false).await
         };
         self.added.push(id);
         written.map_err(|error| error.about_object(object, &Redactor::of([object])))
+    }
+
+    async fn create_namespace_of(&self, id: &ObjectId) -> Result<()> {
+        if StateStore::is_namespace(&id.namespace) {
+            StateStore::install(self.home, &id.namespace).await?;
+        } else {
+            let created = self.home.ensure_namespace(&id.namespace).await;
+            created.map_err(|error| error.while_trying(format_args!("create the namespace of {id}")))?;
+        }
+        Ok(())
     }
 }

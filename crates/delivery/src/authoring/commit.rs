@@ -6,8 +6,8 @@
 
 use chrono::{TimeDelta, Utc};
 
-use super::content::{Content, subject};
-use super::publish::Brought;
+use super::content::{Content, commit_subject};
+use super::publish::SuppliedFiles;
 use super::{NO_DELIVERY, Publication};
 use towpath_core::problem::{Problem, Result};
 use towpath_git::{Draft, Edits, Files, Origin, Snapshot};
@@ -27,17 +27,17 @@ enum Progress {
 
 impl Publication {
     /// Returns the version's commit, and whether this call made the version.
-    pub(super) fn commit_and_tag(&self, target: &Origin, brought: Option<&Brought>) -> Result<(String, bool)> {
+    pub(super) fn commit_and_tag(&self, target: &Origin, supplied: Option<&SuppliedFiles>) -> Result<(String, bool)> {
         let written = target.write(&self.author, |base| {
-            let content = self.content(brought, base)?;
-            let (draft, progress) = self.draft(target, base, &content, brought)?;
+            let content = self.content(supplied, base)?;
+            let (draft, progress) = self.draft(target, base, &content, supplied)?;
             Ok((draft, (content, progress)))
         })?;
         let (content, progress) = written.verdict;
         let commit = match &progress {
             Progress::Tagged(commit) => return Ok((commit.clone(), false)),
             Progress::Reserved(commit) => commit.clone(),
-            Progress::Committed { .. } => written.head.ok_or_else(|| unborn(target))?,
+            Progress::Committed { .. } => written.head.ok_or_else(|| no_commit_yet(target))?,
         };
 
         let note = if self.delivers { String::new() } else { format!("\n{NO_DELIVERY}\n") };
@@ -54,7 +54,7 @@ impl Publication {
         }
         match (self.existing(&newest, &content), progress) {
             (Err(conflict), Progress::Committed { replaced }) if written.has_changed => {
-                Err(self.withdraw(target, &content, &replaced, &commit, conflict))
+                Err(self.revert_commit(target, &content, &replaced, &commit, conflict))
             }
             (existing, _) => Ok((existing?.ok_or(refusal)?, false)),
         }
@@ -65,12 +65,12 @@ impl Publication {
         target: &Origin,
         base: &Snapshot,
         content: &Content,
-        brought: Option<&Brought>,
+        supplied: Option<&SuppliedFiles>,
     ) -> Result<(Draft, Progress)> {
         if let Some(commit) = self.existing(base, content)? {
             return Ok((Draft::default(), Progress::Tagged(commit)));
         }
-        let head = base.head_id().ok_or_else(|| unborn(target))?;
+        let head = base.head_id().ok_or_else(|| no_commit_yet(target))?;
         let committed = content.at(base, Some(head))?;
         if let Some(commit) = self.reservation(base)? {
             if content.at(base, Some(&commit))? != content.files {
@@ -81,13 +81,13 @@ impl Publication {
                 return Ok((Draft::default(), Progress::Reserved(commit)));
             }
         }
-        if let Some(Brought { fork: Some(fork), .. }) = brought {
-            self.refuse_to_undo(content, fork, base, &committed)?;
+        if let Some(SuppliedFiles { fork_point: Some(fork_point), .. }) = supplied {
+            self.refuse_to_undo(content, fork_point, base, &committed)?;
         }
         let draft = Draft {
             edits: content.edits_from(&committed).and(content.edits_from(&content.to_commit(base)?)),
-            message: subject(&self.service, &self.version) + "\n",
-            made_from: if brought.is_none() { content.folders.clone() } else { Vec::new() },
+            message: commit_subject(&self.service, &self.version) + "\n",
+            made_from: if supplied.is_none() { content.folders.clone() } else { Vec::new() },
             ..Draft::default()
         };
         Ok((draft, Progress::Committed { replaced: committed }))
@@ -96,7 +96,7 @@ impl Publication {
     /// Finds a recent commit by which a publisher has begun to make this version.
     fn reservation(&self, base: &Snapshot) -> Result<Option<String>> {
         let oldest = base.head.as_ref().and_then(|head| base.commit(head.ancestors.last()?));
-        let line = subject(&self.service, &self.version);
+        let line = commit_subject(&self.service, &self.version);
         let Some(commit) = base.commit_with_line(&line, &oldest.unwrap_or_default())? else { return Ok(None) };
         let Some(details) = base.describe(&commit)? else { return Ok(None) };
         let is_recent = Utc::now() - details.time < TimeDelta::minutes(RESERVATION_MINUTES);
@@ -115,14 +115,22 @@ impl Publication {
 
     /// Reverts the commit of a publisher whose version someone has tagged by hand meanwhile, and adds the outcome to
     /// `conflict`. A tag made by hand reserves nothing beforehand, and the branch is never forced.
-    fn withdraw(&self, target: &Origin, own: &Content, replaced: &Files, commit: &str, conflict: Problem) -> Problem {
+    fn revert_commit(
+        &self,
+        target: &Origin,
+        own: &Content,
+        replaced: &Files,
+        commit: &str,
+        conflict: Problem,
+    ) -> Problem {
         let reverted = target.write(&self.author, |base| {
             // Someone who has changed the service's files since has decided what the branch should hold.
             if own.at(base, base.head_id())? != own.files {
                 return Ok((Draft::default(), ()));
             }
-            let subject = subject(&self.service, &self.version);
-            let message = format!("Revert \"{subject}\"\n\nThe tag {} was made for other content first.\n", self.tag());
+            let commit_subject = commit_subject(&self.service, &self.version);
+            let message =
+                format!("Revert \"{commit_subject}\"\n\nThe tag {} was made for other content first.\n", self.tag());
             Ok((Draft { edits: Edits::between(&own.files, replaced), message, ..Draft::default() }, ()))
         });
         let outcome = match reverted {
@@ -134,6 +142,6 @@ impl Publication {
     }
 }
 
-fn unborn(target: &Origin) -> Problem {
+fn no_commit_yet(target: &Origin) -> Problem {
     Problem::new(format!("{target} has no commit to build on")).hint("commit its .keptn folder first")
 }

@@ -1,4 +1,4 @@
-//! Towpath's own objects on its cluster, as they are now or as a backup has them.
+//! Collects Towpath's own objects, either from its cluster or from a backup.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +18,7 @@ pub struct BackupObjects {
     pub(super) objects: BTreeMap<ObjectId, Value>,
 }
 
-/// The Secrets that a record, a state or a class names.
+/// Returns the Secrets that a service's record, a TerraformState or a ClusterClass names.
 pub(super) fn secrets_of(object: &Value) -> Vec<ObjectId> {
     let spec: ModuleSpec = object.part("/spec");
     let kubeconfig: Option<String> = object.part("/spec/cluster/kubeconfigSecret");
@@ -29,10 +29,23 @@ pub(super) fn hash_key() -> ObjectId {
     Resource::secrets().id(SYSTEM_NAMESPACE, KEY_SECRET)
 }
 
+fn belongs_in_backup(object: &Value) -> bool {
+    match object.text("/kind") {
+        "Secret" => {
+            // A key with a dot belongs to a preview, which is temporary.
+            let is_permanent = StateStore::key_in(object).is_some_and(|key| !key.contains('.'));
+            object["type"] == "Opaque" && is_permanent && !StateSecret::is_empty(object)
+        }
+        "ConfigMap" => object.name().starts_with("project."),
+        _ => true,
+    }
+}
+
 impl BackupObjects {
     pub async fn read(home: &Cluster) -> Result<Self> {
-        let mut holdings = Self { cluster: home.uid.clone(), ..Self::default() };
-        // A claim before its member and a state before its state store, so that each finds what it refers to.
+        let mut backup = Self { cluster: home.uid.clone(), ..Self::default() };
+        // A claim is listed before its member, and a TerraformState before its state store, so that the backup has what
+        // each object refers to.
         let kinds = [
             (Records::resource(), Records::query(None)),
             (ProjectState::resource(), Query::within(SYSTEM_NAMESPACE).labelled(PROJECT_LABEL)),
@@ -45,25 +58,22 @@ impl BackupObjects {
         let contents: Vec<_> =
             state_stores.iter().map(|state_store| (Resource::secrets(), Query::within(state_store.name()))).collect();
         for (resource, query) in kinds.into_iter().chain(contents) {
-            let listed = home.objects(resource).list(&query).await?.into_iter();
-            // A key with a dot is a preview's.
-            let lasts = |object: &Value| StateStore::key_in(object).is_some_and(|key| !key.contains('.'));
-            listed
-                .filter(|object| match object.text("/kind") {
-                    "Secret" => object["type"] == "Opaque" && lasts(object) && !StateSecret::is_empty(object),
-                    "ConfigMap" => object.name().starts_with("project."),
-                    _ => true,
-                })
-                .for_each(|object| holdings.add(object));
+            for object in home.objects(resource).list(&query).await? {
+                if belongs_in_backup(&object) {
+                    backup.add(object);
+                }
+            }
         }
-        let named: BTreeSet<ObjectId> = holdings.objects.values().flat_map(secrets_of).chain([hash_key()]).collect();
+        let named: BTreeSet<ObjectId> = backup.objects.values().flat_map(secrets_of).chain([hash_key()]).collect();
         let secrets = home.objects(Resource::secrets());
         let reads = stream::iter(&named).map(|id| secrets.get(&id.namespace, &id.name)).buffered(16);
         let found: Vec<Option<Value>> = reads.try_collect().await?;
-        // An owner makes its Secret again.
+        // A Secret with an owner is left out, since the owner creates it again.
         let unowned = found.into_iter().flatten().filter(|secret| secret.items("/metadata/ownerReferences").is_empty());
-        unowned.chain(state_stores).for_each(|object| holdings.add(object));
-        Ok(holdings)
+        for object in unowned.chain(state_stores) {
+            backup.add(object);
+        }
+        Ok(backup)
     }
 
     pub(super) fn add(&mut self, mut object: Value) {
@@ -75,27 +85,27 @@ impl BackupObjects {
         self.objects.values().filter(move |object| object["kind"] == kind)
     }
 
-    /// By the state store and the key of the state that they belong to.
+    /// Groups the state stores' Secrets by their namespace and by the key of the state that they belong to.
     pub(super) fn state_stores(&self) -> BTreeMap<(&str, &str), Vec<&Value>> {
-        let mut parts: BTreeMap<(&str, &str), Vec<&Value>> = BTreeMap::new();
+        let mut grouped: BTreeMap<(&str, &str), Vec<&Value>> = BTreeMap::new();
         for secret in self.of_kind("Secret").filter(|secret| StateStore::is_namespace(secret.namespace())) {
             if let Some(key) = StateStore::key_in(secret) {
-                parts.entry((secret.namespace(), key)).or_default().push(secret);
+                grouped.entry((secret.namespace(), key)).or_default().push(secret);
             }
         }
-        parts
+        grouped
     }
 
     pub fn projects(&self) -> BTreeSet<String> {
         self.objects.values().filter_map(|object| object.label(PROJECT_LABEL)).map(str::to_owned).collect()
     }
 
-    /// How many objects it has, and how many of those are Terraform states.
+    /// Returns the number of objects, and how many of them are TerraformStates.
     pub fn counts(&self) -> (usize, usize) {
         (self.objects.len(), self.of_kind("TerraformState").count())
     }
 
-    /// About each state that Terraform is changing.
+    /// Returns a warning for each state that Terraform is changing.
     pub fn warnings(&self) -> Vec<Problem> {
         let runs = self.of_kind("Secret").filter(|secret| Run::is_under_way(secret)).cloned().filter_map(Run::of);
         let warning = |run: Run| {
