@@ -1,4 +1,4 @@
-//! GitHub and GitLab, played by stand-ins, and the webhooks of all three forges.
+//! Tests pull requests against stand-ins for GitHub and GitLab, and the webhooks of all three forges.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -8,12 +8,12 @@ use serde_json::json;
 use crate::support::*;
 
 /// Pushes a branch that sets `web`'s value to where the forge would keep it, and opens its pull request.
-fn open(site: &Site, forge: &StandIn, value: &str, is_from_fork: bool) -> (usize, String) {
+fn open_pull(site: &Site, forge: &StandIn, value: &str, is_from_fork: bool) -> (usize, String) {
     let branch = format!("branch-{}", forge.state().pulls.len());
     let head = site
         .branch(&branch, || site.write(&format!("services/web/manifests/{branch}.yaml"), &config_map(&branch, value)));
-    let (folder, number) =
-        (if forge.state().is_gitlab { "merge-requests" } else { "pull" }, forge.state().pulls.len() + 1);
+    let folder = if forge.state().is_gitlab { "merge-requests" } else { "pull" };
+    let number = forge.state().pulls.len() + 1;
     site.git(&format!("push -q origin HEAD:refs/{folder}/{number}/head"));
     site.git("checkout -q main");
     (forge.open(&branch, &head, is_from_fork), head)
@@ -27,17 +27,19 @@ fn await_comment(forge: &StandIn, number: usize, text: &str) {
     );
 }
 
-/// With lists of several pages, a rate limit and a server error on the way.
-fn journey(kind: &str, prepare: impl FnOnce(&mut Site, &StandIn)) -> StandIn {
-    let (mut site, forge) = (Site::new(&["dev: deployment", "production: deployment"]), StandIn::new(kind));
+/// Runs plans, a permission and a promotion against one forge. On the way, the forge answers with lists of several
+/// pages, a rate limit and a server error.
+fn review_and_promote(kind: &str, prepare: impl FnOnce(&mut Site, &StandIn)) -> StandIn {
+    let mut site = Site::new(&["dev: deployment", "production: deployment"]);
+    let forge = StandIn::new(kind);
     site.pin("dev", "web", "HEAD");
     site.write("stages/production/stage.yaml", "promotion: pull-request\n");
     site.push();
     site.flags = format!("--interval 300ms --forge {kind} --forge-url {} --forge-repository shop/config", forge.api());
     prepare(&mut site, &forge);
-    let (huge, _) = open(&site, &forge, &"/close\n\n  ".repeat(40_000), false);
-    let (invalid, invalid_head) = open(&site, &forge, "'", false);
-    let (fork, fork_head) = open(&site, &forge, "theirs", true);
+    let (huge, _) = open_pull(&site, &forge, &"/close\n\n  ".repeat(40_000), false);
+    let (invalid, invalid_head) = open_pull(&site, &forge, "'", false);
+    let (fork, fork_head) = open_pull(&site, &forge, "theirs", true);
     forge.state().comments.extend(["one", "two", "three"].map(|text| (fork, "guest".to_owned(), text.to_owned())));
     forge.state().comments.push((fork, "guest".to_owned(), format!("/towpath allow {fork_head}")));
     forge.state().troubles.push_back(("POST", Answer::new(502, "<html>")));
@@ -79,7 +81,8 @@ fn journey(kind: &str, prepare: impl FnOnce(&mut Site, &StandIn)) -> StandIn {
     let commit = site.commit();
     let mut state = forge.state();
     site.git("push -q");
-    (state.pulls[4].is_closed, state.pulls[4].merge) = (true, Some(commit));
+    state.pulls[4].is_closed = true;
+    state.pulls[4].merge = Some(commit);
     drop(state);
     assert_eq!(site.await_run("production delivery 1.1.0", "pass")["tasks"][0]["actor"], "maintainer");
     let log = site.server().log();
@@ -90,12 +93,12 @@ fn journey(kind: &str, prepare: impl FnOnce(&mut Site, &StandIn)) -> StandIn {
 
 #[test]
 fn the_whole_journey_works_on_gitlab() {
-    journey("gitlab", |site, forge| site.world.set("TOWPATH_FORGE_TOKEN", &forge.state().token));
+    review_and_promote("gitlab", |site, forge| site.world.set("TOWPATH_FORGE_TOKEN", &forge.state().token));
 }
 
 #[test]
 fn the_whole_journey_works_as_a_github_app_whose_token_expires() {
-    let forge = journey("github", |site, forge| {
+    let forge = review_and_promote("github", |site, forge| {
         site.run("openssl genrsa -traditional -out ../app.pem 2048").ok();
         site.run("openssl rsa -in ../app.pem -RSAPublicKey_out -outform DER -out ../app.der").ok();
         forge.state().app_key = Some(std::fs::read(site.home().join("app.der")).unwrap());
@@ -117,10 +120,11 @@ fn the_whole_journey_works_as_a_github_app_whose_token_expires() {
 #[test]
 fn a_ci_job_keeps_one_comment_with_no_server_and_no_cluster() {
     for kind in ["github", "gitlab"] {
-        let (mut site, forge) = (Site::new(&["dev: deployment"]), StandIn::new(kind));
+        let mut site = Site::new(&["dev: deployment"]);
+        let forge = StandIn::new(kind);
         site.pin("dev", "web", "HEAD");
         site.push();
-        let (number, head) = open(&site, &forge, "first", false);
+        let (number, head) = open_pull(&site, &forge, "first", false);
         site.git(&format!("checkout -q {head}"));
         site.git("branch -q -D main");
         site.world.kubeconfig = "/nonexistent".to_owned();
@@ -140,7 +144,9 @@ fn a_ci_job_keeps_one_comment_with_no_server_and_no_cluster() {
                 ("CI_MERGE_REQUEST_IID", number.to_string()),
             ],
         };
-        variables.iter().for_each(|(name, value)| site.world.set(name, value));
+        for (name, value) in &variables {
+            site.world.set(name, value);
+        }
         site.world.set("TOWPATH_FORGE_TOKEN", "expired");
         site.towpath("plan --offline --comment")
             .fails()
@@ -183,7 +189,8 @@ fn a_webhook_needs_the_secret_and_is_only_a_hint() {
             STANDARD.encode(sign(&format!("a.{time}.not JSON")))
         )
     };
-    let (now, hex) = (chrono::Utc::now().timestamp(), hex::encode(sign("not JSON")));
+    let now = chrono::Utc::now().timestamp();
+    let hex = hex::encode(sign("not JSON"));
     let hub = format!("-H x-hub-signature-256:sha256={hex}");
     for (headers, body) in [
         ("", "{}"),
@@ -202,7 +209,9 @@ fn a_webhook_needs_the_secret_and_is_only_a_hint() {
     {
         site.manifests("web", &[config_map("web", &format!("round-{round}"))]);
         site.push();
-        (0..5).for_each(|_| assert_eq!(send(&site, headers, "not JSON"), "202", "{headers}"));
+        for _ in 0..5 {
+            assert_eq!(send(&site, headers, "not JSON"), "202", "{headers}");
+        }
         eventually("the push is applied", || site.live("dev") == format!("round-{round}"));
     }
     eventually("each was applied once", || site.server().log().matches("updated ConfigMap").count() == 4);
@@ -216,7 +225,7 @@ fn on_github_and_gitlab_a_maintainer_cannot_allow_their_own_commit() {
         site.pin("dev", "web", "HEAD");
         site.push();
         site.world.set("TOWPATH_FORGE_TOKEN", &forge.state().token);
-        let (number, head) = open(&site, &forge, "theirs", true);
+        let (number, head) = open_pull(&site, &forge, "theirs", true);
         forge.state().comments.push((number, "maintainer".to_owned(), format!("/towpath allow {head}")));
         site.git(&format!("checkout -q {head}"));
         let api = forge.api();

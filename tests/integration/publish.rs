@@ -1,4 +1,4 @@
-//! Making versions: from a clone, from other places, and through a server.
+//! Tests publishing a version from a clone, from a folder or a ZIP, and through a server.
 
 use std::fs;
 use std::io::Write;
@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-fn at_tag(site: &Site, tag: &str, path: &str) -> String {
+fn file_at_tag(site: &Site, tag: &str, path: &str) -> String {
     site.run(&format!("git -C ../remote.git show {tag}:.keptn/services/{path}")).ok().stdout
 }
 
@@ -32,8 +32,9 @@ fn only_the_services_folder_is_published_and_a_version_never_changes() {
     site.write("base/values.yaml", "unrelated: true\n");
     site.manifests("web", &[config_map("web", "1")]);
     site.towpath("publish web 1.10").ok().says("Published web 1.10: tag web-1.10").omits("warning");
-    assert_eq!(at_tag(&site, "web-1.10", "web/metadata.yaml"), "version: \"1.10\"\n");
-    assert_eq!((site.pushed("base/values.yaml"), site.pushed("services/web/notes.secret")), Default::default());
+    assert_eq!(file_at_tag(&site, "web-1.10", "web/metadata.yaml"), "version: \"1.10\"\n");
+    assert_eq!(site.pushed("base/values.yaml"), "");
+    assert_eq!(site.pushed("services/web/notes.secret"), "");
     assert_eq!(site.git("status --porcelain --branch"), "## main...origin/main\n?? .keptn/base/");
     assert_eq!(site.git("describe"), "web-1.10");
 
@@ -62,7 +63,7 @@ fn running_it_again_after_a_refused_tag_finishes_the_job() {
     assert_eq!(site.git("status --porcelain --branch"), "## main...origin/main");
 }
 
-/// Has the remote run a shell script at one of Git's hooks.
+/// Makes the remote repository run a shell script as one of Git's hooks.
 fn install_hook(site: &Site, name: &str, script: &str) -> PathBuf {
     let hook = site.home().join("remote.git/hooks").join(name);
     fs::write(&hook, format!("#!/bin/sh\n{script}\n")).unwrap();
@@ -87,7 +88,7 @@ fn a_publisher_that_loses_the_race_for_a_version_leaves_nothing_on_the_branch() 
     assert_eq!(site.subjects(), ["Publish web 1.0.0", "change"]);
     publish("1.1.0", "newer").ok();
     publish("1.0.0", "first").ok();
-    assert_eq!(at_tag(&site, "web-1.0.0", "web/manifests/objects.yaml"), config_map("web", "first"));
+    assert_eq!(file_at_tag(&site, "web-1.0.0", "web/manifests/objects.yaml"), config_map("web", "first"));
     assert_eq!(on_branch(), config_map("web", "newer"));
 
     // Someone tags the version by hand just after the publisher has moved the branch.
@@ -126,22 +127,23 @@ fn images_and_values_are_edited_with_their_comments_kept() {
     site.push();
     site.towpath("publish shop 1.10 --image example.com/shop:1.10 --set size=3 --set extra=1.10").ok();
     assert_eq!(
-        at_tag(&site, "shop-1.10", "shop/helm/values.yaml"),
+        file_at_tag(&site, "shop-1.10", "shop/helm/values.yaml"),
         values.replace("1.0.0", "\"1.10\"").replace("size: 1", "size: 3")
     );
     assert_eq!(site.rendered_values("--service shop"), json!({"shop": "example.com/shop:1.10 3 1.10"}));
     site.towpath("publish shop 1.11 --image example.com/shpo:1").fails().says("did you mean `example.com/shop`?");
     site.towpath("publish web 2 --set a=b").fails().says("only a Helm chart");
     site.towpath(&format!("publish web 2 {} --image busybox:1.36", site.url)).ok();
-    assert!(at_tag(&site, "web-2", "web/manifests/objects.yaml").contains("image: busybox:1.36 # pinned\n"));
+    assert!(file_at_tag(&site, "web-2", "web/manifests/objects.yaml").contains("image: busybox:1.36 # pinned\n"));
 }
 
-fn twenty_at_once(site: &Site, url: &str) {
+fn publish_twenty_at_once(site: &Site, url: &str) {
     std::thread::scope(|scope| {
         for number in 0..20 {
             scope.spawn(move || {
                 let folder = site.home().join(format!("build-{number}"));
-                let (service, manifests) = (["web", "api"][number % 2], folder.join("manifests"));
+                let service = ["web", "api"][number % 2];
+                let manifests = folder.join("manifests");
                 fs::create_dir_all(&manifests).unwrap();
                 fs::write(manifests.join("objects.yaml"), config_map(service, &format!("build {number}"))).unwrap();
                 let mut publish =
@@ -167,7 +169,7 @@ fn assert_all_landed(site: &Site) {
 #[test]
 fn twenty_publishers_at_once_all_land() {
     let site = Site::new(&["dev: deployment"]);
-    twenty_at_once(&site, &site.url);
+    publish_twenty_at_once(&site, &site.url);
     site.git("pull -q --tags");
     assert_all_landed(&site);
 }
@@ -175,10 +177,11 @@ fn twenty_publishers_at_once_all_land() {
 #[test]
 #[ignore = "long"]
 fn twenty_publishers_at_once_all_land_on_gitea() {
-    let (mut site, gitea) = (Site::new(&["dev: deployment"]), Gitea::new());
+    let mut site = Site::new(&["dev: deployment"]);
+    let gitea = Gitea::new();
     gitea.push(&site);
     gitea.authorise(&mut site.world);
-    twenty_at_once(&site, &gitea.url());
+    publish_twenty_at_once(&site, &gitea.url());
     gitea.pull(&site);
     assert_all_landed(&site);
 }
@@ -189,7 +192,8 @@ fn an_upload_writes_only_its_own_service_and_is_bounded() {
     site.flags = format!("--interval 1h --allow-source file://{}/apps", site.home().display());
     site.start();
     let through = format!("--server http://{}", site.server().address());
-    let (own, other) = (config_map("web", "zipped"), config_map("other", "1"));
+    let own = config_map("web", "zipped");
+    let other = config_map("other", "1");
     let upload = zip(
         &site,
         &[
@@ -203,7 +207,8 @@ fn an_upload_writes_only_its_own_service_and_is_bounded() {
         .says("\n200")
         .says("and not services/other/manifests/a.yaml");
     site.await_run("dev delivery 1.0.0", "pass");
-    assert_eq!((site.live("dev"), site.pushed("services/other/manifests/a.yaml")), (json!("zipped"), String::new()));
+    assert_eq!(site.live("dev"), json!("zipped"));
+    assert_eq!(site.pushed("services/other/manifests/a.yaml"), "");
     site.towpath(&format!("publish web 1.0.0 {through} --from {upload}")).ok().says("published already");
 
     let escaping = zip(&site, &[(".keptn/services/web/../../shipyard.yaml", b"")]);
@@ -239,7 +244,7 @@ fn a_stale_or_shallow_clone_reverts_nobody() {
         .fails()
         .says("this clone lacks");
     site.towpath("publish web 1.1 --no-deliver --image busybox:2").ok();
-    assert_eq!(at_tag(&site, "web-1.1", "web/manifests/objects.yaml"), deployment("web", 9).replace("1.35", "2"));
+    assert_eq!(file_at_tag(&site, "web-1.1", "web/manifests/objects.yaml"), deployment("web", 9).replace("1.35", "2"));
 
     site.git("checkout -q -b side HEAD~2");
     site.commit();
@@ -262,7 +267,7 @@ fn files_are_published_as_git_would_store_them() {
     site.git("add .keptn/services/web/a.key");
     site.towpath("publish web 1").ok();
     assert_eq!(
-        [at_tag(&site, "web-1", "web/a.key"), at_tag(&site, "web-1", "web/manifests/objects.yaml")],
+        [file_at_tag(&site, "web-1", "web/a.key"), file_at_tag(&site, "web-1", "web/manifests/objects.yaml")],
         ["aHVudGVyMg==\n".to_owned(), config_map("web", "1")]
     );
     assert_eq!(site.read("services/web/a.key"), "hunter2");
@@ -298,7 +303,7 @@ fn files_from_elsewhere_take_along_no_more_than_a_service_has_and_reach_no_other
         .ok()
         .says("and not .env")
         .says("lacks what the service had: prometheus/sli.yaml, slo.yaml");
-    assert_eq!(at_tag(&site, "web-1", "web/metadata.yaml"), "stages: [dev]\nversion: \"1\"\n");
+    assert_eq!(file_at_tag(&site, "web-1", "web/metadata.yaml"), "stages: [dev]\nversion: \"1\"\n");
     let upload = zip(&site, &[("metadata.yaml", b"source: {path: deploy/other}")]);
     site.towpath(&format!("publish web 2 --from {upload}")).fails().says("not the service's");
 }

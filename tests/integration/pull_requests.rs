@@ -1,4 +1,4 @@
-//! A server's part in a pull request, on a real Gitea.
+//! Tests how a server plans pull requests and comments on them, against a real Gitea.
 
 use serde_json::json;
 
@@ -7,7 +7,9 @@ use crate::support::*;
 fn shop() -> Forged {
     Forged::new(&["dev: deployment", "qa: deployment"], |site| {
         site.manifests("web", &[config_map("web", "one"), volume_claim("data", "none")]);
-        ["dev", "qa"].iter().for_each(|stage| site.pin(stage, "web", "HEAD"));
+        for stage in ["dev", "qa"] {
+            site.pin(stage, "web", "HEAD");
+        }
     })
 }
 
@@ -46,14 +48,16 @@ fn by_webhooks_alone_one_comment_follows_a_pull_request_to_every_stage() {
     shop.confirm(text.split_once("**held**: `hold ").unwrap().1.split(':').next().unwrap());
     eventually("the claim is deleted", || !shop.has("pvc/data -n PROJECT-qa"));
     shop.await_comment(number, "- Stage `qa`, `web`: applied and healthy");
-    assert_eq!((&shop.plans(number)[0]["id"], shop.live("qa")), (&first, json!("two")));
+    assert_eq!(shop.plans(number)[0]["id"], first);
+    assert_eq!(shop.live("qa"), json!("two"));
 }
 
 #[test]
 fn polling_finds_what_happened_while_the_server_was_down() {
     let mut shop = Forged::new(&["dev: deployment"], |site| site.pin("dev", "web", "HEAD"));
     let edit = |value| shop.manifests("web", &[config_map("web", value)]);
-    let (merged, clashing) = (shop.propose("one", || edit("one")), shop.propose("two", || edit("two")));
+    let merged = shop.propose("one", || edit("one"));
+    let clashing = shop.propose("two", || edit("two"));
     shop.start();
     shop.await_comment(merged, "+  value: one");
     shop.await_check(clashing, "success");
