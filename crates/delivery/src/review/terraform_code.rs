@@ -15,7 +15,10 @@ use towpath_core::object::each_string;
 #[derive(Debug, PartialEq)]
 pub enum CodeChange {
     Source,
-    File(String),
+    /// Any file of the module counts, even a README, since the code may read or execute it.
+    ModuleFile(String),
+    /// A patch or an added manifest.
+    OtherFile(String),
     Settings,
     Namespace,
     OutputSecrets,
@@ -27,7 +30,8 @@ impl fmt::Display for CodeChange {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Source => formatter.write_str("its source"),
-            Self::File(path) => formatter.write_str(path),
+            Self::ModuleFile(path) => write!(formatter, "its module's file {path}"),
+            Self::OtherFile(path) => formatter.write_str(path),
             Self::Settings => formatter.write_str("its `terraform` setting"),
             Self::Namespace => formatter.write_str("its namespace"),
             Self::OutputSecrets => formatter.write_str("its `outputSecrets`"),
@@ -41,7 +45,10 @@ pub fn changed_code(known: &Inputs, proposed: &Inputs) -> Option<CodeChange> {
     let Source::Terraform(after) = &proposed.source else { return None };
     let Source::Terraform(before) = &known.source else { return Some(CodeChange::Source) };
     if let Some(path) = changed_file(known, proposed) {
-        return Some(CodeChange::File(path.to_owned()));
+        if before.module.files.iter().chain(&after.module.files).any(|file| file.path == path) {
+            return Some(CodeChange::ModuleFile(path.to_owned()));
+        }
+        return Some(CodeChange::OtherFile(path.to_owned()));
     }
     if json!(before.spec) != json!(after.spec) {
         return Some(CodeChange::Settings);
@@ -135,6 +142,7 @@ mod tests {
             ("services/db/terraform/z.auto.tfvars.json", r#"{"h\u006fst": "two"}"#, Some("`host`")),
             ("stages/dev/db/values.yaml", "host: two", Some("`host`")),
             ("services/db/terraform/more.tf", "", Some("more.tf")),
+            ("services/db/terraform/README.md", "", Some("its module's file .keptn/services/db/terraform/README.md")),
             ("services/db/terraform/script.sh", "", Some("script.sh")),
             ("services/db/terraform/.terraform.lock.hcl", "", Some(".terraform.lock.hcl")),
             ("services/db/metadata.yaml", "terraform: {timeout: 1h}", Some("`terraform`")),
