@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Forge;
-use super::dialect::Call;
+use super::forge_api::ApiRequest;
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
 
@@ -16,8 +16,8 @@ pub struct PullCommit {
 impl Forge {
     /// Returns the commits that a pull request has and its base lacks, in any order. GitHub lists only the first 250.
     pub async fn commits(&self, number: u64) -> Result<Vec<PullCommit>> {
-        let call = Call::get(format!("{}/commits?per_page=100", self.dialect.pull(number).path));
-        let listed = self.list(call, &format!("list the commits of pull request {number}")).await?;
+        let request = ApiRequest::get(format!("{}/commits?per_page=100", self.forge_api.pull(number).path));
+        let listed = self.list(request, &format!("list the commits of pull request {number}")).await?;
         Ok(listed.iter().map(read_commit).collect())
     }
 }
