@@ -62,7 +62,7 @@ impl Runner {
             image: self.runner_image.clone(),
             logs: self.log_store.clone().unwrap_or_else(|| LogStore::in_folder(&data.join("logs"))),
             places: Arc::new(Semaphore::new(self.workflow_runs.into())),
-            most_runs: self.workflow_runs.into(),
+            max_runs: self.workflow_runs.into(),
             allow_exec_plugins,
         }
     }
@@ -76,7 +76,7 @@ impl Runner {
             program: absolute.map_or_else(|| program.clone(), |path| path.display().to_string()),
             image: self.runner_image.clone(),
             cache_claim: self.runner_cache_claim.clone(),
-            most_runs: self.terraform_runs.into(),
+            max_runs: self.terraform_runs.into(),
             previews: Arc::new(Semaphore::new(self.terraform_runs.into())),
             interval: Duration::from_secs(30),
             cache: cache.to_owned(),

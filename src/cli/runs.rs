@@ -11,7 +11,7 @@ use super::table::{self, Row};
 use towpath_core::problem::Problem;
 use towpath_core::wording::figure;
 use towpath_delivery::history::{Evaluation, ObjectiveResult, Run, RunState, Target, Task, TaskState, Verdict};
-use towpath_server::api::records::{LONGEST_PAGE, ListRuns};
+use towpath_server::api::records::{ListRuns, MAX_PAGE_LENGTH};
 use towpath_server::client::Client;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -101,7 +101,7 @@ pub async fn follow(
     let mut query = ListRuns {
         project: client.project.clone(),
         context: Some(context.to_owned()),
-        limit: Some(LONGEST_PAGE),
+        limit: Some(MAX_PAGE_LENGTH),
         ..ListRuns::default()
     };
     let mut shown = HashMap::new();

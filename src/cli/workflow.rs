@@ -192,7 +192,8 @@ impl Start {
         })
         .await??;
         install_all(home).await?;
-        let metadata = json!({"annotations": {ATTENDED_ANNOTATION: Utc::now() + workflow::longest_life(&launch.spec)}});
+        let metadata =
+            json!({"annotations": {ATTENDED_ANNOTATION: Utc::now() + workflow::max_run_duration(&launch.spec)}});
         let work = async {
             let run = launch.create(&context, &project, &record, metadata).await?;
             output::stderr_line(paint(DIM, started(&record)));

@@ -123,7 +123,7 @@ pub fn sops_files() -> Target {
             else {
                 return;
             };
-            let Ok(text) = sealed.for_age_alone() else { return };
+            let Ok(text) = sealed.with_only_age_keys() else { return };
             if sealed.format.name() == "dotenv" {
                 return assert!(!text.lines().any(|line| line.starts_with("sops_kms")));
             }

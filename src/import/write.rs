@@ -43,7 +43,7 @@ pub fn commit(origin: &Origin, base: &Snapshot, keptn: &Keptn, layout: &Layout) 
     for version in layout.versions.iter().filter(|version| !version.is_at_head()) {
         if base.tag(&version.tag())?.is_none() {
             let message = format!("Keep the chart of {}\n", version.tag());
-            let commit = base.commit_aside(&layout.pinned(Some(version)), &message, &author)?;
+            let commit = base.commit_without_branch(&layout.pinned(Some(version)), &message, &author)?;
             origin.tag(&version.tag(), &commit, &annotation(), &author)?;
         }
     }

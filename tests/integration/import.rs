@@ -373,6 +373,7 @@ fn every_old_shipyard_of_the_corpus_converts_with_a_real_chart() {
             });
         }
         world.towpath("import keptn").ok().says("the same 2 objects");
+        world.write("project.yaml", &(read(&world, "project.yaml") + "executors: [test, get-action, action]\n"));
         world.towpath("validate --strict").ok();
     }
 }

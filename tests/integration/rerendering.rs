@@ -139,13 +139,13 @@ fn an_unavailable_api_is_not_taken_for_an_absent_one() {
 
         world.write("stages/dev/values.yaml", "value: 2");
         world.towpath("plan").fails().says("registered but unavailable");
-        world.towpath("sync --timeout 3s").fails().says("registered but unavailable");
+        world.towpath("sync").fails().says("registered but unavailable");
         assert_eq!([world.value("web"), world.value("other"), world.value("dependent")], ["1", "2", "1"]);
 
         // Renaming a service does not count as a first install.
         std::fs::rename(world.path("services/web"), world.path("services/renamed")).unwrap();
         std::fs::rename(world.path("stages/dev/web"), world.path("stages/dev/renamed")).unwrap();
-        world.towpath("sync --timeout 3s").fails().says("registered but unavailable");
+        world.towpath("sync").fails().says("registered but unavailable");
         assert!(world.has("configmap/dependent"));
     });
     world.kubectl_with("delete", &absent_server);

@@ -16,7 +16,7 @@ use towpath_crds::PackedModule;
 use towpath_git::Blob;
 
 /// One Secret holds this many bytes of an archive. That leaves room for base64 and for the Secret's other keys.
-pub const LARGEST_PART: usize = 600 << 10;
+pub const MAX_ARCHIVE_PART_BYTES: usize = 600 << 10;
 const MAX_UNPACKED_BYTES: u64 = 128 << 20;
 const ARCHIVE_KEY: &str = "archive";
 type VariableFiles = BTreeMap<String, Vec<u8>>;
@@ -81,7 +81,7 @@ pub fn to_secrets(
         secret.remove("/metadata/namespace");
         secret
     };
-    let mut secrets: Vec<Value> = archive.chunks(LARGEST_PART).enumerate().map(part).collect();
+    let mut secrets: Vec<Value> = archive.chunks(MAX_ARCHIVE_PART_BYTES).enumerate().map(part).collect();
     if !variables.is_empty()
         && let Some(first) = secrets.first_mut()
     {

@@ -35,7 +35,7 @@ pub struct Prerequisite {
 
 /// Which triggers a walk through the graph follows.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Along {
+pub enum TriggerFilter {
     AllTriggers,
     /// The walk follows only the triggers that do not select a failure.
     Passes,
@@ -73,14 +73,14 @@ impl Shipyard {
     }
 
     /// The sequences that this one can lead to, directly or through others.
-    pub fn downstream_of(&self, id: &SequenceId, along: Along) -> BTreeSet<SequenceId> {
+    pub fn downstream_of(&self, id: &SequenceId, along: TriggerFilter) -> BTreeSet<SequenceId> {
         reachable(&self.edges(along), vec![id.clone()])
     }
 
     /// The sequences whose passing leads to this one, directly or through others.
     pub fn upstream_of(&self, id: &SequenceId) -> BTreeSet<SequenceId> {
         let mut reversed = Edges::new();
-        for (source, followers) in self.edges(Along::Passes) {
+        for (source, followers) in self.edges(TriggerFilter::Passes) {
             for follower in followers {
                 reversed.entry(follower).or_default().push(source.clone());
             }
@@ -92,24 +92,24 @@ impl Shipyard {
     ///
     /// One that a new version reaches anyway does not count merely because a failure here leads back to it.
     fn loops_of(&self, id: &SequenceId) -> BTreeSet<SequenceId> {
-        let mut edges = self.edges(Along::AllTriggers);
+        let mut edges = self.edges(TriggerFilter::AllTriggers);
         let after = reachable(&edges, vec![id.clone()]);
         edges.remove(id);
         let starts = self.sequences().filter(|(_, sequence)| sequence.triggered_on.is_empty());
         let starts = starts.map(|(stage, sequence)| SequenceId::new(stage, &sequence.name));
         let reached_anyway = reachable(&edges, starts.collect());
 
-        let mut loops = self.downstream_of(id, Along::Passes);
+        let mut loops = self.downstream_of(id, TriggerFilter::Passes);
         loops.extend(after.difference(&reached_anyway).cloned());
         loops
     }
 
     /// Maps each sequence to the sequences that its end triggers.
-    fn edges(&self, along: Along) -> Edges {
+    fn edges(&self, along: TriggerFilter) -> Edges {
         let mut edges = Edges::new();
         for (stage, sequence) in self.sequences() {
             for trigger in &sequence.triggered_on {
-                if along == Along::AllTriggers || !trigger.is_for_failure() {
+                if along == TriggerFilter::AllTriggers || !trigger.is_for_failure() {
                     edges.entry(trigger.source()).or_default().push(SequenceId::new(stage, &sequence.name));
                 }
             }

@@ -138,14 +138,14 @@ impl Workflow {
 }
 
 /// Steps get their files from Secrets, each of which holds 1 MiB.
-pub const LARGEST_STEP_FILE: usize = 900 << 10;
+pub const MAX_STEP_FILE_BYTES: usize = 900 << 10;
 const MAX_STEP_FILES: usize = 2000;
 const MAX_STEP_BYTES: usize = 16 << 20;
 
 pub fn check_size(files: &[SourceFile]) -> Result<()> {
     let size = |file: &SourceFile| file.blob.bytes.len();
-    let message = match files.iter().find(|file| size(file) > LARGEST_STEP_FILE) {
-        Some(file) => format!("{} is over the limit of {} KiB for a step's file", file.path, LARGEST_STEP_FILE >> 10),
+    let message = match files.iter().find(|file| size(file) > MAX_STEP_FILE_BYTES) {
+        Some(file) => format!("{} is over the limit of {} KiB for a step's file", file.path, MAX_STEP_FILE_BYTES >> 10),
         None if files.len() > MAX_STEP_FILES || files.iter().map(size).sum::<usize>() > MAX_STEP_BYTES => {
             format!("a step's files are over the limit of {MAX_STEP_FILES}, or of {} MiB", MAX_STEP_BYTES >> 20)
         }

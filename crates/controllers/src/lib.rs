@@ -29,8 +29,8 @@ pub use deletion::{delete_and_destroy, stands_for_infrastructure};
 pub use overview::{Overview, PoolStatus, overview};
 pub use pool::{CLAIM_ANNOTATION, CLASS_ANNOTATION, is_member, serves_declared_claim};
 pub use state::{
-    REQUESTS, as_restored, confirm, find_other_user, found_state_in_use, granted_location, shown_run, state_in_use,
-    unlock, wanted_module,
+    REQUESTS, as_restored, confirm, find_other_user, found_state_in_use, granted_location, shown_run, unlock,
+    wanted_module,
 };
 
 use towpath_core::backoff::Backoff;

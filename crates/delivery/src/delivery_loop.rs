@@ -76,7 +76,7 @@ impl DeliveryLoop {
         });
         let _pruning = spawn(prune_periodically(recorder.clone(), settings.retention));
         let notifier =
-            Notifier::new(context.home.clone(), history.clone(), shared.http.clone(), delivery.news.subscribe());
+            Notifier::new(context.home.clone(), history.clone(), shared.http.clone(), delivery.new_events.subscribe());
         let branches = watch::Sender::default();
         let _closing = settings.pulls.clone().map(|pulls| {
             spawn(pull_requests::close_abandoned(pulls, history, first_project.name.clone(), branches.subscribe()))
@@ -152,7 +152,7 @@ impl DeliveryLoop {
         });
 
         let changes = state.take_changes();
-        self.shared.context.home.check_tenure()?;
+        self.shared.context.home.check_lease_is_held()?;
         self.shared.history.save(&changes).await?;
 
         self.count_ended_runs(&changes.runs);
@@ -164,7 +164,7 @@ impl DeliveryLoop {
             for event in &changes.events {
                 log(event);
             }
-            self.shared.delivery.news.send_replace(());
+            self.shared.delivery.new_events.send_replace(());
         }
         self.publish_running_tasks();
         self.start_missing_workers();

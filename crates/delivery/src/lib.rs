@@ -78,33 +78,33 @@ struct LoopHandle {
 pub struct Delivery {
     pub settings: Settings,
     /// How far the engine has come with each service.
-    pub standings: Arc<ProgressTracker>,
+    pub progress_tracker: Arc<ProgressTracker>,
     pub statuses: StatusWatch,
     observations: Observations,
     /// The services that wait at a hold. The progress tracker would miss those that are being removed.
     held: Mutex<BTreeSet<ServiceId>>,
     loop_handle: watch::Sender<Option<LoopHandle>>,
     /// This channel changes whenever new events are stored.
-    pub news: watch::Sender<()>,
+    pub new_events: watch::Sender<()>,
 }
 
 impl Delivery {
     pub fn new(settings: Settings) -> Arc<Self> {
         Arc::new(Self {
             settings,
-            standings: Arc::default(),
+            progress_tracker: Arc::default(),
             statuses: StatusWatch::default(),
             observations: Observations::default(),
             held: Mutex::default(),
             loop_handle: watch::Sender::new(None),
-            news: watch::Sender::new(()),
+            new_events: watch::Sender::new(()),
         })
     }
 
     /// Handles an event from the engine, without waiting.
     pub fn observe(&self, event: Event) {
         match event {
-            Event::Stepped(progress) => self.standings.set(*progress),
+            Event::Stepped(progress) => self.progress_tracker.set(*progress),
             Event::State { service, sync: SyncState::Held, .. } => {
                 lock(&self.held).insert(service);
             }
@@ -121,7 +121,7 @@ impl Delivery {
 
     /// Runs delivery until the future is dropped. Dropping it stops all work, which is as safe as a crash.
     pub fn run(self: Arc<Self>, context: Context, first_project: Arc<Project>) -> impl Future<Output = ()> {
-        self.standings.forget_all();
+        self.progress_tracker.forget_all();
         lock(&self.held).clear();
         let delivery = self.clone();
         let home = context.home.clone();
@@ -152,7 +152,7 @@ impl Delivery {
     }
 
     /// Returns the running loop's recorder, which starts and cancels workflows.
-    pub async fn keeper(&self) -> Result<Arc<WorkflowRunRecorder>> {
+    pub async fn workflow_recorder(&self) -> Result<Arc<WorkflowRunRecorder>> {
         Ok(self.wait_for_loop().await?.recorder)
     }
 

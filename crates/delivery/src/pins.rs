@@ -86,8 +86,8 @@ async fn keep_writing(source: Source, home: Arc<Cluster>, mut queue: mpsc::Unbou
         let origin = source.origin.clone();
         let home = home.clone();
         let write = blocking(move || {
-            let written =
-                origin.write(&Author::named("Towpath"), |base| home.check_tenure().map(|()| draft(base, &batch)));
+            let written = origin
+                .write(&Author::named("Towpath"), |base| home.check_lease_is_held().map(|()| draft(base, &batch)));
             let landing = |index: usize| {
                 let written = written.as_ref().map_err(Problem::clone)?;
                 Ok(match written.verdict[index].clone()? {

@@ -119,7 +119,7 @@ async fn unavailable_groups(
 
 /// Many charts refuse to upgrade when they find no password, so an install is tried next.
 async fn render_from_scratch(context: &Context, inputs: &Inputs, environment: Environment) -> Option<Rendered> {
-    let environment = Environment { finds_nothing: true, ..environment };
+    let environment = Environment { is_lookup_disabled: true, ..environment };
     let rendered = context.renderer.render(inputs, &environment).await;
     if rendered.is_err() && environment.is_upgrade {
         return context.renderer.render(inputs, &Environment { is_upgrade: false, ..environment }).await.ok();

@@ -51,7 +51,7 @@ pub use once::{Planner, Report, Selection, SyncOptions, check_scope, plan, sync}
 pub use progress_tracker::ProgressTracker;
 pub use serve::{Readiness, ServeOptions, serve};
 pub use source::{Source, load, load_for_checking};
-pub use status_watch::{Reading, StatusWatch};
+pub use status_watch::{StatusSnapshot, StatusWatch};
 pub use targets::{connect, is_unclaimed};
 
 use towpath_config::Project;

@@ -28,7 +28,7 @@ pub struct ServiceContextBuilder<'a> {
     pub is_passive: &'a dyn Fn(&ServiceId) -> bool,
     pub suspensions: &'a [Suspension],
     /// Whether some service on this cluster has yet to be declared.
-    pub is_unsettled: bool,
+    pub has_undeclared_services: bool,
     pub is_preview: bool,
     pub confirmed: &'a Arc<BTreeSet<String>>,
     pub project_rename: Option<&'a Hold>,
@@ -73,15 +73,15 @@ impl ServiceContextBuilder<'_> {
             spent_jobs: declared.clone().filter_map(spent).collect(),
             autoscaled: declared.filter(is_autoscaled).cloned().collect(),
             suspended: self.suspensions.iter().map(|suspension| suspension.scope.clone()).collect(),
-            rivals: declarers_by_object,
-            is_unsettled: self.is_unsettled && !dropped.is_empty(),
-            doubts: receivers_by_object,
+            other_declarers: declarers_by_object,
+            has_undeclared_services: self.has_undeclared_services && !dropped.is_empty(),
+            possible_receivers: receivers_by_object,
             occupants,
-            coming: self.prerequisites_from_others(id, unit),
+            pending_prerequisites: self.prerequisites_from_others(id, unit),
             gate: self.reason_to_wait(id, unit),
-            has_dependency_to_go: unit.placement.is_none() && self.has_dependency_to_go(unit),
+            has_dependency_being_removed: unit.placement.is_none() && self.has_dependency_being_removed(unit),
             is_stage_removed: id.departed.is_some() || (!stage.is_empty() && self.project.stage(stage).is_none()),
-            is_disposable: self.project.preview_of.is_some(),
+            is_preview_environment: self.project.preview_of.is_some(),
             holds: SharedHolds { project_rename: self.project_rename.cloned(), ..self.index.holds(id, unit) },
             confirmed: self.confirmed.clone(),
         }
@@ -111,7 +111,7 @@ impl ServiceContextBuilder<'_> {
                 .inventory()
                 .iter()
                 .any(|entry| entry.name == object.name && !entry.uid.is_empty() && entry.id() == *object),
-            gives_way: match unit.declared() {
+            only_needs_namespace: match unit.declared() {
                 Some(declared) => declared.bare_namespace.as_ref() == Some(object),
                 None => id.service.is_stage() && object.kind.is_namespace(),
             },
@@ -234,7 +234,7 @@ impl ServiceContextBuilder<'_> {
         Some(format!("waiting for {}, which depends on it, to be removed{place}", going.service))
     }
 
-    fn has_dependency_to_go(&self, unit: &Unit) -> bool {
+    fn has_dependency_being_removed(&self, unit: &Unit) -> bool {
         let mut names = unit.record.spec.depends_on.iter().filter_map(|name| name.split_once('/'));
         names.any(|(stage, service)| {
             let dependency = self.units.get(&UnitId::current(&ServiceId::new(stage, service)));

@@ -31,7 +31,7 @@ struct Known {
     is_current: bool,
 }
 
-pub struct Reading {
+pub struct StatusSnapshot {
     /// The statuses as they are recorded, which may not reflect the suspensions yet.
     pub services: Vec<Arc<ServiceStatus>>,
     pub suspensions: Vec<Suspension>,
@@ -92,10 +92,10 @@ impl StatusWatch {
         );
     }
 
-    pub async fn read(&self) -> Reading {
+    pub async fn read(&self) -> StatusSnapshot {
         let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, self.0.subscribe().wait_for(|known| known.is_current)).await;
         let known = self.0.borrow();
-        Reading {
+        StatusSnapshot {
             services: known.statuses.values().cloned().collect(),
             suspensions: known.project_state.suspensions(Utc::now()),
             previews: known.project_state.previews().map(|term| preview_stage(term.pull_request)).collect(),

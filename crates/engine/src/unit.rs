@@ -205,7 +205,7 @@ impl Unit {
     pub fn is_fully_synced(&self) -> bool {
         self.outcome == Some(Outcome::Synced(None))
             && self.record.status.sync == SyncState::Synced
-            && self.service_context.rivals.is_empty()
+            && self.service_context.other_declarers.is_empty()
             && self.record.status.has_only_its_own()
     }
 
@@ -226,7 +226,7 @@ impl Unit {
     /// if the holds and the confirmations are still those that it saw.
     pub fn has_more_to_remove(&self, holds: &SharedHolds, confirmed: &BTreeSet<String>) -> bool {
         let seen = &self.service_context;
-        let awaits_a_render = seen.is_unsettled || !seen.doubts.is_empty();
+        let awaits_a_render = seen.has_undeclared_services || !seen.possible_receivers.is_empty();
         let has_stopped = match self.outcome {
             Some(Outcome::Synced(_)) => self.record.status.sync != SyncState::Suspended,
             Some(Outcome::Held) => seen.holds == *holds && *seen.confirmed == *confirmed,

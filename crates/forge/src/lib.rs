@@ -31,7 +31,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_git::TokenSource;
 
 /// GitHub limits a comment to this many bytes. The other forges take at least as much.
-pub const LONGEST_TEXT: usize = 65_536;
+pub const MAX_FORGE_TEXT_BYTES: usize = 65_536;
 const MAX_STATUS_LENGTH: usize = 140;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -15,7 +15,7 @@ impl Origin {
         let (Some(url), Some(repository)) = (self.url(), base.reopen()?) else {
             return Err(self.not_remote());
         };
-        let commit = base.commit_aside(&draft.edits, &draft.message, author)?;
+        let commit = base.commit_without_branch(&draft.edits, &draft.message, author)?;
         let update = Update { name: format!("refs/heads/{branch}"), old: None, new: commit.parse()? };
         match push::push(&repository, url, &self.credentials, &update, &draft.refs_to_keep(base)?) {
             Err(problem) if self.at(&update.name).snapshot().is_err() => Err(problem),
@@ -37,7 +37,7 @@ impl Snapshot {
     }
 
     /// Makes a child of the head and moves no branch, so the commit lasts only if it is tagged.
-    pub fn commit_aside(&self, edits: &Edits, message: &str, author: &Author) -> Result<String> {
+    pub fn commit_without_branch(&self, edits: &Edits, message: &str, author: &Author) -> Result<String> {
         let (Some(repository), Some(head)) = (self.reopen()?, &self.head) else {
             return Err(Problem::new("the repository has no commit").hint("make one"));
         };

@@ -16,7 +16,7 @@ const FOLDER: &str = "aside";
 impl Origin {
     /// Fetches the commit at `reference` into a temporary repository, which borrows the objects of `base` and is
     /// deleted with its last snapshot.
-    pub fn fetch_aside(&self, base: &Snapshot, reference: &str) -> Result<Snapshot> {
+    pub fn fetch_into_temporary_repository(&self, base: &Snapshot, reference: &str) -> Result<Snapshot> {
         let (Some(url), Some(mirror), Some(base_head)) = (self.url(), base.reopen()?, &base.head) else {
             return Err(self.not_remote());
         };
@@ -52,7 +52,7 @@ impl Origin {
     }
 
     /// Removes the temporary repositories that a killed process has left behind.
-    pub fn clear_aside(&self) {
+    pub fn remove_temporary_repositories(&self) {
         let _ = fs::remove_dir_all(self.cache.join(FOLDER));
     }
 }

@@ -106,7 +106,7 @@ fn with_git(repository: &Repository, url: &str, refspecs: &[String]) -> Result<R
         ])
         .args(refspecs)
         .env("GIT_DIR", repository.path());
-    let ended = block_on(git.run_to_any_end())??;
+    let ended = block_on(git.run_allowing_failure())??;
     let remote_messages: Vec<&str> =
         ended.errors.lines().filter_map(|line| line.strip_prefix("remote: ")).map(str::trim).take(3).collect();
     let refusal = |line: &str| {

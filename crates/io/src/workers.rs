@@ -20,7 +20,7 @@ struct ActiveTask {
 
 /// Starts `work` for each key that arrives. If that key's task is already running, the task is notified, and is
 /// started once more after it has ended.
-pub async fn one_for_each<K: Clone + Eq + Hash, F: Future<Output = ()>>(
+pub async fn run_one_task_per_key<K: Clone + Eq + Hash, F: Future<Output = ()>>(
     keys: &mut mpsc::UnboundedReceiver<K>,
     work: impl Fn(K, Arc<Notify>) -> F,
 ) -> Infallible {

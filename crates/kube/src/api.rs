@@ -81,7 +81,7 @@ impl Cluster {
         user: Option<&str>,
     ) -> ApiResult<Response<Body>> {
         if method != Method::GET {
-            self.check_tenure().map_err(|problem| ApiError::unanswered(problem.message))?;
+            self.check_lease_is_held().map_err(|problem| ApiError::unanswered(problem.message))?;
         }
         let media_header = if body.is_empty() { header::ACCEPT } else { header::CONTENT_TYPE };
         let mut request = Request::builder().method(method).uri(path).header(media_header, media);

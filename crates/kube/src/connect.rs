@@ -39,7 +39,7 @@ impl Cluster {
     }
 
     /// Connects without reading the cluster's UID or its discovery, for an account that may not read those.
-    pub async fn home_unexplored(options: &HomeOptions) -> Result<Self> {
+    pub async fn home_without_discovery(options: &HomeOptions) -> Result<Self> {
         let options = options.clone();
         Self::load(Access::Home(options.clone()), move || home_config(&options)).await
     }

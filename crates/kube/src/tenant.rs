@@ -137,7 +137,7 @@ impl Tenant {
     }
 
     /// Returns a pattern of this tenant that matches all the namespaces of another project's stages, if there is one.
-    pub fn pattern_around(&self, project: &str) -> Option<&String> {
+    pub fn pattern_covering_project(&self, project: &str) -> Option<&String> {
         self.namespaces.iter().find(|pattern| matches_pattern(pattern, &format!("{project}-")))
     }
 

@@ -28,7 +28,7 @@ pub enum WatchEvent {
 
 impl Cluster {
     /// Reports a full list as watch events, and returns the version to watch from.
-    pub async fn list_seen(
+    pub async fn list_as_watch_events(
         &self,
         resource: &Resource,
         query: &Query,
@@ -53,7 +53,9 @@ impl Cluster {
             let started = tokio::time::Instant::now();
             let outcome = match &mut version {
                 Some(version) => self.watch(resource, query, version, &mut on_event).await,
-                None => self.list_seen(resource, query, &mut on_event).await.map(|listed| version = Some(listed)),
+                None => {
+                    self.list_as_watch_events(resource, query, &mut on_event).await.map(|listed| version = Some(listed))
+                }
             };
             if started.elapsed() > Duration::from_secs(10) {
                 backoff.reset();

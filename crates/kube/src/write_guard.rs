@@ -106,7 +106,7 @@ impl Cluster {
 
     /// Fails if the connection's Lease may have lapsed. Call it before every write, including those to Git and the
     /// database.
-    pub fn check_tenure(&self) -> Result<()> {
+    pub fn check_lease_is_held(&self) -> Result<()> {
         if self.write_guard.lease_deadline.as_ref().is_none_or(LeaseDeadline::is_in_future) {
             return Ok(());
         }

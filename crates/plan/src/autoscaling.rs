@@ -29,8 +29,8 @@ impl Planner<'_> {
             && !self.declared.contains(id)
             && self.other_declarers(id).is_empty()
             && self.receiver_at_head(id).is_none()
-            && !self.input.service_context.doubts.contains_key(id)
-            && !self.input.service_context.is_unsettled
+            && !self.input.service_context.possible_receivers.contains_key(id)
+            && !self.input.service_context.has_undeclared_services
     }
 
     /// An object that is itself unchanged gets its `replicas` back when the service drops an autoscaler.

@@ -50,9 +50,9 @@ pub enum Work {
     /// The object cannot be applied, because the cluster does not serve an API that it needs.
     Impossible(Problem),
     /// The object has drifted, but someone keeps changing it back, so its repair is put off.
-    Rest,
+    BackOff,
     /// The object is declared here, but is left to another service that owns it.
-    Cede,
+    LeaveToOwner,
 
     /// The object is deleted, provided that it still has this UID.
     Delete {
@@ -66,7 +66,7 @@ pub enum Work {
     /// The object is gone or belongs to someone else, so it only leaves the inventory.
     Forget,
     /// The object has left Git, but stays in the cluster and in the inventory for now. The change's `note` says why.
-    Linger,
+    KeepForNow,
     /// It is unknown whether the object can be deleted. It is kept, and the service reports the problem.
     Undecided(Problem),
 }
@@ -95,14 +95,14 @@ impl Change {
     /// Cancels this delete for as long as the object `other` stays.
     pub(super) fn keep_while_it_stays(&mut self, other: &ObjectId) {
         self.verb = None;
-        self.work = Work::Linger;
+        self.work = Work::KeepForNow;
         self.note = Some(format!("{} stays while {other} does", self.id));
     }
 
     pub fn is_removal(&self) -> bool {
         matches!(
             self.work,
-            Work::Delete { .. } | Work::Release { .. } | Work::Forget | Work::Linger | Work::Undecided(_)
+            Work::Delete { .. } | Work::Release { .. } | Work::Forget | Work::KeepForNow | Work::Undecided(_)
         )
     }
 

@@ -201,7 +201,7 @@ impl ClusterCache {
             let observer = self.observer.clone();
             let mut handle_event =
                 move |seen| lock(&table).handle_event(seen, &summarizer, &|notice| report(&observer, notice));
-            let listed = self.cluster.list_seen(resource, &query, &mut handle_event).await;
+            let listed = self.cluster.list_as_watch_events(resource, &query, &mut handle_event).await;
             let is_forbidden = listed.as_ref().is_err_and(|error| error.is(403));
             let cluster = self.cluster.clone();
             let resource = resource.clone();

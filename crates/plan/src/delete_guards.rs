@@ -67,7 +67,7 @@ fn keep_prerequisites_in_use(changes: &mut [Change], discovery: &Discovery) {
             return false;
         }
         !change.holds.is_empty()
-            || !matches!(change.work, Work::Delete { .. } | Work::Forget | Work::Release { .. } | Work::Cede)
+            || !matches!(change.work, Work::Delete { .. } | Work::Forget | Work::Release { .. } | Work::LeaveToOwner)
     };
     for index in 0..changes.len() {
         let container = &changes[index];

@@ -78,6 +78,6 @@ pub fn make_create_only(object: &mut Value) {
 
 /// Whether a create-only apply was refused for its precondition: either the name was taken meanwhile, or the server
 /// does not accept such an apply.
-pub fn was_not_vacant(object: &Value, error: &ApiError) -> bool {
+pub fn is_create_only_conflict(object: &Value, error: &ApiError) -> bool {
     object.resource_version() == VERSION_OF_NO_OBJECT && (error.is(409) || error.message.contains("resourceVersion"))
 }

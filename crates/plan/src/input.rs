@@ -48,7 +48,7 @@ pub struct PlanInput<'a> {
     /// For each object that the service drops or shares, the services of its stage that declare it at the branch head.
     pub at_head: &'a BTreeMap<ObjectId, BTreeSet<String>>,
     /// Objects that someone else keeps changing, and that are left alone for now.
-    pub resting: &'a HashSet<ObjectId>,
+    pub backed_off: &'a HashSet<ObjectId>,
     /// Whether the plan is made only for display. It then has diffs, and sends a dry run for every new object too.
     pub is_preview: bool,
 }
@@ -88,11 +88,11 @@ impl PlanInput<'_> {
 #[derive(Clone, Default, PartialEq)]
 pub struct ServiceContext {
     /// For each object that the service declares or drops, the other services on its cluster that declare it.
-    pub rivals: BTreeMap<ObjectId, Vec<OtherDeclarer>>,
+    pub other_declarers: BTreeMap<ObjectId, Vec<OtherDeclarer>>,
     /// Whether other services are still being rendered, so that not every declarer may be known yet.
-    pub is_unsettled: bool,
+    pub has_undeclared_services: bool,
     /// For a dropped object, a service that fails to render and to which the object may have moved.
-    pub doubts: BTreeMap<ObjectId, ServiceId>,
+    pub possible_receivers: BTreeMap<ObjectId, ServiceId>,
     /// The UIDs of all objects that the project's services drop. It is filled only if this service drops something.
     pub dropped_uids: Arc<HashSet<String>>,
     /// The generated Secrets on the cluster that have left Git. It is filled only if this service generates a Secret.
@@ -102,7 +102,7 @@ pub struct ServiceContext {
     /// For a dropped Namespace or custom resource definition, another service's object that would be deleted with it.
     pub occupants: BTreeMap<ObjectId, (ServiceId, ObjectId)>,
     /// The prerequisites that this service needs and that another service is about to apply.
-    pub coming: BTreeMap<Prerequisite, ServiceId>,
+    pub pending_prerequisites: BTreeMap<Prerequisite, ServiceId>,
     /// The service's objects that an autoscaler in Git scales, whichever service declares the autoscaler.
     pub autoscaled: BTreeSet<ObjectId>,
     /// The service's Jobs that have run and removed themselves under any service, each with the hash of what ran.
@@ -112,11 +112,11 @@ pub struct ServiceContext {
     /// Why the service's changes must wait for another service, usually because of `dependsOn`.
     pub gate: Option<String>,
     /// Whether the service is being removed together with a service that it depended on.
-    pub has_dependency_to_go: bool,
+    pub has_dependency_being_removed: bool,
     /// Whether the service's stage has left the shipyard, or the service is being removed from a cluster that it left.
     pub is_stage_removed: bool,
     /// Whether the service is in a preview environment, where deleting data needs no confirmation.
-    pub is_disposable: bool,
+    pub is_preview_environment: bool,
     pub holds: SharedHolds,
     /// The steps of holds that someone has confirmed. `holds.rs` explains steps.
     pub confirmed: Arc<BTreeSet<String>>,
@@ -125,7 +125,7 @@ pub struct ServiceContext {
 impl ServiceContext {
     /// Returns the hold if it still blocks: one of its steps is unconfirmed, and this is not a preview environment.
     pub fn unconfirmed(&self, hold: Hold) -> Option<Hold> {
-        let is_lifted = self.is_disposable || hold.steps.iter().all(|step| self.confirmed.contains(step));
+        let is_lifted = self.is_preview_environment || hold.steps.iter().all(|step| self.confirmed.contains(step));
         if is_lifted { None } else { Some(hold) }
     }
 }
@@ -144,7 +144,7 @@ pub struct OtherDeclarer {
     /// Whether its record shows the object as applied.
     pub has_applied: bool,
     /// Whether the declarer is a stage that only asks for its Namespace to exist, and so yields it to any service.
-    pub gives_way: bool,
+    pub only_needs_namespace: bool,
 }
 
 /// What must exist before other objects can.

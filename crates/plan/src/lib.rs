@@ -42,7 +42,7 @@ pub use cascade::{Cascades, usually_owns_data};
 pub use change::{Change, Work, is_prerequisite};
 pub use cluster_cache::{CacheEvent, ClusterCache, Summarizer};
 pub use fields::owner;
-pub use free_names::was_not_vacant;
+pub use free_names::is_create_only_conflict;
 pub use generated::{keep_generated, share_generated};
 pub use health::{Health, assess, explain};
 pub use input::{Desired, OtherDeclarer, PlanInput, Prerequisite, Replacement, ServiceContext, SharedHolds};
@@ -98,7 +98,7 @@ impl ServicePlan {
 
     /// Returns the plan's own notes, followed by the reason why each object that has left Git is kept.
     pub fn all_notes(&self) -> Vec<&String> {
-        let kept = self.changes.iter().filter(|change| matches!(change.work, Work::Linger));
+        let kept = self.changes.iter().filter(|change| matches!(change.work, Work::KeepForNow));
         self.notes.iter().chain(kept.filter_map(|change| change.note.as_ref())).collect()
     }
 

@@ -103,11 +103,11 @@ impl Planner<'_> {
         let live = if is_presumed_absent { None } else { self.live.get(resource, &id).await? };
         let ownership = self.ownership(&declared.value, live.as_ref().and_then(fields::owner))?;
         if matches!(ownership, Ownership::BelongsToOther) {
-            return Ok(Change { work: Work::Cede, ..change });
+            return Ok(Change { work: Work::LeaveToOwner, ..change });
         } else if is_as_sent && live.as_ref().is_some_and(|live| summarizer.hash(live) == change.entry.live) {
             return Ok(change);
-        } else if is_as_sent && self.input.resting.contains(&id) {
-            return Ok(Change { work: Work::Rest, ..change });
+        } else if is_as_sent && self.input.backed_off.contains(&id) {
+            return Ok(Change { work: Work::BackOff, ..change });
         }
 
         let candidate = ApplyCandidate { declared, resource, sent, is_as_sent, is_presumed_absent };
@@ -260,7 +260,7 @@ impl Planner<'_> {
         let is_towpaths = |kind: &GroupKind| kind.is_infrastructure() && !self.live.cluster.discovery().serves(kind);
         (self.input.is_preview && matches!(prerequisite, Prerequisite::Kind(kind) if is_towpaths(kind)))
             || self.prerequisites.contains(prerequisite)
-            || self.input.service_context.coming.contains_key(prerequisite)
+            || self.input.service_context.pending_prerequisites.contains_key(prerequisite)
     }
 
     /// Plans an object whose kind the cluster does not serve in the declared API version.

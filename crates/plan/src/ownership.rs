@@ -24,7 +24,7 @@ pub fn is_bare_namespace(service: &ServiceId, object: &Value) -> bool {
 
 impl Planner<'_> {
     pub(super) fn other_declarers(&self, id: &ObjectId) -> &[OtherDeclarer] {
-        self.input.service_context.rivals.get(id).map_or(&[], Vec::as_slice)
+        self.input.service_context.other_declarers.get(id).map_or(&[], Vec::as_slice)
     }
 
     /// Whether the branch head has the object in `receiver` and no longer in `giver`, whatever versions are pinned.
@@ -40,12 +40,12 @@ impl Planner<'_> {
         let id = object.id();
         let me = self.input.id;
         let project = &self.live.summarizer.project;
-        let gives_way = is_bare_namespace(me, object);
+        let only_needs_namespace = is_bare_namespace(me, object);
         let owner = match owner {
             Some(owner) if owner.project == *project => Some(owner.service),
             // A cluster has only one `cap-values`. Other projects' scripts get their values as variables.
             Some(_)
-                if gives_way
+                if only_needs_namespace
                     || (me.is_stage() && id == ObjectId::new("v1", "ConfigMap", "kube-system", "cap-values")) =>
             {
                 return Ok(Ownership::BelongsToOther);
@@ -65,10 +65,12 @@ impl Planner<'_> {
             let other = &declarer.service;
             // Between two stages that only need a Namespace to exist, its owner keeps it, or else the first by name.
             let is_theirs = owner.as_ref() == Some(other) || (owner.as_ref() != Some(me) && other < me);
-            if (gives_way && (!declarer.gives_way || is_theirs)) || self.moves_at_head(&id, me, other) {
+            if (only_needs_namespace && (!declarer.only_needs_namespace || is_theirs))
+                || self.moves_at_head(&id, me, other)
+            {
                 return Ok(Ownership::BelongsToOther);
             }
-            if !declarer.gives_way && owner.as_ref() != Some(me) && !self.moves_at_head(&id, other, me) {
+            if !declarer.only_needs_namespace && owner.as_ref() != Some(me) && !self.moves_at_head(&id, other, me) {
                 let relation = if owner.as_ref() == Some(other) { "owns" } else { "declares too" };
                 return Err(Problem::new(format!("{me} declares {id}, which {other} {relation}"))
                     .hint("keep it in one of them"));

@@ -55,7 +55,7 @@ fn refers_to(workload: &Value, secret: &str) -> bool {
 }
 
 fn is_dropped_password(change: &Change) -> bool {
-    let may_be_deleted = matches!(change.work, Work::Delete { .. } | Work::Linger | Work::Undecided(_));
+    let may_be_deleted = matches!(change.work, Work::Delete { .. } | Work::KeepForNow | Work::Undecided(_));
     may_be_deleted && change.entry.is_generated_secret()
 }
 
@@ -81,7 +81,7 @@ impl RemainingClaims {
 impl Planner<'_> {
     /// Cancels the delete of each generated Secret whose volume claims remain.
     pub(super) async fn keep_passwords(&self, changes: &mut [Change]) -> Result<()> {
-        if self.input.service_context.is_disposable {
+        if self.input.service_context.is_preview_environment {
             return Ok(());
         }
         let passwords = changes.iter().filter(|change| is_dropped_password(change));
@@ -181,7 +181,7 @@ fn keep_for_claims(change: &mut Change, claims: Vec<String>) {
     }
     if matches!(change.work, Work::Delete { .. }) && change.verb.is_some() {
         change.verb = None;
-        change.work = Work::Linger;
+        change.work = Work::KeepForNow;
         change.holds.clear();
         change.note = Some(format!(
             "{} may hold a generated password, and is kept until these volume claims are deleted: {}",

@@ -64,7 +64,7 @@ impl Planner<'_> {
         if let Some(receiver) = declarers.first() {
             return Ok(keep_for_now(change, &format!("moves to {}", receiver.service)));
         }
-        if context.is_unsettled {
+        if context.has_undeclared_services {
             return Ok(keep_for_now(change, "stays until the other services are rendered"));
         }
 
@@ -93,7 +93,8 @@ impl Planner<'_> {
         }
 
         // Removing a preview environment deletes a Namespace only if the preview created it.
-        let is_namespace_adopted_by_preview = context.is_disposable && change.entry.adopted && id.kind.is_namespace();
+        let is_namespace_adopted_by_preview =
+            context.is_preview_environment && change.entry.adopted && id.kind.is_namespace();
         if holds::is_marked_to_stay(&live) || is_namespace_adopted_by_preview {
             required_holds.extend(self.plan_release(&mut change, resource, subject));
         } else {
@@ -108,7 +109,7 @@ impl Planner<'_> {
         if let Some(receiver) = self.receiver_at_head(id) {
             return Some(format!("stays for {receiver}, which declares it at the branch head"));
         }
-        if let Some(failing_service) = self.input.service_context.doubts.get(id)
+        if let Some(failing_service) = self.input.service_context.possible_receivers.get(id)
             && !holds::allows_pruning(live)
         {
             return Some(format!("stays until {failing_service} renders, since it may have moved there"));
@@ -230,7 +231,7 @@ impl Planner<'_> {
     /// Lists the objects that Kubernetes would delete together with this one, and that someone might miss.
     async fn objects_lost_with(&self, live: &Value) -> Result<Vec<Item>> {
         let context = self.input.service_context;
-        if context.is_disposable {
+        if context.is_preview_environment {
             return Ok(Vec::new());
         }
         let mut lost = if is_prerequisite(&live.group_kind()) {
@@ -276,5 +277,5 @@ impl Planner<'_> {
 /// Leaves the object in the cluster and in the inventory. Users see `reason` after the object's name.
 fn keep_for_now(change: Change, reason: &str) -> Change {
     let note = format!("{} {reason}", change.id);
-    Change { work: Work::Linger, ..change }.with_note(note)
+    Change { work: Work::KeepForNow, ..change }.with_note(note)
 }

@@ -64,6 +64,8 @@ pub fn add(live: &mut Rendered, candidate_render: Rendered, candidate: &Candidat
             live.objects.push(object.clone());
         }
     }
+    live.looks_up |= candidate_render.looks_up;
+    live.looked_up_kinds.extend(candidate_render.looked_up_kinds.iter().cloned());
     live.asked_groups.extend(candidate_render.asked_groups.iter().cloned());
     live.redactor = Redactor::of(live.all().chain(candidate_render.all()).map(|object| &object.value));
     Ok(())

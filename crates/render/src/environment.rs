@@ -14,7 +14,7 @@ pub struct Environment {
     pub cluster: Option<(Arc<Discovery>, Access)>,
     pub is_upgrade: bool,
     /// Helm is not connected to the cluster, so `lookup` finds nothing.
-    pub finds_nothing: bool,
+    pub is_lookup_disabled: bool,
     pub outputs: Arc<KnownOutputs>,
     /// The files come from someone untrusted, so nothing is decrypted. A chart's schema is not read either, because it
     /// can refer to any URL or file.

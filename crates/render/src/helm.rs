@@ -65,7 +65,7 @@ impl Renderer {
         // A connection would let `lookup` read outside a preview's namespace, and fail for a tenant with no namespace yet.
         let may_connect = inputs.fence.is_none()
             && environment.tenancy != Some(Tenancy::NamespaceMissing)
-            && !environment.finds_nothing;
+            && !environment.is_lookup_disabled;
         let access = match &environment.cluster {
             Some((_, access)) if needs_connection && may_connect => Some(access),
             _ => None,

@@ -44,7 +44,7 @@ impl Renderer {
         let mut hasher = Hasher::default();
         hasher.part(FORMAT).part(inputs.digest);
         if let Some(tenant) = &self.tenant {
-            hasher.part(format!("{tenant:?}"));
+            hasher.part(tenant.key_text());
         }
         if let Some(candidate) = &inputs.candidate {
             hasher.part(candidate.digest());

@@ -53,7 +53,7 @@ impl Scopes {
         self.defined.extend(objects.into_iter().filter_map(|object| defined_kind(&object.value)));
     }
 
-    pub fn has_learnt(&self) -> bool {
+    pub fn has_custom_kinds(&self) -> bool {
         !self.defined.is_empty()
     }
 

@@ -310,7 +310,7 @@ fn overlaps(projects: &BTreeMap<String, Result<ProjectSettings>>) -> Vec<(String
         for (other, bounds) in usable().filter(|(other, _)| *other != name) {
             let overlap = match bounds {
                 Some(bounds) => tenant.overlap(bounds).map(|(own, theirs)| (own, theirs.clone())),
-                None => tenant.pattern_around(other).map(|own| (own, format!("{other}-*"))),
+                None => tenant.pattern_covering_project(other).map(|own| (own, format!("{other}-*"))),
             };
             if let Some((own, theirs)) = overlap {
                 let problem = Problem::new(format!("the namespaces `{own}` of {name} overlap `{theirs}` of {other}"))

@@ -119,7 +119,7 @@ impl Gauges {
 
     fn measure_services(&self, delivery: &Delivery, project: &str) {
         let Some(loaded) = delivery.settings.source.project() else { return };
-        delivery.standings.each(|ServiceProgress { service, sync, health, .. }| {
+        delivery.progress_tracker.each(|ServiceProgress { service, sync, health, .. }| {
             if loaded.placements.contains_key(service) && !service.is_stage() {
                 let sync = sync.to_string();
                 let health = health.to_string();

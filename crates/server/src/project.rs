@@ -21,7 +21,7 @@ use towpath_crds::events::Event;
 use towpath_crds::{HealthState, SyncState};
 use towpath_delivery as delivery;
 use towpath_delivery::history::Database;
-use towpath_delivery::review::Bot;
+use towpath_delivery::review::PullRequestBot;
 use towpath_delivery::{Delivery, Prometheus};
 use towpath_engine as engine;
 use towpath_engine::{Readiness, ServeOptions, Source};
@@ -151,9 +151,15 @@ impl RunningProject {
         ));
         let held_api = api.clone();
         let observer = delivery.clone();
-        let standings = delivery.standings.clone();
+        let progress_tracker = delivery.progress_tracker.clone();
         let database = shared.database.clone();
-        let bot = Arc::new(Bot { source: source.clone(), database, standings, scope: scope.clone(), pulls });
+        let bot = Arc::new(PullRequestBot {
+            source: source.clone(),
+            database,
+            progress_tracker,
+            scope: scope.clone(),
+            pulls,
+        });
         let (sender, readiness) = watch::channel(Readiness::Unready("starting"));
         let is_its_turn = watch::Sender::new(true);
         let stop = CancellationToken::new();
@@ -181,11 +187,11 @@ impl RunningProject {
                 })
             }),
             terraform: terraform::Settings {
-                previews: Arc::new(Semaphore::new(shared.terraform.most_runs)),
+                previews: Arc::new(Semaphore::new(shared.terraform.max_runs)),
                 ..shared.terraform.clone()
             },
             workflows: workflow::Settings {
-                places: Arc::new(Semaphore::new(shared.workflows.most_runs)),
+                places: Arc::new(Semaphore::new(shared.workflows.max_runs)),
                 ..shared.workflows.clone()
             },
             is_its_turn: is_its_turn.subscribe(),

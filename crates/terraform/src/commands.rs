@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::Log;
 use towpath_core::problem::Problem;
 use towpath_core::redact::Redactor;
-use towpath_io::process::how_to_get;
+use towpath_io::process::installation_hint;
 use towpath_io::threads::lock;
 
 /// How long an interrupted Terraform gets to finish what it is doing, write its state and release its lock.
@@ -89,7 +89,7 @@ impl Commands {
         command.args(arguments).current_dir(&self.folder).envs(&self.environment).kill_on_drop(true);
         let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child = spawned.map_err(|error| {
-            Problem::new(format!("cannot start `{}`: {error}", self.program)).hint(how_to_get(&self.program))
+            Problem::new(format!("cannot start `{}`: {error}", self.program)).hint(installation_hint(&self.program))
         })?;
         let id = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         let stdout = child.stdout.take();

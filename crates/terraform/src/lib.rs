@@ -53,7 +53,7 @@ pub struct Settings {
     pub image: String,
     /// A volume claim in the state store's namespace, where Pods keep their providers.
     pub cache_claim: Option<String>,
-    pub most_runs: usize,
+    pub max_runs: usize,
     /// Limits how many previews run at once. It has as many permits as there may be runs.
     pub previews: Arc<Semaphore>,
     /// How often a module's repository is checked for new commits.

@@ -39,7 +39,7 @@ pub async fn run(
         Some(file) => HomeOptions { kubeconfig: Some(file), context: None },
         None => options.clone(),
     };
-    let home = Cluster::home_unexplored(&options).await?;
+    let home = Cluster::home_without_discovery(&options).await?;
     let Some(run) = Run::read(&home, namespace, name).await? else { return Ok(()) };
     if run.heartbeat().is_some() || run.report().is_some() {
         return Ok(());

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::access::create;
 use super::run::STEP_LABEL;
 use super::{Inputs, Run};
-use towpath_config::packing::LARGEST_PART;
+use towpath_config::packing::MAX_ARCHIVE_PART_BYTES;
 use towpath_core::digest::{Digest, HashKey, Hasher};
 use towpath_core::object::{self, Object};
 use towpath_core::problem::{Problem, Result};
@@ -62,7 +62,7 @@ impl StoredInputs {
 
 impl Archive {
     pub fn of(bytes: &[u8]) -> Self {
-        Self { digest: Digest::of(bytes).short(32), parts: bytes.len().div_ceil(LARGEST_PART) }
+        Self { digest: Digest::of(bytes).short(32), parts: bytes.len().div_ceil(MAX_ARCHIVE_PART_BYTES) }
     }
 }
 
@@ -214,7 +214,7 @@ impl<'a> StateStore<'a> {
 
     pub async fn put(&self, bytes: &[u8]) -> Result<Archive> {
         let archive = Archive::of(bytes);
-        for (number, part) in bytes.chunks(LARGEST_PART).enumerate() {
+        for (number, part) in bytes.chunks(MAX_ARCHIVE_PART_BYTES).enumerate() {
             self.put_part(&archive, number, part).await?;
         }
         Ok(archive)

@@ -18,7 +18,7 @@ use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
 use towpath_delivery::review::{Proposal, Review, Reviewer, Thread, Trust, markdown};
 use towpath_engine as engine;
-use towpath_forge::{Forge, LONGEST_TEXT, Pull};
+use towpath_forge::{Forge, MAX_FORGE_TEXT_BYTES, Pull};
 use towpath_git::Origin;
 use towpath_io::threads::blocking;
 
@@ -99,7 +99,7 @@ impl Plan {
             self.filter.accept(sides.merged.clone())?;
             engine::check_scope(&sides.merged, &[], &scope)
                 .or_else(|problem| engine::check_scope(&sides.base, &[], &scope).or(Err(problem)))?;
-            if !self.offline && trust != Trust::Stranger {
+            if !self.offline && trust != Trust::Fork {
                 let away = |problem: Problem| Problem {
                     hint: problem.hint.map(|hint| format!("{hint}; or pass --offline")),
                     ..problem
@@ -109,7 +109,7 @@ impl Plan {
         }
         let renderer =
             context.as_ref().map_or_else(|| Arc::new(environment::renderer()), |context| context.renderer.clone());
-        Ok(Reviewer { renderer, context, scope, trust, seeks_all_drift: true }.review(proposal).await)
+        Ok(Reviewer { renderer, context, scope, trust, checks_all_drift: true }.review(proposal).await)
     }
 
     async fn pull_request(&self, origin: &Origin) -> Result<(Arc<Forge>, Pull)> {
@@ -157,7 +157,7 @@ impl Plan {
             fields["summary"] = json!(review.totals());
             output::json(&fields);
         } else if global.is_markdown() {
-            output::raw(&markdown::render(review, LONGEST_TEXT));
+            output::raw(&markdown::render(review, MAX_FORGE_TEXT_BYTES));
         } else {
             text::print_changes(review);
         }

@@ -7,7 +7,7 @@ use anstyle::Style;
 use crate::cli::output::{self, BOLD, CYAN, DIM, GREEN, PLAIN, RED, YELLOW, paint};
 use towpath_core::wording::list;
 use towpath_crds::events::Verb;
-use towpath_delivery::review::{Review, Unreached};
+use towpath_delivery::review::{Review, UndeliveredEdit};
 use towpath_plan::{ServicePlan, Totals};
 use towpath_terraform::Action;
 
@@ -29,7 +29,7 @@ pub fn print_changes(review: &Review) {
     for pool in &review.pools {
         output::line(paint(PLAIN, format!("Pool {} {}.", pool.name, pool.change())));
     }
-    for Unreached { service, pins } in &review.unreached {
+    for UndeliveredEdit { service, pins } in &review.unreached {
         let pins: Vec<String> = pins.iter().map(|(stage, version)| format!("{stage} at {version}")).collect();
         let why =
             if pins.is_empty() { "it is in none".to_owned() } else { format!("all are pinned ({})", list(&pins, 6)) };

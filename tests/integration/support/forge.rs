@@ -54,8 +54,9 @@ impl Forged {
         let flags = format!(
             "-sS --max-time 60 --cacert {authority} -u {owner}:{token} -H sudo:{user} -H content-type:application/json"
         );
-        let line =
-            format!("curl {flags} -w \\n%{{http_code}} -X {method} --data-binary @- https://{host}/api/v1{path}");
+        let line = format!(
+            "curl --http1.1 {flags} -w \\n%{{http_code}} -X {method} --data-binary @- https://{host}/api/v1{path}"
+        );
         let answer = self.run_with(&line, &body.to_string()).ok().stdout;
         let (body, code) = answer.rsplit_once('\n').unwrap();
         (code.parse().unwrap(), serde_json::from_str(body).unwrap_or_default())

@@ -19,7 +19,7 @@ use tokio::sync::Mutex;
 pub use kept::kept_states;
 pub use record::as_restored;
 pub use requests::{REQUESTS, confirm, shown_run, unlock, wanted_module};
-pub use sharing::{find_other_user, found_state_in_use, granted_location, state_in_use};
+pub use sharing::{find_other_user, found_state_in_use, granted_location};
 
 use self::record::{NextStep, Requests, StateRecord};
 use self::spec::{ResolvedSpec, SpecOutcome};
@@ -304,7 +304,7 @@ impl Reconcile<'_> {
             .secrets()
             .list(&Query { metadata_only: true, ..Run::query(self.state_store.namespace, "waiting,running,applying") })
             .await?;
-        if runs.iter().filter(|run| !Run::is_preview(run)).count() >= settings.most_runs {
+        if runs.iter().filter(|run| !Run::is_preview(run)).count() >= settings.max_runs {
             drop(turn);
             self.report(Some(Activity { note: "waiting for other runs to end".to_owned(), is_applying: false }), None)
                 .await?;

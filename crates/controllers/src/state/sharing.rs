@@ -130,7 +130,7 @@ pub fn found_state_in_use(found: &FoundState, user: impl Display) -> Problem {
 }
 
 /// The error for a state that `user` already uses, where the kind of backend is not known.
-pub fn state_in_use(user: impl Display) -> Problem {
+fn state_in_use(user: impl Display) -> Problem {
     in_use("backend", user)
 }
 

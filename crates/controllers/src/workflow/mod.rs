@@ -26,7 +26,7 @@ use towpath_core::object::{Object, PROJECT_LABEL};
 use towpath_core::problem::Result;
 use towpath_crds::{CLEANUP_FINALIZER, ExecutorKind, RUN_ID_LABEL, RunTarget, WorkflowRunSpec};
 use towpath_io::log_store::LogStore;
-use towpath_io::workers::one_for_each;
+use towpath_io::workers::run_one_task_per_key;
 use towpath_kube::{Cluster, Query, Resource, WatchEvent};
 
 /// This label is on every object that is created for a run.
@@ -44,7 +44,7 @@ pub struct Settings {
     pub logs: LogStore,
     /// Has one permit for each run that may go on at a time. Runs get them in the order in which they asked.
     pub places: Arc<Semaphore>,
-    pub most_runs: usize,
+    pub max_runs: usize,
     pub allow_exec_plugins: bool,
 }
 
@@ -86,14 +86,14 @@ pub async fn follow(home: &Arc<Cluster>, settings: &Settings, scope: ControllerS
         let _ = sender.send(name_of(&run));
     };
     let is_attendant = matches!(scope, ControllerScope::Attended(_));
-    let work = one_for_each(&mut names, |name, changed| {
+    let work = run_one_task_per_key(&mut names, |name, changed| {
         reconciler::RunReconciler::new(home, settings, name, is_attendant).run(changed)
     });
     tokio::join!(work, home.follow(&kind, &query, None, tell)).0
 }
 
 /// How long a run can last, with all that follows its steps.
-pub fn longest_life(spec: &WorkflowRunSpec) -> Duration {
+pub fn max_run_duration(spec: &WorkflowRunSpec) -> Duration {
     timeout_of(spec) + CLEANUP_TIMEOUT
 }
 

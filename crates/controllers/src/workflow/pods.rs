@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::executor::{Executor, Observed};
 use super::step_inputs::StepInputs;
-use super::{RunContext, container, longest_life, pod_state};
+use super::{RunContext, container, max_run_duration, pod_state};
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
 use towpath_crds::{RunPhase, WorkflowStatus};
@@ -66,7 +66,7 @@ impl Executor for Pods {
             spec["restartPolicy"] = "Never".into();
             spec["terminationGracePeriodSeconds"] = GRACE_SECONDS.into();
             spec["serviceAccountName"] = json!(container::account(context));
-            spec["activeDeadlineSeconds"] = longest_life(context.spec).as_secs().into();
+            spec["activeDeadlineSeconds"] = max_run_duration(context.spec).as_secs().into();
             let metadata = json!({"labels": {STEP_LABEL: step.name, ATTEMPT_LABEL: number.to_string()}, "annotations": container::annotations()});
             let name = context.name(&format!("{}-{number}", step.name));
             context

@@ -14,7 +14,7 @@ use super::executor::{Executor, Observed};
 use super::pods::Pods;
 use super::step_inputs::StepInputs;
 use super::tekton::Tekton;
-use super::{RUN_LABEL, RunContext, Settings, logs, longest_life, progress, step_inputs, timeout_of};
+use super::{RUN_LABEL, RunContext, Settings, logs, max_run_duration, progress, step_inputs, timeout_of};
 use crate::Name;
 use towpath_config::workflow;
 use towpath_core::backoff::Backoff;
@@ -121,7 +121,7 @@ impl<'a> RunReconciler<'a> {
             }
             // What was not saved on the way is found again at the next reconcile.
             let mut saved = WorkflowStatus { trouble: Some(problem.to_string()), ..WorkflowStatus::of(&run) };
-            if is_past(&saved, longest_life(&spec)) || (!problem.is_transient && self.cluster.is_none()) {
+            if is_past(&saved, max_run_duration(&spec)) || (!problem.is_transient && self.cluster.is_none()) {
                 let left = format!("{problem}; anything with the label {RUN_LABEL}={} is left", saved.prefix);
                 let outcome =
                     saved.outcome.take().filter(|outcome| *outcome == RunPhase::Cancelled).unwrap_or(RunPhase::Failed);

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{RunContext, longest_life};
+use super::{RunContext, max_run_duration};
 use towpath_config::packing;
-use towpath_config::workflow::LARGEST_STEP_FILE;
+use towpath_config::workflow::MAX_STEP_FILE_BYTES;
 use towpath_config::{SourceFile, workflow};
 use towpath_core::object::{Object, each_string, encoded};
 use towpath_core::problem::{Problem, Result};
@@ -85,7 +85,7 @@ impl StepInputs {
         let claim =
             context.home.objects(Resource::cluster_claims()).get(namespace, &context.prefix).await?.unwrap_or_default();
         if claim.is_null() {
-            let spec = json!({"secret": secret, "clusterLabels": selector, "lifetime": format!("{}s", longest_life(context.spec).as_secs())});
+            let spec = json!({"secret": secret, "clusterLabels": selector, "lifetime": format!("{}s", max_run_duration(context.spec).as_secs())});
             context
                 .create(
                     context.home,
@@ -143,11 +143,11 @@ impl StepInputs {
         );
         let files = blocking(move || packing::unpack(&archive)).await??;
         workflow::check_size(&files)?;
-        let mut room = LARGEST_STEP_FILE;
+        let mut room = MAX_STEP_FILE_BYTES;
         let shares_a_secret = |last: &SourceFile, next: &SourceFile| {
             room -= last.blob.bytes.len();
             let fits = next.blob.bytes.len() <= room;
-            room = if fits { room } else { LARGEST_STEP_FILE };
+            room = if fits { room } else { MAX_STEP_FILE_BYTES };
             fits
         };
         let groups: Vec<&[SourceFile]> = files.chunk_by(shares_a_secret).collect();

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::executor::{Executor, Observed};
 use super::step_inputs::StepInputs;
-use super::{RunContext, container, longest_life, pod_state};
+use super::{RunContext, container, max_run_duration, pod_state};
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
 use towpath_crds::{RunPhase, Step, StepAttempt, WorkflowStatus, compact};
@@ -105,7 +105,7 @@ impl Executor for Tekton {
         context.create(context.cluster, kind("Pipeline"), &context.prefix, json!({"spec": {"tasks": tasks}})).await?;
         let spec = json!({
             "pipelineRef": {"name": context.prefix},
-            "timeouts": {"pipeline": format!("{}s", longest_life(context.spec).as_secs())},
+            "timeouts": {"pipeline": format!("{}s", max_run_duration(context.spec).as_secs())},
             "taskRunTemplate": {"serviceAccountName": container::account(context), "podTemplate": container::pod_settings(context)},
         });
         let run = json!({"metadata": {"annotations": container::annotations()}, "spec": compact(&spec)});

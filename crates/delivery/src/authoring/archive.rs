@@ -10,7 +10,7 @@ use towpath_config::service_folder;
 use towpath_core::problem::{Problem, Result};
 use towpath_git::{Entry, Files};
 
-pub const LARGEST_ZIP: usize = 16 << 20;
+pub const MAX_ZIP_BYTES: usize = 16 << 20;
 const MAX_UNPACKED_BYTES: u64 = 64 << 20;
 const MAX_FILES: usize = 10_000;
 
@@ -22,8 +22,8 @@ impl Bundle {
         let broken = |error: &dyn std::fmt::Display| {
             Problem::new(format!("the ZIP cannot be read: {error}")).hint("pack it again, with no password")
         };
-        if bytes.len() > LARGEST_ZIP {
-            return Err(too_large(format!("{} MiB", LARGEST_ZIP >> 20)));
+        if bytes.len() > MAX_ZIP_BYTES {
+            return Err(too_large(format!("{} MiB", MAX_ZIP_BYTES >> 20)));
         }
         let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(|error| broken(&error))?;
         if archive.len() > MAX_FILES {

@@ -1,6 +1,6 @@
 //! Finds one service's files in a folder, a ZIP or another repository.
 
-use super::LARGEST_ZIP;
+use super::MAX_ZIP_BYTES;
 use towpath_config::{SOURCE_FOLDERS, service_folder, yaml_stem};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::list;
@@ -22,7 +22,7 @@ impl Bundle {
             Problem::new(format!("cannot read {place}: {error}")).hint("name a folder, a ZIP file or a Git URL")
         };
         if std::fs::metadata(place).is_ok_and(|found| !found.is_dir()) {
-            let bytes = read_at_most(place.as_ref(), LARGEST_ZIP as u64).map_err(unreadable)?;
+            let bytes = read_at_most(place.as_ref(), MAX_ZIP_BYTES as u64).map_err(unreadable)?;
             return Self::of_zip(&bytes, service).map_err(|problem| problem.about(place));
         }
         if !place.contains(':') {

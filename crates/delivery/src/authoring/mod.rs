@@ -12,7 +12,7 @@ mod rewire;
 mod stages;
 mod values;
 
-pub use archive::LARGEST_ZIP;
+pub use archive::MAX_ZIP_BYTES;
 pub use bundle::Bundle;
 pub use content::source_path;
 pub use images::Image;

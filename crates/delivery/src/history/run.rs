@@ -236,11 +236,6 @@ impl Run {
         ServiceId::new(&self.stage, &self.service)
     }
 
-    /// This is another name for `service_id`.
-    pub fn lane(&self) -> ServiceId {
-        self.service_id()
-    }
-
     /// Returns the version that the run delivers, judges or rolls back.
     pub fn target_version(&self) -> Version {
         Version { name: self.version.clone(), commit: self.commit.clone() }

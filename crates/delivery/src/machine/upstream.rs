@@ -8,7 +8,7 @@ use super::{Machine, Rules};
 use crate::history::{DatedVersion, EventKind, Run, RunState, SequenceResult, UpstreamWait, Verdict, WaitState};
 use crate::history::{TaskKind, TaskState};
 use towpath_config::Shipyard;
-use towpath_config::triggers::{Along, Prerequisite, SequenceId};
+use towpath_config::triggers::{Prerequisite, SequenceId, TriggerFilter};
 use towpath_core::object::ServiceId;
 use towpath_core::wording::list;
 
@@ -135,7 +135,7 @@ impl Machine {
         if self.newest_result(run, id).is_some() {
             return None;
         }
-        let followers = shipyard.downstream_of(id, Along::Passes);
+        let followers = shipyard.downstream_of(id, TriggerFilter::Passes);
         let mut reason = None;
         for trigger in shipyard.sequence(&id.stage, &id.sequence)?.triggered_on {
             let source = trigger.source();

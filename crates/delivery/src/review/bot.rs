@@ -23,10 +23,10 @@ use towpath_kube::Scope;
 /// Plans of pull requests are limited so that reconciling keeps most of the machine.
 const MAX_CONCURRENT_PLANS: usize = 3;
 
-pub struct Bot {
+pub struct PullRequestBot {
     pub source: Source,
     pub database: Database,
-    pub standings: Arc<ProgressTracker>,
+    pub progress_tracker: Arc<ProgressTracker>,
     pub scope: Scope,
     /// The forge's open pull requests. Without a forge, the bot only removes the previews that expire.
     pub pulls: Option<Arc<OpenPulls>>,
@@ -36,7 +36,7 @@ pub struct Bot {
 pub struct FollowerContext {
     pub context: Context,
     pub source: Source,
-    pub standings: Arc<ProgressTracker>,
+    pub progress_tracker: Arc<ProgressTracker>,
     pub scope: Scope,
     pub pulls: Arc<OpenPulls>,
     pub history: History,
@@ -46,7 +46,7 @@ pub struct FollowerContext {
     pub plans: Semaphore,
 }
 
-impl Bot {
+impl PullRequestBot {
     /// Runs for ever. Dropping the future stops all work, which is as safe as a crash.
     pub async fn run(&self, context: Context, first: Arc<Project>) {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
@@ -58,14 +58,14 @@ impl Bot {
     }
 
     async fn serve(&self, context: &Context, first: &Arc<Project>) -> Result<Infallible> {
-        let previews = Arc::new(Previews::resume(context.clone(), self.standings.clone(), first.clone()).await?);
+        let previews = Arc::new(Previews::resume(context.clone(), self.progress_tracker.clone(), first.clone()).await?);
         let Some(pulls) = self.pulls.clone() else { return std::future::pending().await };
         let origin = self.source.origin.clone();
-        blocking(move || origin.clear_aside()).await?;
+        blocking(move || origin.remove_temporary_repositories()).await?;
         let shared = Arc::new(FollowerContext {
             context: context.clone(),
             source: self.source.clone(),
-            standings: self.standings.clone(),
+            progress_tracker: self.progress_tracker.clone(),
             scope: self.scope.clone(),
             history: History::new(&self.database, &first.name),
             project: first.name.clone(),

@@ -2,7 +2,7 @@
 
 use super::{Review, Trust, markdown, permission};
 use towpath_core::problem::Result;
-use towpath_forge::{Comment, Forge, LONGEST_TEXT, Pull};
+use towpath_forge::{Comment, Forge, MAX_FORGE_TEXT_BYTES, Pull};
 
 /// This separates the server's status text from the plan. Untrusted text in the status is kept on one line, so it
 /// cannot forge the separator.
@@ -27,7 +27,7 @@ impl Thread {
     }
 
     pub fn plan_text(review: &Review) -> String {
-        markdown::render(review, LONGEST_TEXT - MAX_STATUS_BYTES - 500)
+        markdown::render(review, MAX_FORGE_TEXT_BYTES - MAX_STATUS_BYTES - 500)
     }
 
     pub fn forget_comments(&mut self) {

@@ -88,9 +88,9 @@ fn apply_live_plan(service: &mut ServicePlan, live_plan: ServicePlan, drift: &Se
         let Some(found) = live.remove(&change.id) else { continue };
         match (found.verb, &found.work) {
             (Some(Verb::Recreate | Verb::Adopt | Verb::Move | Verb::Release), _) => change.verb = found.verb,
-            (None, Work::Linger) => {
+            (None, Work::KeepForNow) => {
                 change.verb = None;
-                change.work = Work::Linger;
+                change.work = Work::KeepForNow;
             }
             _ => {}
         }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-pub use bot::Bot;
+pub use bot::PullRequestBot;
 pub use comment::Thread;
 pub use proposal::Proposal;
 pub use trust::Trust;
@@ -55,7 +55,7 @@ pub struct Review {
     /// The services in which the cluster already differs from the base.
     pub drift: Vec<ServicePlan>,
     /// The edited services that no stage runs at the head.
-    pub unreached: Vec<Unreached>,
+    pub unreached: Vec<UndeliveredEdit>,
     /// The changed files that say how versions are delivered.
     pub rules: Vec<String>,
     /// One sentence for each service that is not planned in full until someone allows this commit.
@@ -98,7 +98,7 @@ impl PoolResize {
 
 /// An edited service whose edit no stage would run, because no stage follows the head.
 #[derive(Clone, Serialize)]
-pub struct Unreached {
+pub struct UndeliveredEdit {
     pub service: String,
     /// The name of each stage that has the service, with the version that it is pinned to.
     pub pins: Vec<(String, String)>,
@@ -151,24 +151,24 @@ pub struct Reviewer {
     pub scope: Scope,
     pub trust: Trust,
     /// Whether to look for drift in the whole scope, rather than only in the services that change.
-    pub seeks_all_drift: bool,
+    pub checks_all_drift: bool,
 }
 
 impl Reviewer {
     /// Makes the reviewer that a server uses. It contacts the clusters, and looks for drift only in the services that
     /// change.
     pub fn online(context: Context, scope: Scope, trust: Trust) -> Self {
-        Self { renderer: context.renderer.clone(), context: Some(context), scope, trust, seeks_all_drift: false }
+        Self { renderer: context.renderer.clone(), context: Some(context), scope, trust, checks_all_drift: false }
     }
 
     pub async fn review(&self, proposal: &Proposal) -> Review {
-        let context = if self.trust == Trust::Stranger { None } else { self.context.as_ref() };
+        let context = if self.trust == Trust::Fork { None } else { self.context.as_ref() };
         let mut review = Review {
             project: proposal.project.clone(),
             commit: proposal.head.clone(),
             base: proposal.base.clone(),
             offline: context.is_none(),
-            is_from_fork: self.trust == Trust::Stranger,
+            is_from_fork: self.trust == Trust::Fork,
             ..Review::default()
         };
         let sides = match &proposal.sides {
@@ -196,7 +196,7 @@ impl Reviewer {
         );
         let online: BTreeSet<ServiceId> =
             touched.iter().filter(|id| matches!(restrictions.on(id), Restriction::None)).cloned().collect();
-        let drift_scope = self.seeks_all_drift.then_some(&self.scope);
+        let drift_scope = self.checks_all_drift.then_some(&self.scope);
         let planned_live = async { Some(live_plan::plan(context?, sides, online, drift_scope).await) };
         let (compared, validated, live_plans) = tokio::join!(compared, validated, planned_live);
 

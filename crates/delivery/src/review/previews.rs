@@ -48,7 +48,7 @@ pub enum Phase {
 
 pub struct Previews {
     context: Context,
-    standings: Arc<ProgressTracker>,
+    progress_tracker: Arc<ProgressTracker>,
     /// The project as the server first loaded it. Only its name matters here.
     first: Arc<Project>,
     previews: Arc<Mutex<BTreeMap<u64, watch::Sender<PreviewState>>>>,
@@ -57,9 +57,9 @@ pub struct Previews {
 
 impl Previews {
     /// Resumes the previews that the project state records.
-    pub async fn resume(context: Context, standings: Arc<ProgressTracker>, first: Arc<Project>) -> Result<Self> {
+    pub async fn resume(context: Context, progress_tracker: Arc<ProgressTracker>, first: Arc<Project>) -> Result<Self> {
         let project_state = ProjectState::read(&context.home, &first.name).await?;
-        let previews = Self { context, standings, first, previews: Arc::default(), tasks: Mutex::default() };
+        let previews = Self { context, progress_tracker, first, previews: Arc::default(), tasks: Mutex::default() };
         for term in project_state.previews() {
             previews.start(
                 &mut lock(&previews.previews),
@@ -125,7 +125,7 @@ impl Previews {
         let number = preview.term.pull_request;
         let task = PreviewTask {
             context: self.context.clone(),
-            standings: self.standings.clone(),
+            progress_tracker: self.progress_tracker.clone(),
             ended: Arc::new(self.first.without_preview(number)),
             previews: self.previews.clone(),
             preview: previews.entry(number).or_insert(watch::Sender::new(preview)).clone(),
@@ -140,7 +140,7 @@ impl Previews {
 /// The task that applies and removes one preview.
 struct PreviewTask {
     context: Context,
-    standings: Arc<ProgressTracker>,
+    progress_tracker: Arc<ProgressTracker>,
     /// The project with an empty preview stage. Reconciling it removes the preview.
     ended: Arc<Project>,
     previews: Arc<Mutex<BTreeMap<u64, watch::Sender<PreviewState>>>>,
@@ -212,7 +212,7 @@ impl PreviewTask {
     async fn remove(&self) -> Result<()> {
         let stage = preview_stage(self.number);
         engine::previews::remove(&self.context, self.ended.clone()).await?;
-        self.standings.forget_stage(&stage);
+        self.progress_tracker.forget_stage(&stage);
         tracing::info!(stage, "the preview is gone");
         let _guard = lock(&self.previews);
         self.preview.send_modify(|preview| preview.may_exist = preview.time_left().is_some());

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::{Base, Review, Unreached};
+use super::{Base, Review, UndeliveredEdit};
 use towpath_config::{self as config, Project, Version};
 use towpath_core::digest::{Digest, Hasher};
 use towpath_core::object::ServiceId;
@@ -148,7 +148,7 @@ impl MergeSides {
             let pins: Vec<_> =
                 placed.map(|placement| (placement.id.stage.clone(), placement.version.name.clone())).collect();
             if pins.iter().all(|(_, version)| version != Version::HEAD) {
-                review.unreached.push(Unreached { service: service.clone(), pins });
+                review.unreached.push(UndeliveredEdit { service: service.clone(), pins });
             }
         }
         let known: HashSet<&String> = self.base.warnings.iter().map(|warning| &warning.message).collect();

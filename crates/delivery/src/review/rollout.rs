@@ -111,7 +111,7 @@ impl MergeRollout {
             let state = if self.expected.get(id) != Some(&Revision::of(project, id)) {
                 RolloutState::Superseded
             } else if let Some(placement) = project.placements.get(id) {
-                RolloutState::of(placement, &shared.standings)
+                RolloutState::of(placement, &shared.progress_tracker)
             } else if let Some(status) = recorded_statuses.remove(id) {
                 let state = RolloutState::of_status(status.sync, status.health, status.message);
                 if state.is_final() { RolloutState::Waiting(String::new()) } else { state }

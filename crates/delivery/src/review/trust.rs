@@ -17,7 +17,7 @@ use towpath_render::{Environment, Renderer};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Trust {
     /// The change comes from a fork. Planning it reads nothing but its files.
-    Stranger,
+    Fork,
     /// The change comes from a branch. It is planned with the clusters and credentials that the base names.
     Branch,
     /// Someone with write access has allowed this very commit.
@@ -27,11 +27,11 @@ pub enum Trust {
 impl Trust {
     /// Returns the trust that a pull request has until someone allows its commit.
     pub(super) fn by_default(pull: &Pull) -> Self {
-        if pull.is_from_fork { Self::Stranger } else { Self::Branch }
+        if pull.is_from_fork { Self::Fork } else { Self::Branch }
     }
 
     pub(super) fn offline_environment(self) -> Environment {
-        Environment { is_untrusted: self == Self::Stranger, ..Environment::offline() }
+        Environment { is_untrusted: self == Self::Fork, ..Environment::offline() }
     }
 }
 
@@ -66,7 +66,7 @@ impl<'a> Restrictions<'a> {
         let mut restrictions =
             Self { trust, sides, known_sources: HashSet::new(), new_lookups: HashSet::new(), new_code: HashMap::new() };
         match trust {
-            Trust::Stranger => {
+            Trust::Fork => {
                 let base = sides.base.clone();
                 let edited = sides.edited.clone();
                 restrictions.known_sources = blocking(move || remote_sources(&base, &edited)).await.unwrap_or_default();
@@ -103,7 +103,7 @@ impl<'a> Restrictions<'a> {
 
     /// Returns a remote source that a fork's change would fetch and the base does not, if there is one.
     pub fn new_source(&self, placement: &Placement) -> Option<String> {
-        if self.trust != Trust::Stranger {
+        if self.trust != Trust::Fork {
             return None;
         }
         let sources = placement.inputs.as_ref().ok()?.remote_sources();
@@ -121,7 +121,7 @@ impl<'a> Restrictions<'a> {
                 "is not rendered: it would fetch {source}, which the base does not"
             ));
         }
-        if self.trust == Trust::Stranger {
+        if self.trust == Trust::Fork {
             return Restriction::None;
         }
         if self.new_lookups.contains(id) {

@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use super::{DeliveryState, Order};
 use crate::history::{DatedVersion, Run, TaskKind};
 use crate::machine::has_yet_to_promote;
-use towpath_config::triggers::{Along, SequenceId};
+use towpath_config::triggers::{SequenceId, TriggerFilter};
 use towpath_config::{Pin, Version};
 use towpath_core::object::ServiceId;
 use towpath_core::problem::Result;
@@ -52,7 +52,7 @@ impl DeliveryState {
             if run.cause.only {
                 continue;
             }
-            for later in self.project().shipyard.downstream_of(&run.sequence_id(), Along::Passes) {
+            for later in self.project().shipyard.downstream_of(&run.sequence_id(), TriggerFilter::Passes) {
                 if later.stage != run.stage && !run.cause.skips(&later.stage) {
                     let effect = format!("keep {version} from reaching {}", later.stage);
                     impacts.push(Impact { stage: later.stage, effect });
@@ -76,7 +76,7 @@ impl DeliveryState {
             if order.only {
                 continue;
             }
-            let along = if rolls_back { Along::AllTriggers } else { Along::Passes };
+            let along = if rolls_back { TriggerFilter::AllTriggers } else { TriggerFilter::Passes };
             for later in shipyard.downstream_of(&SequenceId::new(stage, &sequence.name), along) {
                 let Some(follower) = shipyard.sequence(&later.stage, &later.sequence) else { continue };
                 if meant_for.as_ref().is_some_and(|stages| !stages.contains(&later.stage)) {

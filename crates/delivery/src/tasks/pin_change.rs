@@ -113,7 +113,7 @@ impl TaskWorker {
     /// Waits until the cluster runs `pin`, which the repository has had since `head`, and is healthy.
     pub(super) async fn await_cluster(&self, pin: &Pin, head: Option<String>) -> Result<(), Stop> {
         let delivery = &self.shared.delivery;
-        let mut updates = delivery.standings.watch(&self.run.service_id());
+        let mut updates = delivery.progress_tracker.watch(&self.run.service_id());
         let mut latest = delivery.settings.source.latest.clone();
         latest.mark_changed();
         let mut noted = String::new();

@@ -16,7 +16,7 @@ use towpath_config::{Pin, Promotion};
 use towpath_core::backoff::Backoff;
 use towpath_core::problem::{Problem, Result};
 use towpath_core::wording::{clipped, figure};
-use towpath_forge::{LONGEST_TEXT, OpenPulls, Pull, PullState};
+use towpath_forge::{MAX_FORGE_TEXT_BYTES, OpenPulls, Pull, PullState};
 use towpath_git::{Ancestry, Author, Draft};
 use towpath_io::threads::{blocking, lock};
 use towpath_kube::Scope;
@@ -99,7 +99,8 @@ impl TaskWorker {
         };
         text += &runs.iter().find_map(evaluated).unwrap_or_else(|| "No stage has evaluated this version.\n".to_owned());
         let reviewer = Reviewer::online(self.shared.context.clone(), Scope::default(), Trust::Allowed);
-        let plan = markdown::render(&reviewer.review(proposal).await, LONGEST_TEXT.saturating_sub(text.len() + 1));
+        let plan =
+            markdown::render(&reviewer.review(proposal).await, MAX_FORGE_TEXT_BYTES.saturating_sub(text.len() + 1));
         Ok(format!("{text}\n{plan}"))
     }
 

@@ -21,7 +21,7 @@ use towpath_crds::{RUN_ID_LABEL, RunPhase, SYSTEM_NAMESPACE, TARGETS_ANNOTATION,
 use towpath_engine::{Context, Source};
 use towpath_io::metrics::{self, Count};
 use towpath_io::threads::blocking;
-use towpath_io::workers::one_for_each;
+use towpath_io::workers::run_one_task_per_key;
 use towpath_kube::{Resource, WatchEvent};
 
 /// This finalizer keeps a WorkflowRun until its last status is in the history.
@@ -101,7 +101,7 @@ impl WorkflowRunRecorder {
         let kind = Resource::workflow_runs();
         let query = workflow::ControllerScope::Project(self.history.project().to_owned()).query();
         tokio::join!(
-            one_for_each(&mut ids, |id, changed| self.follow_record(id, changed)),
+            run_one_task_per_key(&mut ids, |id, changed| self.follow_record(id, changed)),
             self.context.home.follow(&kind, &query, None, on_watch_event),
             note_declared,
             resume
@@ -203,7 +203,7 @@ impl WorkflowRunRecorder {
     }
 
     async fn save(&self, record: WorkflowRecord) -> Result<()> {
-        self.context.home.check_tenure()?;
+        self.context.home.check_lease_is_held()?;
         let has_just_ended = record.status.phase.has_ended()
             && self.history.workflow(&record.id).await?.is_some_and(|before| !before.status.phase.has_ended());
         self.history.save_workflow(&record, IfExists::UpdateIfOpen).await?;

@@ -36,7 +36,7 @@ async fn render_each(renderer: &Renderer, placements: Vec<Arc<Placement>>, envir
     let mut renders: Vec<Render> = stream::iter(renders.collect::<Vec<_>>()).buffered(RENDERS_AT_ONCE).collect().await;
     let mut scopes = Scopes::new(None);
     scopes.learn(renders.iter().flat_map(|(_, rendered)| rendered).flat_map(|rendered| &rendered.objects));
-    if !scopes.has_learnt() {
+    if !scopes.has_custom_kinds() {
         return renders;
     }
     for (placement, rendered) in &mut renders {

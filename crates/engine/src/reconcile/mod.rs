@@ -48,7 +48,7 @@ pub struct Reconcile {
     pub service_context: ServiceContext,
     pub suspension: Option<Suspension>,
     /// The objects that someone keeps changing, and that are not repaired this time.
-    pub resting: HashSet<ObjectId>,
+    pub backed_off: HashSet<ObjectId>,
     /// What to tell people about each of those objects.
     pub drift_explanations: HashMap<ObjectId, String>,
     pub may_retry: bool,
@@ -262,7 +262,7 @@ impl Reconcile {
             wanted: declaration.wanted.as_ref().zip(rendered.as_deref()),
             service_context: &self.service_context,
             at_head: &at_head,
-            resting: &self.resting,
+            backed_off: &self.backed_off,
             is_preview: matches!(self.mode, ReconcileMode::Plan),
         };
         let mut plan = plan::plan(live, &input).await;
@@ -299,11 +299,12 @@ impl Reconcile {
     fn objects_in_question(&self, declaration: &Declaration) -> BTreeMap<ObjectId, BTreeSet<String>> {
         let id = self.id();
         let mut objects: BTreeMap<ObjectId, BTreeSet<String>> = BTreeMap::new();
-        for (object, declarers) in &self.service_context.rivals {
+        for (object, declarers) in &self.service_context.other_declarers {
             if !declaration.ids.contains(object) || declaration.bare_namespace.as_ref() == Some(object) {
                 continue;
             }
-            for other in declarers.iter().filter(|other| other.service.stage == id.stage && !other.gives_way) {
+            for other in declarers.iter().filter(|other| other.service.stage == id.stage && !other.only_needs_namespace)
+            {
                 objects.entry(object.clone()).or_default().extend([other.service.service.clone(), id.service.clone()]);
             }
         }
@@ -312,7 +313,7 @@ impl Reconcile {
         }
         for entry in self.result.record.status.inventory.iter().filter(|entry| declaration.drops(entry)) {
             let object = entry.id();
-            if !self.service_context.rivals.contains_key(&object) {
+            if !self.service_context.other_declarers.contains_key(&object) {
                 objects.insert(object, BTreeSet::new());
             }
         }

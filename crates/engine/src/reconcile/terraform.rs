@@ -68,7 +68,7 @@ impl Reconcile {
             .or_insert(self.id())
             .clone();
         if first != self.id() {
-            return Err(controllers::state_in_use(first));
+            return Err(controllers::found_state_in_use(&found, first));
         }
         preview(Some(found.location)).await
     }

@@ -181,7 +181,7 @@ impl Scheduler {
         let goes_first = match &service_context.replacement {
             Some(Replacement::Untried(new_service)) => Some(new_service),
             _ if self.mode == Mode::Plan || provides_prerequisites => None,
-            _ => service_context.coming.values().next(),
+            _ => service_context.pending_prerequisites.values().next(),
         };
         if let Some(other) = goes_first {
             self.parked_behind.entry(other.clone()).or_default().push(id.clone());
@@ -206,7 +206,7 @@ impl Scheduler {
             declaration: unit.declaration.clone().unwrap_or(Err(Vec::new())),
             service_context: service_context.clone(),
             suspension: self.suspension(&id.service).cloned(),
-            resting: unit.drift_backoff.backed_off(Instant::now()),
+            backed_off: unit.drift_backoff.backed_off(Instant::now()),
             drift_explanations: unit.drift_backoff.explanations(),
             may_retry: unit.may_retry,
             is_first: unit.outcome.is_none(),
@@ -273,7 +273,7 @@ impl Scheduler {
                 .filter(|declared| !declared.prerequisites.is_empty());
             scopes
                 .learn(providers.flat_map(|declared| declared.rendered.iter().flat_map(|rendered| &rendered.objects)));
-            if !scopes.has_learnt() {
+            if !scopes.has_custom_kinds() {
                 continue;
             }
             for unit in self.units.values_mut().filter(|unit| unit.cluster == *name) {
@@ -302,7 +302,7 @@ impl Scheduler {
             is_here: &|other| self.cluster_uid(other) == Some(cluster),
             is_passive: &|service| !self.is_in_scope(service) || self.suspension(service).is_some(),
             suspensions: &self.suspensions,
-            is_unsettled: self.has_undeclared_units(cluster),
+            has_undeclared_services: self.has_undeclared_units(cluster),
             is_preview: self.mode == Mode::Plan,
             confirmed: &self.confirmed,
             project_rename: self.project_rename.as_ref(),

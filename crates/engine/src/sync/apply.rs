@@ -9,7 +9,7 @@ use towpath_core::object::{Object, ObjectId, defined_kind};
 use towpath_core::problem::Problem;
 use towpath_core::redact::Redactor;
 use towpath_kube::{ApiError, Resource};
-use towpath_plan::{Change, Work, was_not_vacant};
+use towpath_plan::{Change, Work, is_create_only_conflict};
 
 impl Syncer<'_> {
     pub(super) async fn apply_waves(&mut self, changes: &[&Change]) -> Flow {
@@ -125,7 +125,7 @@ impl Syncer<'_> {
         }
         let applied = match applied {
             Ok(applied) => applied,
-            Err(error) if was_not_vacant(object, &error) => return Err(Outcome::Replan),
+            Err(error) if is_create_only_conflict(object, &error) => return Err(Outcome::Replan),
             Err(error) => return Err(self.refusal(object, &error).into()),
         };
         self.live.note(resource, &applied).await;

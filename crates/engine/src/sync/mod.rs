@@ -155,8 +155,9 @@ impl<'a> Syncer<'a> {
             return Err(Outcome::Blocked(reason.clone()));
         }
         let needs = plan.changes.iter().filter(|change| !change.is_removal() && !matches!(change.work, Work::None));
-        if let Some(other) =
-            needs.flat_map(|change| Prerequisite::under(&change.id)).find_map(|need| context.coming.get(&need))
+        if let Some(other) = needs
+            .flat_map(|change| Prerequisite::under(&change.id))
+            .find_map(|need| context.pending_prerequisites.get(&need))
         {
             return Err(Outcome::Blocked(format!("waiting for a Namespace or a definition from {other}")));
         }
@@ -176,7 +177,7 @@ impl<'a> Syncer<'a> {
         let mut has_new = false;
         for change in changes.iter().filter(|change| !change.is_removal()) {
             let entry = match change.work {
-                Work::Cede => InventoryEntry {
+                Work::LeaveToOwner => InventoryEntry {
                     role: Role::Ceded,
                     uid: String::new(),
                     sent: String::new(),
@@ -268,7 +269,7 @@ fn final_outcome(plan: &ServicePlan) -> Outcome {
     let contested: Vec<ObjectId> = plan
         .changes
         .iter()
-        .filter(|change| matches!(change.work, Work::Rest))
+        .filter(|change| matches!(change.work, Work::BackOff))
         .map(|change| change.id.clone())
         .collect();
     if !plan.holds.is_empty() {
@@ -282,7 +283,7 @@ fn final_outcome(plan: &ServicePlan) -> Outcome {
 
 /// Names every Secret that is kept for volume claims, and the first other object that stays.
 fn note_on_what_stays(plan: &ServicePlan) -> Option<String> {
-    let staying = plan.changes.iter().filter(|change| matches!(change.work, Work::Linger));
+    let staying = plan.changes.iter().filter(|change| matches!(change.work, Work::KeepForNow));
     let (secrets, others): (Vec<&Change>, Vec<&Change>) = staying.partition(|change| change.entry.is_kept_for_claims());
     let notes: Vec<&str> = others.iter().take(1).chain(&secrets).filter_map(|change| change.note.as_deref()).collect();
     if notes.is_empty() { None } else { Some(notes.join("; ")) }

@@ -34,7 +34,7 @@ impl Syncer<'_> {
         let mut stops = Vec::new();
         for group in removals.chunk_by(|a, b| a.order() == b.order()) {
             to_delete -= group.iter().filter(|change| matches!(change.work, Work::Delete { .. })).count();
-            let is_more_to_go = to_delete > 0 || self.input.service_context.has_dependency_to_go;
+            let is_more_to_go = to_delete > 0 || self.input.service_context.has_dependency_being_removed;
             let mut results = Vec::new();
             for batch in group.chunks(BATCH_SIZE) {
                 if let Err(stop) = self.stop_if_suspended().await {

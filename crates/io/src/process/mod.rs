@@ -83,7 +83,7 @@ impl Program {
     pub async fn run(self) -> Result<Vec<u8>> {
         let name = self.name.clone();
         let max_memory_bytes = self.max_memory_bytes;
-        let ProgramOutput { status, output, errors } = self.run_to_any_end().await?;
+        let ProgramOutput { status, output, errors } = self.run_allowing_failure().await?;
         if status.success() {
             return Ok(output);
         }
@@ -102,11 +102,13 @@ impl Program {
 
     /// Runs the program and returns its output whatever its exit status. It fails only if the program cannot start, or
     /// exceeds a limit.
-    pub async fn run_to_any_end(mut self) -> Result<ProgramOutput> {
+    pub async fn run_allowing_failure(mut self) -> Result<ProgramOutput> {
         let name = self.name.as_str();
         let mut child = self.command.spawn().map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => Problem::new(format!("`{name}` is not on the PATH")).hint(how_to_get(name)),
-            _ => Problem::new(format!("cannot start `{name}`: {error}")).hint(how_to_get(name)),
+            io::ErrorKind::NotFound => {
+                Problem::new(format!("`{name}` is not on the PATH")).hint(installation_hint(name))
+            }
+            _ => Problem::new(format!("cannot start `{name}`: {error}")).hint(installation_hint(name)),
         })?;
         let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
         #[cfg(target_os = "linux")]
@@ -182,7 +184,7 @@ async fn read_stderr(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>
 }
 
 /// Returns a hint that says where to install a missing program from.
-pub fn how_to_get(name: &str) -> String {
+pub fn installation_hint(name: &str) -> String {
     let source = match name {
         "helm" => "https://helm.sh/docs/intro/install/, or `conda install -c conda-forge kubernetes-helm`",
         "kustomize" => "https://kustomize.io/, or `conda install -c conda-forge kustomize`",

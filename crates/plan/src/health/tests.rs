@@ -1,5 +1,3 @@
-use std::path::Path;
-
 use serde_json::json;
 
 use super::*;
@@ -7,10 +5,8 @@ use towpath_core::yaml::{Duplicates, File};
 
 #[test]
 fn agrees_with_the_corpus_on_built_in_kinds() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/corpus/kstatus");
-    let Ok(table) = std::fs::read_to_string(folder.join("EXPECTED.tsv")) else {
-        return eprintln!("skipped: there is no corpus at {}", folder.display());
-    };
+    let Some(folder) = towpath_testkit::corpus("kstatus") else { return };
+    let table = std::fs::read_to_string(folder.join("EXPECTED.tsv")).unwrap();
     let rows: Vec<Vec<&str>> = table.lines().skip(1).map(|row| row.split('\t').collect()).collect();
     assert!(rows.len() > 40);
     for row in rows {

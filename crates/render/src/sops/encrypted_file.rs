@@ -140,7 +140,7 @@ impl EncryptedFile {
     /// Returns the file with metadata that names its age keys and no other keys. The metadata is written anew, and not
     /// filtered, so that text which SOPS parses differently from Towpath cannot bring a key service back. A YAML file
     /// gets the metadata as an extra first document.
-    pub fn for_age_alone(&self) -> Result<String> {
+    pub fn with_only_age_keys(&self) -> Result<String> {
         let age = |holder: &Value| -> Value {
             let key = |key: &Value| json!({"recipient": key.text("/recipient"), "enc": key.text("/enc")});
             holder.items("/age").iter().map(key).collect()

@@ -64,7 +64,7 @@ fn read_identities(path: &Path) -> Result<String> {
 pub async fn decrypt(file: &EncryptedFile, identities: Option<&str>) -> Result<Vec<u8>, DecryptError> {
     let program = match identities {
         Some(keys) => {
-            let input = file.for_age_alone().map_err(DecryptError::Damaged)?;
+            let input = file.with_only_age_keys().map_err(DecryptError::Damaged)?;
             Program::isolated("sops", RENDER_TIMEOUT).await.env("SOPS_AGE_KEY", keys).input(input)
         }
         None => {
@@ -76,7 +76,7 @@ pub async fn decrypt(file: &EncryptedFile, identities: Option<&str>) -> Result<V
     let format = file.format.name();
     let program = program.with_memory(MAX_RENDER_MEMORY_BYTES).args(["--config", "/dev/null", "--decrypt"]);
     let program = program.args(["--input-type", format, "--output-type", format, "/dev/stdin"]);
-    let ended = program.run_to_any_end().await.map_err(DecryptError::Locked)?;
+    let ended = program.run_allowing_failure().await.map_err(DecryptError::Locked)?;
     match ended.status.code() {
         Some(0) if identities.is_some() && file.format == Format::Yaml => {
             Ok(ended.output.strip_prefix(b"{}\n---\n").unwrap_or(&ended.output).to_vec())

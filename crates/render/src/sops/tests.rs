@@ -20,6 +20,9 @@ fn run(folder: &Path, line: &str) -> String {
 
 #[tokio::test]
 async fn a_project_has_its_own_age_key_and_reaches_no_service_that_a_file_names() {
+    if !["sops", "age-keygen", "kustomize"].into_iter().all(towpath_testkit::has_program) {
+        return;
+    }
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path();
     let source = ".keptn/services/web/kustomize";

@@ -107,7 +107,7 @@ impl Alert {
         let order = Order { service, stage, sequence, actor, permitted, reason, context, data, ..Order::default() };
         let caller = caller.clone();
         let start = move |state: &mut DeliveryState| {
-            if state.open_runs().any(|run| run.lane() == id && run.sequence == SEQUENCE) {
+            if state.open_runs().any(|run| run.service_id() == id && run.sequence == SEQUENCE) {
                 return Err(Problem::new(format!("a remediation of {id} is under way")));
             }
             let checked_start = || {

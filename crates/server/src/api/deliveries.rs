@@ -101,7 +101,7 @@ fn obstacles(run: &Run, project: &Project, suspensions: &[Suspension]) -> Vec<St
             format_time(end)
         ));
     }
-    if let Some(suspension) = suspensions.iter().find(|suspension| suspension.scope.covers(&run.lane())) {
+    if let Some(suspension) = suspensions.iter().find(|suspension| suspension.scope.covers(&run.service_id())) {
         found.push(format!("Nothing will be applied yet: {suspension}."));
     }
     found

@@ -26,7 +26,7 @@ impl Home {
         F: Future<Output = Result<T>>,
     {
         let both = async {
-            let cluster = self.cluster.get_or_try_init(|| Cluster::home_unexplored(&self.options)).await?;
+            let cluster = self.cluster.get_or_try_init(|| Cluster::home_without_discovery(&self.options)).await?;
             work(cluster).await
         };
         let silent = || Problem::new("Towpath's own cluster does not answer").hint("try again").transient();

@@ -69,7 +69,7 @@ impl Operation for SendEvent {
                 if let Some(run) = api.delivery.ask(find).await? {
                     caller.require(permission, Some(&run.stage))?;
                     if is_approval && !answer.is_failure() {
-                        decider = Some(api.check_approver(&caller, &run.lane(), &run.version).await?);
+                        decider = Some(api.check_approver(&caller, &run.service_id(), &run.version).await?);
                     }
                 }
                 let executor = format!("{:.MAX_SOURCE_LENGTH$}", event.source);

@@ -11,7 +11,7 @@ use super::{Answer, Api, Caller, Hub, Operation, Permission, Refusal, Route, Tar
 use towpath_config::{DELIVERY, Pin, Project, Version};
 use towpath_core::problem::{Problem, Result};
 use towpath_core::sources::AllowedSource;
-use towpath_delivery::authoring::{Bundle, LARGEST_ZIP, Publication, Published, StageChange, Updated};
+use towpath_delivery::authoring::{Bundle, MAX_ZIP_BYTES, Publication, Published, StageChange, Updated};
 use towpath_delivery::history::{Event, EventKind};
 use towpath_git::Author;
 use towpath_io::threads::blocking;
@@ -190,7 +190,7 @@ impl Operation for Publish {
 
     fn route() -> Route {
         let route = Route::new(Method::POST, "/api/v1/projects/{project}/config", Permission::Deploy);
-        Route { max_body_bytes: LARGEST_ZIP * 3 / 2, ..route.checking_stages() }
+        Route { max_body_bytes: MAX_ZIP_BYTES * 3 / 2, ..route.checking_stages() }
     }
 
     fn target(&self) -> Target<'_> {

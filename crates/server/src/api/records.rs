@@ -11,7 +11,7 @@ use super::{Answer, Api, Caller, Operation, Permission, Refusal, Route, Target};
 use towpath_core::problem::Problem;
 use towpath_delivery::history::{Event, Run, RunFilter};
 
-pub const LONGEST_PAGE: u32 = 500;
+pub const MAX_PAGE_LENGTH: u32 = 500;
 pub(super) const DEFAULT_PAGE_LENGTH: u32 = 50;
 const EVENT_POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub const STREAM_PATH: &str = "/api/v1/projects/{project}/events/stream";
@@ -19,9 +19,9 @@ pub const STREAM_PATH: &str = "/api/v1/projects/{project}/events/stream";
 /// Checks a requested page length. `next_by` names the field that requests another page, for the refusal's hint.
 pub(super) fn page_length(limit: Option<u32>, next_by: &str) -> Answer<u32> {
     match limit.unwrap_or(DEFAULT_PAGE_LENGTH) {
-        length @ 1..=LONGEST_PAGE => Ok(length),
+        length @ 1..=MAX_PAGE_LENGTH => Ok(length),
         _ => {
-            let problem = Problem::new(format!("a page holds 1 to {LONGEST_PAGE}"));
+            let problem = Problem::new(format!("a page holds 1 to {MAX_PAGE_LENGTH}"));
             Err(problem.hint(format!("ask for the rest with `{next_by}`")).into())
         }
     }
@@ -165,14 +165,14 @@ impl Api {
         after: Option<i64>,
     ) -> Answer<impl Stream<Item = Vec<Event>> + use<>> {
         let history = self.history(project).await?;
-        let news = self.delivery.news.subscribe();
+        let news = self.delivery.new_events.subscribe();
         let after = match after {
             Some(after) => after,
             None => history.events_before(None, 1).await?.first().map_or(0, |event| event.number),
         };
         let pages = stream::unfold((history, news, after), async |(history, mut news, after)| {
             loop {
-                let events = history.events_after(after, LONGEST_PAGE).await.ok()?;
+                let events = history.events_after(after, MAX_PAGE_LENGTH).await.ok()?;
                 if let Some(last) = events.last().map(|event| event.number) {
                     return Some((events, (history, news, last)));
                 }

@@ -80,7 +80,7 @@ impl Operation for StartWorkflow {
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<WorkflowRecord> {
         let order = Arc::new(self);
-        let recorder = api.delivery.keeper().await?;
+        let recorder = api.delivery.workflow_recorder().await?;
         let check = async || {
             let project = api.project(&order.project).await?;
             let order = order.clone();
@@ -214,7 +214,7 @@ impl Operation for CancelWorkflow {
             );
             return Err(Problem::new("its service declares this run, so it would only start again").hint(hint).into());
         }
-        api.delivery.keeper().await?.cancel(&record.id, &caller.name).await?;
+        api.delivery.workflow_recorder().await?.cancel(&record.id, &caller.name).await?;
         api.any_workflow(&self.project, &record.id).await
     }
 }
@@ -242,7 +242,7 @@ impl Operation for ReadLog {
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<LogPage> {
         let record = api.workflow(&self.project, &self.id, &caller, Permission::View).await?;
-        let recorder = api.delivery.keeper().await?;
+        let recorder = api.delivery.workflow_recorder().await?;
         Ok(reader(&recorder.context).page(&record.status, self.after.as_deref().unwrap_or("")).await?)
     }
 }
@@ -274,7 +274,7 @@ impl Operation for GetArtifacts {
 
     async fn run(self, api: &Api, caller: Caller) -> Answer<Artifacts> {
         let record = api.workflow(&self.project, &self.id, &caller, Permission::Deploy).await?;
-        let recorder = api.delivery.keeper().await?;
+        let recorder = api.delivery.workflow_recorder().await?;
         Ok(Artifacts { archive: STANDARD.encode(reader(&recorder.context).artifacts(&record.status).await?) })
     }
 }

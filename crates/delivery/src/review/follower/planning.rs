@@ -88,8 +88,9 @@ async fn fetch(
     let base = base.clone();
     blocking(move || {
         let is_at_head = |fetched_head: &Snapshot| fetched_head.head_id() == Some(head.as_str());
-        let fetched_head =
-            fetched_head.filter(is_at_head).map_or_else(|| origin.fetch_aside(&base.snapshot, &reference), Ok)?;
+        let fetched_head = fetched_head
+            .filter(is_at_head)
+            .map_or_else(|| origin.fetch_into_temporary_repository(&base.snapshot, &reference), Ok)?;
         if !is_at_head(&fetched_head) {
             // The listing may be from before a push.
             pulls.hint();

@@ -47,7 +47,7 @@ fn preview_project(
     pull: &Pull,
     trust: Trust,
 ) -> Result<Arc<Project>> {
-    if trust == Trust::Stranger {
+    if trust == Trust::Fork {
         return Err(Problem::new("it waits for someone to allow this commit").hint("the plan says how"));
     }
     let Ok(sides) = &proposal.sides else {
@@ -118,7 +118,7 @@ impl Follower {
             (Phase::Running(term, project), obstacle) => {
                 let placements = project.iter().flat_map(|project| project.placements.values());
                 let states = placements
-                    .map(|placement| (placement.id.clone(), RolloutState::of(placement, &self.shared.standings)))
+                    .map(|placement| (placement.id.clone(), RolloutState::of(placement, &self.shared.progress_tracker)))
                     .collect();
                 let place = project.as_deref().and_then(location);
                 let address =

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::text::code;
 use crate::review::permission::how_to_allow;
-use crate::review::{Review, Unreached};
+use crate::review::{Review, UndeliveredEdit};
 use towpath_core::problem::Problem;
 use towpath_core::wording::{count, list};
 use towpath_crds::events::Verb;
@@ -161,7 +161,7 @@ fn row(service: &ServicePlan) -> String {
     format!("{name}{versions}: {}", parts.join("; "))
 }
 
-fn unreached(Unreached { service, pins }: &Unreached, limits: ListLimits) -> String {
+fn unreached(UndeliveredEdit { service, pins }: &UndeliveredEdit, limits: ListLimits) -> String {
     let pins: Vec<String> =
         pins.iter().map(|(stage, version)| format!("{} at {}", code(stage), code(version))).collect();
     let why = if pins.is_empty() {

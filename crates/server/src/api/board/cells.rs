@@ -11,7 +11,7 @@ use towpath_config::Project;
 use towpath_core::object::ServiceId;
 use towpath_crds::{HealthState, SyncState};
 use towpath_delivery::history::{Event, EventKind, Run, RunState, Time, Verdict};
-use towpath_engine::Reading;
+use towpath_engine::StatusSnapshot;
 use towpath_engine::status::ServiceStatus;
 use towpath_kube::Record;
 
@@ -23,7 +23,7 @@ pub(super) type Grid = BTreeMap<String, BTreeMap<String, Cell>>;
 
 /// The data that the board is built from. Each list is sorted newest first.
 pub(super) struct BoardData {
-    pub statuses: Reading,
+    pub statuses: StatusSnapshot,
     pub open: Vec<Run>,
     pub recent: Vec<Run>,
     pub events: Vec<Event>,
@@ -195,7 +195,7 @@ fn add_runs(grid: &mut Grid, project: &Project, data: &BoardData) {
         if run.is_rollback() && !has_failed(run) {
             continue;
         }
-        let is_latest = seen.insert(run.lane());
+        let is_latest = seen.insert(run.service_id());
         if !is_latest || !has_failed(run) {
             continue;
         }

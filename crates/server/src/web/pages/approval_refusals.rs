@@ -25,7 +25,7 @@ pub async fn for_board(request: &PageRequest, board: &Board) -> ApprovalRefusals
 pub async fn for_run(request: &PageRequest, run: &Run) -> ApprovalRefusals {
     let mut approval_refusals = ApprovalRefusals::new();
     if run.state == RunState::WaitingForApproval
-        && let Some(why) = request.approval_refusal(&run.lane(), &run.version).await
+        && let Some(why) = request.approval_refusal(&run.service_id(), &run.version).await
     {
         approval_refusals.insert(run.id.clone(), why);
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::approval_refusals;
 use crate::api::Answer;
 use crate::api::outline::GetCommit;
-use crate::api::records::{GetRun, LONGEST_PAGE, ListRuns};
+use crate::api::records::{GetRun, ListRuns, MAX_PAGE_LENGTH};
 use crate::api::workflows::{GetWorkflow, ListWorkflows, ReadLog};
 use crate::web::chart::Chart;
 use crate::web::page_request::{Page, PageRequest};
@@ -44,7 +44,7 @@ pub async fn timeline(request: &PageRequest, run: &Run) -> Answer<Vec<Run>> {
     let project = request.project();
     let context = Some(run.context.clone());
     let runs =
-        request.call(ListRuns { project, context, limit: Some(LONGEST_PAGE), ..ListRuns::default() }).await?.runs;
+        request.call(ListRuns { project, context, limit: Some(MAX_PAGE_LENGTH), ..ListRuns::default() }).await?.runs;
     Ok(runs.into_iter().rev().collect())
 }
 

@@ -10,7 +10,7 @@ use crate::api::board::{Board, GetBoard};
 use crate::api::objects::GetObjects;
 use crate::api::plans::{CompareStages, GetPlan};
 use crate::api::projects::ListVersions;
-use crate::api::records::{LONGEST_PAGE, ListRuns};
+use crate::api::records::{ListRuns, MAX_PAGE_LENGTH};
 use crate::api::{Answer, Permission, Refusal};
 use crate::web::page_request::{Page, PageRequest};
 use towpath_config::Version;
@@ -94,7 +94,7 @@ async fn versions(request: &PageRequest, service: &str) -> Answer<Value> {
     let runs = ListRuns {
         project: project.clone(),
         service: Some(service.clone()),
-        limit: Some(LONGEST_PAGE),
+        limit: Some(MAX_PAGE_LENGTH),
         ..ListRuns::default()
     };
     let (runs, versions) = tokio::join!(request.call(runs), request.call(ListVersions { project, service }));
