@@ -2,7 +2,7 @@
 //!
 //! This file is the whole crate. The helpers that run the `towpath` command are in `tests/integration/support`.
 
-#![allow(clippy::unwrap_used, reason = "a failed helper is a failed test")]
+#![allow(clippy::unwrap_used, clippy::explicit_write, reason = "these helpers run only in tests")]
 
 use std::fs::OpenOptions;
 use std::io::Write;
