@@ -11,8 +11,8 @@
 //! 6. Is it marked to stay? Then it is released (`plan_release`).
 //! 7. Otherwise it is deleted (`plan_delete`).
 //!
-//! The last two wait until someone has confirmed each of their holds. A delete also waits while it would take
-//! another service's object along (`keep_if_occupied`). If a question cannot be answered, the object is kept.
+//! A release (6) or a delete (7) waits until someone has confirmed each of its holds. A delete also waits while
+//! it would take another service's object along (`keep_if_occupied`). If a question cannot be answered, the object is kept.
 //!
 //! `passwords.rs` and `delete_guards.rs` then look at the plan as a whole, and may still cancel a delete. The engine's
 //! `service_context.rs` works out what is known here about other services, and its `sync/prune.rs` sends the deletes.
