@@ -28,7 +28,7 @@ pub struct Declare {
     pub placement: Option<Arc<Placement>>,
     pub record: Record,
     pub previous: Option<Declaration>,
-    pub is_preview: bool,
+    pub is_plan_only: bool,
 }
 
 pub async fn render(
@@ -69,7 +69,7 @@ impl Declare {
         let discovery = self.live.cluster.discovery();
         let is_here = self.record.spec.cluster.uid == self.live.cluster.uid;
         let (outputs, lacks_outputs_of) =
-            outputs::read(&self.context.home, &self.revision.project, inputs, self.is_preview).await?;
+            outputs::read(&self.context.home, &self.revision.project, inputs, self.is_plan_only).await?;
         let seal = |digest| {
             key.seal(if outputs.is_empty() {
                 digest
@@ -105,7 +105,7 @@ impl Declare {
             let mut bare =
                 rendered.objects.iter().filter(|object| plan::is_bare_namespace(&placement.id, &object.value));
             declaration.bare_namespace = bare.next().map(|object| object.value.id());
-            if !is_unchanged && (self.is_preview || declaration.lacks_outputs_of.is_none()) {
+            if !is_unchanged && (self.is_plan_only || declaration.lacks_outputs_of.is_none()) {
                 declaration.prerequisites =
                     Prerequisite::unapplied(&rendered, &wanted, &status.inventory, &self.live.summarizer);
             }

@@ -12,7 +12,7 @@ use towpath_core::object::{ObjectId, ServiceId};
 use towpath_core::wording::{count, list};
 use towpath_crds::{ClusterRecord, Role};
 use towpath_kube::Record;
-use towpath_plan::holds::{self, Shared};
+use towpath_plan::holds::{self, SharedHold};
 use towpath_plan::{Prerequisite, SharedHolds};
 
 // These causes are hashed into the ids of holds, so their text must never change.
@@ -43,7 +43,7 @@ pub struct Index {
     /// The services from which a generated Secret has left Git.
     pub with_dropped_secrets: Vec<UnitId>,
     by_stage: HashMap<String, SharedHolds>,
-    rewind: Option<Arc<Shared>>,
+    rewind: Option<Arc<SharedHold>>,
 }
 
 /// What a stage stands to lose.
@@ -193,7 +193,7 @@ impl Index {
 }
 
 /// `subjects` has one entry for each object that would be deleted, and one for each service in `downgraded`.
-fn rewind_hold(subjects: Vec<String>, downgraded: &[&ServiceId]) -> Option<Shared> {
+fn rewind_hold(subjects: Vec<String>, downgraded: &[&ServiceId]) -> Option<SharedHold> {
     let mut effects = Vec::new();
     if !downgraded.is_empty() {
         effects.push(format!("take {} back to an older version", list(downgraded, 3)));
@@ -205,7 +205,7 @@ fn rewind_hold(subjects: Vec<String>, downgraded: &[&ServiceId]) -> Option<Share
         "this commit does not descend from the one last applied (a rewound branch, or another repository), and would {}",
         effects.join(" and ")
     );
-    Shared::new(REWIND, subjects, reason)
+    SharedHold::new(REWIND, subjects, reason)
 }
 
 fn stage_holds(project: &Project, stage: &str, losses: Losses) -> SharedHolds {
@@ -217,7 +217,7 @@ fn stage_holds(project: &Project, stage: &str, losses: Losses) -> SharedHolds {
             "stage {stage} is gone from the shipyard but its folder remains, which looks like a typo; removing it deletes {}",
             count(dropped.len(), "object")
         );
-        shared.stray_stage = Shared::new(STRAY_STAGE, dropped, reason).map(Arc::new);
+        shared.stray_stage = SharedHold::new(STRAY_STAGE, dropped, reason).map(Arc::new);
     } else if let Some(stray) = project.stray_stages.first()
         && project.stage(stage).is_some_and(|stage| !stage.has_folder)
     {
@@ -225,14 +225,14 @@ fn stage_holds(project: &Project, stage: &str, losses: Losses) -> SharedHolds {
             "stage {stage} has no folder while stages/{stray} is no stage's, which looks like a typo; emptying it deletes {}",
             count(dropped.len(), "object")
         );
-        shared.stray_stage = Shared::new(STRAY_STAGE, dropped, reason).map(Arc::new);
+        shared.stray_stage = SharedHold::new(STRAY_STAGE, dropped, reason).map(Arc::new);
     } else if project.stage(stage).is_some() && holds::is_mass_prune(dropped.len(), objects, was_mass_prune) {
         let reason = format!("this would delete {} of the {objects} objects of stage {stage}", dropped.len());
-        shared.mass_prune = Shared::new(MASS_PRUNE, dropped, reason).map(Arc::new);
+        shared.mass_prune = SharedHold::new(MASS_PRUNE, dropped, reason).map(Arc::new);
     }
     let reason = format!(
         "stage {stage} now points at {destination}, which is not where it runs; it would be deployed there and removed from the old one"
     );
-    shared.relocation = Shared::new(RELOCATION, relocations, reason).map(Arc::new);
+    shared.relocation = SharedHold::new(RELOCATION, relocations, reason).map(Arc::new);
     shared
 }

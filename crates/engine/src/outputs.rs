@@ -13,7 +13,7 @@ pub async fn read(
     home: &Cluster,
     project: &Project,
     inputs: &Inputs,
-    is_preview: bool,
+    is_plan_only: bool,
 ) -> Result<(KnownOutputs, Option<ServiceId>)> {
     let mut known = KnownOutputs::new();
     let mut lacking = None;
@@ -26,7 +26,7 @@ pub async fn read(
             }
             let secret = home.objects(Resource::secrets()).get(namespace, &Outputs::secret_name(&service.name)).await?;
             outputs = secret.as_ref().and_then(Outputs::of_secret);
-            if is_preview && let Some(outputs) = &mut outputs {
+            if is_plan_only && let Some(outputs) = &mut outputs {
                 outputs.add_stand_ins(service.module.outputs());
             }
         }

@@ -28,8 +28,8 @@ pub struct ServiceContextBuilder<'a> {
     pub is_passive: &'a dyn Fn(&ServiceId) -> bool,
     pub suspensions: &'a [Suspension],
     /// Whether some service on this cluster has yet to be declared.
-    pub has_undeclared_services: bool,
-    pub is_preview: bool,
+    pub has_pending_renders: bool,
+    pub is_plan_only: bool,
     pub confirmed: &'a Arc<BTreeSet<String>>,
     pub project_rename: Option<&'a Hold>,
 }
@@ -74,11 +74,11 @@ impl ServiceContextBuilder<'_> {
             autoscaled: declared.filter(is_autoscaled).cloned().collect(),
             suspended: self.suspensions.iter().map(|suspension| suspension.scope.clone()).collect(),
             other_declarers: declarers_by_object,
-            has_undeclared_services: self.has_undeclared_services && !dropped.is_empty(),
+            has_pending_renders: self.has_pending_renders && !dropped.is_empty(),
             possible_receivers: receivers_by_object,
             occupants,
             pending_prerequisites: self.prerequisites_from_others(id, unit),
-            gate: self.reason_to_wait(id, unit),
+            wait_reason: self.reason_to_wait(id, unit),
             has_dependency_being_removed: unit.placement.is_none() && self.has_dependency_being_removed(unit),
             is_stage_removed: id.departed.is_some() || (!stage.is_empty() && self.project.stage(stage).is_none()),
             is_preview_environment: self.project.preview_of.is_some(),
@@ -178,17 +178,19 @@ impl ServiceContextBuilder<'_> {
                 && !(self.is_passive)(&id.service)
                 && provider.is_some_and(|provider| provider.prerequisites.contains(need))
         };
-        let with_founder = |need: Prerequisite| {
+        let with_provider = |need: Prerequisite| {
             let provider = self.index.providers.get(&need)?.iter().rfind(|id| will_bring(id, &need))?;
             Some((need, provider.service.clone()))
         };
-        needs.into_iter().filter_map(with_founder).collect()
+        needs.into_iter().filter_map(with_provider).collect()
     }
 
     /// Says which other service the unit must wait for before it changes anything, if there is one.
     fn reason_to_wait(&self, me: &UnitId, unit: &Unit) -> Option<String> {
         match &unit.placement {
-            Some(placement) if self.is_preview => placement.dependencies().next().map(|id| format!("waiting for {id}")),
+            Some(placement) if self.is_plan_only => {
+                placement.dependencies().next().map(|id| format!("waiting for {id}"))
+            }
             Some(placement) if unit.has_unapplied_inputs() => {
                 placement.dependencies().find_map(|id| self.why_not_ready(id))
             }

@@ -82,6 +82,7 @@ pub enum Activity {
     Reconciling,
 }
 
+/// All that the scheduler knows of one service in one stage on one cluster. It has at most one task at a time.
 pub struct Unit {
     /// The service's settings in its stage. This is `None` if Git no longer has the service here.
     pub placement: Option<Arc<Placement>>,
@@ -226,7 +227,7 @@ impl Unit {
     /// if the holds and the confirmations are still those that it saw.
     pub fn has_more_to_remove(&self, holds: &SharedHolds, confirmed: &BTreeSet<String>) -> bool {
         let seen = &self.service_context;
-        let awaits_a_render = seen.has_undeclared_services || !seen.possible_receivers.is_empty();
+        let awaits_a_render = seen.has_pending_renders || !seen.possible_receivers.is_empty();
         let has_stopped = match self.outcome {
             Some(Outcome::Synced(_)) => self.record.status.sync != SyncState::Suspended,
             Some(Outcome::Held) => seen.holds == *holds && *seen.confirmed == *confirmed,

@@ -30,7 +30,7 @@ impl Planner<'_> {
             && self.other_declarers(id).is_empty()
             && self.receiver_at_head(id).is_none()
             && !self.input.service_context.possible_receivers.contains_key(id)
-            && !self.input.service_context.has_undeclared_services
+            && !self.input.service_context.has_pending_renders
     }
 
     /// An object that is itself unchanged gets its `replicas` back when the service drops an autoscaler.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
-use super::contents::Item;
+use super::contents::LostObject;
 use super::holds;
 use towpath_core::object::{GroupKind, Object};
 use towpath_core::problem::Result;
@@ -27,7 +27,12 @@ type GraphCell = OnceCell<Result<OwnerGraph, ApiError>>;
 
 impl Cascades {
     /// The objects with data that would go with `object`. `also_deleted` has the UIDs of what else is being removed.
-    pub async fn of(&self, cluster: &Cluster, object: &Value, also_deleted: &HashSet<String>) -> Result<Vec<Item>> {
+    pub async fn of(
+        &self,
+        cluster: &Cluster,
+        object: &Value,
+        also_deleted: &HashSet<String>,
+    ) -> Result<Vec<LostObject>> {
         let cell = lock(&self.graphs).entry(object.namespace().to_owned()).or_default().clone();
         match cell.get_or_init(|| OwnerGraph::read(cluster, object.namespace())).await {
             Ok(graph) => Ok(graph.deleted_with(object.uid(), also_deleted)),
@@ -110,7 +115,7 @@ impl OwnerGraph {
         self.by_uid.insert(object.uid().to_owned(), object);
     }
 
-    fn deleted_with(&self, root: &str, also_deleted: &HashSet<String>) -> Vec<Item> {
+    fn deleted_with(&self, root: &str, also_deleted: &HashSet<String>) -> Vec<LostObject> {
         let mut going: Vec<&Value> = Vec::new();
         let mut visited = HashSet::from([root]);
         let mut parents = vec![root];
@@ -128,7 +133,7 @@ impl OwnerGraph {
             going.extend(self.by_uid.values().filter(|object| namespaces.contains(object.namespace())));
         }
         going.retain(|object| holds_data(object) && !object.is_terminating() && !holds::allows_pruning(object));
-        Item::sorted(going)
+        LostObject::sorted(going)
     }
 
     /// An object survives if some chain of its owners ends at an object that has no owner and is not being deleted.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::contents::Item;
+use super::contents::LostObject;
 use super::{Planner, holds};
 use towpath_core::object::Object;
 use towpath_core::problem::Result;
@@ -87,12 +87,12 @@ impl Planner<'_> {
             return Ok(None);
         }
         let claims = list(&self.live.cluster, &id.namespace).await?;
-        let lost = Item::sorted(claims.iter().filter(|claim| is_scaled_away(before, after, claim.name())));
+        let lost = LostObject::sorted(claims.iter().filter(|claim| is_scaled_away(before, after, claim.name())));
         if lost.is_empty() {
             return Ok(None);
         }
-        let reason = format!("scaling {id} down deletes {}, with the data there", Item::names(&lost));
-        Ok(Some(holds::single("scale down", Item::subject(before.uid(), &lost), reason)))
+        let reason = format!("scaling {id} down deletes {}, with the data there", LostObject::names(&lost));
+        Ok(Some(holds::single("scale down", LostObject::subject(before.uid(), &lost), reason)))
     }
 }
 

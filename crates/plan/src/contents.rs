@@ -15,13 +15,13 @@ use towpath_kube::{Discovery, Query, Resource};
 const MAX_NAMES_IN_A_REASON: usize = 10;
 
 /// An object that would be lost together with another.
-pub struct Item {
+pub struct LostObject {
     pub id: ObjectId,
     pub uid: String,
     pub is_marked_to_stay: bool,
 }
 
-impl Item {
+impl LostObject {
     /// The order is fixed, so that a hold over these objects keeps its id.
     pub fn sorted<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Vec<Self> {
         let item = |object: &Value| Self {
@@ -53,7 +53,7 @@ pub async fn of(
     me: &ServiceId,
     container: &Value,
     also_deleted: &HashSet<String>,
-) -> Result<Vec<Item>> {
+) -> Result<Vec<LostObject>> {
     let unreadable = format!("see what {} holds", container.id());
     // A kind that was defined a moment ago may have objects already.
     let discovery = live.cluster.discover().await.map_err(|error| error.while_trying(&unreadable))?;
@@ -90,7 +90,7 @@ pub async fn of(
         }
     }
     at_stake.extend(namespace_defaults::leave_out(&live.cluster, strangers).await?);
-    Ok(Item::sorted(at_stake))
+    Ok(LostObject::sorted(at_stake))
 }
 
 #[derive(Debug, PartialEq)]

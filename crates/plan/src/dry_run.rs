@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::contents::Item;
+use super::contents::LostObject;
 use super::{Change, Planner, Prerequisite, TIME_TO_LIVE, fields, holds};
 use towpath_core::object::Object;
 use towpath_core::problem::{Problem, Result};
@@ -77,7 +77,7 @@ impl Planner<'_> {
             preparation.get("spec").map_or(state.clone(), |spec| overlaid(state, &json!({"spec": spec})))
         };
         match applied {
-            Ok(after) if !self.input.is_preview => Ok(after),
+            Ok(after) if !self.input.is_plan_only => Ok(after),
             Ok(after) => {
                 let after = prepare(after);
                 Ok(self.live.cluster.replace(resource, &after, true).await.unwrap_or(after))
@@ -130,10 +130,10 @@ impl Planner<'_> {
                 .get("clusterLabels")
                 .map(|labels| format!(", for one with {labels}"))
                 .unwrap_or_default();
-            let subject = Item::subject(&format!("{id} {}{selector}", live.uid()), &owned);
+            let subject = LostObject::subject(&format!("{id} {}{selector}", live.uid()), &owned);
             let mut reason = format!("recreating {id} destroys {stake}{selector}");
             if !owned.is_empty() {
-                reason.push_str(&format!(", with {}", Item::names(&owned)));
+                reason.push_str(&format!(", with {}", LostObject::names(&owned)));
             }
             let hold = holds::single("recreate", subject, reason);
             change.holds.extend(self.input.service_context.unconfirmed(hold));

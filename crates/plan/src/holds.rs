@@ -21,15 +21,15 @@ pub const OWNED_DATA: &str = "the data that it owns";
 
 /// One hold over steps of several services, each of which records its own.
 #[derive(Debug, PartialEq)]
-pub struct Shared {
+pub struct SharedHold {
     pub id: String,
     pub reason: String,
-    /// Enough of its steps to know it again after a few have gone.
+    /// The first few of its steps. They identify the same mass prune later, even if some of its objects have gone.
     pub sample: Vec<String>,
     cause: &'static str,
 }
 
-impl Shared {
+impl SharedHold {
     /// `subjects` name everything that the hold covers. `None` if that is nothing.
     pub fn new(cause: &'static str, mut subjects: Vec<String>, reason: String) -> Option<Self> {
         subjects.sort();
@@ -162,7 +162,7 @@ mod tests {
     #[test]
     fn an_id_follows_what_is_at_stake_and_not_its_order() {
         let id = |subjects: &[&str]| {
-            Shared::new("prune", subjects.iter().map(|s| s.to_string()).collect(), String::new()).unwrap().id
+            SharedHold::new("prune", subjects.iter().map(|s| s.to_string()).collect(), String::new()).unwrap().id
         };
         assert_eq!(id(&["a", "b"]), id(&["b", "a"]));
         assert_ne!(id(&["a", "b"]), id(&["a", "b", "c"]));

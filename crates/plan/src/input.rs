@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::holds::Shared;
+use super::holds::SharedHold;
 use super::outgoing::sent_hash;
 use super::{DroppedSecret, Summarizer, action_name, is_prerequisite};
 use towpath_core::object::{GroupKind, Object, ObjectId, ServiceId, defined_kind};
@@ -50,7 +50,7 @@ pub struct PlanInput<'a> {
     /// Objects that someone else keeps changing, and that are left alone for now.
     pub backed_off: &'a HashSet<ObjectId>,
     /// Whether the plan is made only for display. It then has diffs, and sends a dry run for every new object too.
-    pub is_preview: bool,
+    pub is_plan_only: bool,
 }
 
 impl PlanInput<'_> {
@@ -90,7 +90,7 @@ pub struct ServiceContext {
     /// For each object that the service declares or drops, the other services on its cluster that declare it.
     pub other_declarers: BTreeMap<ObjectId, Vec<OtherDeclarer>>,
     /// Whether other services are still being rendered, so that not every declarer may be known yet.
-    pub has_undeclared_services: bool,
+    pub has_pending_renders: bool,
     /// For a dropped object, a service that fails to render and to which the object may have moved.
     pub possible_receivers: BTreeMap<ObjectId, ServiceId>,
     /// The UIDs of all objects that the project's services drop. It is filled only if this service drops something.
@@ -110,7 +110,7 @@ pub struct ServiceContext {
     /// The suspended parts of the project. No object may be taken over from a service in them.
     pub suspended: Vec<Scope>,
     /// Why the service's changes must wait for another service, usually because of `dependsOn`.
-    pub gate: Option<String>,
+    pub wait_reason: Option<String>,
     /// Whether the service is being removed together with a service that it depended on.
     pub has_dependency_being_removed: bool,
     /// Whether the service's stage has left the shipyard, or the service is being removed from a cluster that it left.
@@ -184,13 +184,13 @@ impl Prerequisite {
 #[derive(Clone, Default, PartialEq)]
 pub struct SharedHolds {
     /// The shipyard and the stages' folders disagree in a way that looks like a typo.
-    pub stray_stage: Option<Arc<Shared>>,
+    pub stray_stage: Option<Arc<SharedHold>>,
     /// Most of a stage's objects would be deleted.
-    pub mass_prune: Option<Arc<Shared>>,
+    pub mass_prune: Option<Arc<SharedHold>>,
     /// The branch head does not descend from the commit that was last applied.
-    pub rewind: Option<Arc<Shared>>,
+    pub rewind: Option<Arc<SharedHold>>,
     /// The stage now points at another cluster than the one on which it runs.
-    pub relocation: Option<Arc<Shared>>,
+    pub relocation: Option<Arc<SharedHold>>,
     /// The project ran under another name until now.
     pub project_rename: Option<Hold>,
 }

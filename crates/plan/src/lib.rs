@@ -250,7 +250,7 @@ impl<'a> Planner<'a> {
         for live in plan.changes.iter().filter_map(|change| change.before.as_ref()) {
             redactor.learn_object(live);
         }
-        if self.input.is_preview && plan.visible().any(|(_, change)| change.before.is_some()) {
+        if self.input.is_plan_only && plan.visible().any(|(_, change)| change.before.is_some()) {
             for id in self.inventory.keys().filter(|id| id.kind.is_secret()) {
                 if let Some(secret) = self.live.get(&Resource::secrets(), id).await? {
                     redactor.learn_object(&secret);
@@ -265,13 +265,15 @@ impl<'a> Planner<'a> {
         for change in &mut plan.changes {
             let before = change.before.take();
             let after = change.after.take();
-            if self.input.is_preview && change.verb.is_some() && !targets::is_whole_run(before.as_ref(), after.as_ref())
+            if self.input.is_plan_only
+                && change.verb.is_some()
+                && !targets::is_whole_run(before.as_ref(), after.as_ref())
             {
                 change.diff = diff::between(before, after, redactor);
             }
             change.note = change.note.take().map(|note| redactor.text(&note));
             if let Work::Impossible(problem) = &change.work
-                && self.input.is_preview
+                && self.input.is_plan_only
             {
                 plan.problems.push(problem.clone());
             }

@@ -127,7 +127,7 @@ impl Planner<'_> {
     /// This is never true twice, since an object enters the inventory before it is applied. It is false for a
     /// service with hooks, because no hook may run on a presumption.
     fn is_first_apply(&self, id: &ObjectId) -> bool {
-        !self.input.is_preview
+        !self.input.is_plan_only
             && self.input.record.status.inputs.is_empty()
             && self.input.wanted.is_some_and(|(_, rendered)| rendered.actions.is_empty())
             && !self.inventory.contains_key(id)
@@ -147,7 +147,7 @@ impl Planner<'_> {
             free_names::make_create_only(&mut object);
         }
         // For a new service the apply itself is the check, since nothing that runs can be left half changed.
-        if self.input.is_preview || (!self.is_repair && !self.input.record.status.inputs.is_empty()) {
+        if self.input.is_plan_only || (!self.is_repair && !self.input.record.status.inputs.is_empty()) {
             let answer = self.live.cluster.apply(resource, &object, true).await;
             change.note = match answer {
                 Ok(_) => None,
@@ -258,7 +258,7 @@ impl Planner<'_> {
     /// Whether this service or another is about to create or change the prerequisite.
     pub(super) fn is_coming(&self, prerequisite: &Prerequisite) -> bool {
         let is_towpaths = |kind: &GroupKind| kind.is_infrastructure() && !self.live.cluster.discovery().serves(kind);
-        (self.input.is_preview && matches!(prerequisite, Prerequisite::Kind(kind) if is_towpaths(kind)))
+        (self.input.is_plan_only && matches!(prerequisite, Prerequisite::Kind(kind) if is_towpaths(kind)))
             || self.prerequisites.contains(prerequisite)
             || self.input.service_context.pending_prerequisites.contains_key(prerequisite)
     }
@@ -293,12 +293,12 @@ impl Planner<'_> {
             .input
             .wanted
             .is_some_and(|(_, rendered)| rendered.objects.iter().any(|other| other.wave() < change.wave));
-        let may_arrive = versions.is_empty() && (has_earlier_wave || self.input.service_context.gate.is_some());
+        let may_arrive = versions.is_empty() && (has_earlier_wave || self.input.service_context.wait_reason.is_some());
         let change = Change { verb, before, after, ..change };
-        if self.input.is_preview && is_coming {
+        if self.input.is_plan_only && is_coming {
             return Ok(change);
         }
-        if self.input.is_preview && may_arrive {
+        if self.input.is_plan_only && may_arrive {
             return Ok(change.with_note("not checked, since the cluster does not serve its kind yet"));
         }
         Ok(Change { work: Work::Impossible(problem), ..change })

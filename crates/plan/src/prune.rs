@@ -12,14 +12,19 @@
 //! 7. Otherwise it is deleted (`plan_delete`).
 //!
 //! A release (6) or a delete (7) waits until someone has confirmed each of its holds. A delete also waits while
-//! it would take another service's object along (`keep_if_occupied`). If a question cannot be answered, the object is kept.
+//! it would take another service's object along (`keep_if_occupied`). If a question cannot be answered, the object is
+//! kept.
 //!
-//! `passwords.rs` and `delete_guards.rs` then look at the plan as a whole, and may still cancel a delete. The engine's
-//! `service_context.rs` works out what is known here about other services, and its `sync/prune.rs` sends the deletes.
+//! `passwords.rs` and `delete_guards.rs` then look at the plan as a whole, and may still cancel a delete. For example,
+//! a ConfigMap stays while the update of a workload is held.
+//!
+//! The engine's `service_context.rs` works out what is known here about other services. Its `sync/prune.rs` sends the
+//! deletes, and only after all of the service's applies have succeeded. A service that is suspended, does not render or
+//! is held as a whole never gets that far.
 
 use serde_json::Value;
 
-use super::contents::Item;
+use super::contents::LostObject;
 use super::{Change, Planner, Work, contents, fields, health, holds, is_prerequisite, targets};
 use towpath_config::ClusterRef;
 use towpath_core::object::{Object, ObjectId, ServiceId};
@@ -64,7 +69,7 @@ impl Planner<'_> {
         if let Some(receiver) = declarers.first() {
             return Ok(keep_for_now(change, &format!("moves to {}", receiver.service)));
         }
-        if context.has_undeclared_services {
+        if context.has_pending_renders {
             return Ok(keep_for_now(change, "stays until the other services are rendered"));
         }
 
@@ -178,7 +183,7 @@ impl Planner<'_> {
         };
         let would_be_deleted_now = change.holds.is_empty() && change.verb == Some(Verb::Delete);
         // A plan shows where things are heading. A sync deletes the object once the other service has been removed.
-        let shows_final_state = self.input.is_preview && context.is_stage_removed;
+        let shows_final_state = self.input.is_plan_only && context.is_stage_removed;
         if !would_be_deleted_now || shows_final_state {
             return change;
         }
@@ -229,7 +234,7 @@ impl Planner<'_> {
     }
 
     /// Lists the objects that Kubernetes would delete together with this one, and that someone might miss.
-    async fn objects_lost_with(&self, live: &Value) -> Result<Vec<Item>> {
+    async fn objects_lost_with(&self, live: &Value) -> Result<Vec<LostObject>> {
         let context = self.input.service_context;
         if context.is_preview_environment {
             return Ok(Vec::new());
@@ -246,7 +251,7 @@ impl Planner<'_> {
     }
 
     /// Returns a hold if the delete would destroy data, either in the object itself or in the `lost` objects.
-    fn data_loss_hold(&self, entry: &InventoryEntry, live: &Value, lost: &[Item]) -> Option<Hold> {
+    fn data_loss_hold(&self, entry: &InventoryEntry, live: &Value, lost: &[LostObject]) -> Option<Hold> {
         let id = entry.id();
         let is_stage_removed = self.input.service_context.is_stage_removed;
         if self.input.id.is_claim() && is_stage_removed {
@@ -265,12 +270,12 @@ impl Planner<'_> {
             format!("deleting {id} destroys {data}")
         } else if is_namespace_of_removed_stage {
             let stage = &self.input.id.stage;
-            let names = Item::names(lost);
+            let names = LostObject::names(lost);
             format!("deleting {id} also deletes {names}; `towpath forget --stage {stage}` leaves it in place")
         } else {
-            format!("deleting {id} destroys {}: {}", data.unwrap_or(holds::OWNED_DATA), Item::names(lost))
+            format!("deleting {id} destroys {}: {}", data.unwrap_or(holds::OWNED_DATA), LostObject::names(lost))
         };
-        Some(holds::single("delete", Item::subject(live.uid(), lost), reason))
+        Some(holds::single("delete", LostObject::subject(live.uid(), lost), reason))
     }
 }
 

@@ -182,15 +182,15 @@ impl Reconcile {
             return Ok(Outcome::Synced(None));
         }
         let declaration = self.declaration.clone()?;
-        let is_preview = matches!(self.mode, ReconcileMode::Plan);
-        if self.result.is_unsaved && !is_preview {
+        let is_plan_only = matches!(self.mode, ReconcileMode::Plan);
+        if self.result.is_unsaved && !is_plan_only {
             // What is applied next relies on the inventory being stored.
             Records(&self.context.home).save(&mut self.result.record).await?;
             self.result.is_unsaved = false;
         }
         let hold = self.hold_on_whole_service(live, &declaration).await?;
         self.result.plan.holds.extend(hold.clone());
-        if !is_preview {
+        if !is_plan_only {
             if hold.is_some() {
                 return Ok(Outcome::Held);
             }
@@ -209,7 +209,7 @@ impl Reconcile {
             is_unchanged = self.result.record.status.has_only_its_own();
         }
         let status = &self.result.record.status;
-        let has_work_left = is_preview
+        let has_work_left = is_plan_only
             && self.is_terraform()
             && (self.is_examined || !live.health(status.applied(), false).await?.is_good());
         if is_unchanged && !has_work_left && live.drifted(&status.inventory).await?.is_none() {
@@ -221,7 +221,7 @@ impl Reconcile {
 
     /// Says which other service must go first, if this one can apply nothing until then.
     fn reason_to_block(&self, declaration: &Declaration) -> Option<String> {
-        let dependency_wait = &self.service_context.gate;
+        let dependency_wait = &self.service_context.wait_reason;
         if let Some(other) = &declaration.lacks_outputs_of {
             return Some(dependency_wait.clone().unwrap_or_else(|| format!("waiting for the outputs of {other}")));
         }
@@ -263,7 +263,7 @@ impl Reconcile {
             service_context: &self.service_context,
             at_head: &at_head,
             backed_off: &self.backed_off,
-            is_preview: matches!(self.mode, ReconcileMode::Plan),
+            is_plan_only: matches!(self.mode, ReconcileMode::Plan),
         };
         let mut plan = plan::plan(live, &input).await;
         plan.live_version = self.result.plan.live_version.clone();
@@ -274,7 +274,7 @@ impl Reconcile {
             }
             plan.holds = plan::holds::merged(plan.holds.iter().chain([&hold]));
         }
-        if input.is_preview {
+        if input.is_plan_only {
             if let Some(rendered) = &rendered {
                 self.preview_terraform(declaration, rendered, &mut plan).await?;
             }

@@ -161,7 +161,7 @@ impl Scheduler {
             placement: unit.placement.clone(),
             record: unit.record.clone(),
             previous: unit.declared().cloned(),
-            is_preview: self.mode == Mode::Plan,
+            is_plan_only: self.mode == Mode::Plan,
         };
         self.tasks.spawn(async move { Finished::Declared(id, Box::new(declare.run().await)) });
     }
@@ -188,7 +188,10 @@ impl Scheduler {
             self.parked.insert(id);
             return;
         }
-        if self.mode != Mode::Plan && service_context.gate.is_none() && self.discard_render_with_early_lookups(&id) {
+        if self.mode != Mode::Plan
+            && service_context.wait_reason.is_none()
+            && self.discard_render_with_early_lookups(&id)
+        {
             self.dirty.insert(id);
             return;
         }
@@ -302,8 +305,8 @@ impl Scheduler {
             is_here: &|other| self.cluster_uid(other) == Some(cluster),
             is_passive: &|service| !self.is_in_scope(service) || self.suspension(service).is_some(),
             suspensions: &self.suspensions,
-            has_undeclared_services: self.has_undeclared_units(cluster),
-            is_preview: self.mode == Mode::Plan,
+            has_pending_renders: self.has_undeclared_units(cluster),
+            is_plan_only: self.mode == Mode::Plan,
             confirmed: &self.confirmed,
             project_rename: self.project_rename.as_ref(),
         };

@@ -151,7 +151,7 @@ impl<'a> Syncer<'a> {
             return Err(Outcome::Replan);
         }
         // Dependencies are waited for only now, since one may itself live in a Namespace that was just applied.
-        if let Some(reason) = &context.gate {
+        if let Some(reason) = &context.wait_reason {
             return Err(Outcome::Blocked(reason.clone()));
         }
         let needs = plan.changes.iter().filter(|change| !change.is_removal() && !matches!(change.work, Work::None));

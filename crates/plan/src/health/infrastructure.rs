@@ -2,13 +2,13 @@
 
 use serde_json::Value;
 
-use super::{Health, describe, is, is_behind};
+use super::{Health, describe, has_stale_generation, is};
 use towpath_core::object::Object;
 use towpath_crds::{CONFIRM_ANNOTATION, Hold, RunPhase, WorkflowStatus, is_on_request, request_of};
 
 pub fn assess(object: &Value) -> Health {
     let ready = object.at("/status/conditions/0");
-    if ready.is_null() || is_behind(object, object.at("/status")) {
+    if ready.is_null() || has_stale_generation(object, object.at("/status")) {
         return Health::progressing("its controller, which is part of `towpath serve`, has not seen it yet");
     }
     let hold: Option<Hold> = object.part("/status/hold");
@@ -29,7 +29,7 @@ pub fn assess(object: &Value) -> Health {
 pub fn failed_destroy(object: &Value) -> Option<String> {
     let has_failed = object.group_kind().is_terraform_state()
         && object["status"]["status"] == "FAILED"
-        && !is_behind(object, &object["status"]);
+        && !has_stale_generation(object, &object["status"]);
     has_failed.then(|| describe(object.at("/status/conditions/0")))
 }
 

@@ -75,16 +75,18 @@ pub fn assess(object: &Value, rules: &[HealthRule]) -> Health {
             "Lost" => Health::failed("its volume is lost"),
             _ => Health::progressing("no volume is bound to it"),
         },
-        ("", "Service") if object.text("/spec/type") == "LoadBalancer" => addressed(object),
-        ("networking.k8s.io" | "extensions", "Ingress") => addressed(object),
+        ("", "Service") if object.text("/spec/type") == "LoadBalancer" => by_load_balancer_address(object),
+        ("networking.k8s.io" | "extensions", "Ingress") => by_load_balancer_address(object),
         ("autoscaling", "HorizontalPodAutoscaler") => autoscaler(object),
-        ("apiregistration.k8s.io", "APIService") => awaiting(object, "Available"),
+        ("apiregistration.k8s.io", "APIService") => by_required_condition(object, "Available"),
         _ if kind.is_definition() => match object.condition("NamesAccepted").filter(|found| is(found, "False")) {
             Some(refused) => Health::failed(describe(refused)),
-            None => awaiting(object, "Established"),
+            None => by_required_condition(object, "Established"),
         },
         _ => match rules.iter().find(|rule| (rule.group.as_str(), rule.kind.as_str()) == kind.pair()) {
-            _ if is_behind(object, object.at("/status")) && !kind.is_built_in() => Health::progressing(UNOBSERVED),
+            _ if has_stale_generation(object, object.at("/status")) && !kind.is_built_in() => {
+                Health::progressing(UNOBSERVED)
+            }
             Some(rule) => by_rule(object, rule),
             None if kind.is_built_in() => Health::healthy(),
             None => by_conditions(object),
@@ -106,21 +108,21 @@ fn describe(condition: &Value) -> String {
 }
 
 /// Whether a status, or a condition, speaks of an earlier spec.
-fn is_behind(object: &Value, report: &Value) -> bool {
+fn has_stale_generation(object: &Value, report: &Value) -> bool {
     report
         .number("/observedGeneration")
         .zip(object.number("/metadata/generation"))
         .is_some_and(|(seen, now)| seen < now)
 }
 
-fn awaiting(object: &Value, name: &str) -> Health {
+fn by_required_condition(object: &Value, name: &str) -> Health {
     match object.condition(name) {
         Some(found) if is(found, "True") => Health::healthy(),
         found => Health::progressing(found.map_or_else(|| format!("it is not {name} yet"), describe)),
     }
 }
 
-fn addressed(object: &Value) -> Health {
+fn by_load_balancer_address(object: &Value) -> Health {
     match object.items("/status/loadBalancer/ingress") {
         [] => Health::progressing("no load balancer has given it an address"),
         _ => Health::healthy(),
@@ -156,7 +158,7 @@ fn by_rule(object: &Value, rule: &HealthRule) -> Health {
 fn by_conditions(object: &Value) -> Health {
     let readiness =
         ["Ready", "Available", "Succeeded", "Healthy", "Programmed"].iter().find_map(|name| object.condition(name));
-    if readiness.is_some_and(|found| is_behind(object, found)) {
+    if readiness.is_some_and(|found| has_stale_generation(object, found)) {
         return Health::progressing(UNOBSERVED);
     }
     if let Some(failure) = ["Stalled", "Failed", "Degraded"].iter().find_map(|name| true_condition(object, name)) {
