@@ -181,6 +181,9 @@ fn a_server_keeps_the_last_signed_state_and_delivers_only_signed_tags() {
     site.push();
     site.towpath(&format!("publish web 1.1.0 {} --no-deliver --signing-key ../bot", site.url)).ok();
     site.pull();
+    // The server reads no tag once the head is refused, so it has to see this one first.
+    site.push();
+    site.server().await_log(&format!("commit={:.10}", site.git("rev-parse HEAD")));
     site.remove_service("other");
     sign_as(&site, "eve");
     site.push();
